@@ -1,0 +1,54 @@
+// A stand-in for the CUDA driver whose memory is host memory and whose launches are callbacks.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "op/op.hpp"
+
+namespace kernship::core {
+
+struct EmulatedDevice {
+  uint32_t arch = 90;
+  int multiprocessors = 132;
+  int max_shared_bytes = 232448;
+};
+
+struct EmulatedLaunch {
+  int device = 0;
+  std::string entry;
+  Digest digest;  // of the cubin or the PTX that was loaded
+  std::array<uint32_t, 3> grid{};
+  std::array<uint32_t, 3> block{};
+  std::array<uint32_t, 3> cluster{1, 1, 1};
+  uint32_t shared_bytes = 0;
+  bool cooperative = false;
+  bool pdl = false;
+  void* stream = nullptr;
+  void** params = nullptr;  // as given to cuLaunchKernelEx
+};
+
+// What the emulator writes into a CUtensorMap in place of the hardware's opaque encoding.
+struct EmulatedTensorMap {
+  uint64_t address;
+  std::array<uint64_t, 5> sizes;
+  std::array<uint64_t, 4> strides;
+  std::array<uint32_t, 5> box;
+  uint32_t rank;
+};
+
+// An exception from the handler becomes the launch's driver error, with its text.
+using LaunchHandler = std::function<void(const EmulatedLaunch&)>;
+
+// Contexts prepared between these calls use the emulator, in every copy of the runtime that can
+// see the exported symbol kernship_emulated_driver. After `stop` their launches fail.
+void start_emulation(std::vector<EmulatedDevice> devices, LaunchHandler handler);
+void stop_emulation();
+
+// The number of modules loaded since the process began.
+size_t emulated_module_count();
+
+}  // namespace kernship::core

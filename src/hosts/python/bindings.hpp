@@ -1,0 +1,33 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <span>
+
+namespace kernship::core {
+
+namespace nb = nanobind;
+
+inline std::span<const uint8_t> span_of(const nb::bytes& bytes) {
+  return {static_cast<const uint8_t*>(bytes.data()), bytes.size()};
+}
+
+inline nb::bytes bytes_of(std::span<const uint8_t> bytes) {
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+void bind_format(nb::module_& module);
+void bind_solver(nb::module_& module);
+void bind_runtime(nb::module_& module);
+void bind_emulation(nb::module_& module);
+
+}  // namespace kernship::core

@@ -1,0 +1,37 @@
+#include "emulation/host_driver.hpp"
+#include "hosts/python/bindings.hpp"
+
+namespace kernship::core {
+
+void bind_emulation(nb::module_& module) {
+  nb::class_<EmulatedLaunch>(module, "EmulatedLaunch")
+      .def_ro("entry", &EmulatedLaunch::entry)
+      .def_ro("grid", &EmulatedLaunch::grid)
+      .def_ro("block", &EmulatedLaunch::block)
+      .def_ro("cluster", &EmulatedLaunch::cluster)
+      .def_ro("shared_bytes", &EmulatedLaunch::shared_bytes)
+      .def_prop_ro("digest", [](const EmulatedLaunch& launch) { return launch.digest.hex(); })
+      .def(
+          "param",
+          [](const EmulatedLaunch& launch, size_t index, size_t bytes) {
+            return nb::bytes(launch.params[index], bytes);
+          },
+          "Valid only while the handler runs.");
+  module.def(
+      "start_emulation",
+      [](uint32_t arch, int multiprocessors, int max_shared_bytes) {
+        start_emulation({{arch, multiprocessors, max_shared_bytes}},
+                        [](const EmulatedLaunch& launch) {
+                          const nb::gil_scoped_acquire gil;
+                          const nb::object failure =
+                              nb::module_::import_("kernship.emulation")
+                                  .attr("handle_launch")(nb::cast(launch, nb::rv_policy::copy));
+                          if (!failure.is_none())
+                            throw std::runtime_error(nb::cast<std::string>(failure));
+                        });
+      },
+      "Sends launches to kernship.emulation.handle_launch, which returns None or an error's text.");
+  module.def("stop_emulation", stop_emulation);
+}
+
+}  // namespace kernship::core

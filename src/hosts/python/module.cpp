@@ -1,0 +1,25 @@
+#include "hosts/python/bindings.hpp"
+#include "op/error.hpp"
+
+// NOLINTNEXTLINE: the macro's expansion is nanobind's.
+NB_MODULE(_native, module) {
+  using namespace kernship::core;
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Failure& failure) {
+      // A damaged op can put any bytes into a message.
+      const std::string_view text = failure.what();
+      const nb::object message =
+          nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace");
+      PyErr_SetObject(nb::module_::import_("kernship.errors").attr("Error").ptr(), message.ptr());
+    }
+  });
+  // Ops kept in module globals are still alive when the interpreter exits.
+  nb::set_leak_warnings(false);
+  module.attr("version") = KERNSHIP_VERSION;
+  bind_format(module);
+  bind_solver(module);
+  bind_runtime(module);
+  bind_emulation(module);
+}

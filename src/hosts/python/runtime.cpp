@@ -1,0 +1,92 @@
+#include "hosts/python/bindings.hpp"
+#include "runtime/context_pool.hpp"
+
+namespace kernship::core {
+namespace {
+
+using Sizes = std::vector<int64_t>;
+// Address, DLPack type code, bits, CUDA device (-1 for the CPU), sizes, strides.
+using TensorTuple = std::tuple<uintptr_t, uint8_t, uint8_t, int32_t, Sizes, Sizes>;
+using Number = std::variant<int64_t, double>;
+// Sizes, strides, and the offset in bytes into the input that an output is a view of.
+using LayoutTuple = std::tuple<Sizes, Sizes, int64_t>;
+
+std::vector<DLTensor> tensors_of(std::vector<TensorTuple>& tuples) {
+  std::vector<DLTensor> tensors;
+  tensors.reserve(tuples.size());
+  for (auto& [address, code, bits, device, sizes, strides] : tuples) {
+    if (sizes.size() != strides.size()) fail(KS_BAD_ARGUMENT, "expected one stride per size");
+    tensors.push_back({std::bit_cast<void*>(address),
+                       {device < 0 ? kDLCPU : kDLCUDA, std::max(device, 0)},
+                       static_cast<int32_t>(sizes.size()),
+                       {code, bits, 1},
+                       sizes.data(),
+                       strides.data(),
+                       0});
+  }
+  return tensors;
+}
+
+struct Call {
+  Call(std::vector<TensorTuple>& tuples, const std::vector<Number>& numbers)
+      : tensors(tensors_of(tuples)) {
+    for (const Number& number : numbers) {
+      const auto* whole = std::get_if<int64_t>(&number);
+      scalars.push_back(whole != nullptr ? ks_scalar{0, *whole, 0}
+                                         : ks_scalar{1, 0, std::get<double>(number)});
+    }
+  }
+  [[nodiscard]] Arguments arguments() const { return {tensors, scalars}; }
+
+  std::vector<DLTensor> tensors;
+  std::vector<ks_scalar> scalars;
+};
+
+std::vector<LayoutTuple> layouts_of(const Binding& binding) {
+  std::vector<LayoutTuple> layouts;
+  for (size_t i = 0; i < binding.op().outputs.size(); ++i) {
+    const ks_layout layout = binding.output_layout(i);
+    layouts.emplace_back(Sizes(layout.shape, layout.shape + layout.ndim),
+                         Sizes(layout.strides, layout.strides + layout.ndim), layout.byte_offset);
+  }
+  return layouts;
+}
+
+}  // namespace
+
+void bind_runtime(nb::module_& module) {
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  nb::class_<Binding>(module, "Binding")
+      .def(nb::init<std::shared_ptr<const Op>>())
+      .def("infer", [](Binding& binding, std::vector<TensorTuple> tensors,
+                       const std::vector<Number>& scalars) {
+        binding.bind(Call(tensors, scalars).arguments());
+        static_cast<void>(binding.variant());
+        return layouts_of(binding);
+      });
+  nb::class_<ContextPool>(module, "Runner")
+      .def(nb::init<std::shared_ptr<const Op>>())
+      .def("infer",
+           [](ContextPool& pool, int device, std::vector<TensorTuple> tensors,
+              const std::vector<Number>& scalars) {
+             const ContextPool::Lease context = pool.claim(device);
+             const size_t workspace = context->bind(Call(tensors, scalars).arguments());
+             return std::pair(layouts_of(context->binding()), workspace);
+           })
+      .def(
+          "run",
+          [](ContextPool& pool, int device, std::vector<TensorTuple> tensors,
+             const std::vector<Number>& scalars, std::vector<TensorTuple> outputs,
+             uintptr_t workspace, size_t workspace_bytes, uintptr_t stream) {
+            pool.claim(device)->run(Call(tensors, scalars).arguments(), tensors_of(outputs),
+                                    std::bit_cast<void*>(workspace), workspace_bytes,
+                                    std::bit_cast<void*>(stream));
+          },
+          Released());
+  module.def("device_info", [](int ordinal) {
+    const Device device = Device::open(ordinal);
+    return std::tuple(device.name, device.arch, device.multiprocessors, device.max_shared_bytes);
+  });
+}
+
+}  // namespace kernship::core

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "op/op.hpp"
+
+namespace kernship::core {
+
+// Signature, guards, steps and binaries, for a person to read.
+std::string listing(const OpData& op);
+
+std::string buffer_name(const OpData& op, size_t buffer);
+
+std::string shape_text(const OpData& op, const std::vector<uint32_t>& exprs);
+
+}  // namespace kernship::core

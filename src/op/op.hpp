@@ -1,0 +1,73 @@
+#pragma once
+
+#include <kernship/kernship.h>
+
+#include <compare>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "op_generated.h"
+
+namespace kernship::core {
+
+using fb::Access;
+using fb::Dim3;
+using fb::Expr;
+using fb::ExprKind;
+using fb::ParamKind;
+using fb::Pointer;
+using fb::StepKind;
+using fb::SymbolKind;
+using Alternative = fb::AlternativeT;
+using Binary = fb::BinaryT;
+using Input = fb::InputT;
+using OpData = fb::OpT;
+using Output = fb::OutputT;
+using Param = fb::ParamT;
+using Step = fb::StepT;
+using Symbol = fb::SymbolT;
+using TensorMap = fb::TensorMapT;
+using Variant = fb::VariantT;
+
+inline constexpr uint32_t kFormatVersion = 1;
+
+// Temporaries start on this boundary, and Address symbols are taken modulo it.
+inline constexpr int64_t kAlignment = 256;
+
+struct Digest {
+  uint64_t high = 0;
+  uint64_t low = 0;
+  static Digest of(std::span<const uint8_t> bytes);
+  [[nodiscard]] std::string hex() const;
+  auto operator<=>(const Digest&) const = default;
+};
+
+// An op that has passed verification. Everything downstream indexes it without further checks.
+class Op {
+ public:
+  static std::shared_ptr<const Op> parse(std::span<const uint8_t> bytes);
+  static std::shared_ptr<const Op> build(const OpData& data);
+
+  [[nodiscard]] const OpData& data() const { return data_; }
+  [[nodiscard]] std::vector<uint8_t> serialize() const;
+
+ private:
+  OpData data_;
+};
+
+// Throws KS_BAD_OP unless every index, type and limit in `op` is sound.
+void verify(const OpData& op);
+
+std::string dtype_name(uint8_t code, uint8_t bits);
+
+inline bool is_scalar(const Symbol& symbol) {
+  return symbol.kind == SymbolKind::IntScalar || symbol.kind == SymbolKind::FloatScalar;
+}
+
+inline size_t first_temporary(const OpData& op) { return op.inputs.size() + op.outputs.size(); }
+
+}  // namespace kernship::core

@@ -1,0 +1,218 @@
+#include <algorithm>
+
+#include "op/cubin.hpp"
+#include "op/error.hpp"
+#include "op/expr.hpp"
+#include "op/op.hpp"
+
+namespace kernship::core {
+namespace {
+
+constexpr size_t kMaxTensors = 4096;
+constexpr size_t kMaxExprs = 1 << 20;
+constexpr size_t kMaxMapRank = 5;
+
+// The moment of a call from which an expression has a value.
+enum class Known : uint8_t { FromShapes, FromInputs, FromOutputs };
+
+class Verifier {
+ public:
+  explicit Verifier(const OpData& op) : op_(op) {}
+
+  void run() {
+    require(first_temporary(op_) <= kMaxTensors, "it has more than ", kMaxTensors, " tensors");
+    require(op_.exprs.size() <= kMaxExprs, "it has more than ", kMaxExprs, " expressions");
+    require(!op_.variants.empty(), "it has no variant");
+    check_exprs();
+    check_signature();
+    for (const Binary& binary : op_.binaries) check_binary(binary);
+    for (const Variant& variant : op_.variants) {
+      integer(variant.guard, Known::FromInputs);
+      for (const uint32_t bytes : variant.temporaries) integer(bytes, Known::FromInputs);
+      buffers_ = first_temporary(op_) + variant.temporaries.size();
+      for (const Step& step : variant.steps) check_step(step);
+    }
+  }
+
+ private:
+  template <typename... Parts>
+  void require(bool condition, const Parts&... parts) const {
+    if (!condition) fail(KS_BAD_OP, "op '", op_.name, "' is invalid: ", parts...);
+  }
+
+  void typed(uint32_t expr, Type type, Known by) const {
+    require(expr < types_.size(), "expression ", expr, " does not exist");
+    require(types_[expr] == type, "expression ", expr, " has the wrong type");
+    require(known_[expr] <= by, "expression ", expr, " is needed before its symbols have values");
+  }
+
+  void integer(uint32_t expr, Known by = Known::FromOutputs) const { typed(expr, Type::Int, by); }
+
+  [[nodiscard]] Known known(const Symbol& symbol) const {
+    if (symbol.kind == SymbolKind::Size || is_scalar(symbol)) return Known::FromShapes;
+    const bool of_output = symbol.kind == SymbolKind::Address && symbol.buffer >= op_.inputs.size();
+    return of_output ? Known::FromOutputs : Known::FromInputs;
+  }
+
+  void check_exprs() {
+    for (const Symbol& symbol : op_.symbols) {
+      require(symbol.kind <= SymbolKind::MAX, "symbol ", symbol.name, " is of an unknown kind");
+      require(symbol.min <= symbol.max, "symbol ", symbol.name, " has an empty range");
+      require(symbol.kind != SymbolKind::Size || symbol.min >= 0, "size ", symbol.name,
+              " may be negative");
+      require(symbol.kind != SymbolKind::Address || symbol.buffer < first_temporary(op_), "symbol ",
+              symbol.name, " names a tensor that does not exist");
+    }
+    for (const Expr& expr : op_.exprs) {
+      types_.push_back(check_expr(expr, types_, op_.symbols));
+      const int arity = operator_of(expr.kind()).arity;
+      Known when = Known::FromShapes;
+      if (expr.kind() == ExprKind::Symbol) when = known(op_.symbols[expr.value()]);
+      if (arity > 0) when = known_[expr.a()];
+      if (arity > 1) when = std::max(when, known_[expr.b()]);
+      if (arity > 2) when = std::max(when, known_[expr.c()]);
+      known_.push_back(when);
+    }
+  }
+
+  template <typename Tensor>
+  void check_tensor(const Tensor& tensor) const {
+    require(tensor.dtype_bits >= 8 && std::has_single_bit(tensor.dtype_bits), tensor.name,
+            " has elements of ", +tensor.dtype_bits, " bits");
+    require(tensor.sizes.size() <= KS_MAX_RANK, tensor.name, " has more than ", KS_MAX_RANK,
+            " dimensions");
+    require(tensor.sizes.size() == tensor.strides.size(), tensor.name,
+            " does not have one stride per size");
+    for (const uint32_t size : tensor.sizes) integer(size, Known::FromShapes);
+    for (const uint32_t stride : tensor.strides) integer(stride, Known::FromShapes);
+  }
+
+  void check_signature() const {
+    std::vector<bool> bound(op_.symbols.size());
+    for (size_t i = 0; i < op_.inputs.size(); ++i) {
+      const Input& input = op_.inputs[i];
+      check_tensor(input);
+      require(input.access <= Access::MAX, input.name, " has an unknown kind of access");
+      require(input.same_as < static_cast<int64_t>(i), input.name, " repeats a later input");
+      for (const auto* list : {&input.sizes, &input.strides}) {
+        for (const uint32_t index : *list) {
+          if (op_.exprs[index].kind() == ExprKind::Symbol) bound[op_.exprs[index].value()] = true;
+        }
+      }
+    }
+    for (size_t s = 0; s < op_.symbols.size(); ++s) {
+      require(op_.symbols[s].kind != SymbolKind::Size || bound[s], "no input gives a value to ",
+              op_.symbols[s].name);
+    }
+    for (const Output& output : op_.outputs) {
+      check_tensor(output);
+      require(output.input < static_cast<int64_t>(op_.inputs.size()), output.name,
+              " is a view of an input that does not exist");
+      if (output.input >= 0) {
+        integer(output.offset, Known::FromShapes);
+        check_buffer(output.input, false);
+      }
+    }
+  }
+
+  void check_binary(const Binary& binary) {
+    require(std::ranges::count(op_.archs, binary.arch) == 1, binary.entry,
+            " is built for an architecture that the op does not list");
+    tables_.push_back(read_kernel_table(binary.cubin, binary.entry));
+    require(tables_.back().arch == binary.arch, binary.entry, " is labelled sm_", binary.arch,
+            ", and its cubin is for sm_", tables_.back().arch);
+  }
+
+  void check_buffer(size_t buffer, bool written) const {
+    if (buffer < op_.inputs.size()) {
+      const Input& input = op_.inputs[buffer];
+      require(input.access == Access::Write || (input.access == Access::Read && !written),
+              input.name, " is used in a way that the signature does not declare");
+    } else if (buffer < first_temporary(op_)) {
+      require(op_.outputs[buffer - op_.inputs.size()].input < 0,
+              "a step addresses an output that is only a view");
+    } else {
+      require(buffer < buffers_, "buffer ", buffer, " does not exist");
+    }
+  }
+
+  void check_pointer(const Pointer& pointer, bool written) const {
+    check_buffer(pointer.buffer(), written);
+    integer(pointer.offset());
+  }
+
+  void check_step(const Step& step) const {
+    require(step.kind <= StepKind::MAX, "a step is of an unknown kind");
+    require((step.kind == StepKind::Launch) != step.alternatives.empty(), "step ", step.name,
+            " must have alternatives exactly if it is a launch");
+    for (const Alternative& alternative : step.alternatives) check_alternative(alternative);
+    if (step.kind == StepKind::Launch) return;
+    check_pointer(step.target, true);
+    integer(step.bytes);
+    if (step.kind == StepKind::Copy) check_pointer(step.source, false);
+    require(step.pattern_bytes <= 4 && std::has_single_bit(step.pattern_bytes),
+            "a fill has a pattern of ", +step.pattern_bytes, " bytes");
+  }
+
+  void check_alternative(const Alternative& launch) const {
+    require(launch.binary < op_.binaries.size(), "binary ", launch.binary, " does not exist");
+    integer(launch.guard);
+    integer(launch.shared_bytes);
+    for (const Dim3& dim : {launch.grid, launch.block, launch.cluster}) {
+      for (const uint32_t extent : {dim.x(), dim.y(), dim.z()}) integer(extent);
+    }
+    const std::string& entry = op_.binaries[launch.binary].entry;
+    const std::vector<uint32_t>& expected = tables_[launch.binary].param_bytes;
+    require(launch.params.size() == expected.size(), "it passes ", launch.params.size(),
+            " parameters to ", entry, ", whose cubin takes ", expected.size());
+    for (size_t i = 0; i < expected.size(); ++i) {
+      const Param& param = launch.params[i];
+      require(param.bytes == expected[i], "it passes ", param.bytes, " bytes for parameter ", i,
+              " of ", entry, ", whose cubin takes ", expected[i]);
+      require(check_param(param, launch), "parameter ", i, " of ", entry, " cannot have ",
+              param.bytes, " bytes");
+    }
+    for (const TensorMap& map : launch.tensor_maps) check_map(map);
+  }
+
+  // Returns whether the width suits the kind.
+  [[nodiscard]] bool check_param(const Param& param, const Alternative& launch) const {
+    const bool word = param.bytes <= 8 && std::has_single_bit(param.bytes);
+    switch (param.kind) {
+      case ParamKind::Pointer: check_pointer({param.index, param.value}, false); [[fallthrough]];
+      case ParamKind::Null: return param.bytes == 8;
+      case ParamKind::Int:
+      case ParamKind::UInt: integer(param.value); return word;
+      case ParamKind::Float:
+      case ParamKind::BFloat:
+        typed(param.value, Type::Float, Known::FromOutputs);
+        return param.kind == ParamKind::Float ? word && param.bytes > 1 : param.bytes == 2;
+      case ParamKind::TensorMap:
+        require(param.index < launch.tensor_maps.size(), "a tensor map does not exist");
+        return param.bytes == 128;
+    }
+    return false;
+  }
+
+  void check_map(const TensorMap& map) const {
+    const size_t rank = map.sizes.size();
+    require(rank >= 1 && rank <= kMaxMapRank && map.strides.size() == rank - 1 &&
+                map.box.size() == rank && map.element_strides.size() == rank,
+            "the lists of a tensor map disagree on its rank");
+    check_pointer(map.base, false);
+    for (const uint32_t size : map.sizes) integer(size);
+    for (const uint32_t stride : map.strides) integer(stride);
+  }
+
+  const OpData& op_;
+  std::vector<Type> types_;
+  std::vector<Known> known_;
+  std::vector<KernelTable> tables_;
+  size_t buffers_ = 0;
+};
+
+}  // namespace
+
+void verify(const OpData& op) { Verifier(op).run(); }
+
+}  // namespace kernship::core

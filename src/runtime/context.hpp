@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "op/binding.hpp"
+#include "runtime/driver.hpp"
+#include "runtime/modules.hpp"
+#include "runtime/plan.hpp"
+
+namespace kernship::core {
+
+// An op prepared for one device. One thread uses it at a time; only the constructor allocates.
+class Context {
+ public:
+  Context(std::shared_ptr<const Op> op, int device);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+
+  // Accepts or refuses the arguments, and returns the workspace that a run with them needs.
+  size_t bind(const Arguments& arguments);
+
+  void run(const Arguments& arguments, std::span<const DLTensor> outputs, void* workspace,
+           size_t workspace_bytes, void* stream);
+
+  [[nodiscard]] const Binding& binding() const { return binding_; }
+  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] DLDevice tensor_device() const {
+    return {device_.driver->emulated ? kDLCPU : kDLCUDA, device_.ordinal};
+  }
+
+ private:
+  void take_address(size_t buffer, const DLTensor& tensor);
+  void check_overlaps(CUdeviceptr workspace);
+  void poison(void* workspace);
+
+  Binding binding_;
+  Device device_;
+  Modules modules_;
+  Plan plan_;
+  std::vector<uint32_t> accessed_;                       // inputs and outputs that steps can reach
+  std::vector<std::pair<uint32_t, uint32_t>> disjoint_;  // pairs of them that must not overlap
+};
+
+}  // namespace kernship::core

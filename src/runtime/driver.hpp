@@ -1,0 +1,90 @@
+// The one table through which the runtime reaches CUDA.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <string>
+
+// cuda.h renames some of these with macros (cuCtxPushCurrent is cuCtxPushCurrent_v2); the members
+// and the exported names that they are looked up by follow.
+#define KERNSHIP_DRIVER_FUNCTIONS(X)   \
+  X(cuInit)                            \
+  X(cuGetErrorString)                  \
+  X(cuDeviceGetCount)                  \
+  X(cuDeviceGet)                       \
+  X(cuDeviceGetName)                   \
+  X(cuDeviceGetAttribute)              \
+  X(cuDevicePrimaryCtxRetain)          \
+  X(cuCtxGetCurrent)                   \
+  X(cuCtxPushCurrent)                  \
+  X(cuCtxPopCurrent)                   \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuModuleLoadData)                  \
+  X(cuModuleGetFunction)               \
+  X(cuFuncGetAttribute)                \
+  X(cuFuncSetAttribute)                \
+  X(cuLaunchKernelEx)                  \
+  X(cuMemsetD8Async)                   \
+  X(cuMemsetD16Async)                  \
+  X(cuMemsetD32Async)                  \
+  X(cuMemcpyDtoDAsync)                 \
+  X(cuTensorMapEncodeTiled)
+
+namespace kernship::core {
+
+struct Driver {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): declares a member.
+#define KERNSHIP_MEMBER(name) decltype(&::name) name = nullptr;
+  KERNSHIP_DRIVER_FUNCTIONS(KERNSHIP_MEMBER)
+#undef KERNSHIP_MEMBER
+
+  // Device memory is host memory, and nothing is asynchronous.
+  bool emulated = false;
+
+  // Null unless emulation is on.
+  static const Driver* emulator();
+  // The emulator's table, or else CUDA's, which is opened at first use.
+  static const Driver& current();
+
+  void check(CUresult result, const char* doing) const {
+    if (result != CUDA_SUCCESS) raise(result, doing);
+  }
+  [[noreturn, gnu::cold]] void raise(CUresult result, const std::string& doing) const;
+};
+
+struct Device {
+  const Driver* driver = nullptr;
+  int ordinal = 0;
+  CUcontext context = nullptr;
+  std::string name;
+  uint32_t arch = 0;
+  int multiprocessors = 0;
+  int max_shared_bytes = 0;
+
+  // Retains the device's primary context for the life of the process.
+  static Device open(int ordinal);
+};
+
+// Makes the device's context current, which on a new thread nothing has done yet.
+class ContextScope {
+ public:
+  explicit ContextScope(const Device& device) : driver_(*device.driver) {
+    CUcontext current = nullptr;
+    driver_.check(driver_.cuCtxGetCurrent(&current), "reading the current context");
+    pushed_ = current != device.context;
+    if (pushed_) driver_.check(driver_.cuCtxPushCurrent(device.context), "entering the device");
+  }
+  ~ContextScope() {
+    CUcontext popped = nullptr;
+    if (pushed_) driver_.cuCtxPopCurrent(&popped);
+  }
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+
+ private:
+  const Driver& driver_;
+  bool pushed_ = false;
+};
+
+}  // namespace kernship::core
