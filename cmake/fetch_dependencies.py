@@ -26,7 +26,9 @@ async def install(prefix: Path) -> None:
     gateway = rattler.Gateway()
     records = []
     for spec in PACKAGES:
-        found = await gateway.query(["conda-forge"], ["linux-64", "noarch"], [spec], recursive=False)
+        found = await gateway.query(
+            ["conda-forge"], ["linux-64", "noarch"], [spec], recursive=False
+        )
         builds = [record for subdir in found for record in subdir]
         if not builds:
             sys.exit(f"conda-forge has no package that matches '{spec}'")

@@ -1,0 +1,1 @@
+"""Turn the traces of a model into an ONNX graph whose kernel calls are ops."""

@@ -1,0 +1,139 @@
+"""What a kernel language gives to capture.
+
+A front end watches its language's launches. It reports each as a `Request`, which can later be
+compiled into guarded `Alternative`s. Requests know tensors only as numbered slots, so that equal
+launches in different layers or traces are equal values.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import sympy
+import torch
+
+from .._native import ParamKind
+from ..symbolic.domain import Domain, Point, Region
+from ..symbolic.functions import Expr, Sizes
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """That the address of a slot's buffer plus `offset` bytes is a multiple of something."""
+
+    slot: int
+    offset: Expr
+    multiple: int
+
+
+@dataclass(frozen=True)
+class Pointer:
+    slot: int | None  # None is the launch's scratch memory
+    offset: Expr  # in bytes
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """The arguments of cuTensorMapEncodeTiled, innermost dimension first."""
+
+    base: Pointer
+    dtype: int
+    sizes: Sizes
+    strides: Sizes
+    box: tuple[int, ...]
+    swizzle: int
+    l2_promotion: int
+    oob_fill: int
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    kind: ParamKind
+    bytes: int
+    value: Expr | Pointer | TensorMap | None
+
+
+@dataclass(frozen=True)
+class Binary:
+    entry: str
+    arch: int
+    cubin: bytes
+    ptx: str  # empty unless it runs on later architectures
+    source: str
+
+
+@dataclass(frozen=True)
+class Alternative:
+    label: str
+    guard: Region  # over sizes
+    aligned: tuple[Aligned, ...]
+    binary: Binary
+    grid: Sizes
+    block: Sizes
+    cluster: Sizes
+    shared_bytes: Expr
+    scratch_bytes: Expr
+    cooperative: bool
+    pdl: bool
+    params: tuple[Param, ...]
+    written: frozenset[int]  # slots
+
+
+@dataclass(frozen=True)
+class Built:
+    """A request's alternatives for one architecture, best first, and where none can run."""
+
+    alternatives: tuple[Alternative, ...]
+    failures: tuple[tuple[Region, str], ...] = ()
+
+
+class Request(Hashable, Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def build(self, domain: Domain, region: Region, arch: int) -> Callable[[], Built]:
+        """Start compiling for every call in `region`; the result waits for it to finish."""
+
+    def passes(self, domain: Domain, point: Point) -> dict[str, object]:
+        """What the launch passes at a point, by name, to compare it with a plain run."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to do a launch: a tuner picks between several by architecture or size."""
+
+    condition: Expr
+    request: Request
+    tensors: Sequence[torch.Tensor]  # by slot
+
+
+class Recorder(Protocol):
+    """The trace in progress."""
+
+    domain: Domain
+    archs: tuple[int, ...]
+    arch: sympy.Symbol
+    example: Point
+
+    def expr(self, number: Any) -> Expr:
+        """A Python or symbolic int, float or bool as an expression."""
+
+    def offset(self, tensor: torch.Tensor) -> Expr:
+        """Bytes from the start of a tensor's buffer to its first element."""
+
+    def target_arch(self) -> int:
+        """One of `archs`; other traces will be given the others."""
+
+    def multiprocessors(self) -> int: ...
+
+    def rehearsal(self) -> AbstractContextManager[None]:
+        """Within this, nothing that is done to tensors is kept."""
+
+    def settled[T](self, choose: Callable[[], T]) -> T:
+        """A free choice, which a rerun with plain integers must repeat instead of making anew."""
+
+    def launch(self, choices: Sequence[Choice]) -> None: ...
+
+    def note(self, message: str) -> None: ...

@@ -1,0 +1,176 @@
+"""Every use of a Triton name that is not public, apart from its interpreter's."""
+
+import ast
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir
+from triton._utils import canonicalize_dtype
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.jit import JITCallable, JITFunction, TensorWrapper
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ...patching import Patches
+
+__all__ = [
+    "TMA_DTYPE_DEVICE_TO_HOST",
+    "Autotuner",
+    "CompiledKernel",
+    "Heuristics",
+    "JITCallable",
+    "JITFunction",
+    "TensorDescriptor",
+    "TensorWrapper",
+]
+
+type Path = tuple[int, ...]  # a parameter's position, then positions within tuples
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One operation of Triton's IR. Values, blocks and regions are numbers."""
+
+    name: str
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    regions: tuple[int, ...]
+    region: int  # the one that holds it
+    block_args: tuple[int, ...]  # of the block that holds it
+    symbol: str | None  # the function that it defines or calls
+
+
+def element_type(dtype: object) -> str:
+    return str(canonicalize_dtype(dtype))
+
+
+def target(arch: int) -> GPUTarget:
+    return GPUTarget("cuda", arch, 32)
+
+
+@functools.cache
+def option_names() -> set[str]:
+    return set(vars(make_backend(target(90)).parse_options({})))
+
+
+def default_options(kernel: JITFunction) -> dict[str, Any]:
+    return {"debug": kernel.debug or triton.knobs.runtime.debug}
+
+
+def names_read(kernel: JITFunction) -> set[str]:
+    body = kernel.parse().body[0].body
+    return {n.id for statement in body for n in ast.walk(statement) if isinstance(n, ast.Name)}
+
+
+def scope_of(function: JITCallable) -> dict[str, Any]:
+    return {**function.fn.__globals__, **inspect.getclosurevars(function.fn).nonlocals}
+
+
+def compile_kernel(
+    kernel: JITFunction,
+    signature: Mapping[str, Any],
+    constants: Mapping[Path, Any],
+    multiples_of_16: list[Path],
+    options: Mapping[str, Any],
+    arch: int,
+) -> CompiledKernel:
+    source_type = ASTSource
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore
+    attributes = {path: [["tt.divisibility", 16]] for path in multiples_of_16}
+    source = source_type(kernel, dict(signature), dict(constants), attributes)
+    return triton.compile(source, target=target(arch), options=dict(options))
+
+
+def operations(compiled: CompiledKernel) -> list[Operation]:
+    """The kernel's IR before layouts are chosen, innermost operations first."""
+    files = compiled.metadata_group
+    path = next(files[f] for stage in (".ttir", ".ttgir") for f in files if f.endswith(stage))
+    context = ir.context()
+    ir.load_dialects(context)
+    make_backend(compiled.metadata.target).load_dialects(context)
+    module = ir.parse_mlir_module(path, context)
+    found = []
+
+    def visit(op: Any) -> None:
+        name = op.get_name()
+        if name == "builtin.module":
+            return
+        block = op.get_block()
+        results = [op.get_result(i) for i in range(op.get_num_results())]
+        symbol = op.get_flat_symbol_ref_attr("callee") if name == "tt.call" else None
+        found.append(
+            Operation(
+                name,
+                tuple(op.get_operand(i).id() for i in range(op.get_num_operands())),
+                tuple(result.id() for result in results),
+                tuple(op.get_region(i).id() for i in range(op.get_num_regions())),
+                block.get_parent().id(),
+                tuple(block.get_argument(i).id() for i in range(block.get_num_arguments())),
+                op.get_str_attr("sym_name") if name == "tt.func" else symbol,
+            )
+        )
+
+    module.walk(visit)
+    return found
+
+
+@contextlib.contextmanager
+def fresh_compilation(unpatched: Callable[[], Any]) -> Iterator[None]:
+    """Compile without line tables, and key the cache on the globals as they are now.
+
+    Triton hashes a kernel once and never again, which would hide a later change to a global.
+    `unpatched` gives a context in which the user's modules hold nothing of ours.
+    """
+    cache_key = vars(JITCallable)["cache_key"].fget
+    saved: dict[int, tuple[JITCallable, Any, Any]] = {}
+
+    def current_key(function: JITCallable) -> Any:
+        with function._hash_lock:
+            if id(function) in saved:
+                return cache_key(function)
+            saved[id(function)] = (function, function.hash, function.used_global_vals)
+            function.hash = None
+            with unpatched():
+                return cache_key(function)
+
+    with Patches() as patches, triton.knobs.compilation.scope():
+        patches.set(JITCallable, "cache_key", property(current_key))
+        triton.knobs.compilation.disable_line_info = True
+        triton.knobs.compilation.store_binary_only = False
+        try:
+            yield
+        finally:
+            for function, old_hash, old_globals in saved.values():
+                function.hash, function.used_global_vals = old_hash, old_globals
+
+
+def replace_driver(patches: Patches, driver: object) -> None:
+    patches.set(triton.runtime.driver, "_active", driver)
+
+
+def replace_next_power_of_2(patches: Patches, wrap: Callable[[Any], Any]) -> None:
+    """Patches the function's body, which also reaches modules that imported it by name."""
+    patches.set(triton.next_power_of_2, "fn", wrap(triton.next_power_of_2.fn))
+
+
+def tuner_classes() -> list[type]:
+    found = [Autotuner]
+    for cls in found:
+        found.extend(cls.__subclasses__())
+    return [cls for cls in dict.fromkeys(found) if "run" in vars(cls)]
+
+
+def allowed_configs(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The configs that the tuner's pruner lets through; its cost model is not asked."""
+    if len(tuner.configs) == 1 or not tuner.early_config_prune:
+        return list(tuner.configs)
+    named = dict(zip(tuner.arg_names, args, strict=False))
+    return list(tuner.early_config_prune(tuner.configs, named, **kwargs))

@@ -1,0 +1,107 @@
+"""Runs a kernel on host memory, from packed parameters or from an eager launch."""
+
+import itertools
+import numbers
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from ... import _native
+from ..._native import ParamKind
+from ...errors import Error, refusal
+from .. import Binary, Param
+from . import internals, language
+from .binaries import Treatment
+from .request import Argument, Role, TritonRequest, like
+
+
+def run_packed(
+    request: TritonRequest,
+    treatments: Sequence[Treatment],
+    layout: Sequence[tuple[int | None, Param]],
+    multiples_of_16: set[int],
+    binary: Binary,
+    metadata: Any,
+    launch: _native.EmulatedLaunch,
+) -> None:
+    """Decode parameters by the cubin's own table, and hold them to what it was compiled to assume."""
+    configured = (launch.block, launch.cluster, launch.shared_bytes)
+    compiled_for = ([32 * metadata.num_warps, 1, 1], [metadata.num_ctas, 1, 1], metadata.shared)
+    if configured != compiled_for:
+        raise Error(f"block, cluster and shared memory are {configured}, not {compiled_for}")
+    raw: dict[int | None, list[tuple[Param, bytes]]] = {}
+    widths = _native.param_bytes(binary.cubin, binary.entry)
+    for position, ((index, param), width) in enumerate(zip(layout, widths, strict=True)):
+        data = launch.param(position, width)
+        if position in multiples_of_16 and data[0] % 16:
+            raise Error(f"{binary.entry} was compiled for {param.name} to be a multiple of 16")
+        raw.setdefault(index, []).append((param, data))
+
+    def decode(index: int) -> Any:
+        argument, treatment = request.arguments[index], treatments[index]
+        if treatment.constant is not None:
+            return treatment.constant.value
+        if argument.role is Role.DESCRIPTOR:
+            return _unpack_descriptor(argument, raw[index])
+        return language.from_bytes(treatment.type, raw[index][0][1])
+
+    with language.interpreting():
+        grid = (launch.grid[0] // metadata.num_ctas, *launch.grid[1:])
+        _run_grid(request.kernel.value, request.nested(decode), grid)
+
+
+def _unpack_descriptor(argument: Argument, params: Sequence[tuple[Param, bytes]]) -> Any:
+    descriptor = argument.descriptor
+    assert descriptor is not None
+    rank, (first, encoded) = len(descriptor.block), params[0]
+    extents = [int.from_bytes(data, "little", signed=True) for _, data in params[-2 * rank :]]
+    sizes, strides = extents[:rank], extents[rank:]
+    if first.kind == ParamKind.TensorMap:
+        # The layout of EmulatedTensorMap. The hardware would go by these, not by the plain numbers.
+        fields = struct.unpack_from("<10Q", encoded)
+        sizes = [*fields[1 : 1 + rank]][::-1]
+        strides = [*(stride // descriptor.itemsize for stride in fields[6 : 5 + rank][::-1]), 1]
+    element = argument.type.removeprefix("tensordesc<").partition("[")[0]
+    base = language.from_bytes(f"*{element}", encoded[:8])
+    return language.descriptor(base, sizes, strides, descriptor.block, descriptor.nan_padding)
+
+
+def run_eager(kernel: Any, bound: Mapping[str, Any], grid: Sequence[int]) -> None:
+    def convert(value: Any, declared: str) -> Any:
+        if isinstance(value, tuple):
+            return like(value, [convert(item, "") for item in value])
+        if isinstance(value, internals.TensorDescriptor):
+            base, nan = convert(value.base, ""), value.padding == "nan"
+            return language.descriptor(base, value.shape, value.strides, value.block_shape, nan)
+        if isinstance(value, torch.Tensor | internals.TensorWrapper):
+            with torch._C.DisableTorchFunction():
+                if value.device.type != "cpu":
+                    raise refusal("under emulation a kernel takes CPU tensors")
+                kind = declared or f"*{internals.element_type(value.dtype)}"
+                return language.from_bytes(kind, struct.pack("<Q", value.data_ptr()))
+        if not isinstance(value, numbers.Real):
+            return value
+        if declared == "bf16":
+            return language.from_bytes(declared, np.float32(value).tobytes()[2:])
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            return language.scalar(declared or ("u1" if isinstance(value, bool) else "fp32"), value)
+        return language.scalar(declared or ("i32" if -(2**31) <= value < 2**31 else "i64"), value)
+
+    with language.interpreting():
+        arguments = {
+            p.name: bound[p.name] if p.is_constexpr else convert(bound[p.name], p.annotation_type)
+            for p in kernel.params
+        }
+        _run_grid(kernel, arguments, (*grid, 1, 1)[:3])
+
+
+def _run_grid(kernel: Any, arguments: Mapping[str, Any], grid: Sequence[int]) -> None:
+    plain = {k: v.value if isinstance(v, tl.constexpr) else v for k, v in arguments.items()}
+    with np.errstate(all="ignore"):
+        for z, y, x in itertools.product(*map(range, reversed(grid))):
+            language.enter_program(grid, (x, y, z))
+            kernel(**plain)

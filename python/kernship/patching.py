@@ -1,0 +1,53 @@
+"""Temporary changes to other libraries' attributes."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, MutableMapping
+from typing import Any, Self
+
+_MISSING = object()
+
+# Capture and Triton's interpreter both patch process-wide state, so only one may run at a time.
+LOCK = threading.RLock()
+
+
+class Patches:
+    """Changes that are undone on exit, and that can be lifted for a while."""
+
+    def __init__(self) -> None:
+        self._changes: list[tuple[Any, str, Any]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._changes:
+            _swap(*self._changes.pop())
+
+    def set(self, owner: object, name: str, value: object) -> None:
+        """Replace an attribute, or an item if the owner is a dict."""
+        self._changes.append((owner, name, _swap(owner, name, value)))
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        changes, self._changes = self._changes, []
+        ours = [(owner, name, _swap(owner, name, old)) for owner, name, old in reversed(changes)]
+        try:
+            yield
+        finally:
+            for owner, name, value in reversed(ours):
+                self.set(owner, name, value)
+
+
+def _swap(owner: Any, name: str, value: object) -> object:
+    if isinstance(owner, MutableMapping):
+        old = owner.pop(name, _MISSING) if value is _MISSING else owner.get(name, _MISSING)
+        if value is not _MISSING:
+            owner[name] = value
+        return old
+    old = vars(owner).get(name, _MISSING)
+    if value is not _MISSING:
+        setattr(owner, name, value)
+    elif old is not _MISSING:
+        delattr(owner, name)
+    return old

@@ -1,0 +1,1 @@
+"""Running ops and exported models from Python. Nothing here needs Triton."""

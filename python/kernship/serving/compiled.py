@@ -1,0 +1,184 @@
+"""An exported model, ready to run."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import _native, calling, emulation, settings
+from ..errors import Error, refusal
+from ..tensors import TORCH_DTYPES, described, device_of, overlap
+from . import bundle
+from .session import Session
+
+if TYPE_CHECKING:
+    from ..export.verify import Reference, Report
+
+
+def check_backend(backend: object) -> None:
+    if backend == "tensorrt":
+        raise refusal("this release of kernship has no TensorRT back end; use 'onnx'")
+    if backend != "onnx":
+        raise refusal(f"unknown back end {backend!r}; use 'onnx'")
+
+
+class Compiled:
+    """What `kernship.compile` and `kernship.load` return."""
+
+    def __init__(self, path: Path, reference: "Reference | None" = None) -> None:
+        self.onnx_path, self._reference = path, reference
+        self.manifest = bundle.read(path)[1]
+        bundle.check_files(path, self.manifest)
+        self._written = path.stat().st_mtime_ns
+        signature = _native.Op.parse(bundle.decode(self.manifest.signature))
+        self._binding = _native.Binding(signature)
+        self._dtypes = [TORCH_DTYPES[o.dtype_code, o.dtype_bits] for o in signature.data().outputs]
+        self._sessions: dict[tuple[torch.device, int | None, bool], Session] = {}
+        self._lock = threading.Lock()
+        self.state: dict[str, torch.Tensor] = {}
+        """The buffers that the model updates, by name. They carry over from run to run."""
+        self.reset_state()
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def out_dir(self) -> Path:
+        return self.onnx_path.parent
+
+    @property
+    def notes(self) -> list[str]:
+        """Assumed ranges, sizes that cannot run, and copies of state."""
+        return self.manifest.notes
+
+    def __repr__(self) -> str:
+        return f"<kernship.Compiled {self.name} in {self.out_dir}>"
+
+    def reset_state(self) -> None:
+        """Give the model's own buffers the values that they had at export."""
+        files = self.manifest.buffers
+        self.state = {name: bundle.read_buffer(self.out_dir / file) for name, file in files.items()}
+
+    def run(self, inputs: Any, backend: str = "onnx", cuda_graph: bool = False) -> Any:
+        """Run on the current stream, without waiting for the GPU.
+
+        Contiguous tensors are used where they lie; others are copied. With `cuda_graph`, a call
+        with the shapes and addresses of an earlier one replays that one's graph.
+        """
+        check_backend(backend)
+        return self._run(inputs, self.state, cuda_graph)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.run(inputs)
+
+    def _run(self, inputs: Any, buffers: dict[str, torch.Tensor], cuda_graph: bool) -> Any:
+        manifest = self.manifest
+        tensors, scalars = calling.flatten(
+            manifest.arguments, inputs if isinstance(inputs, tuple | list) else (inputs,)
+        )
+        device = device_of(manifest.inputs, tensors)
+        given = dict(zip(manifest.inputs, tensors, strict=True))
+        for written, other in itertools.product(given.keys() & manifest.state.keys(), given):
+            if written != other and overlap(given[written], given[other]):
+                raise refusal(f"{written} is written, and must not overlap {other} in memory")
+        if any(isinstance(number, int) and abs(number) > 2**53 for number in scalars):
+            raise refusal("an integer scalar of a model must not exceed 2**53")
+        bound = {name: self._usable(name, tensor.detach()) for name, tensor in given.items()}
+        try:
+            layouts = self._binding.infer(described([*bound.values()]), scalars)
+            session = self._session(device, cuda_graph)
+            with self._lock:
+                buffers.update({name: tensor.to(device) for name, tensor in buffers.items()})
+            state = {new: (bound | buffers)[old] for old, new in manifest.state.items()}
+            outputs = {
+                name: state[name]
+                if name in state
+                else torch.empty(sizes, dtype=dtype, device=device)
+                for name, dtype, (sizes, _, _) in zip(
+                    manifest.outputs, self._dtypes, layouts, strict=True
+                )
+            }
+            session.run(bound | buffers, scalars, outputs | state, [*state.values()])
+        except Error as error:
+            raise refusal(str(error)) from None
+        for name in given.keys() & manifest.state.keys():
+            if bound[name].data_ptr() != given[name].data_ptr():
+                given[name].detach().copy_(bound[name])
+            torch.autograd.graph.increment_version(given[name])
+            outputs[manifest.state[name]] = given[name]
+        return calling.unflatten(manifest.result, [outputs[name] for name in manifest.outputs])
+
+    def _usable(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        # Our nodes take any alignment, but ONNX Runtime's own kernels may not.
+        if name in self.manifest.aligned and tensor.data_ptr() % 16:
+            return tensor.clone(memory_format=torch.contiguous_format)
+        return tensor.contiguous()
+
+    def _session(self, device: torch.device, cuda_graph: bool) -> Session:
+        key = (device, emulation.active_arch(), cuda_graph and device.type == "cuda")
+        with self._lock:
+            if key not in self._sessions:
+                if (
+                    not self.onnx_path.exists()
+                    or self.onnx_path.stat().st_mtime_ns != self._written
+                ):
+                    raise Error(f"{self.onnx_path} was replaced or removed; load the export again")
+                self._sessions[key] = Session(self.onnx_path, device, key[2])
+            return self._sessions[key]
+
+    def verify(
+        self,
+        model: Callable[..., Any] | None = None,
+        inputs: tuple[Any, ...] | None = None,
+        dynamic_shapes: Any = None,
+        backend: str = "onnx",
+        tolerance: float | None = None,
+    ) -> "Report":
+        """Compare with the eager model at the edges of every variant; raises VerificationError.
+
+        After `load`, pass the arguments that were given to `compile`. Neither the model's state nor
+        this object's changes.
+        """
+        check_backend(backend)
+        reference = self._reference
+        if model is not None and inputs is not None:
+            from ..export.compiler import reference_for
+
+            reference = reference_for(model, inputs, dynamic_shapes, self.manifest.archs)
+        elif reference is None or model is not None or inputs is not None:
+            raise refusal(
+                "verify needs both the eager model and example inputs: verify(model, inputs)"
+            )
+        return reference.verify(lambda args, state: self._run(args, state, False), tolerance)
+
+
+def load(name_or_dir: str | os.PathLike[str]) -> Compiled:
+    """Open an export by its folder, its .onnx file, or the name that it has in the cache."""
+    given = Path(name_or_dir)
+    cached = settings.cache_dir() / given
+    exported = given.is_file() or (given / "manifest.json").exists()
+    if not exported and not cached.exists() and not given.exists():
+        raise refusal(f"there is no export at {given}, nor of that name in {settings.cache_dir()}")
+    return Compiled(bundle.find(cached if not exported and cached.exists() else given).absolute())
+
+
+def run(model: Compiled | str | os.PathLike[str], inputs: Any, backend: str = "onnx") -> Any:
+    """Run an export, loading it first if it is given by name or path."""
+    return (model if isinstance(model, Compiled) else load(model)).run(inputs, backend)
+
+
+def extract_libs(
+    compiled_model: Compiled | str | os.PathLike[str],
+    dest_dir: str | os.PathLike[str],
+    libs: Sequence[str] | None = None,
+) -> list[str]:
+    """Copy all that serves an export into another folder, and return the new files' paths."""
+    for backend in set(libs or ()) - {"all"}:
+        check_backend(backend)
+    model = compiled_model if isinstance(compiled_model, Compiled) else load(compiled_model)
+    return [str(path) for path in bundle.copy(model.onnx_path, model.manifest, Path(dest_dir))]

@@ -1,0 +1,144 @@
+"""An ONNX Runtime session that runs on PyTorch's buffers, in order with the caller's stream."""
+
+import contextlib
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir.tensor_adapters
+import torch
+
+from .. import log, paths
+from ..errors import Error
+
+MAX_GRAPHS = 32
+
+
+def import_onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise Error("ONNX Runtime is not installed; pip install 'kernship[ort]'") from None
+    return onnxruntime
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions share no other base
+        raise Error(f"ONNX Runtime: {str(error).strip()}") from None
+
+
+class Session:
+    def __init__(self, path: Path, device: torch.device, cuda_graph: bool) -> None:
+        self._ort = ort = import_onnxruntime()
+        self._device, self._lock = device, threading.Lock()
+        self._graphs: dict[Hashable, int] | None = {} if cuda_graph else None
+        self._stream: torch.cuda.Stream | None = None
+        provider: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
+        if device.type == "cuda":
+            if "CUDAExecutionProvider" not in ort.get_available_providers():
+                raise Error(
+                    "this ONNX Runtime has no CUDA provider; replace it with onnxruntime-gpu"
+                )
+            # A session's stream is fixed, so it gets its own, which each run forks to and joins.
+            self._stream = torch.cuda.Stream(device)
+            settings = {
+                "device_id": device.index,
+                "user_compute_stream": self._stream.cuda_stream,
+                "enable_cuda_graph": int(cuda_graph),
+                "use_tf32": int(torch.backends.cuda.matmul.fp32_precision == "tf32"),
+            }
+            provider = (
+                "CUDAExecutionProvider",
+                {key: str(value) for key, value in settings.items()},
+            )
+        options = ort.SessionOptions()
+        options.log_severity_level = 2 if log.is_verbose() else 4
+        with _refusing():
+            options.register_custom_ops_library(paths.library_path("onnxruntime"))
+            self._session = ort.InferenceSession(
+                str(path), options, [provider], enable_fallback=False
+            )
+        # ONNX Runtime takes a null address for a mistake, even for an empty tensor.
+        self._nowhere = torch.empty(16, device=device)
+
+    def run(
+        self,
+        inputs: Mapping[str, torch.Tensor],
+        scalars: Sequence[float],
+        outputs: Mapping[str, torch.Tensor],
+        state: Sequence[torch.Tensor],
+    ) -> None:
+        """All tensors are contiguous; those in `state` are among both the inputs and the outputs."""
+        binding, kind, index = (
+            self._session.io_binding(),
+            self._device.type,
+            self._device.index or 0,
+        )
+        numbers = np.array(scalars, np.float64)
+        with _refusing():
+            for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+                for name, tensor in tensors.items():
+                    dtype = int(onnx_ir.tensor_adapters.from_torch_dtype(tensor.dtype))
+                    bind(
+                        name,
+                        kind,
+                        index,
+                        dtype,
+                        tensor.shape,
+                        tensor.data_ptr() or self._nowhere.data_ptr(),
+                    )
+            if scalars:
+                binding.bind_input(
+                    "scalars", "cpu", 0, np.float64, numbers.shape, numbers.ctypes.data
+                )
+        if self._stream is None:
+            self._enqueue(binding, None)
+            return
+        if torch.cuda.is_current_stream_capturing():
+            raise Error(
+                "a session's memory is not safe in your own CUDA graph; use run(..., cuda_graph=True)"
+            )
+        caller = torch.cuda.current_stream(self._device)
+        with self._lock, torch.cuda.device(self._device):
+            self._stream.wait_stream(caller)
+            try:
+                if self._graphs is None:
+                    self._enqueue(binding, None)
+                else:
+                    # Replay skips our guards, so a graph serves only the very same call.
+                    where = [(t.data_ptr(), t.shape) for t in (*inputs.values(), *outputs.values())]
+                    self._replay(binding, (threading.get_ident(), numbers.tobytes(), *where), state)
+            finally:
+                caller.wait_stream(self._stream)
+
+    def _replay(self, binding: Any, key: Hashable, state: Sequence[torch.Tensor]) -> None:
+        assert self._graphs is not None
+        if key in self._graphs or len(self._graphs) >= MAX_GRAPHS:
+            self._enqueue(binding, self._graphs.get(key, -1))
+            return
+        # To capture, ONNX Runtime runs the model several times, which would advance the state.
+        number = len(self._graphs) + 1
+        with torch.cuda.stream(self._stream):
+            saved = [tensor.clone() for tensor in state]
+            self._enqueue(binding, number)
+            self._graphs[key] = number
+            for tensor, old in zip(state, saved, strict=True):
+                tensor.copy_(old)
+        self._enqueue(binding, number)
+
+    def _enqueue(self, binding: Any, graph: int | None) -> None:
+        options = self._ort.RunOptions()
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        if graph is not None:
+            options.add_run_config_entry("gpu_graph_id", str(graph))
+        with _refusing():
+            self._session.run_with_iobinding(binding, options)
+
+    @property
+    def graph_count(self) -> int:
+        return len(self._graphs or ())

@@ -1,0 +1,1 @@
+"""Expressions over dynamic sizes, and proofs about them."""

@@ -1,0 +1,195 @@
+"""The declared ranges of a capture's symbols, and questions about conditions over them."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import sympy
+
+from .. import _native
+from .._native import SymbolKind, Verdict
+from ..errors import Error
+from .functions import FALSE, TRUE, Expr, at_most, bits_of, equal, free_symbols
+from .lowering import Lowering
+
+type Point = Mapping[sympy.Symbol, int | float]
+type Region = tuple[Expr, ...]  # a conjunction
+
+_QUICK_BOXES = 20_000
+_THOROUGH_BOXES = 3_000_000
+
+
+class UndecidedError(Error):
+    """The solver could neither find sizes nor rule them out."""
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    kind: SymbolKind
+    low: int = 0
+    high: int = 0
+
+    def declaration(self) -> _native.Symbol:
+        return _native.Symbol(name=self.name, kind=self.kind, min=self.low, max=self.high)
+
+
+class Domain:
+    def __init__(self) -> None:
+        self.variables: dict[sympy.Symbol, Variable] = {}
+        self.constraints: list[Expr] = []  # hold in every call
+        self._lower = Lowering(lambda symbol: self.variables[symbol].declaration())
+        self._simplified = functools.cache(self._simplify)
+        self._answers: dict[tuple[int, int], tuple[Verdict, list[int]]] = {}
+
+    def add(self, variable: Variable) -> sympy.Symbol:
+        # PyTorch reads meaning into the first letter of a symbol's name.
+        name = f"s{len(self.variables)}"
+        if variable.kind == SymbolKind.FloatScalar:
+            symbol = sympy.Symbol(name, real=True)
+        else:
+            sign = {"positive" if variable.low > 0 else "nonnegative": True}
+            symbol = sympy.Symbol(name, integer=True, **(sign if variable.low >= 0 else {}))
+        self.variables[symbol] = variable
+        self._lower(symbol)
+        return symbol
+
+    def of_kind(self, *kinds: SymbolKind) -> list[sympy.Symbol]:
+        return [symbol for symbol, variable in self.variables.items() if variable.kind in kinds]
+
+    def text(self, expr: Expr) -> str:
+        return self._lower.pool.text(self._lower(expr))
+
+    def point_text(self, point: Point) -> str:
+        shown = self.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+        return ", ".join(f"{self.variables[s].name} = {point[s]}" for s in shown) or "the example"
+
+    def is_float(self, expr: Expr) -> bool:
+        return self._lower.pool.is_float(self._lower(expr))
+
+    def value(self, expr: Expr, point: Point) -> int | float | None:
+        """None where the expression overflows or is undefined."""
+        if expr.is_Integer:
+            return int(expr)
+        values = [point.get(symbol, 0) for symbol in self.variables]
+        raw = [bits_of(value) if isinstance(value, float) else value for value in values]
+        return self._lower.pool.value(self._lower(expr), raw)
+
+    def contains(self, region: Iterable[Expr], point: Point) -> bool:
+        return all(self.value(condition, point) for condition in (*self.constraints, *region))
+
+    def _solve(self, region: Sequence[Expr], boxes: int) -> tuple[Verdict, list[int]]:
+        key = (self._lower.all_of([*self.constraints, *region]), boxes)
+        if key not in self._answers:
+            self._answers[key] = self._lower.pool.solve(*key)
+        return self._answers[key]
+
+    def possible(self, *region: Expr) -> bool:
+        """False only when the solver has shown that no call meets these conditions."""
+        return FALSE not in region and self._solve(region, _QUICK_BOXES)[0] != Verdict.Impossible
+
+    def proves(self, claim: Expr, region: Sequence[Expr] = ()) -> bool:
+        return claim is TRUE or not self.possible(*region, sympy.Not(claim))
+
+    def equal(self, a: Expr, b: Expr, region: Sequence[Expr] = ()) -> bool:
+        return a == b or sympy.expand(a - b) == 0 or self.proves(equal(a, b), region)
+
+    def find(self, region: Sequence[Expr], thorough: bool = False) -> Point | None:
+        """Small integer values within the region. Only a thorough search raises when undecided."""
+        verdict, values = self._solve(region, _THOROUGH_BOXES if thorough else _QUICK_BOXES)
+        if verdict == Verdict.Undecided and thorough:
+            raise UndecidedError(" and ".join(map(self.text, region)))
+        if verdict != Verdict.Found:
+            return None
+        floats = self.of_kind(SymbolKind.FloatScalar)
+        values = [*values, *(v.low for v in [*self.variables.values()][len(values) :])]
+        return {
+            s: value for s, value in zip(self.variables, values, strict=True) if s not in floats
+        }
+
+    def typical(self, region: Sequence[Expr]) -> Point | None:
+        """A point of the region with as few sizes below 2 as it allows."""
+        if self.find(region, thorough=True) is None:
+            return None
+        narrowed = [*region]
+        for symbol in self.of_kind(SymbolKind.Size):
+            wishes = (at_most(least, symbol) for least in (2, 1))
+            narrowed += next(([wish] for wish in wishes if self.find([*narrowed, wish])), [])
+        return self.find(narrowed, thorough=True)
+
+    def corner(self, region: Sequence[Expr], high: Iterable[sympy.Symbol]) -> Point | None:
+        """A point of the region with the symbols in `high` as large, and others as small, as can be."""
+        best, narrowed, high = self.find(region), [*region], set(high)
+        for symbol in self.of_kind(SymbolKind.Size, SymbolKind.IntScalar) if best else ():
+            variable, sign = self.variables[symbol], -1 if symbol in high else 1
+            assert best is not None
+            bound = sign * (variable.high if symbol in high else variable.low)
+            while bound < sign * best[symbol]:
+                middle = (bound + sign * int(best[symbol])) // 2
+                better = self.find([*narrowed, at_most(sign * symbol, middle)])
+                best, bound = (better, bound) if better else (best, middle + 1)
+            narrowed.append(equal(symbol, sympy.Integer(best[symbol])))
+        return best
+
+    def cases(
+        self, exprs: Sequence[Expr], region: Sequence[Expr], limit: int
+    ) -> list[tuple[Expr, list[int | float]]] | None:
+        """Each combination of values that `exprs` take, with its condition; None if over `limit`."""
+        if free_symbols(exprs) & set(self.of_kind(SymbolKind.FloatScalar)):
+            return None
+        found: list[tuple[Expr, list[int | float]]] = []
+        while len(found) <= limit:
+            try:
+                point = self.find([*region, *(sympy.Not(case) for case, _ in found)], thorough=True)
+            except UndecidedError:
+                return None
+            if point is None:
+                return found
+            values = [self.value(expr, point) for expr in exprs]
+            defined = [value for value in values if value is not None]
+            if len(defined) < len(values):
+                return None
+            found.append((sympy.And(*map(has_value, exprs, defined)), defined))
+        return None
+
+    def simplified(self, regions: Sequence[Sequence[Expr]], given: Sequence[Expr] = ()) -> Expr:
+        """A short condition that, where `given` holds, is true exactly in one of the regions."""
+        return self._simplified(any_of(regions), tuple(given))
+
+    def _simplify(self, whole: Expr, given: Region) -> Expr:
+        if self.proves(whole, given):
+            return TRUE
+
+        def same(other: Expr) -> bool:
+            return self.proves(other, [*given, whole]) and self.proves(whole, [*given, other])
+
+        atoms = _relations(whole)
+        short = next((f for atom in atoms for f in (atom, sympy.Not(atom)) if same(f)), None)
+        if short is not None:
+            return short
+        short = whole
+        for atom in reversed(atoms):
+            without = (short.xreplace({atom: value}) for value in (TRUE, FALSE))
+            short = next(filter(same, without), short)
+        return short
+
+
+def any_of(regions: Iterable[Sequence[Expr]]) -> Expr:
+    return sympy.Or(*(sympy.And(*region) for region in regions))
+
+
+def is_condition(expr: Expr) -> bool:
+    return not isinstance(expr, sympy.Expr)
+
+
+def has_value(expr: Expr, value: int | float) -> Expr:
+    if is_condition(expr):
+        return expr if value else sympy.Not(expr)
+    return equal(expr, sympy.sympify(value))
+
+
+def _relations(condition: Expr) -> list[Expr]:
+    return sorted(
+        condition.atoms(sympy.core.relational.Relational),
+        key=lambda atom: (len(str(atom)), str(atom)),
+    )

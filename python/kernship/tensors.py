@@ -1,0 +1,96 @@
+"""PyTorch tensors as the runtime sees them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from . import emulation
+from .errors import refusal
+
+# DLPack's type codes.
+DTYPES = {
+    torch.int8: (0, 8),
+    torch.int16: (0, 16),
+    torch.int32: (0, 32),
+    torch.int64: (0, 64),
+    torch.uint8: (1, 8),
+    torch.uint16: (1, 16),
+    torch.uint32: (1, 32),
+    torch.uint64: (1, 64),
+    torch.float16: (2, 16),
+    torch.float32: (2, 32),
+    torch.float64: (2, 64),
+    torch.bfloat16: (4, 16),
+    torch.bool: (6, 8),
+    torch.float8_e4m3fn: (10, 8),
+    torch.float8_e5m2: (12, 8),
+}
+TORCH_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
+
+type Described = tuple[int, int, int, int, Sequence[int], Sequence[int]]
+
+
+def dtype_code(dtype: torch.dtype) -> tuple[int, int]:
+    if dtype not in DTYPES:
+        raise refusal(f"tensors of dtype {dtype} are not supported")
+    return DTYPES[dtype]
+
+
+def described(tensors: Sequence[torch.Tensor]) -> list[Described]:
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested:
+            raise refusal("sparse, nested and lazily negated tensors are not supported")
+    return [
+        (t.data_ptr(), *dtype_code(t.dtype), t.get_device(), t.shape, t.stride()) for t in tensors
+    ]
+
+
+def device_of(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torch.device:
+    """The one device that a call runs on: a GPU, or the CPU under emulation."""
+    emulated = emulation.active_arch() is not None
+    if not tensors:
+        if not emulated and not torch.cuda.is_available():
+            raise refusal("there is no GPU; to run without one, use `with kernship.emulate():`")
+        return torch.device("cpu") if emulated else torch.device(torch.cuda.current_device())
+    device = tensors[0].device
+    for name, tensor in zip(names, tensors, strict=True):
+        if emulated and not tensor.is_cpu:
+            raise refusal(f"{name} is on device {tensor.device}; emulation takes CPU tensors")
+        if not emulated and not tensor.is_cuda:
+            raise refusal(
+                f"{name} is on device {tensor.device}, and must be on a CUDA device; "
+                "to run without a GPU, use `with kernship.emulate():`"
+            )
+        if tensor.device != device:
+            raise refusal(f"{name} is on device {tensor.device}, and {names[0]} is on {device}")
+    return device
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The number of elements from a tensor's first to just past its last."""
+    if tensor.numel() == 0:
+        return 0
+    return 1 + sum(
+        (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the memory that two tensors span intersects."""
+    a_end, b_end = (t.data_ptr() + span(t) * t.element_size() for t in (a, b))
+    return a.device == b.device and max(a.data_ptr(), b.data_ptr()) < min(a_end, b_end)
+
+
+def scratch_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Copies on `device` with the same strides, alignment and sharing of memory."""
+    storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+    copies: dict[int, torch.Tensor] = {}
+    for tensor in tensors:
+        source = tensor.untyped_storage()
+        key = (tensor.device, source.data_ptr())
+        if key not in storages:
+            storages[key] = torch.UntypedStorage(source.nbytes(), device=device).copy_(source)
+        copies[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device=device).set_(
+            storages[key], tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+    return [copies[id(tensor)] for tensor in tensors]

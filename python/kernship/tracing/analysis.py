@@ -1,0 +1,144 @@
+"""From a function and example inputs to checked traces with compiled kernels."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from .. import emulation, log
+from ..archs import ARCHS, parse_archs
+from ..errors import Site, refusal, site_of, summary
+from ..frontends import triton
+from ..patching import LOCK
+from ..symbolic.domain import Region
+from ..tensors import scratch_copies
+from . import eager, rerun
+from .explore import Gap, NotDynamicError, Paths, explore
+from .kernels import Kernels
+from .operators import Host
+from .signature import Signature
+from .tracer import Job
+
+
+@dataclass
+class Analysis:
+    job: Job
+    paths: Paths
+    kernels: Kernels
+    progress: log.Progress
+
+    @functools.cached_property
+    def gaps(self) -> list[Gap]:
+        """Declared sizes that cannot run, each with a short condition."""
+        domain = self.job.signature.domain
+        regions: dict[tuple[Site, str], list[Region]] = {}
+        for gap in (*self.paths.gaps, *self.kernels.gaps):
+            regions.setdefault((gap.site, gap.reason), []).append(gap.region)
+        return [Gap((domain.simplified(r),), site, reason) for (site, reason), r in regions.items()]
+
+    def refusals(self) -> list[Gap]:
+        """Every call that fits the signature's ranges and must be refused all the same."""
+        signature = self.job.signature
+        declared = (
+            Gap(
+                (sympy.Not(rule),),
+                self.job.site,
+                f"dynamic_shapes requires {signature.domain.text(rule)}",
+            )
+            for rule in signature.domain.constraints
+            if signature.arch not in rule.free_symbols
+        )
+        return [*declared, *self.gaps]
+
+    def notes(self) -> list[str]:
+        """What the user should know about this export."""
+        text = self.job.signature.domain.text
+        gaps = (
+            f"cannot run where {text(g.region[0])}: {g.site.short}: {g.reason}" for g in self.gaps
+        )
+        return [*self.job.signature.notes, *self.job.notes, *gaps]
+
+
+def _gpu(inputs: tuple[Any, ...]) -> torch.device | None:
+    if emulation.active_arch() is not None or not torch.cuda.is_available():
+        return None
+    placed = (item.device for item in inputs if isinstance(item, torch.Tensor) and item.is_cuda)
+    return next(placed, torch.device("cuda", torch.cuda.current_device()))
+
+
+def _arch_of(gpu: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return major * 10 + minor
+
+
+@contextlib.contextmanager
+def analyse(
+    function: Callable[..., Any],
+    inputs: Any,
+    dynamic_shapes: Any,
+    archs: Any,
+    host: Host | None,
+    default_max: int | None = None,
+) -> Iterator[Analysis]:
+    """Kernels can be compiled only within this block."""
+    if not callable(function):
+        raise refusal(f"expected a function or a module, got {type(function).__name__}")
+    if not isinstance(inputs, tuple | list | torch.Tensor):
+        raise refusal(f"inputs must be a tuple of example arguments, got {type(inputs).__name__}")
+    inputs = (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)
+    gpu, progress = _gpu(inputs), log.Progress()
+    if archs is None:
+        archs = _arch_of(gpu) if gpu else emulation.active_arch()
+    if archs is None:
+        raise refusal("there is no GPU to build for; pass archs, such as archs=['sm_80', 'sm_90']")
+    archs = parse_archs(archs)
+    counts = (
+        {_arch_of(gpu): torch.cuda.get_device_properties(gpu).multi_processor_count} if gpu else {}
+    )
+    can_tune = gpu is not None and _arch_of(gpu) in ARCHS
+    fixed: dict[str, str] = {}
+    with LOCK, triton.Session() as front_end:
+        while True:
+            signature = Signature(
+                function, inputs, dynamic_shapes, archs, host is not None, fixed, default_max
+            )
+            job = Job(
+                function, signature, host, front_end, counts, notes=dict.fromkeys(fixed.values())
+            )
+            try:
+                paths = explore(job, progress)
+            except NotDynamicError as found:
+                reason = f"is fixed to its example value, because {found.site.short} depends on it"
+                fixed |= {name: f"{name} {reason}" for name in found.names}
+                continue
+            if not (gpu and can_tune and front_end.winners.wanted):
+                break
+            progress("tuning on the example")
+            _tune(job, gpu)
+            can_tune = False
+        kernels = Kernels(signature, paths.traces, progress)
+        for trace in paths.traces:
+            rerun.check(job, trace, progress)
+        kernels.wait()
+        yield Analysis(job, paths, kernels, progress)
+
+
+def _tune(job: Job, gpu: torch.device) -> None:
+    signature, held = job.signature, job.constants.tensors
+    written = [tensor for tensor in held if not isinstance(tensor, torch.nn.Parameter)]
+    arguments = signature.arguments(scratch_copies(signature.examples, gpu), signature.example.get)
+    try:
+        with (
+            eager.on_copies(job.function, held, written, gpu),
+            torch.cuda.device(gpu),
+            job.front_end.tuning(),
+        ):
+            job.function(*arguments)
+    except Exception as failure:
+        raise refusal(
+            f"running the example to tune it failed: {summary(failure)}", site_of(failure)
+        ) from failure

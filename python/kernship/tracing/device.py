@@ -1,0 +1,95 @@
+"""Makes CPU tensors pass for CUDA ones, and answers device queries for the target."""
+
+import contextlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..archs import ARCHS
+from ..errors import refusal
+from ..patching import Patches
+
+_CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
+_ANSWERS = {
+    torch.Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
+    torch.Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
+    torch.Tensor.device.__get__: _CUDA,  # type: ignore[attr-defined]
+    torch.Tensor.get_device: 0,
+}
+
+
+class PretendCuda(TorchFunctionMode):
+    """So that a wrapper takes the branch that it would take on a GPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ANSWERS:
+            return _ANSWERS[func]
+        if func in (torch.Tensor.cuda, torch.Tensor.pin_memory):
+            return args[0]
+        if torch.is_autocast_enabled("cuda") and any(isinstance(a, torch.Tensor) for a in args):
+            raise refusal(
+                "torch.autocast cannot be exported; cast the model and its inputs instead"
+            )
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") is not None:
+            kwargs["device"] = _CPU
+        if (
+            func is torch.Tensor.to
+            and len(args) > 1
+            and isinstance(args[1], torch.device | str | int)
+        ):
+            args = (args[0], _CPU, *args[2:])
+        return self.call(func, args, kwargs)
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+
+class _DeviceScope(contextlib.nullcontext[None]):
+    def __init__(self, *_: object, **__: object) -> None:
+        super().__init__()
+
+
+def answer_queries(
+    patches: Patches, arch: Callable[[], int], multiprocessors: Callable[[], int]
+) -> None:
+    """Replace torch.cuda's queries. The callables are asked only for what the user's code reads."""
+
+    class Properties:
+        major = property(lambda _: arch() // 10)
+        minor = property(lambda _: arch() % 10)
+        name = property(lambda _: ARCHS[arch()].card)
+        multi_processor_count = property(lambda _: multiprocessors())
+        shared_memory_per_block_optin = property(lambda _: ARCHS[arch()].shared_bytes)
+        shared_memory_per_multiprocessor = property(lambda _: ARCHS[arch()].shared_bytes + 1024)
+        shared_memory_per_block = 48 * 1024
+        regs_per_multiprocessor = 65536
+        warp_size = 32
+
+        def __getattr__(self, name: str) -> Any:
+            raise refusal(f"the device property {name} is not known during capture")
+
+    def no_stream(*_: object, **__: object) -> Any:
+        raise refusal("an op runs on one stream, so code that creates its own cannot be exported")
+
+    answers: dict[str, Callable[[], object]] = {
+        "is_available": lambda: True,
+        "is_bf16_supported": lambda: True,
+        "is_current_stream_capturing": lambda: False,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "set_device": lambda: None,
+        "synchronize": lambda: None,
+        "current_stream": lambda: types.SimpleNamespace(cuda_stream=0, device=_CUDA),
+        "get_device_capability": lambda: divmod(arch(), 10),
+        "get_device_name": lambda: ARCHS[arch()].card,
+        "get_device_properties": Properties,
+    }
+    for name, answer in answers.items():
+        patches.set(torch.cuda, name, lambda *_, answer=answer, **__: answer())
+    for name in ("device", "device_of"):
+        patches.set(torch.cuda, name, _DeviceScope)
+    patches.set(torch.cuda, "stream", no_stream)

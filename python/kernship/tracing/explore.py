@@ -1,0 +1,129 @@
+"""Traces again and again until every declared size is on some path."""
+
+import collections
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import sympy
+
+from .._native import SymbolKind
+from ..errors import Error, Site, refusal, site_of, summary
+from ..log import Progress
+from ..symbolic.domain import Point, Region, UndecidedError
+from ..symbolic.functions import ZERO, Expr, equal
+from .events import Trace
+from .path import Guard
+from .tracer import Job, Tracer
+
+MAX_PATHS = 128
+MAX_PINNED_VALUES = 64
+
+
+class NotDynamicError(Exception):
+    """These inputs have to be constants; capture starts again."""
+
+    def __init__(self, names: Iterable[str], site: Site) -> None:
+        self.names, self.site = set(names), site
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Declared sizes that cannot run."""
+
+    region: Region
+    site: Site
+    reason: str
+
+
+@dataclass
+class Paths:
+    traces: list[Trace] = field(default_factory=list)  # the first is the most typical
+    gaps: list[Gap] = field(default_factory=list)
+
+
+def explore(job: Job, progress: Progress) -> Paths:
+    signature, domain = job.signature, job.signature.domain
+    paths, splits = Paths(), collections.Counter[Site]()
+    pending: collections.deque[tuple[Region, Point]] = collections.deque([((), _first_point(job))])
+    while pending:
+        region, point = pending.popleft()
+        point = {**signature.example, **point}
+        progress(f"tracing at {domain.point_text(point)}")
+        trace, guards, failure = _follow(job, point)
+        for guard in guards:
+            _check_guard(job, region, guard)
+            other = (*region, sympy.Not(guard.condition))
+            try:
+                witness = domain.typical(other)
+            except UndecidedError:
+                raise refusal(
+                    f"cannot work out for which sizes {domain.text(guard.condition)} holds; "
+                    "narrow the declared ranges",
+                    guard.site,
+                ) from None
+            if witness is not None:
+                pending.append((other, witness))
+                region = (*region, guard.condition)
+                splits[guard.site] += 1
+        if failure is None:
+            trace.region = region
+            paths.traces.append(trace)
+        elif domain.contains(region, signature.example):
+            raise refusal(
+                f"the example fails here: {summary(failure)}", site_of(failure)
+            ) from failure
+        else:
+            paths.gaps.append(Gap(region, site_of(failure), summary(failure)))
+        if len(pending) + len(paths.traces) + len(paths.gaps) > MAX_PATHS:
+            raise refusal(
+                f"the code takes over {MAX_PATHS} different paths across the declared sizes, and "
+                "this line splits it most often; narrow the ranges",
+                splits.most_common(1)[0][0],
+            )
+    return paths
+
+
+def _first_point(job: Job) -> Point:
+    """The example, moved off sizes 0 and 1, whose layouts would serve other sizes badly."""
+    domain, example = job.signature.domain, job.signature.example
+    small = [
+        s for s in domain.of_kind(SymbolKind.Size) if example[s] < 2 <= domain.variables[s].high
+    ]
+    point = {**example, **dict.fromkeys(small, 2)}
+    return point if domain.contains((), point) else example
+
+
+def _follow(job: Job, point: Point) -> tuple[Trace, list[Guard], Exception | None]:
+    tracer = Tracer(job, point)
+    try:
+        return tracer.run(), [*tracer.path.guards.values()], None
+    except Error:
+        raise
+    except Exception as failure:
+        # Arithmetic can fail on a zero without any branch having asked for it.
+        sizes = job.signature.domain.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+        culprits = [s for s in sizes if point[s] == 0 or isinstance(failure, ArithmeticError)]
+        pins = [equal(symbol, ZERO + point[symbol]) for symbol in culprits if point[symbol] < 2]
+        guards = [
+            *tracer.path.guards.values(),
+            *(Guard(pin, site_of(failure), None) for pin in pins),
+        ]
+        return tracer.trace, guards, failure
+
+
+def _check_guard(job: Job, region: Region, guard: Guard) -> None:
+    domain, optional = job.signature.domain, job.signature.optional
+    symbols: set[Expr] = guard.condition.free_symbols
+    floats = symbols & set(domain.of_kind(SymbolKind.FloatScalar))
+    if floats:
+        raise NotDynamicError((optional[symbol] for symbol in floats), guard.site)
+    if guard.pinned is None or domain.cases([guard.pinned], region, MAX_PINNED_VALUES):
+        return
+    if symbols & optional.keys():
+        raise NotDynamicError((optional[s] for s in symbols & optional.keys()), guard.site)
+    raise refusal(
+        f"this line needs {domain.text(guard.pinned)} as a plain number (for a loop, a lookup or a "
+        f"library call), and it takes over {MAX_PINNED_VALUES} values; narrow its range to that many "
+        "or make it static",
+        guard.site,
+    )

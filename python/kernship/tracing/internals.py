@@ -1,0 +1,241 @@
+"""Every use of a private PyTorch name that capture makes."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._library.custom_ops import OPDEFS
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from ..patching import Patches
+from ..symbolic.functions import Expr, FAdd, FMul, FSub, real
+
+__all__ = ["FakeTensor"]
+
+type Operator = Any  # an overload such as torch.ops.aten.add.Tensor
+
+DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Environment(ShapeEnv):
+    """Hands every question about a size to us, so PyTorch never specialises or assumes anything.
+
+    `decide` gives an expression's value in this trace; `known` gives it if it is the same in all.
+    """
+
+    def __init__(
+        self,
+        decide: Callable[[Expr], Expr],
+        known: Callable[[Expr], Expr | None],
+        hint: Callable[[Expr], Expr],
+    ) -> None:
+        super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._decide, self._known, self._hint = decide, known, hint
+
+    def evaluate_expr(self, orig_expr: Expr, *_: Any, **__: Any) -> Expr:  # type: ignore[override]
+        return self._decide(orig_expr)
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Expr, *_: Any, **__: Any) -> bool:
+        return bool(self._decide(orig_expr))
+
+    def _maybe_evaluate_static(self, expr: Expr, *, compute_hint: bool = False, **_: Any) -> Expr:
+        return self._hint(expr) if compute_hint else self._known(expr)
+
+    def size_hint(self, expr: Expr, **_: Any) -> Expr:
+        return self._hint(expr)
+
+    def bound_sympy(self, expr: Expr, *_: Any, **__: Any) -> Any:
+        return ValueRanges.unknown_int()
+
+    def replace(self, expr: Expr) -> Expr:
+        return expr
+
+    def _simplify_floor_div(self, expr: Expr) -> Expr:
+        return expr
+
+    def _constrain_range_for_size(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def number(self, expr: Expr, hint: int | float) -> Any:
+        if isinstance(hint, float):
+            return torch.SymFloat(SymNode(expr, self, float, hint))
+        return hint if expr.is_Integer else torch.SymInt(SymNode(expr, self, int, hint))
+
+
+def expr_of(number: Any) -> Expr:
+    return number.node.expr
+
+
+def environment_of(number: Any) -> Any:
+    return number.node.shape_env
+
+
+def hint_of(number: Any) -> Any:
+    return number.node.hint
+
+
+def keep_float_order(patches: Patches) -> None:
+    """Stop sympy from regrouping float arithmetic."""
+
+    def ordered(original: Any, function: Any, on_hints: Any) -> Any:
+        def method(self: Any, other: Any) -> Any:
+            if self.pytype is not float:
+                return original(self, other)
+            hint = on_hints(float(self.hint), float(other.hint))
+            return SymNode(function(self.expr, other.expr), self.shape_env, float, hint)
+
+        return method
+
+    def wrap_float(self: Any, value: float) -> Any:
+        return SymNode(real(value), self.shape_env, float, value, constant=value)
+
+    patches.set(SymNode, "add", ordered(SymNode.add, FAdd, float.__add__))
+    patches.set(SymNode, "sub", ordered(SymNode.sub, FSub, float.__sub__))
+    patches.set(SymNode, "mul", ordered(SymNode.mul, FMul, float.__mul__))
+    patches.set(SymNode, "wrap_float", wrap_float)
+
+
+def fake_mode(environment: Environment) -> FakeTensorMode:
+    return FakeTensorMode(shape_env=environment, allow_fallback_kernels=False)
+
+
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Run operators on fake tensors unobserved."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch.utils._python_dispatch._disable_current_modes(),
+        enable_python_dispatcher(),
+        mode,
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Run operators on real tensors unobserved."""
+    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def silence_fake_errors(patches: Patches) -> None:
+    """A failing operator is reported by us, with the user's line, or is retried."""
+    patches.set(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
+
+
+class OperatorHook(TorchDispatchMode):
+    """Under inference mode this sees operators such as linear whole, before they decompose."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Operator, tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import all of torch._dynamo
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handle(func, args, kwargs or {})
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    with torch._C.DisableTorchFunction():
+        return int(tensor.untyped_storage()._cdata)
+
+
+def is_subclass_with_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_overload(operator: object) -> bool:
+    return isinstance(operator, torch._ops.OpOverload)
+
+
+def is_composite(operator: Operator) -> bool:
+    return bool(operator._can_decompose())
+
+
+def is_mutating(operator: Operator) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def decompose(operator: Operator, args: Any, kwargs: Any) -> Any:
+    with enable_python_dispatcher():
+        return operator.decompose(*args, **kwargs)
+
+
+def decomposition(operator: Operator) -> Callable[..., Any] | None:
+    found: Callable[..., Any] | None = torch._decomp.decomposition_table.get(operator)
+    return found
+
+
+def custom_body(operator: Operator) -> Callable[..., Any] | None:
+    """The Python function behind a torch.library.custom_op or triton_op."""
+    definition = OPDEFS.get(operator.name())
+    bodies = definition._backend_fns if definition else {}
+    return bodies.get("cuda") or bodies.get(None)
+
+
+def named_arguments(operator: Operator, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Every argument of a call by name, defaults included."""
+    schema = operator._schema.arguments
+    given = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+    return {a.name: given.get(a.name, a.default_value) for a in schema}
+
+
+def functional_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
+    """For an in-place or out= operator: the one that returns new tensors, and the targets' names."""
+    schema = operator._schema
+    targets = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
+    name = schema.name.partition("::")[2].removesuffix("_")
+    packet = getattr(torch.ops.aten, name, None) if operator.namespace == "aten" else None
+    for overload in packet.overloads() if packet else ():
+        twin = getattr(packet, overload)
+        arguments = [(a.name, str(a.type)) for a in twin._schema.arguments]
+        fits = arguments[: len(wanted)] == wanted and len(twin._schema.returns) == len(targets)
+        if fits and not twin._schema.is_mutable:
+            return twin, [target.name for target in targets]
+    return None
+
+
+def dim_kind(dim: object) -> str | None:
+    """ "AUTO", "DYNAMIC" or "STATIC" for torch.export.Dim's hints."""
+    return dim.type.name if isinstance(dim, torch.export.dynamic_shapes._DimHint) else None
+
+
+def linear_form(dim: Any) -> tuple[Any, int, int]:
+    """A Dim as root * scale + shift."""
+    if not isinstance(dim, torch.export.dynamic_shapes._DerivedDim):
+        return dim, 1, 0
+    shift = int(dim.fn(sympy.Integer(0)))
+    return dim.root, int(dim.fn(sympy.Integer(1))) - shift, shift
+
+
+def module_dicts(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts in which a module keeps its attributes."""
+    return [vars(module), module._buffers, module._parameters]
+
+
+def float_function(name: str, number: Any) -> Any:
+    """math's sqrt, log, log2 or exp of a symbolic float."""
+    function = getattr(torch.utils._sympy.functions, f"OpaqueUnaryFn_{name}", None)
+    expr = (function or sympy.Function(f"OpaqueUnaryFn_{name}", real=True))(expr_of(number))
+    return environment_of(number).number(expr, getattr(math, name)(hint_of(number)))

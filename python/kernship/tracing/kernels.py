@@ -1,0 +1,114 @@
+"""Compiles every launch of a capture for the sizes that reach it."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import sympy
+
+from .._native import ParamKind
+from ..errors import Error, Site, refusal
+from ..frontends import Alternative, Built, Request
+from ..log import Progress
+from ..symbolic.domain import Region
+from ..symbolic.functions import FALSE, Expr, at_most, equal
+from .events import Buffer, Call, Copy, Fill, Launch, Step, Trace
+from .explore import Gap
+from .signature import Signature
+
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+
+
+class Kernels:
+    """Starts compiling when constructed. A request that many traces make is compiled once for all."""
+
+    def __init__(self, signature: Signature, traces: Sequence[Trace], progress: Progress) -> None:
+        self._signature, self._domain, self._progress = signature, signature.domain, progress
+        self._pending: dict[tuple[Request, Region, int], tuple[Callable[[], Built], Site]] = {}
+        self._built: dict[tuple[Request, Region, int], Built] = {}
+        self._regions: dict[Request, Region] = {}
+        self.gaps: list[Gap] = []
+        reached: dict[Request, tuple[dict[Region, None], Site]] = {}
+        for trace in traces:
+            for event in trace.events:
+                for call in event.calls if isinstance(event, Launch) else ():
+                    regions, _ = reached.setdefault(call.request, ({}, event.site))
+                    regions[(*trace.region, call.condition)] = None
+        for request, (regions, site) in reached.items():
+            self._regions[request] = (self._domain.simplified([*regions]),)
+            self.start(request, self._regions[request], site)
+
+    def start(self, request: Request, region: Region, site: Site) -> None:
+        for arch in self._signature.archs:
+            key, here = (request, region, arch), (*region, self.on(arch))
+            if key not in self._pending and key not in self._built and self._domain.possible(*here):
+                try:
+                    self._pending[key] = (request.build(self._domain, here, arch), site)
+                except Error as error:
+                    raise refusal(str(error), site) from None
+
+    def on(self, arch: int) -> Expr:
+        return equal(self._signature.arch, sympy.Integer(arch))
+
+    def wait(self) -> None:
+        total = len(self._built) + len(self._pending)
+        while self._pending:
+            key = request, region, arch = next(iter(self._pending))
+            finish, site = self._pending.pop(key)
+            self._progress(
+                f"compiling {request.name} for sm_{arch} ({len(self._built) + 1} of {total})"
+            )
+            try:
+                built = self._built[key] = finish()
+            except Error as error:
+                raise refusal(str(error), site) from None
+            here = (*region, self.on(arch))
+            for where, reason in (*built.failures, *self._limits(built)):
+                self._report(Gap((*here, *where), site, f"{request.name}: {reason}"), arch)
+
+    def _report(self, gap: Gap, arch: int) -> None:
+        if self._domain.contains(
+            gap.region, {**self._signature.example, self._signature.arch: arch}
+        ):
+            raise refusal(gap.reason, gap.site)
+        if self._domain.possible(*gap.region):
+            self.gaps.append(gap)
+
+    def _limits(self, built: Built) -> Iterator[tuple[Region, str]]:
+        """Sizes at which the runtime will refuse a launch."""
+        limits: dict[tuple[Expr, str], list[Region]] = {}
+        for alternative in built.alternatives:
+            for beyond, reason in _beyond_limits(alternative):
+                if beyond is not FALSE:
+                    limits.setdefault((beyond, reason), []).append(alternative.guard)
+        for (beyond, reason), guards in limits.items():
+            region = (beyond, sympy.Or(*(sympy.And(*guard) for guard in guards)))
+            if self._domain.find(region):
+                yield region, reason
+
+    def alternatives(self, request: Request, region: Region | None = None) -> list[Alternative]:
+        """For all architectures. `region` is the one given to `start`, if that was needed."""
+        self.wait()
+        keys = ((request, region or self._regions[request], a) for a in self._signature.archs)
+        return [a for key in keys if key in self._built for a in self._built[key].alternatives]
+
+    def _written_by(self, call: Call) -> set[Buffer]:
+        slots = {slot for a in self.alternatives(call.request) for slot in a.written}
+        return {call.views[slot].buffer for slot in slots}
+
+    def written(self, step: Step) -> set[Buffer]:
+        if isinstance(step, Fill | Copy):
+            return {step.target.buffer}
+        return set().union(*map(self._written_by, step.calls))
+
+
+def _beyond_limits(alternative: Alternative) -> Iterator[tuple[Expr, str]]:
+    launched = sympy.And(*(sympy.Not(equal(n, sympy.Integer(0))) for n in alternative.grid))
+    for axis, extent, limit in zip("xyz", alternative.grid, _MAX_GRID, strict=True):
+        yield (
+            sympy.Not(at_most(extent, limit)) & launched,
+            f"grid {axis} is over CUDA's limit of {limit}",
+        )
+    for param in alternative.params:
+        if param.kind == ParamKind.Int and param.bytes < 8 and isinstance(param.value, sympy.Expr):
+            limit = 2 ** (8 * param.bytes - 1)
+            fits = at_most(-limit, param.value) & at_most(param.value, limit - 1)
+            yield sympy.Not(fits), f"{param.name} does not fit its {8 * param.bytes}-bit parameter"

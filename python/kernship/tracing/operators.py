@@ -1,0 +1,354 @@
+"""Records PyTorch operators as views, fills, copies and computations."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import sympy
+import torch
+
+from .. import calling
+from ..errors import refusal, user_site
+from ..symbolic.functions import ZERO, Expr
+from . import internals
+from .events import Buffer, Compute, Copy, Derivation, Event, Fill, Slot, View
+from .internals import Operator
+from .memory import Constants, Memory, is_packed
+from .path import Path
+
+aten = torch.ops.aten
+
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "alias", "detach", "squeeze"}
+_PIECES = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"}
+_STRIDED = {"as_strided", "diagonal", "unfold"}
+_VIEWS = {*_RESHAPES, *_PIECES, *_STRIDED, "permute", "transpose", "t", "slice", "select", "expand"}
+# Their results' shapes or sharing of memory change at sizes 0 and 1.
+_SIZE_AWARE = {*_PIECES, *_STRIDED, "squeeze", "slice", "select"}
+_ALLOCATIONS = {
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "empty_permuted",
+    "new_empty",
+    "new_empty_strided",
+}
+_FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_FULL = {
+    "full": "fill_value",
+    "full_like": "fill_value",
+    "new_full": "fill_value",
+    "scalar_tensor": "s",
+}
+_ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
+
+
+class Host(Protocol):
+    """What the format that a model is exported to can compute."""
+
+    def supports(self, operator: Operator) -> bool: ...
+
+    def takes_variable(self, operator: Operator, position: int | str) -> bool:
+        """Whether this argument may be a float that is known only at run time."""
+
+
+class Operators:
+    """Without a `host` there are no computations, as in a lone op."""
+
+    def __init__(
+        self,
+        path: Path,
+        memory: Memory,
+        constants: Constants,
+        events: list[Event],
+        host: Host | None,
+        as_user: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self._path, self._memory, self._constants = path, memory, constants
+        self._events, self._host, self._as_user = events, host, as_user
+        self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
+        self._outermost: Operator | None = None
+        self.hook = internals.OperatorHook(self._enter)
+
+    def record(self, event: Event) -> None:
+        for view in event.views if self._literals and not isinstance(event, Compute) else ():
+            self._literals.pop(view.buffer, None)
+        self._events.append(event)
+
+    def _enter(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not internals.is_overload(operator):
+            raise refusal(
+                f"{operator.name()} takes functions as arguments, which cannot be exported"
+            )
+        if operator is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
+            return self._literal(args[0])
+        args, kwargs = calling.substitute((args, kwargs), self._memory.own)
+        if operator.namespace == "prim":
+            return self._memory.fake(operator, *args, **kwargs)
+        outer, self._outermost = self._outermost, self._outermost or operator
+        try:
+            return self._handle(operator, args, kwargs)
+        except internals.DATA_DEPENDENT:
+            raise refusal(
+                f"{self._outermost} makes a size or a Python value out of a tensor's contents, "
+                "which cannot be exported"
+            ) from None
+        finally:
+            self._outermost = outer
+
+    def _handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        name = operator.overloadpacket.__name__ if operator.namespace == "aten" else ""
+        if body := internals.custom_body(operator):
+            self._outermost = None
+            with self.hook, self._as_user():
+                return body(*args, **kwargs)
+        if method := getattr(self, f"_aten_{name}", None):
+            return method(*args, **kwargs)
+        if name in _VIEWS and not internals.is_composite(operator):
+            return self._view(name, operator, args, kwargs)
+        if name in (*_ALLOCATIONS, *_FILLED, *_FULL, "clone", "_to_copy") and "out" not in kwargs:
+            return self._create(name, operator, args, kwargs)
+        if internals.is_mutating(operator):
+            return self._mutate(name, operator, args, kwargs)
+        supported = self._host is not None and self._host.supports(operator)
+        if internals.is_composite(operator) and (operator.is_view or not supported):
+            return self._decompose(operator, args, kwargs)
+        return self._compute(operator, args, kwargs, supported)
+
+    def _run(self, operator: Operator, args: Any, kwargs: Any, oblivious: bool = True) -> Any:
+        if oblivious and self._path.symbolic:
+            # If this fails, the code may be on a path that works only at size 0 or 1.
+            with contextlib.suppress(RuntimeError, ValueError), self._path.oblivious():
+                return self._memory.fake(operator, *args, **kwargs)
+        with self._path.oblivious(False):
+            return self._memory.fake(operator, *args, **kwargs)
+
+    def _decompose(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        with self.hook:
+            return internals.decompose(operator, args, kwargs)
+
+    def call(self, operator: Operator, *args: Any, **kwargs: Any) -> Any:
+        return self._enter(operator, args, kwargs)
+
+    # Views
+
+    def _view(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
+        result = self._run(operator, args, kwargs, name not in _SIZE_AWARE)
+        parent = self._memory.view(args[0])
+        named = internals.named_arguments(operator, args, kwargs)
+        if name in _PIECES:
+            steps = self._pieces(name, parent, named["dim"] % len(parent.sizes), result)
+            return [*map(self._memory.derived, result, steps)]
+        return self._memory.derived(result, self._derivation(name, parent, named))
+
+    def _pieces(
+        self, name: str, parent: View, dim: int, parts: Sequence[Any]
+    ) -> Iterator[Derivation]:
+        start = ZERO
+        for part in parts:
+            if name == "unbind":
+                yield Derivation("select", parent, (dim,), (start,))
+                start += 1
+            else:
+                yield Derivation("slice", parent, (dim,), (start, sympy.Integer(1)))
+                start += self._path.expr(part.shape[dim])
+
+    def _derivation(self, name: str, parent: View, named: dict[str, Any]) -> Derivation:
+        rank, expr = len(parent.sizes), self._path.expr
+        if name in _RESHAPES:
+            return Derivation("bitcast" if "dtype" in named else "reshape", parent)
+        if name in _STRIDED or name == "expand":
+            return Derivation("expand" if name == "expand" else "strided", parent)
+        if name == "permute":
+            return Derivation("permute", parent, tuple(dim % rank for dim in named["dims"]))
+        if name in ("transpose", "t"):
+            dims = [*range(rank)]
+            if rank > 1:
+                a, b = named.get("dim0", 0), named.get("dim1", 1)
+                dims[a], dims[b] = dims[b], dims[a]
+            return Derivation("permute", parent, tuple(dims))
+        dim = named["dim"] % rank
+        size = self._path.number(parent.sizes[dim])
+        start = named["index" if name == "select" else "start"]
+        start = 0 if start is None else start + size if start < 0 else start
+        if name == "select":
+            return Derivation("select", parent, (dim,), (expr(start),))
+        start = 0 if start < 0 else size if start > size else start
+        return Derivation("slice", parent, (dim,), (expr(start), expr(named["step"])))
+
+    def is_contiguous(self, tensor: Any, memory_format: Any = None) -> bool:
+        view = self._memory.view(tensor)
+        order = _ORDERS.get(memory_format, range(len(view.sizes)))
+        with self._path.oblivious(False):
+            fits = len(order) == len(view.sizes)
+            return fits and self._path.decide(is_packed(view.sizes, view.strides, order))
+
+    def contiguous(self, tensor: Any, memory_format: Any = None) -> Any:
+        if self.is_contiguous(tensor, memory_format):
+            return tensor
+        wanted = memory_format if memory_format in _ORDERS else torch.contiguous_format
+        return self.call(aten.clone.default, tensor, memory_format=wanted)
+
+    _aten_contiguous = contiguous
+
+    def _aten_reshape(self, tensor: Any, sizes: Any) -> Any:
+        try:
+            return self.call(aten.view.default, tensor, sizes)
+        except (RuntimeError, ValueError):
+            copy = self.call(aten.clone.default, tensor, memory_format=torch.contiguous_format)
+            return self.call(aten.view.default, copy, sizes)
+
+    def _aten_lift_fresh(self, tensor: Any) -> Any:
+        return tensor
+
+    _aten_detach_ = _aten_lift_fresh
+
+    # New tensors, fills and copies
+
+    def _create(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
+        result = self._run(operator, args, kwargs)
+        asked = None
+        if name in ("empty_strided", "new_empty_strided"):
+            asked = tuple(map(self._path.expr, args[-1]))
+        result = self._memory.new(result)
+        view = self._memory.view(result)
+        if asked and not self._path.decide(is_packed(view.sizes, asked, view.buffer.order)):
+            # Gaps belong to the allocation, so it is a flat buffer that the tensor is a view of.
+            span = 1 + sum((n - 1) * stride for n, stride in zip(*args[-2:], strict=True))
+            flat = self.call(aten.empty.memory_format, [torch.sym_max(span, 0)], dtype=view.dtype)
+            return self.call(aten.as_strided.default, flat, *args[-2:])
+        if name in _FILLED or name in _FULL:
+            named = internals.named_arguments(operator, args, kwargs)
+            self._aten_fill_(result, _FILLED[name] if name in _FILLED else named[_FULL[name]])
+        elif name not in _ALLOCATIONS:
+            self.record(Copy(view, self._memory.view(args[0]), user_site()))
+        return result
+
+    def _literal(self, tensor: torch.Tensor) -> Any:
+        """A tensor that the code wrote out, as in torch.tensor([1, 2])."""
+        with internals.unobserved():
+            shape, dtype, count = tensor.shape, tensor.dtype, tensor.numel()
+            key = (dtype, shape, tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+            value = tensor.item() if count == 1 else 0
+        if count > 1:
+            return self.call(aten.clone.default, self._memory.constant(tensor, key))
+        return self.call(aten.full.default, shape, value, dtype=dtype)
+
+    def _aten_fill_(self, tensor: Any, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._aten_copy_(tensor, value)
+        view = self._memory.view(tensor)
+        number = int(value) if isinstance(value, bool | torch.SymBool) else value
+        self.record(Fill(view, self._path.expr(number), user_site()))
+        if not view.buffer.sizes and view.is_whole and not isinstance(value, internals.SYMBOLIC):
+            with internals.unobserved():
+                self._literals[view.buffer] = torch.full((), value, dtype=view.dtype).item()
+        return tensor
+
+    def _aten_zero_(self, tensor: Any) -> Any:
+        return self._aten_fill_(tensor, 0)
+
+    def _aten_copy_(self, target: Any, source: Any, non_blocking: bool = False) -> Any:
+        buffer = self._memory.view(source).buffer
+        if buffer in self._literals and self._memory.view(source).dtype == buffer.dtype:
+            return self._aten_fill_(target, self._literals[buffer])
+        while source.dim() > target.dim():
+            source = self.call(aten.view.default, source, source.shape[1:])
+        source = self.call(aten.expand.default, source, target.shape)
+        self.record(Copy(self._memory.view(target), self._memory.view(source), user_site()))
+        return target
+
+    def _aten__local_scalar_dense(self, tensor: Any) -> Any:
+        view = self._memory.view(tensor)
+        source = view.buffer.source
+        if view.buffer in self._literals and view.dtype == view.buffer.dtype:
+            return self._literals[view.buffer]
+        if source is None or source.is_input or view.dtype != view.buffer.dtype:
+            raise refusal(
+                "this reads a tensor's value into Python (.item(), a condition or an index), "
+                "which would freeze it in the export"
+            )
+        self._constants.inspected.add(source.index)
+        position = self._path.plain(self._path.number(view.offset)) // view.dtype.itemsize
+        with internals.unobserved():
+            real = self._constants.tensors[source.index]
+            return real.permute(view.buffer.order).reshape(-1)[position].item()
+
+    # Everything else
+
+    def _mutate(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
+        twin = internals.functional_twin(operator)
+        if twin is None or name in ("resize_", "resize_as_", "set_"):
+            if internals.is_composite(operator):
+                return self._decompose(operator, args, kwargs)
+            raise refusal(f"{operator} changes a tensor in a way that cannot be exported")
+        functional, names = twin
+        named = internals.named_arguments(operator, args, kwargs)
+        targets = [named[target] for target in names]
+        result = self.call(functional, *args, **{k: v for k, v in kwargs.items() if k not in names})
+        if functional.is_view:
+            self._memory.become(args[0], result)
+            return args[0]
+        for target, value in zip(targets, result if len(names) > 1 else [result], strict=True):
+            if not isinstance(target, torch.Tensor) or target.shape != value.shape:
+                raise refusal(f"{operator} would have to resize the tensor that it writes")
+            self._aten_copy_(target, value)
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _compute(self, operator: Operator, args: Any, kwargs: Any, supported: bool) -> Any:
+        known = operator.namespace in ("aten", "prims")
+        result = self._run(operator, args, kwargs) if known or supported else None
+        made = [item for item in calling.leaves(result) if isinstance(item, torch.Tensor)]
+        if known and not made:
+            return result  # a question about shapes, or an assertion
+        if self._host is None:
+            raise refusal(
+                f"{self._outermost} is not a kernel launch, allocation, view, fill or copy, so it "
+                "cannot be part of one op; export the function as a model with kernship.compile"
+            )
+        given = [item for item in calling.leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
+        aliased = {*map(internals.storage_id, given)} & {*map(internals.storage_id, made)}
+        if aliased and internals.is_composite(operator):
+            return self._decompose(operator, args, kwargs)
+        if not supported:
+            if not (decomposition := internals.decomposition(operator)):
+                raise refusal(f"{self._outermost} has no ONNX form ({operator} is unsupported)")
+            with self.hook, self._path.oblivious():
+                return decomposition(*args, **kwargs)
+        items = result if isinstance(result, tuple | list) else [result]
+        results = [None if item is None else self._memory.new(item) for item in items]
+        self._record_compute(operator, args, kwargs, results)
+        return type(result)(results) if isinstance(result, tuple | list) else results[0]
+
+    def _record_compute(
+        self, operator: Operator, args: Any, kwargs: Any, results: list[Any]
+    ) -> None:
+        assert self._host is not None
+        views: list[View] = []
+        numbers: list[Expr] = []
+
+        def slot(value: Any, variable: bool) -> Any:
+            if isinstance(value, tuple | list):
+                return tuple(slot(item, variable) for item in value)
+            if isinstance(value, torch.Tensor):
+                views.append(self._memory.view(value))
+                return Slot(True, len(views) - 1)
+            if isinstance(value, torch.SymBool) or (
+                isinstance(value, torch.SymFloat) and not variable
+            ):
+                value = self._path.plain(value)
+            if isinstance(value, bool) or not isinstance(value, (int, float, *internals.SYMBOLIC)):
+                return value
+            numbers.append(self._path.expr(value))
+            return Slot(False, len(numbers) - 1)
+
+        slots = {
+            position: slot(value, self._host.takes_variable(operator, position))
+            for position, value in itertools.chain(enumerate(args), kwargs.items())
+        }
+        arguments = (
+            tuple(slots[i] for i in range(len(args))),
+            tuple((k, slots[k]) for k in kwargs),
+        )
+        made = tuple(None if item is None else self._memory.view(item) for item in results)
+        self.record(Compute(operator, arguments, tuple(views), tuple(numbers), made, user_site()))

@@ -1,0 +1,201 @@
+"""Lets len, int, isinstance, math and their like pass symbolic sizes through.
+
+The replacements go into the globals of the user's modules as their code starts to run, and behave
+like the originals on plain values. The rerun with plain integers checks that they changed nothing.
+"""
+
+import builtins
+import contextlib
+import dis
+import functools
+import math
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import calling
+from ..errors import is_user_file
+from ..patching import Patches
+from ..symbolic.functions import BitLength, Expr, NextPow2
+from . import internals
+from .internals import SYMBOLIC
+from .leaks import Leaks
+from .path import Path
+
+_PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+class _LikeBuiltin(type):
+    """For classes that stand in for int and float in comparisons as well as in calls."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return _isinstance(value, cls.__base__)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, cls.__mro__[1])
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.__base__
+
+    def __hash__(cls) -> int:
+        return hash(cls.__base__)
+
+
+class _Int(int, metaclass=_LikeBuiltin):
+    def __new__(cls, value: Any = 0, *rest: Any, **named: Any) -> Any:
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return torch.sym_int(value)
+        return int(value, *rest, **named)
+
+
+class _Float(float, metaclass=_LikeBuiltin):
+    def __new__(cls, value: Any = 0.0) -> Any:
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return torch.sym_float(value)
+        return float(value)
+
+
+def _isinstance(value: object, classes: Any) -> bool:
+    plain = _PLAIN.get(type(value))
+    return isinstance(value, classes) or (plain is not None and isinstance(plain(), classes))
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.dim() else len(value)
+
+
+def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def extreme(*values: Any, **named: Any) -> Any:
+        integers = all(type(value) in (int, torch.SymInt) for value in values)
+        if len(values) > 1 and integers and not named:
+            return functools.reduce(symbolic, values)
+        return plain(*values, **named)
+
+    return extreme
+
+
+def _range(*bounds: Any) -> Any:
+    """Ties the trace to the number of turns only, not to the bounds."""
+    if len(bounds) < 2 or not any(isinstance(bound, torch.SymInt) for bound in bounds):
+        return range(*bounds)
+    start, stop, step = (*bounds, 1)[:3]
+    turns = int(torch.sym_max(0, -((start - stop) // step)))
+    return [start + turn * step for turn in range(turns)]
+
+
+def _math(name: str) -> Callable[..., Any]:
+    plain = getattr(math, name)
+
+    def function(value: Any, *rest: Any) -> Any:
+        if not any(isinstance(item, SYMBOLIC) for item in (value, *rest)):
+            return plain(value, *rest)
+        if name == "pow":
+            return torch.sym_float(value) ** torch.sym_float(rest[0])
+        if rest:  # a logarithm's base
+            return function(value) / function(rest[0])
+        return internals.float_function(name, torch.sym_float(value))
+
+    return function
+
+
+_BUILTINS: dict[str, object] = {
+    "int": _Int,
+    "float": _Float,
+    "isinstance": _isinstance,
+    "len": _len,
+    "min": _extreme(min, torch.sym_min),
+    "max": _extreme(max, torch.sym_max),
+    "range": _range,
+}
+_MATH = {getattr(math, name): _math(name) for name in ("sqrt", "log", "log2", "exp", "pow")}
+_MATH_MODULE = types.SimpleNamespace(
+    **{k: _MATH.get(v, v) if callable(v) else v for k, v in vars(math).items()}
+)
+
+
+@functools.cache
+def _called_builtins(code: types.CodeType) -> frozenset[str]:
+    """Those that the code calls, as opposed to naming them as types."""
+    loads = (op for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+    return frozenset(op.argval for op in loads if (op.arg or 0) & 1 and op.argval in _BUILTINS)
+
+
+class Shims:
+    def __init__(self, path: Path, patches: Patches, leaks: Leaks) -> None:
+        self._path, self._patches, self._leaks = path, patches, leaks
+        self._seen: set[types.CodeType] = set()
+        if path.symbolic:
+            internals.keep_float_order(patches)
+            patches.set(torch.SymInt, "bit_length", lambda n: self._apply(BitLength, n))
+            patches.set(torch.SymInt, "__hash__", self._hash(torch.SymInt.__hash__))
+
+    def _apply(self, function: Callable[[Expr], Expr], number: Any) -> Any:
+        return self._path.number(function(self._path.expr(number)))
+
+    def power_of_2(self, plain: Callable[[int], int]) -> Callable[[Any], Any]:
+        return lambda n: self._apply(NextPow2, n) if isinstance(n, torch.SymInt) else plain(n)
+
+    @staticmethod
+    def _hash(original: Callable[[Any], int]) -> Callable[[Any], int]:
+        def size_hash(number: Any) -> int:
+            by_user = is_user_file(sys._getframe(1).f_code.co_filename)
+            return hash(int(number)) if by_user else original(number)
+
+        return size_hash
+
+    @contextlib.contextmanager
+    def watching(self, on: bool = True) -> Iterator[None]:
+        """Watch for code that starts to run. Turned off inside operators, which are not the user's."""
+        outer = sys.getprofile()
+        sys.setprofile(self._on_event if on else None)
+        try:
+            yield
+        finally:
+            sys.setprofile(outer)
+
+    def _on_event(self, frame: types.FrameType, event: str, _: object) -> None:
+        code = frame.f_code
+        if event != "call" or code in self._seen:
+            return
+        self._seen.add(code)
+        # A module that is being imported would keep what it binds.
+        if code.co_name == "<module>" or not is_user_file(code.co_filename):
+            return
+        scope = frame.f_globals
+        self._leaks.watch(scope)
+        self._replace(scope, code)
+        if self._path.symbolic:
+            for name in _called_builtins(code):
+                if scope.get(name, getattr(builtins, name)) is getattr(builtins, name):
+                    self._patches.set(scope, name, _BUILTINS[name])
+
+    def _replace(self, scope: dict[str, Any], code: types.CodeType, nested: bool = False) -> None:
+        for name in code.co_names:
+            value = scope.get(name)
+            if isinstance(value, functools._lru_cache_wrapper):
+                self._patches.set(scope, name, self._uncached(value))
+            elif type(value) is dict:
+                self._leaks.watch(value)
+            elif value is math or isinstance(value, types.BuiltinFunctionType):
+                if self._path.symbolic and (value is math or value in _MATH):
+                    self._patches.set(scope, name, _MATH_MODULE if value is math else _MATH[value])
+            elif isinstance(value, types.ModuleType) and not nested:
+                if is_user_file(vars(value).get("__file__") or "<frozen module>"):
+                    self._replace(vars(value), code, nested=True)
+
+    def _uncached(self, cached: Any) -> Callable[..., Any]:
+        """Keeps fake tensors and symbolic sizes out of the user's caches."""
+
+        @functools.wraps(cached)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(item, SYMBOLIC) for item in calling.leaves((args, kwargs))):
+                return cached.__wrapped__(*args, **kwargs)
+            result = cached(*args, **kwargs)
+            self._leaks.watch_cache(cached, (args, kwargs, result))
+            return result
+
+        vars(call).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
+        return call

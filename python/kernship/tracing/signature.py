@@ -1,0 +1,328 @@
+"""Turns example inputs and `dynamic_shapes` into symbols with ranges."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+
+from .. import calling
+from .._native import SymbolKind
+from ..errors import refusal
+from ..symbolic.domain import Domain, Variable
+from ..symbolic.functions import (
+    ONE,
+    ZERO,
+    Expr,
+    Sizes,
+    contiguous_strides,
+    divisible,
+    equal,
+    floor_div,
+)
+from ..tensors import dtype_code, overlap
+from . import internals
+
+_DEFAULT_MAX = 8192
+_MAX_STRIDE = 2**40
+MAX_RANK = 12
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: torch.dtype
+    sizes: Sizes
+    strides: Sizes
+    order: tuple[int, ...]  # of the dimensions in memory, outermost first
+    storage: int  # the first input that it overlaps in the example, or itself
+    same_as: int  # an earlier input that is the same object, or -1
+
+
+class Signature:
+    """With `dense`, an example that has gaps or overlap stands for a contiguous tensor.
+
+    `fixed` names the floats and Dim.AUTO sizes that an earlier attempt found to be constants.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: tuple[Any, ...],
+        dynamic_shapes: Any,
+        archs: tuple[int, ...],
+        dense: bool,
+        fixed: Collection[str],
+        default_max: int | None,
+    ) -> None:
+        self.inputs, self.archs = inputs, archs
+        self.domain = Domain()
+        self.tensors: list[TensorSpec] = []
+        self.examples: list[torch.Tensor] = []
+        self.scalars: list[sympy.Symbol] = []
+        self.example: dict[sympy.Symbol, int | float] = {}
+        self.optional: dict[sympy.Symbol, str] = {}  # may be fixed, under these names
+        self.notes: list[str] = []
+        self._dense, self._fixed, self._default_max = dense, fixed, default_max
+        self._roots: dict[str, tuple[Expr, tuple[Any, Any], int]] = {}
+        self._leading: dict[int, Expr] = {}
+        self._leaves: list[TensorSpec | sympy.Symbol | None] = []
+
+        self.arch = self._add(Variable("arch", SymbolKind.Arch, archs[0], archs[-1]), archs[-1])
+        self.domain.constraints.append(
+            sympy.Or(*(equal(self.arch, sympy.Integer(a)) for a in archs))
+        )
+        names = _parameter_names(function, inputs)
+        if hasattr(dynamic_shapes, "dynamic_shapes"):  # ShapesCollection or AdditionalInputs
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(function, inputs)
+        self._declared = _declarations(dict(zip(names, inputs, strict=True)), dynamic_shapes)
+        self.trees = {
+            n: calling.tree_of(v, n, self._leaf) for n, v in zip(names, inputs, strict=True)
+        }
+
+    def arguments(self, tensors: Sequence[Any], scalar: Callable[[sympy.Symbol], Any]) -> Any:
+        """The example's arguments with its tensors and run-time scalars replaced."""
+        leaves, remaining = iter(self._leaves), iter(tensors)
+
+        def replace(value: Any) -> Any:
+            leaf = next(leaves)
+            if isinstance(leaf, TensorSpec):
+                return next(remaining)
+            return value if leaf is None else scalar(leaf)
+
+        return calling.substitute(self.inputs, replace)
+
+    def _add(self, variable: Variable, example: int | float) -> sympy.Symbol:
+        taken = {other.name for other in self.domain.variables.values()}
+        name = variable.name
+        while name in taken:
+            name += "_"
+        symbol = self.domain.add(Variable(name, variable.kind, variable.low, variable.high))
+        self.example[symbol] = example
+        return symbol
+
+    def _leaf(self, value: Any, name: str) -> calling.Tree:
+        declared = self._declared.get(name)
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(self._tensor(value, name, declared))
+            self.examples.append(value)
+            self._leaves.append(self.tensors[-1])
+            return {"tensor": len(self.tensors) - 1}
+        if not isinstance(value, calling.CONSTANTS):
+            raise refusal(
+                f"input {name} is a {type(value).__name__}; inputs are tensors, numbers, strings, "
+                "dtypes, None, and tuples, lists and dicts of those. Close over other objects"
+            )
+        symbol = None
+        if isinstance(value, float) and name not in self._fixed:
+            symbol = self._add(Variable(_identifier(name), SymbolKind.FloatScalar), value)
+            self.optional[symbol] = name
+        elif type(value) is int and declared is not True:
+            symbol = self._size(value, name, _identifier(name), declared, SymbolKind.IntScalar)
+        elif declared not in (None, True):
+            raise refusal(f"dynamic_shapes describes {name}, which is neither a tensor nor an int")
+        if symbol is None or symbol.is_Integer:
+            self._leaves.append(None)
+            return calling.constant(value)
+        self.scalars.append(symbol)
+        self._leaves.append(symbol)
+        return {"scalar": len(self.scalars) - 1}
+
+    def _tensor(self, tensor: torch.Tensor, name: str, declared: Any) -> TensorSpec:
+        dtype_code(tensor.dtype)
+        if tensor.layout is not torch.strided or tensor.dim() > MAX_RANK:
+            raise refusal(f"input {name} must be a strided tensor of at most {MAX_RANK} dimensions")
+        sizes = []
+        for dim, (size, entry) in enumerate(
+            zip(tensor.shape, _per_dim(tensor, name, declared), strict=True)
+        ):
+            label, where = f"{_identifier(name)}_{dim}", f"dimension {dim} of {name}"
+            if entry is True and size not in self._leading:
+                self._leading[size] = self._ranged(size, where, label, None, None, SymbolKind.Size)
+            sizes.append(
+                self._leading[size] if entry is True else self._size(size, where, label, entry)
+            )
+        earlier = [*enumerate(self.examples)]
+        same_as = next((i for i, other in earlier if other is tensor), -1)
+        storage = next(
+            (
+                self.tensors[i].storage
+                for i, other in earlier
+                if other is tensor or overlap(other, tensor)
+            ),
+            len(earlier),
+        )
+        if same_as >= 0 and self.tensors[same_as].sizes != tuple(sizes):
+            raise refusal(
+                f"{self.tensors[same_as].name} and {name} are one tensor in the example, but are "
+                "declared with different sizes; pass separate tensors"
+            )
+        order, strides = self._layout(tensor, name, sizes)
+        return TensorSpec(name, tensor.dtype, tuple(sizes), strides, order, storage, same_as)
+
+    def _layout(
+        self, tensor: torch.Tensor, name: str, sizes: Sequence[Expr]
+    ) -> tuple[tuple[int, ...], Sizes]:
+        dims = range(tensor.dim())
+        order = tuple(sorted(dims, key=lambda d: (-tensor.stride(d), tensor.shape[d] == 1)))
+        if tensor.is_contiguous() or (self._dense and not tensor.permute(order).is_contiguous()):
+            return tuple(dims), contiguous_strides(sizes)
+        strides, packed, packed_now = [ZERO] * tensor.dim(), ONE, 1
+        for dim in reversed(order):
+            stride = tensor.stride(dim)
+            if stride == packed_now or (self._dense and tensor.shape[dim] == 1):
+                strides[dim], stride = packed, packed_now
+            elif stride == 0 or packed.is_Integer:
+                strides[dim] = sympy.Integer(stride)
+            else:
+                label = f"{_identifier(name)}_stride{dim}"
+                strides[dim] = self._add(Variable(label, SymbolKind.Size, 0, _MAX_STRIDE), stride)
+            if stride != 0:
+                packed, packed_now = strides[dim] * sizes[dim], stride * tensor.shape[dim]
+        return order, tuple(strides)
+
+    def _size(
+        self, size: int, where: str, label: str, dim: Any, kind: SymbolKind = SymbolKind.Size
+    ) -> Expr:
+        hint = internals.dim_kind(dim)
+        if type(dim) is int and dim != size:
+            raise refusal(f"{where} is declared to be {dim}, and is {size} in the example")
+        if dim is None or type(dim) is int or hint == "STATIC" or where in self._fixed:
+            return sympy.Integer(size)
+        if hint:
+            symbol = self._ranged(size, where, label, dim.min, dim.max, kind)
+            if hint == "AUTO":
+                self.optional[symbol] = where
+            return symbol
+        if not isinstance(dim, torch.export.Dim):
+            raise refusal(
+                f"{where} must be declared as a torch.export.Dim, an int or None; got {dim!r}"
+            )
+        return self._named(size, where, dim, kind)
+
+    def _named(self, size: int, where: str, dim: Any, kind: SymbolKind) -> Expr:
+        root, scale, shift = internals.linear_form(dim)
+        bounds = (root.min, root.max if isinstance(root.max, int) else None)
+        if (size - shift) % scale:
+            raise refusal(f"{where} is {size} in the example, which is no value of {dim.__name__}")
+        value, shared = (size - shift) // scale, None
+        if root.__name__ in self._roots:
+            expr, first_bounds, first_value = self._roots[root.__name__]
+            if first_bounds != bounds:
+                raise refusal(f"two Dims named {root.__name__} have different ranges")
+            if first_value != value:
+                raise refusal(
+                    f"{where} makes {root.__name__} = {value}, and an earlier input makes it {first_value}"
+                )
+            shared = expr * scale + shift
+            if kind == SymbolKind.Size and all(s not in self.scalars for s in expr.free_symbols):
+                return shared
+        # The symbol is the value that the call carries; the root follows from it.
+        low, high = (None if bound is None else bound * scale + shift for bound in bounds)
+        symbol = self._ranged(size, where, _identifier(dim.__name__), max(low or 0, 0), high, kind)
+        if shared is not None:
+            self.domain.constraints.append(equal(symbol, shared))
+            return symbol
+        if scale != 1:
+            self.domain.constraints.append(divisible(symbol - shift, scale))
+        self._roots[root.__name__] = (floor_div(symbol - shift, scale), bounds, value)
+        return symbol
+
+    def _ranged(
+        self, size: int, where: str, label: str, low: int | None, high: int | None, kind: SymbolKind
+    ) -> Expr:
+        assumed = low is None or high is None
+        low = min(1, size) if low is None else low
+        if high is None:
+            high = self._default_max or max(_DEFAULT_MAX, 4 * size, low)
+        if not low <= size <= high:
+            raise refusal(f"{where} is {size} in the example, outside its range {low} to {high}")
+        symbol = self._add(Variable(label, kind, low, high), size)
+        if assumed:
+            self.notes.append(f"{where} is taken to range from {low} to {high}")
+        return symbol
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"\W+", "_", name)
+
+
+def _parameter_names(function: Callable[..., Any], inputs: tuple[Any, ...]) -> list[str]:
+    target = function.forward if isinstance(function, torch.nn.Module) else function
+    try:
+        signature = inspect.signature(target)
+    except (TypeError, ValueError):
+        return [f"input{i}" for i in range(len(inputs))]
+    try:
+        bound = signature.bind(*inputs)
+    except TypeError as error:
+        raise refusal(f"the inputs do not fit the parameters {signature}: {error}") from None
+    names = []
+    for name, value in bound.arguments.items():
+        rest = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+        names += [f"{name}{i}" for i in range(len(value))] if rest else [name]
+    return names
+
+
+def _declarations(arguments: Mapping[str, Any], dynamic_shapes: Any) -> dict[str, Any]:
+    """What `dynamic_shapes` says of each leaf of the arguments, by the leaf's name."""
+    found: dict[str, Any] = {}
+
+    def visit(value: Any, entry: Any, name: str) -> None:
+        if entry is None or entry is False:
+            return
+        if not isinstance(value, Mapping | tuple | list):
+            found[name] = entry
+            return
+        keys = [*value] if isinstance(value, Mapping) else range(len(value))
+        if entry is True:
+            entry = dict.fromkeys(keys, True)
+        elif isinstance(entry, tuple | list) and len(entry) == len(keys):
+            entry = dict(zip(keys, entry, strict=True))
+        if not isinstance(entry, Mapping) or not set(entry) <= set(keys):
+            raise refusal(
+                f"dynamic_shapes must have one entry for each of {[*keys]}"
+                f"{f' in {name}' if name else ''}, got {entry!r}"
+            )
+        for key, item in entry.items():
+            visit(value[key], item, f"{name}.{key}" if name else str(key))
+
+    visit(arguments, _spread(arguments, dynamic_shapes), "")
+    return found
+
+
+def _spread(arguments: Mapping[str, Any], dynamic_shapes: Any) -> Any:
+    """torch.export describes *args as one tuple, under the parameter's name or in its place."""
+    if isinstance(dynamic_shapes, Mapping):
+        spread = {}
+        for name, entry in dynamic_shapes.items():
+            rest = (
+                name not in arguments
+                and f"{name}0" in arguments
+                and isinstance(entry, tuple | list)
+            )
+            spread |= (
+                {f"{name}{i}": item for i, item in enumerate(entry)} if rest else {name: entry}
+            )
+        return spread
+    if isinstance(dynamic_shapes, tuple | list) and 0 < len(dynamic_shapes) < len(arguments):
+        *first, last = dynamic_shapes
+        if isinstance(last, tuple) and [*arguments][len(first)].endswith("0"):
+            return [*first, *last]
+    return dynamic_shapes
+
+
+def _per_dim(tensor: torch.Tensor, name: str, declared: Any) -> list[Any]:
+    rank = tensor.dim()
+    if declared is None or declared is True:
+        return [declared if dim == 0 else None for dim in range(rank)]
+    if isinstance(declared, tuple | list) and len(declared) == rank:
+        return [*declared]
+    if isinstance(declared, Mapping) and all(
+        type(d) is int and -rank <= d < rank for d in declared
+    ):
+        return [declared.get(dim, declared.get(dim - rank)) for dim in range(rank)]
+    raise refusal(f"{name} has {rank} dimensions, and dynamic_shapes describes it as {declared!r}")

@@ -1,0 +1,199 @@
+"""Runs the user's code once on fake tensors."""
+
+import ast
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+
+from .. import calling
+from ..archs import ARCHS
+from ..errors import Site, refusal, user_site
+from ..frontends import Choice, triton
+from ..patching import Patches
+from ..symbolic.domain import Point
+from ..symbolic.functions import Expr, equal
+from . import device, internals
+from .events import Call, Launch, Trace
+from .leaks import Leaks
+from .memory import Constants, Memory
+from .operators import Host, Operators
+from .path import Path
+from .shims import Shims
+from .signature import Signature
+
+_NEEDS_DATA = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.numpy,
+    torch.Tensor.__dlpack__,
+    torch.Tensor.__array__,
+)
+
+
+@dataclass
+class Job:
+    """What all traces of one capture share."""
+
+    function: Callable[..., Any]
+    signature: Signature
+    host: Host | None
+    front_end: triton.Session
+    multiprocessors: dict[int, int]  # by architecture, of the GPU at hand
+    constants: Constants = field(default_factory=Constants)
+    notes: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def site(self) -> Site:
+        """Where the function is defined, for faults that belong to no single line."""
+        target = getattr(self.function, "forward", self.function)
+        code = getattr(getattr(target, "__wrapped__", target), "__code__", None)
+        return Site(code.co_filename, code.co_firstlineno) if code else user_site()
+
+
+class _Functions(device.PretendCuda):
+    def __init__(self, memory: Memory, operators: Operators, shims: Shims) -> None:
+        super().__init__()
+        self._memory, self._operators, self._shims = memory, operators, shims
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._shims.watching(False):
+            if func in _NEEDS_DATA:
+                raise refusal(
+                    f"{func.__name__}() needs a tensor's memory, which cannot be exported"
+                )
+            if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+                raise refusal("assigning to a tensor's .data cannot be exported; use copy_")
+            if any(self._memory.own(item) is not item for item in calling.leaves((args, kwargs))):
+                args, kwargs = calling.substitute((args, kwargs), self._memory.own)
+            # PyTorch would answer these from a flag that it cached, without asking us.
+            if func is torch.Tensor.is_contiguous:
+                return self._operators.is_contiguous(*args, **kwargs)
+            if func is torch.Tensor.contiguous:
+                return self._operators.contiguous(*args, **kwargs)
+            return func(*args, **kwargs)
+
+
+class Tracer:
+    """Follows the path that `point` takes: symbolically, or to check `reference`, with plain numbers."""
+
+    def __init__(self, job: Job, point: Point, reference: Trace | None = None) -> None:
+        signature = job.signature
+        self.domain, self.example = signature.domain, signature.example
+        self.archs, self.arch = signature.archs, signature.arch
+        self.trace = Trace(point)
+        self.path = Path(self.domain, point, symbolic=reference is None)
+        self._job, self._reference = job, reference
+        self._memory = Memory(self.path, self.trace, job.constants, reference)
+
+    def run(self) -> Trace:
+        job, leaks = self._job, Leaks(self._job.function)
+        try:
+            with Patches() as patches, torch.inference_mode():
+                internals.silence_fake_errors(patches)
+                self._shims = Shims(self.path, patches, leaks)
+                self._operators = Operators(
+                    self.path,
+                    self._memory,
+                    job.constants,
+                    self.trace.events,
+                    job.host,
+                    self._as_user,
+                )
+                self._functions = _Functions(self._memory, self._operators, self._shims)
+                arguments = job.signature.arguments(self._inputs(), self.path.number)
+                device.answer_queries(patches, self.target_arch, self.multiprocessors)
+                with (
+                    job.front_end.watching(self, patches.lifted, patches, self._shims.power_of_2),
+                    self._operators.hook,
+                    self._as_user(),
+                ):
+                    result = job.function(*arguments)
+                self.trace.result = calling.tree_of(result, "result", self._output)
+                self._check_assignments(leaks)
+        finally:
+            leaks.restore()
+        return self.trace
+
+    @contextlib.contextmanager
+    def _as_user(self) -> Iterator[None]:
+        with self._functions, self._shims.watching():
+            yield
+
+    def _inputs(self) -> list[torch.Tensor]:
+        tensors: list[torch.Tensor] = []
+        for index, spec in enumerate(self._job.signature.tensors):
+            repeated = spec.same_as >= 0 and self._job.host is None
+            tensors.append(tensors[spec.same_as] if repeated else self._memory.input(index, spec))
+        self.trace.inputs = [*map(self._memory.view, tensors)]
+        return tensors
+
+    def _output(self, value: Any, name: str) -> calling.Tree:
+        if isinstance(value, torch.Tensor):
+            self.trace.outputs.append(self._memory.view(value))
+            return {"tensor": len(self.trace.outputs) - 1}
+        with contextlib.suppress(ValueError, SyntaxError):
+            if isinstance(value, calling.CONSTANTS) and ast.literal_eval(repr(value)) == value:
+                return calling.constant(value)
+        kind = "dynamic size" if isinstance(value, internals.SYMBOLIC) else type(value).__name__
+        raise refusal(
+            f"{name} is a {kind}; only tensors and literals can be returned", self._job.site
+        )
+
+    def _check_assignments(self, leaks: Leaks) -> None:
+        read = {id(tensor) for tensor in self._job.constants.tensors}
+        for name, old, new in leaks.replaced():
+            if id(old) in read and new is not self._memory.own(old):
+                raise refusal(
+                    f"the call reads {name} and replaces it, so the next call would differ; "
+                    f"update it in place instead, as in {name}.copy_(...)",
+                    self._job.site,
+                )
+            if isinstance(old, int | float) and (isinstance(new, internals.SYMBOLIC) or old != new):
+                self.note(
+                    f"the call changes {name}; the export keeps behaving as with {name} = {old}"
+                )
+
+    # What front ends see
+
+    def expr(self, number: Any) -> Expr:
+        return self.path.expr(number)
+
+    def offset(self, tensor: torch.Tensor) -> Expr:
+        return self._memory.view(tensor).offset
+
+    def target_arch(self) -> int:
+        return next(a for a in self.archs if self.path.decide(equal(self.arch, sympy.Integer(a))))
+
+    def multiprocessors(self) -> int:
+        count = (
+            self._job.multiprocessors.get(self.target_arch())
+            or ARCHS[self.target_arch()].multiprocessors
+        )
+        self.note(f"the multiprocessor count is fixed at {count} for sm_{self.target_arch()}")
+        return count
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        events, views = len(self.trace.events), len(self.trace.views)
+        try:
+            yield
+        finally:
+            del self.trace.events[events:], self.trace.views[views:]
+
+    def settled[T](self, choose: Callable[[], T]) -> T:
+        earlier = self._reference.settled[len(self.trace.settled) :] if self._reference else []
+        choice: T = earlier[0] if earlier else choose()
+        self.trace.settled.append(choice)
+        return choice
+
+    def launch(self, choices: Sequence[Choice]) -> None:
+        calls = (
+            Call(c.condition, c.request, tuple(map(self._memory.view, c.tensors))) for c in choices
+        )
+        self._operators.record(Launch(tuple(calls), user_site()))
+
+    def note(self, message: str) -> None:
+        self._job.notes[message] = None
