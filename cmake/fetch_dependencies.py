@@ -12,6 +12,7 @@ import rattler
 
 PACKAGES = (
     "cuda-cudart-dev_linux-64 ==13.0.96",
+    "cuda-driver-dev_linux-64 ==13.0.96",  # a stub of libcuda, for linking the examples
     "dlpack ==1.3",
     "flatbuffers ==25.12.19",
     "gtest ==1.14.0 h00ab1b0_1",

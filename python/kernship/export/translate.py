@@ -114,7 +114,7 @@ class Translator:
         if operator.overloadpacket in _ARITHMETIC and not all(
             self._fits(n, term.dtype) for n in term.numbers
         ):
-            dtypes = {position: torch.float32 for position in dtypes}
+            dtypes = dict.fromkeys(dtypes, torch.float32)
 
         def convert(position: int | str, item: Any) -> Any:
             dtype = dtypes.get(position)

@@ -82,11 +82,19 @@ class Alternative:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """The specialisation that an eager launch would use in `region` cannot be had."""
+
+    region: Region
+    reason: str
+
+
+@dataclass(frozen=True)
 class Built:
-    """A request's alternatives for one architecture, best first, and where none can run."""
+    """A request's alternatives for one architecture, best first."""
 
     alternatives: tuple[Alternative, ...]
-    failures: tuple[tuple[Region, str], ...] = ()
+    failures: tuple[Failure, ...]
 
 
 class Request(Hashable, Protocol):

@@ -60,7 +60,7 @@ class Analysis:
         gaps = (
             f"cannot run where {text(g.region[0])}: {g.site.short}: {g.reason}" for g in self.gaps
         )
-        return [*self.job.signature.notes, *self.job.notes, *gaps]
+        return [*self.job.signature.notes, *self.job.notes, *self.kernels.notes, *gaps]
 
 
 def _gpu(inputs: tuple[Any, ...]) -> torch.device | None:

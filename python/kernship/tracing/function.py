@@ -34,10 +34,14 @@ def capture(
     """
     with analyse(wrapper, inputs, dynamic_shapes, archs, host=None) as analysis:
         title = name or getattr(wrapper, "__name__", type(wrapper).__name__)
-        op = _Capture(analysis, title).op()
+        op = assemble(analysis, title)
         for note in analysis.notes():
             log.note(f"{title}: {note}")
     return op
+
+
+def assemble(analysis: Analysis, name: str) -> Op:
+    return _Capture(analysis, name).op()
 
 
 class _Capture:

@@ -26,6 +26,7 @@ class Kernels:
         self._built: dict[tuple[Request, Region, int], Built] = {}
         self._regions: dict[Request, Region] = {}
         self.gaps: list[Gap] = []
+        self.notes: list[str] = []
         reached: dict[Request, tuple[dict[Region, None], Site]] = {}
         for trace in traces:
             for event in trace.events:
@@ -61,16 +62,27 @@ class Kernels:
             except Error as error:
                 raise refusal(str(error), site) from None
             here = (*region, self.on(arch))
-            for where, reason in (*built.failures, *self._limits(built)):
-                self._report(Gap((*here, *where), site, f"{request.name}: {reason}"), arch)
+            uncovered = [sympy.Not(sympy.And(*a.guard)) for a in built.alternatives]
+            problems = [(f.region, f.reason, uncovered) for f in built.failures]
+            for where, reason, lost in (
+                *problems,
+                *((*limit, []) for limit in self._limits(built)),
+            ):
+                self._report(Gap((*here, *where), site, f"{request.name}: {reason}"), lost, arch)
 
-    def _report(self, gap: Gap, arch: int) -> None:
+    def _report(self, problem: Gap, lost: Sequence[Expr], arch: int) -> None:
+        """`lost` narrows a problem to the sizes that no other alternative serves."""
         if self._domain.contains(
-            gap.region, {**self._signature.example, self._signature.arch: arch}
+            problem.region, {**self._signature.example, self._signature.arch: arch}
         ):
-            raise refusal(gap.reason, gap.site)
-        if self._domain.possible(*gap.region):
-            self.gaps.append(gap)
+            raise refusal(problem.reason, problem.site)
+        if self._domain.possible(*problem.region, *lost):
+            self.gaps.append(Gap((*problem.region, *lost), problem.site, problem.reason))
+        elif self._domain.possible(*problem.region):
+            where = self._domain.text(self._domain.simplified([problem.region]))
+            self.notes.append(
+                f"a slower binary runs where {where}: {problem.site.short}: {problem.reason}"
+            )
 
     def _limits(self, built: Built) -> Iterator[tuple[Region, str]]:
         """Sizes at which the runtime will refuse a launch."""

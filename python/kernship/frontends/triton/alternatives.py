@@ -12,7 +12,7 @@ from ...archs import ARCHS
 from ...errors import Error
 from ...symbolic.domain import Domain, Point, Region, is_condition
 from ...symbolic.functions import ONE, TRUE, Expr, at_most, divisible, equal, free_symbols, product
-from .. import Aligned, Alternative, Built
+from .. import Aligned, Alternative, Built, Failure
 from . import binaries, internals
 from .binaries import Compiled, Treatment
 from .request import Argument, Constant, Role, TritonRequest
@@ -52,12 +52,14 @@ def build(request: TritonRequest, domain: Domain, region: Region, arch: int) -> 
             outcomes = [_outcome(request, job, arch) for job in jobs]
             usable = [outcome for outcome in outcomes if isinstance(outcome, Alternative)]
             alternatives += _without_twins(usable)
-            reasons = [outcome for outcome in outcomes if isinstance(outcome, str)]
-            if reasons and not usable and promoted:
-                raise Error(_too_many_values(request, promoted, domain, region, reasons[0]))
-            if reasons:
-                uncovered = (sympy.Not(sympy.And(*other.guard)) for other in usable)
-                failures.append(((guard, *uncovered), reasons[-1]))
+            earlier: list[Expr] = []
+            for job, outcome in zip(jobs, outcomes, strict=True):
+                if isinstance(outcome, Alternative):
+                    earlier.append(sympy.Not(job.guard[-1]))
+                elif promoted and not usable:
+                    raise Error(_too_many_values(request, promoted, domain, region, outcome))
+                else:
+                    failures.append(Failure((*job.guard, *earlier), outcome))
         return Built(tuple(alternatives), tuple(failures))
 
     return finish

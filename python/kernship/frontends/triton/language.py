@@ -30,10 +30,7 @@ _SMALL_FLOATS = {
 }
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     name: getattr(np, name)
-    for name in (
-        "abs acos asin atan atan2 ceil cos cosh exp exp2 expm1 floor fmod isinf isnan log log10 "
-        "log1p log2 pow rint sin sinh sqrt tan tanh trunc"
-    ).split()
+    for name in ["abs", "acos", "asin", "atan", "atan2", "ceil", "cos", "cosh", "exp", "exp2", "expm1", "floor", "fmod", "isinf", "isnan", "log", "log10", "log1p", "log2", "pow", "rint", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"]
 } | {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": np.vectorize(math.erf), "fast_expf": np.exp}
 
 _numpy_dtype = interpreter._get_np_dtype

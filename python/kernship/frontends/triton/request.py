@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ...errors import refusal
 from ...symbolic.domain import Domain, Point, Region, is_condition
-from ...symbolic.functions import ONE, Expr, Sizes
+from ...symbolic.functions import ONE, Sizes
 from .. import Built, Recorder
 from . import internals
 from .internals import Path

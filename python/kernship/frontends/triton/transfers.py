@@ -15,7 +15,7 @@ _BLOCK = 1024
 
 
 @triton.jit
-def _offsets(index, sizes, strides):  # type: ignore[no-untyped-def]
+def _offsets(index, sizes, strides):
     """Sizes and strides run from the innermost dimension outwards."""
     offset = tl.zeros_like(index)
     for dim in tl.static_range(len(sizes) - 1):
@@ -25,7 +25,7 @@ def _offsets(index, sizes, strides):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def kernship_copy(target, source, count, sizes, to_strides, from_strides, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def kernship_copy(target, source, count, sizes, to_strides, from_strides, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(source + _offsets(index, sizes, from_strides), index < count)
     if value.dtype != target.dtype.element_ty and value.dtype.is_floating():
@@ -35,7 +35,7 @@ def kernship_copy(target, source, count, sizes, to_strides, from_strides, BLOCK:
 
 
 @triton.jit
-def kernship_fill(target, value, count, sizes, to_strides, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def kernship_fill(target, value, count, sizes, to_strides, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     value = value.to(target.dtype.element_ty)
     tl.store(target + _offsets(index, sizes, to_strides), value, index < count)

@@ -18,10 +18,7 @@ _WRITES = {
 # These only compute their results from their operands.
 _PURE = {
     f"tt.{name}"
-    for name in (
-        "addptr advance bitcast broadcast cat expand_dims gather int_to_ptr join make_tensor_ptr "
-        "make_tensor_descriptor ptr_to_int reshape splat split trans unsplat"
-    ).split()
+    for name in ["addptr", "advance", "bitcast", "broadcast", "cat", "expand_dims", "gather", "int_to_ptr", "join", "make_tensor_ptr", "make_tensor_descriptor", "ptr_to_int", "reshape", "splat", "split", "trans", "unsplat"]
 }
 _ENDS = {"scf.yield", "scf.condition", "tt.return"}
 

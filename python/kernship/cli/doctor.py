@@ -1,0 +1,101 @@
+import argparse
+import ctypes
+import importlib
+import platform
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+from .. import _native, paths, settings
+from ..errors import Error, summary
+from .result import Result
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    required: bool  # whether nothing can be exported without it
+    detail: str
+
+
+def _libraries() -> str:
+    for kind in ("runtime", "onnxruntime"):
+        ctypes.CDLL(paths.library_path(kind))
+    return f"{paths.library_path('runtime')}; CMake package in {paths.cmake_dir()}"
+
+
+def _version(module: str) -> Callable[[], str]:
+    return lambda: str(importlib.import_module(module).__version__)
+
+
+def _triton() -> str:
+    import triton
+
+    return f"{triton.__version__}, with ptxas {triton.knobs.nvidia.ptxas.version}"
+
+
+def _cache() -> str:
+    from ..serving.bundle import check_folder
+
+    check_folder(settings.cache_dir())
+    return str(settings.cache_dir())
+
+
+def _gpu() -> str:
+    try:
+        name, arch, multiprocessors, _ = _native.device_info(0)
+    except Error as error:
+        raise Error(f"{error}. Export with archs=[...], and test with kernship.emulate()") from None
+    return f"{name}, sm_{arch}, {multiprocessors} multiprocessors"
+
+
+def _onnxruntime() -> str:
+    from ..serving.session import import_onnxruntime
+
+    ort = import_onnxruntime()
+    ort.SessionOptions().register_custom_ops_library(paths.library_path("onnxruntime"))
+    return f"{ort.__version__}, and it accepts kernship's library"
+
+
+def _cuda_provider() -> str:
+    from ..serving.session import import_onnxruntime
+
+    if "CUDAExecutionProvider" not in import_onnxruntime().get_available_providers():
+        raise Error("absent; to run models on a GPU, replace onnxruntime with onnxruntime-gpu")
+    return "present"
+
+
+_CHECKS: dict[str, tuple[Callable[[], str], bool]] = {
+    "kernship": (lambda: f"{_native.version} on Python {platform.python_version()}", True),
+    "libraries": (_libraries, True),
+    "torch": (_version("torch"), True),
+    "triton": (_triton, True),
+    "onnx": (_version("onnx"), True),
+    "onnxscript": (_version("onnxscript"), True),
+    "cache": (_cache, False),
+    "gpu": (_gpu, False),
+    "onnxruntime": (_onnxruntime, False),
+    "cuda provider": (_cuda_provider, False),
+}
+
+
+def run(_: argparse.Namespace) -> Result:
+    findings = []
+    for name, (check, required) in _CHECKS.items():
+        try:
+            findings.append(Finding(name, True, required, check()))
+        except Exception as error:
+            findings.append(
+                Finding(
+                    name,
+                    False,
+                    required,
+                    str(error) if isinstance(error, Error) else summary(error),
+                )
+            )
+    lines = [
+        f"{'ok' if f.ok else 'FAILED' if f.required else 'missing':8}{f.name:15}{f.detail}"
+        for f in findings
+    ]
+    healthy = all(finding.ok for finding in findings if finding.required)
+    return Result("\n".join(lines), {"checks": [*map(asdict, findings)]}, healthy)

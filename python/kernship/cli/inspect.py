@@ -1,0 +1,72 @@
+import argparse
+import collections
+from pathlib import Path
+from typing import Any
+
+from ..op import Op
+from .result import Result
+
+
+def is_op_file(path: Path) -> bool:
+    return path.suffix != ".onnx" and not path.is_dir()
+
+
+def run(options: argparse.Namespace) -> Result:
+    path = Path(options.path)
+    if is_op_file(path):
+        op = Op.load(path)
+        return Result(op.describe().rstrip(), op.summary())
+    return _inspect_model(path)
+
+
+def _inspect_model(path: Path) -> Result:
+    import onnx
+
+    from ..serving import bundle
+
+    model, manifest = bundle.read(bundle.find(path))
+
+    def tensor(value: onnx.ValueInfoProto) -> dict[str, Any]:
+        kind = value.type.tensor_type
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name
+        return {
+            "name": value.name,
+            "dtype": dtype,
+            "shape": [d.dim_param or d.dim_value for d in kind.shape.dim],
+        }
+
+    ports = {
+        "input": [*map(tensor, model.graph.input)],
+        "output": [*map(tensor, model.graph.output)],
+    }
+    ordinary = collections.Counter(
+        n.op_type for n in bundle.nodes(model.graph) if n.domain != bundle.DOMAIN
+    )
+    ops = bundle.ops(model)
+    lines = [f"model {manifest.name} for {', '.join(manifest.archs)}"]
+    for side, tensors in ports.items():
+        lines += [
+            f"  {side:6} {t['name']}: {t['dtype']}[{', '.join(map(str, t['shape']))}]"
+            for t in tensors
+        ]
+    lines += [
+        f"  state  {old}: bind to the same buffer as {new}" for old, new in manifest.state.items()
+    ]
+    lines += [f"  note   {note}" for note in manifest.notes]
+    lines.append(
+        f"  ordinary nodes: {', '.join(f'{n} {kind}' for kind, n in ordinary.most_common()) or 'none'}"
+    )
+    alike = collections.defaultdict(list)
+    for name, op in ops.items():
+        alike[op.describe().rstrip()].append(name)
+    lines += [f"\nnode {', '.join(names)}\n{listing}" for listing, names in alike.items()]
+    data = {
+        "name": manifest.name,
+        "archs": manifest.archs,
+        "inputs": ports["input"],
+        "outputs": ports["output"],
+    }
+    data |= {"state": manifest.state, "notes": manifest.notes, "ordinary_nodes": dict(ordinary)}
+    return Result(
+        "\n".join(lines), data | {"nodes": {name: op.summary() for name, op in ops.items()}}
+    )

@@ -1,0 +1,11 @@
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a command found, for a person and as JSON."""
+
+    text: str
+    data: dict[str, Any]
+    ok: bool = True

@@ -1,0 +1,54 @@
+import argparse
+import dataclasses
+from pathlib import Path
+
+from ..errors import Error, VerificationError
+from ..op import Op
+from .inspect import is_op_file
+from .options import build_model, machine
+from .result import Result
+
+
+def _check_files(path: Path) -> int:
+    """Returns the number of ops, each of which has passed its checksum and the verifier."""
+    if is_op_file(path):
+        Op.load(path)
+        return 1
+    from ..serving import bundle
+
+    model, manifest = bundle.read(found := bundle.find(path))
+    bundle.check_files(found, manifest)
+    return len(bundle.ops(model))
+
+
+def run(options: argparse.Namespace) -> Result:
+    path = Path(options.path)
+    if not path.exists():
+        raise Error(f"there is no file or folder {path}")
+    try:
+        count = _check_files(path)
+    except Error as error:
+        raise VerificationError(str(error)) from None
+    whole = f"{path} is whole: {count} op{'s' * (count != 1)} verified"
+    if options.model is None:
+        return Result(
+            f"{whole}; pass --model to compare results", {"ops": count, "compared": False}
+        )
+    from ..export.verify import Reference
+    from ..serving.compiled import load
+    from ..tracing.analysis import analyse
+    from ..tracing.function import assemble
+
+    model, inputs, dynamic_shapes = build_model(options.model, options.dynamic)
+    with machine(options.emulate):
+        if is_op_file(path):
+            op = Op.load(path)
+            with analyse(model, inputs, dynamic_shapes, op.archs, None) as analysis:
+                assemble(analysis, op.name)  # compiles the copy kernels, which emulation needs
+                reference = Reference(analysis, {})
+            report = reference.verify(lambda arguments, _: op(*arguments), options.tolerance)
+        else:
+            report = load(path).verify(model, inputs, dynamic_shapes, tolerance=options.tolerance)
+    return Result(
+        f"{whole}\n{report}", {"ops": count, "compared": True, **dataclasses.asdict(report)}
+    )
