@@ -37,3 +37,8 @@ def device(request):
             yield "cpu"
     else:
         yield "cuda"
+
+
+@pytest.fixture(params=["op", "model"])
+def kind(request):
+    return request.param

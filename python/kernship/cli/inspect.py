@@ -60,7 +60,7 @@ def _inspect_model(path: Path) -> Result:
     for name, op in ops.items():
         alike[op.describe().rstrip()].append(name)
     lines += [f"\nnode {', '.join(names)}\n{listing}" for listing, names in alike.items()]
-    data = {
+    data: dict[str, Any] = {
         "name": manifest.name,
         "archs": manifest.archs,
         "inputs": ports["input"],

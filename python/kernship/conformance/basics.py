@@ -59,7 +59,7 @@ def dynamic_scalar(t: Target) -> None:
         return affine(x, x.shape[1] ** -0.5 * count, shift)
 
     def plain(x: Tensor, shift: float, count: int) -> Tensor:
-        return x * (x.shape[1] ** -0.5 * count) + shift
+        return x * float(x.shape[1] ** -0.5 * count) + shift
 
     shapes = (*_ROWS_AND_WIDTH, None, dim("count", 100))
     run = t.export(model, t.randn(4, 16), 0.5, 3, dynamic_shapes=shapes)

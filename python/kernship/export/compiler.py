@@ -43,7 +43,7 @@ def compile(
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w. -]{0,127}", name):
         raise refusal(f"the name {name!r} must be letters, digits, spaces, '_', '.' and '-'")
     chosen = ["onnx"] if backends is None else [backends] if isinstance(backends, str) else backends
-    for backend in chosen or [None]:
+    for backend in chosen or [""]:
         check_backend(backend)
     if plugin_api not in ("auto", "v2", "v3", None):
         raise refusal(f"plugin_api must be 'auto', 'v2' or 'v3', got {plugin_api!r}")

@@ -35,7 +35,6 @@ class Branch:
 
 
 def _node_of(term: Term) -> tuple[Node, int]:
-    assert isinstance(term.detail, tuple)
     node: tuple[Node, int] = term.detail[1]
     return node
 
@@ -137,7 +136,7 @@ class GraphWriter:
         given: Region,
         recorder: torchlib.Recorder,
         sizes: SizeGraph,
-    ) -> Sequence[Any]:
+    ) -> list[Any]:
         taken = self._domain.simplified(
             [program.trace.region for program in branches[0].programs], given
         )

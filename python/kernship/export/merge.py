@@ -182,7 +182,6 @@ class Merger:
         sizes = term.child.sizes
         claim = equal(product(sizes), product(term.sizes))
         if term.kind == "permute":
-            assert isinstance(term.detail, tuple)
             swapped = (pair for pair in itertools.combinations(term.detail, 2) if pair[0] > pair[1])
             claim = sympy.And(*(equal(sizes[a], ONE) | equal(sizes[b], ONE) for a, b in swapped))
             claim |= equal(product(sizes), ZERO)
@@ -213,7 +212,6 @@ class Merger:
         """Where a value lies in the buffers of the node at `position`."""
         sizes, packed = term.sizes, contiguous_strides(term.sizes)
         if term.kind == "result" and term.time == 2 * position:
-            assert isinstance(term.detail, tuple)
             return View(term.detail[1], term.dtype, ZERO, sizes, packed)
         if term.kind not in (*VIEW_KINDS, "bitcast"):
             raise MismatchError
@@ -272,7 +270,6 @@ def _defined(term: Term) -> Expr:
         pairs = zip(reversed(term.child.sizes), reversed(sizes), strict=False)
         return sympy.And(sane, *(equal(old, ONE) | equal(old, new) for old, new in pairs))
     if term.kind in ("slice", "select"):
-        assert isinstance(term.detail, tuple)
         (dim,), start = term.detail, term.numbers[0]
         end = start + 1 + ((sizes[dim] - 1) * term.numbers[1] if term.kind == "slice" else 0)
         return sane & at_most(0, start) & at_most(end, term.child.sizes[dim])

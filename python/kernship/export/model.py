@@ -211,17 +211,21 @@ class ModelBuilder:
         returned = {}
         for index in range(len(self._traces[0].outputs)):
             source = self._traces[0].outputs[index].buffer.source
-            if source and source.is_input and source in self._state:
-                if all(
+            if (
+                source
+                and source.is_input
+                and source in self._state
+                and all(
                     trace.outputs[index] == trace.inputs[source.index] for trace in self._traces
-                ):
-                    returned[index] = source
+                )
+            ):
+                returned[index] = source
         return returned
 
     def _commit(self, writer: GraphWriter, source: Source, new: ir.Value) -> ir.Node:
         term = self._initial(source)
-        ports = [[dense_port(name, term.dtype, term.sizes)] for name in ("in0", "out0")]
-        assembly = Assembly(self._analysis, "commit", *ports)
+        inputs, outputs = [[dense_port(name, term.dtype, term.sizes)] for name in ("in0", "out0")]
+        assembly = Assembly(self._analysis, "commit", inputs, outputs)
         target, origin = (dense_view(term.dtype, term.sizes) for _ in range(2))
         places = {origin.buffer: Place("input", 0), target.buffer: Place("output", 0)}
         assembly.add(

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -29,7 +30,7 @@ class Term:
     dtype: torch.dtype
     sizes: Sizes
     children: tuple["Term", ...]
-    detail: Hashable
+    detail: Any
     numbers: Sizes
     time: int  # of what it waits for last: node k counts as 2k, the operator after it as 2k + 1
 
@@ -74,7 +75,6 @@ class Terms:
         if term.kind in ("empty", "full"):
             return self.reshape(term, sizes)
         if term.kind == "permute":
-            assert isinstance(term.detail, tuple)
             term, dims = term.child, [term.detail[dim] for dim in dims]
         if [*dims] == sorted(dims):
             return term

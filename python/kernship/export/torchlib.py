@@ -15,7 +15,7 @@ from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 from ..patching import Patches
 
 OPSET = 18
-opset = onnxscript.opset18
+opset: Any = onnxscript.opset18
 
 
 @functools.cache
@@ -80,7 +80,10 @@ def new_value(name: str | None = None) -> ir.Value:
     return _tensors.SymbolicTensor(opset, name=name)
 
 
-class Recorder(_building.OpRecorder):
+_OpRecorder: Any = _building.OpRecorder
+
+
+class Recorder(_OpRecorder):
     """Collects in `nodes` what calls of `opset` and of ONNX forms make while it is active."""
 
     def __init__(self) -> None:

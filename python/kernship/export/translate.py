@@ -88,7 +88,6 @@ class Translator:
         return describe(op.Constant(value=ir.tensor(exact.to(dtype))), dtype, (), self._domain)
 
     def _compute(self, term: Term, tensors: Sequence[Any]) -> Sequence[Any]:
-        assert isinstance(term.detail, tuple)
         _, operator, (args, kwargs) = term.detail
         slots = {**dict(enumerate(args)), **dict(kwargs)}
 

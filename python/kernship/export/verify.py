@@ -80,7 +80,10 @@ class Reference:
             count(sizes)
             for sizes in {
                 view.buffer.sizes
-                for view in (*trace.inputs, *trace.views)
+                for view in (
+                    *trace.inputs,
+                    *(view for action in trace.actions for _, view in action.results),
+                )
                 if view.buffer.source is None or view.buffer.source.is_input
             }
         )

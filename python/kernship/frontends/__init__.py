@@ -104,8 +104,8 @@ class Request(Hashable, Protocol):
     def build(self, domain: Domain, region: Region, arch: int) -> Callable[[], Built]:
         """Start compiling for every call in `region`; the result waits for it to finish."""
 
-    def passes(self, domain: Domain, point: Point) -> dict[str, object]:
-        """What the launch passes at a point, by name, to compare it with a plain run."""
+    def operands(self) -> dict[str, object]:
+        """The numbers, expressions and strings that the launch passes, by name."""
 
 
 @dataclass(frozen=True)

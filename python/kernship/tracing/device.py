@@ -12,11 +12,11 @@ from ..archs import ARCHS
 from ..errors import refusal
 from ..patching import Patches
 
-_CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
+CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _ANSWERS = {
     torch.Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
     torch.Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
-    torch.Tensor.device.__get__: _CUDA,  # type: ignore[attr-defined]
+    torch.Tensor.device.__get__: CUDA,
     torch.Tensor.get_device: 0,
 }
 
@@ -83,7 +83,7 @@ def answer_queries(
         "current_device": lambda: 0,
         "set_device": lambda: None,
         "synchronize": lambda: None,
-        "current_stream": lambda: types.SimpleNamespace(cuda_stream=0, device=_CUDA),
+        "current_stream": lambda: types.SimpleNamespace(cuda_stream=0, device=CUDA),
         "get_device_capability": lambda: divmod(arch(), 10),
         "get_device_name": lambda: ARCHS[arch()].card,
         "get_device_properties": Properties,

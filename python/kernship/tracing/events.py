@@ -127,6 +127,15 @@ class Compute:
     site: Site
 
 
+@dataclass(frozen=True)
+class Action:
+    """A call that the user's code made, with the name and view of each tensor that came back."""
+
+    name: str
+    operands: dict[str, object]
+    results: tuple[tuple[object, View], ...]
+
+
 type Step = Launch | Fill | Copy
 type Event = Step | Compute
 
@@ -141,5 +150,5 @@ class Trace:
     inputs: list[View] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
     result: dict[str, Any] = field(default_factory=dict)  # the tree of `outputs`
-    views: list[View] = field(default_factory=list)  # every tensor made, in order
+    actions: list[Action] = field(default_factory=list)
     settled: list[Any] = field(default_factory=list)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,8 +20,10 @@ from torch._subclasses.fake_tensor import (
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from ..errors import is_user_file
 from ..patching import Patches
 from ..symbolic.functions import Expr, FAdd, FMul, FSub, real
 
@@ -32,7 +35,10 @@ DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-class Environment(ShapeEnv):
+_ShapeEnv: Any = ShapeEnv  # its methods are declared as cache objects, which nothing can override
+
+
+class Environment(_ShapeEnv):
     """Hands every question about a size to us, so PyTorch never specialises or assumes anything.
 
     `decide` gives an expression's value in this trace; `known` gives it if it is the same in all.
@@ -47,7 +53,7 @@ class Environment(ShapeEnv):
         super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self._decide, self._known, self._hint = decide, known, hint
 
-    def evaluate_expr(self, orig_expr: Expr, *_: Any, **__: Any) -> Expr:  # type: ignore[override]
+    def evaluate_expr(self, orig_expr: Expr, *_: Any, **__: Any) -> Expr:
         return self._decide(orig_expr)
 
     def guard_or_defer_runtime_assert(self, orig_expr: Expr, *_: Any, **__: Any) -> bool:
@@ -133,6 +139,16 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def report_device(patches: Patches, device: torch.device) -> None:
+    """Fake tensors answer `.device` themselves. The user's code is to see this one."""
+    actual = vars(FakeTensor)["device"].fget
+
+    def seen(tensor: FakeTensor) -> Any:
+        return device if is_user_file(sys._getframe(1).f_code.co_filename) else actual(tensor)
+
+    patches.set(FakeTensor, "device", property(seen))
+
+
 def silence_fake_errors(patches: Patches) -> None:
     """A failing operator is reported by us, with the user's line, or is retried."""
     patches.set(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
@@ -188,7 +204,7 @@ def decomposition(operator: Operator) -> Callable[..., Any] | None:
 
 def custom_body(operator: Operator) -> Callable[..., Any] | None:
     """The Python function behind a torch.library.custom_op or triton_op."""
-    definition = OPDEFS.get(operator.name())
+    definition = None if operator.namespace == "prims" else OPDEFS.get(operator.name())
     bodies = definition._backend_fns if definition else {}
     return bodies.get("cuda") or bodies.get(None)
 
@@ -236,6 +252,6 @@ def module_dicts(module: torch.nn.Module) -> list[dict[str, Any]]:
 
 def float_function(name: str, number: Any) -> Any:
     """math's sqrt, log, log2 or exp of a symbolic float."""
-    function = getattr(torch.utils._sympy.functions, f"OpaqueUnaryFn_{name}", None)
+    function = getattr(sympy_functions, f"OpaqueUnaryFn_{name}", None)
     expr = (function or sympy.Function(f"OpaqueUnaryFn_{name}", real=True))(expr_of(number))
     return environment_of(number).number(expr, getattr(math, name)(hint_of(number)))

@@ -7,17 +7,13 @@ from typing import Any
 import sympy
 import torch
 
-from ..errors import Error, refusal
-from ..symbolic.functions import ONE, ZERO, Expr, Sizes, contiguous_strides, equal
+from ..errors import refusal
+from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, contiguous_strides, equal
 from ..tensors import dtype_code
 from . import internals
-from .events import Buffer, Derivation, Source, Trace, View
+from .events import Buffer, Derivation, Source, View
 from .path import Path
 from .signature import MAX_RANK, TensorSpec
-
-
-class DivergenceError(Error):
-    """A rerun with plain integers did something else than the trace."""
 
 
 @dataclass
@@ -48,36 +44,15 @@ def is_packed(sizes: Sizes, strides: Sizes, order: Sequence[int]) -> Expr:
     """The condition under which a view is dense in this order of dimensions."""
     wanted = strides_in(order, sizes)
     fits = (
-        equal(size, ONE) | equal(_without_max(stride), _without_max(packed))
+        equal(size, ONE) | equal(stride, packed)
         for size, stride, packed in zip(sizes, strides, wanted, strict=True)
     )
     return sympy.Or(sympy.And(*fits), *(equal(size, ZERO) for size in sizes))
 
 
-def _without_max(expr: Expr) -> Expr:
-    """PyTorch writes max(1, size) in strides, which matters only for empty tensors."""
-    if expr.is_Atom:
-        return expr
-    return expr.replace(
-        lambda e: type(e).__name__ == "Max" and len(e.args) == 2 and e.args[0] == 1,
-        lambda e: e.args[1] if e.args[1].is_nonnegative else e,
-    )
-
-
 class Memory:
-    """With a `reference`, this is a rerun: each new tensor must have the sizes of its counterpart,
-    and is given its strides, which PyTorch may choose otherwise where a size is 0 or 1.
-    """
-
-    def __init__(
-        self, path: Path, trace: Trace, constants: Constants, reference: Trace | None
-    ) -> None:
-        self._path, self._trace, self._constants, self._reference = (
-            path,
-            trace,
-            constants,
-            reference,
-        )
+    def __init__(self, path: Path, constants: Constants) -> None:
+        self._path, self._constants = path, constants
         self.mode = internals.fake_mode(path.environment)
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
         self._held: dict[int, torch.Tensor] = {}
@@ -110,7 +85,7 @@ class Memory:
                 if internals.is_subclass_with_dispatch(tensor) or tensor.is_meta:
                     raise refusal(f"a {type(tensor).__name__} on {tensor.device} has no plain data")
                 dtype_code(tensor.dtype)
-                order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+                order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
                 if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
                     order.sort()
                 sizes = tuple(map(sympy.Integer, tensor.shape))
@@ -144,8 +119,7 @@ class Memory:
         dtype_code(view.dtype)
         if len(view.sizes) > MAX_RANK:
             raise refusal(f"a tensor has more than {MAX_RANK} dimensions")
-        expected = self._counterpart(view)
-        order = expected.buffer.order if expected else self._order(view)
+        order = self._order(view)
         strides = strides_in(order, view.sizes)
         if strides != view.strides or view.offset != 0 or id(tensor) in self._views:
             tensor = self._empty(view.dtype, view.sizes, strides)
@@ -155,12 +129,21 @@ class Memory:
         """Register a view. Returns the tensor to hand on."""
         view = self._measure(tensor, derivation.parent.buffer, derivation)
         dtype_code(view.dtype)
-        if expected := self._counterpart(view):
-            strides = [*map(self._path.number, expected.strides)]
-            offset = self._path.number(expected.offset) // view.dtype.itemsize
-            tensor = self.fake(torch.as_strided, tensor, [*map(int, view.sizes)], strides, offset)
-            view = self._measure(tensor, view.buffer, derivation)
         return self._keep(tensor, view)
+
+    def like(self, tensor: torch.Tensor, layout: View) -> torch.Tensor:
+        """Another tensor on the same buffer, laid out as a view of another trace is at this point."""
+        sizes, strides = ([*map(self._path.number, e)] for e in (layout.sizes, layout.strides))
+        offset = self._path.number(layout.offset) // layout.dtype.itemsize
+        span = offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(sizes, strides, strict=True))
+        room = self.fake(torch.empty, max(span, 0), dtype=layout.dtype)
+        other: torch.Tensor = self.fake(torch.as_strided, room, sizes, strides, offset)
+        return self._keep(
+            other,
+            self._measure(
+                other, self.view(tensor).buffer, Derivation("strided", self.view(tensor))
+            ),
+        )
 
     def become(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
         """After an in-place change of shape."""
@@ -170,32 +153,26 @@ class Memory:
 
     def _keep(self, tensor: torch.Tensor, view: View) -> torch.Tensor:
         self._views[id(tensor)] = (tensor, view)
-        self._trace.views.append(view)
         return tensor
-
-    def _counterpart(self, view: View) -> View | None:
-        if self._reference is None:
-            return None
-        position = len(self._trace.views)
-        expected = self._reference.views[position : position + 1]
-        sizes = [[*map(self._path.number, other.sizes)] for other in expected]
-        if sizes != [[*view.sizes]] or expected[0].dtype != view.dtype:
-            traced = f"one of shape {sizes[0]}" if sizes else "none"
-            made = f"makes a tensor of shape {[*view.sizes]} where the trace made {traced}"
-            raise DivergenceError(str(refusal(f"this line {made}")))
-        return expected[0]
 
     def _order(self, view: View) -> tuple[int, ...]:
         """The order in which a new tensor is dense; contiguous if there is none."""
-        inner, packed = [], ONE
+        inner, packed = list[int](), ONE
         left = [*reversed(range(len(view.sizes)))]
-        strides = [*map(_without_max, view.strides)]
+        filled = [at_most(1, size) for size in view.sizes]
+        tests: list[Callable[[int], bool]] = [
+            lambda dim: view.strides[dim] == packed and view.sizes[dim] == 1,
+            lambda dim: view.strides[dim] == packed,
+            lambda dim: self._path.domain.equal(view.strides[dim], packed, filled),
+            lambda dim: view.sizes[dim] == 1,
+            lambda dim: self._path.decide(
+                equal(view.strides[dim], packed) | equal(view.sizes[dim], ONE)
+            ),
+        ]
         while left:
-            fits = [dim for dim in left if strides[dim] == _without_max(packed)]
-            ones = [dim for dim in left if view.sizes[dim] == 1]
-            if not fits and not ones:
+            dim = next((dim for test in tests for dim in left if test(dim)), None)
+            if dim is None:
                 return tuple(range(len(view.sizes)))
-            dim = next((dim for dim in fits if dim in ones), (fits or ones)[0])
             left.remove(dim)
             inner.append(dim)
             packed *= view.sizes[dim]

@@ -261,6 +261,8 @@ class Operators:
     def _aten__local_scalar_dense(self, tensor: Any) -> Any:
         view = self._memory.view(tensor)
         source = view.buffer.source
+        if any(size != 1 for size in view.sizes if size.is_Integer):
+            raise RuntimeError("a tensor with several elements cannot be converted to a scalar")
         if view.buffer in self._literals and view.dtype == view.buffer.dtype:
             return self._literals[view.buffer]
         if source is None or source.is_input or view.dtype != view.buffer.dtype:
@@ -273,6 +275,11 @@ class Operators:
         with internals.unobserved():
             real = self._constants.tensors[source.index]
             return real.permute(view.buffer.order).reshape(-1)[position].item()
+
+    _aten_item = _aten__local_scalar_dense
+
+    def _aten_is_nonzero(self, tensor: Any) -> bool:
+        return bool(self._aten_item(tensor))
 
     # Everything else
 

@@ -123,6 +123,11 @@ def _called_builtins(code: types.CodeType) -> frozenset[str]:
     return frozenset(op.argval for op in loads if (op.arg or 0) & 1 and op.argval in _BUILTINS)
 
 
+def _is_user_module(value: object) -> bool:
+    file = vars(value).get("__file__") if isinstance(value, types.ModuleType) else None
+    return file is not None and is_user_file(file)
+
+
 class Shims:
     def __init__(self, path: Path, patches: Patches, leaks: Leaks) -> None:
         self._path, self._patches, self._leaks = path, patches, leaks
@@ -182,9 +187,8 @@ class Shims:
             elif value is math or isinstance(value, types.BuiltinFunctionType):
                 if self._path.symbolic and (value is math or value in _MATH):
                     self._patches.set(scope, name, _MATH_MODULE if value is math else _MATH[value])
-            elif isinstance(value, types.ModuleType) and not nested:
-                if is_user_file(vars(value).get("__file__") or "<frozen module>"):
-                    self._replace(vars(value), code, nested=True)
+            elif not nested and _is_user_module(value):
+                self._replace(vars(value), code, nested=True)
 
     def _uncached(self, cached: Any) -> Callable[..., Any]:
         """Keeps fake tensors and symbolic sizes out of the user's caches."""

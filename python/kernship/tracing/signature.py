@@ -167,7 +167,7 @@ class Signature:
         self, tensor: torch.Tensor, name: str, sizes: Sequence[Expr]
     ) -> tuple[tuple[int, ...], Sizes]:
         dims = range(tensor.dim())
-        order = tuple(sorted(dims, key=lambda d: (-tensor.stride(d), tensor.shape[d] == 1)))
+        order = tuple(sorted(dims, key=lambda d: (-tensor.stride()[d], tensor.shape[d] == 1)))
         if tensor.is_contiguous() or (self._dense and not tensor.permute(order).is_contiguous()):
             return tuple(dims), contiguous_strides(sizes)
         strides, packed, packed_now = [ZERO] * tensor.dim(), ONE, 1
@@ -297,7 +297,7 @@ def _declarations(arguments: Mapping[str, Any], dynamic_shapes: Any) -> dict[str
 def _spread(arguments: Mapping[str, Any], dynamic_shapes: Any) -> Any:
     """torch.export describes *args as one tuple, under the parameter's name or in its place."""
     if isinstance(dynamic_shapes, Mapping):
-        spread = {}
+        spread: dict[str, Any] = {}
         for name, entry in dynamic_shapes.items():
             rest = (
                 name not in arguments

@@ -18,6 +18,7 @@ from ..symbolic.domain import Point
 from ..symbolic.functions import Expr, equal
 from . import device, internals
 from .events import Call, Launch, Trace
+from .journal import Journal
 from .leaks import Leaks
 from .memory import Constants, Memory
 from .operators import Host, Operators
@@ -54,9 +55,16 @@ class Job:
 
 
 class _Functions(device.PretendCuda):
-    def __init__(self, memory: Memory, operators: Operators, shims: Shims) -> None:
+    def __init__(
+        self, memory: Memory, operators: Operators, shims: Shims, journal: Journal
+    ) -> None:
         super().__init__()
-        self._memory, self._operators, self._shims = memory, operators, shims
+        self._memory, self._shims, self._journal = memory, shims, journal
+        # PyTorch would answer these from a flag that it cached, without asking us.
+        self._ours = {
+            torch.Tensor.is_contiguous: operators.is_contiguous,
+            torch.Tensor.contiguous: operators.contiguous,
+        }
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._shims.watching(False):
@@ -68,12 +76,12 @@ class _Functions(device.PretendCuda):
                 raise refusal("assigning to a tensor's .data cannot be exported; use copy_")
             if any(self._memory.own(item) is not item for item in calling.leaves((args, kwargs))):
                 args, kwargs = calling.substitute((args, kwargs), self._memory.own)
-            # PyTorch would answer these from a flag that it cached, without asking us.
-            if func is torch.Tensor.is_contiguous:
-                return self._operators.is_contiguous(*args, **kwargs)
-            if func is torch.Tensor.contiguous:
-                return self._operators.contiguous(*args, **kwargs)
-            return func(*args, **kwargs)
+            result = self._ours.get(func, func)(*args, **kwargs)
+            if result is None or any(isinstance(x, torch.Tensor) for x in calling.leaves(result)):
+                return self._journal.call(
+                    getattr(func, "__name__", "a call"), (args, kwargs), result
+                )
+            return result
 
 
 class Tracer:
@@ -81,12 +89,14 @@ class Tracer:
 
     def __init__(self, job: Job, point: Point, reference: Trace | None = None) -> None:
         signature = job.signature
-        self.domain, self.example = signature.domain, signature.example
+        self.domain = signature.domain
+        self.example: Point = signature.example
         self.archs, self.arch = signature.archs, signature.arch
         self.trace = Trace(point)
         self.path = Path(self.domain, point, symbolic=reference is None)
         self._job, self._reference = job, reference
-        self._memory = Memory(self.path, self.trace, job.constants, reference)
+        self._memory = Memory(self.path, job.constants)
+        self._journal = Journal(self.path, self._memory, self.trace, reference)
 
     def run(self) -> Trace:
         job, leaks = self._job, Leaks(self._job.function)
@@ -102,8 +112,11 @@ class Tracer:
                     job.host,
                     self._as_user,
                 )
-                self._functions = _Functions(self._memory, self._operators, self._shims)
+                self._functions = _Functions(
+                    self._memory, self._operators, self._shims, self._journal
+                )
                 arguments = job.signature.arguments(self._inputs(), self.path.number)
+                internals.report_device(patches, device.CUDA)
                 device.answer_queries(patches, self.target_arch, self.multiprocessors)
                 with (
                     job.front_end.watching(self, patches.lifted, patches, self._shims.power_of_2),
@@ -112,6 +125,7 @@ class Tracer:
                 ):
                     result = job.function(*arguments)
                 self.trace.result = calling.tree_of(result, "result", self._output)
+                self._journal.call("the end of the call", result, None)
                 self._check_assignments(leaks)
         finally:
             leaks.restore()
@@ -177,11 +191,11 @@ class Tracer:
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
-        events, views = len(self.trace.events), len(self.trace.views)
+        events, actions = len(self.trace.events), len(self.trace.actions)
         try:
             yield
         finally:
-            del self.trace.events[events:], self.trace.views[views:]
+            del self.trace.events[events:], self.trace.actions[actions:]
 
     def settled[T](self, choose: Callable[[], T]) -> T:
         earlier = self._reference.settled[len(self.trace.settled) :] if self._reference else []
@@ -193,6 +207,9 @@ class Tracer:
         calls = (
             Call(c.condition, c.request, tuple(map(self._memory.view, c.tensors))) for c in choices
         )
+        for choice in choices:
+            tensors = {f"tensor {slot}": tensor for slot, tensor in enumerate(choice.tensors)}
+            self._journal.note(choice.request.name, choice.request.operands() | tensors)
         self._operators.record(Launch(tuple(calls), user_site()))
 
     def note(self, message: str) -> None:

@@ -24,6 +24,9 @@ class Place(NamedTuple):
     number: int
 
 
+type Slots = dict[int | None, Place]  # None is a launch's scratch memory
+
+
 @dataclass(frozen=True)
 class Port:
     """An input or output of an op."""
@@ -145,13 +148,13 @@ class Writer:
                 continue
             alternatives, first = [], 0
             for call in step.calls:
-                places = dict(enumerate(placed.places[first : first + len(call.views)]))
+                places: Slots = dict(enumerate(placed.places[first : first + len(call.views)]))
                 first += len(call.views)
                 for launch in self._kernels.alternatives(call.request, placed.compiled_for):
                     given = (guard, self._kernels.on(launch.binary.arch))
                     if self._domain.possible(*given, call.condition, *launch.guard):
                         needs = self._domain.simplified([(call.condition, *launch.guard)], given)
-                        alternatives.append((launch, needs, {**places, None: scratch}))
+                        alternatives.append((launch, needs, places | {None: scratch}))
             reachable = self._reachable(alternatives)
             scratch_sizes += [
                 launch.scratch_bytes for launch, _, _ in reachable if launch.scratch_bytes != 0
@@ -173,8 +176,8 @@ class Writer:
         )
 
     def _reachable(
-        self, alternatives: Sequence[tuple[frontends.Alternative, Expr, dict[int | None, Place]]]
-    ) -> list[tuple[frontends.Alternative, Expr, dict[int | None, Place]]]:
+        self, alternatives: Sequence[tuple[frontends.Alternative, Expr, Slots]]
+    ) -> list[tuple[frontends.Alternative, Expr, Slots]]:
         """With alignment added to each guard, and without those that follow one that always holds."""
         kept, complete = [], set()
         for launch, needs, places in alternatives:
@@ -185,9 +188,7 @@ class Writer:
                 complete.add(launch.binary.arch)
         return kept
 
-    def _aligned(
-        self, aligned: frontends.Aligned, places: dict[int | None, Place], needs: Expr
-    ) -> Expr:
+    def _aligned(self, aligned: frontends.Aligned, places: Slots, needs: Expr) -> Expr:
         place, offset = places[aligned.slot], aligned.offset
         if self._domain.proves(divisible(offset, aligned.multiple), [needs]):
             offset = ZERO
@@ -221,7 +222,7 @@ class Writer:
         )
 
     def _alternative(
-        self, launch: frontends.Alternative, guard: Expr, places: dict[int | None, Place]
+        self, launch: frontends.Alternative, guard: Expr, places: Slots
     ) -> _native.Alternative:
         params, maps = [], list[_native.TensorMap]()
         for param in launch.params:
@@ -252,9 +253,7 @@ class Writer:
             tensor_maps=maps,
         )
 
-    def _tensor_map(
-        self, source: frontends.TensorMap, places: dict[int | None, Place]
-    ) -> _native.TensorMap:
+    def _tensor_map(self, source: frontends.TensorMap, places: Slots) -> _native.TensorMap:
         return _native.TensorMap(
             base=self._pointer(places[source.base.slot], source.base.offset),
             dtype=source.dtype,

@@ -16,6 +16,7 @@ from .. import Aligned, Alternative, Built, Failure
 from . import binaries, internals
 from .binaries import Compiled, Treatment
 from .request import Argument, Constant, Role, TritonRequest
+from .rounding import divides_alike
 
 # Each value of a size-fed constexpr costs a set of compilations.
 MAX_CONSTEXPR_VALUES = 32
@@ -52,6 +53,12 @@ def build(request: TritonRequest, domain: Domain, region: Region, arch: int) -> 
             outcomes = [_outcome(request, job, arch) for job in jobs]
             usable = [outcome for outcome in outcomes if isinstance(outcome, Alternative)]
             alternatives += _without_twins(usable)
+            if promoted and usable:
+                compiled = next(j.result.result() for j in jobs if not j.result.exception())
+                known = {compiled.values[i]: request.arguments[i].value for i in promoted}
+                if not divides_alike(compiled.operations, known, domain, (*region, guard)):
+                    reason = "a division rounds negative run-time values differently"
+                    raise Error(_too_many_values(request, promoted, domain, region, reason))
             earlier: list[Expr] = []
             for job, outcome in zip(jobs, outcomes, strict=True):
                 if isinstance(outcome, Alternative):
@@ -106,7 +113,7 @@ def _too_many_values(
         f"{request.name} is compiled for {fed}, which takes over {MAX_CONSTEXPR_VALUES} values"
     )
     if reason:
-        message += f", and it does not compile with run-time values ({reason})"
+        message += f", and they cannot be passed at run time instead ({reason})"
     for symbol in sorted(free_symbols(exprs), key=str):
         variable = domain.variables[symbol]
         works, fails = variable.low - 1, variable.high

@@ -36,6 +36,8 @@ class Compiled:
     binary: Binary
     metadata: Any
     written: frozenset[int]  # indices of arguments
+    operations: list[internals.Operation]
+    values: dict[int, int]  # by argument, its value in `operations`
 
 
 class Compiler:
@@ -100,19 +102,23 @@ def _compile(request: TritonRequest, treatments: tuple[Treatment, ...], arch: in
             f"this release of Triton passes parameters in a way that kernship does not know: "
             f"expected widths {[param.bytes for _, param in layout]}, and the cubin has {widths}"
         )
-    flags = written_params(internals.operations(compiled), binary.entry)
-    owners = [index for index, _ in layout if index is not None]
-    written = frozenset(index for index, flag in zip(owners, flags, strict=True) if flag)
+    operations = internals.operations(compiled)
+    params, reached = written_params(operations, binary.entry)
+    owners = [*zip((index for index, _ in layout if index is not None), params, strict=True)]
+    written = frozenset(index for index, value in owners if value in reached)
     # Specialisations that come out as the same code need only what all of them assumed.
     multiples = {
         i for i, (a, _) in enumerate(layout) if a is not None and treatments[a].multiple_of_16
     }
     assumed = _assumed.setdefault(_native.digest(binary.cubin), multiples)
     assumed &= multiples
-    run = functools.partial(run_packed, request, treatments, layout, assumed, binary, metadata)
+    frozen = internals.globals_compiled_in(kernel)
+    run = functools.partial(
+        run_packed, request, treatments, layout, assumed, binary, metadata, frozen
+    )
     for image in filter(None, (binary.cubin, ptx.encode())):
         emulation.register(image, run)
-    return Compiled(binary, metadata, written)
+    return Compiled(binary, metadata, written, operations, dict(owners))
 
 
 def parameters(

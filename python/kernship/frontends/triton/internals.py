@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,7 @@ __all__ = [
     "TensorWrapper",
 ]
 
+type Globals = Mapping[tuple[str, int], Any]  # by name and the id of the module's dict
 type Path = tuple[int, ...]  # a parameter's position, then positions within tuples
 
 
@@ -44,6 +46,7 @@ class Operation:
     regions: tuple[int, ...]
     region: int  # the one that holds it
     block_args: tuple[int, ...]  # of the block that holds it
+    integer: int | None  # the value of a scalar integer constant
     symbol: str | None  # the function that it defines or calls
 
 
@@ -69,8 +72,14 @@ def names_read(kernel: JITFunction) -> set[str]:
     return {n.id for statement in body for n in ast.walk(statement) if isinstance(n, ast.Name)}
 
 
-def scope_of(function: JITCallable) -> dict[str, Any]:
-    return {**function.fn.__globals__, **inspect.getclosurevars(function.fn).nonlocals}
+def globals_compiled_in(kernel: JITFunction) -> Globals:
+    return {key: value for key, (value, _) in kernel.used_global_vals.items()}
+
+
+def scope_of(function: JITCallable, frozen: Globals) -> dict[str, Any]:
+    module = function.fn.__globals__
+    earlier = {name: value for (name, owner), value in frozen.items() if owner == id(module)}
+    return {**module, **earlier, **inspect.getclosurevars(function.fn).nonlocals}
 
 
 def compile_kernel(
@@ -98,6 +107,7 @@ def operations(compiled: CompiledKernel) -> list[Operation]:
     make_backend(compiled.metadata.target).load_dialects(context)
     module = ir.parse_mlir_module(path, context)
     found = []
+    literals = iter(re.findall(r"= arith\.constant (?:\{.*?\} )?(\S+)", str(module.str_nodebug())))
 
     def visit(op: Any) -> None:
         name = op.get_name()
@@ -106,6 +116,7 @@ def operations(compiled: CompiledKernel) -> list[Operation]:
         block = op.get_block()
         results = [op.get_result(i) for i in range(op.get_num_results())]
         symbol = op.get_flat_symbol_ref_attr("callee") if name == "tt.call" else None
+        literal = next(literals) if name == "arith.constant" else ""
         found.append(
             Operation(
                 name,
@@ -114,6 +125,7 @@ def operations(compiled: CompiledKernel) -> list[Operation]:
                 tuple(op.get_region(i).id() for i in range(op.get_num_regions())),
                 block.get_parent().id(),
                 tuple(block.get_argument(i).id() for i in range(block.get_num_arguments())),
+                int(literal) if re.fullmatch(r"-?\d+", literal) else None,
                 op.get_str_attr("sym_name") if name == "tt.func" else symbol,
             )
         )

@@ -26,6 +26,7 @@ def run_packed(
     multiples_of_16: set[int],
     binary: Binary,
     metadata: Any,
+    frozen: internals.Globals,
     launch: _native.EmulatedLaunch,
 ) -> None:
     """Decode parameters by the cubin's own table, and hold them to what it was compiled to assume."""
@@ -49,7 +50,7 @@ def run_packed(
             return _unpack_descriptor(argument, raw[index])
         return language.from_bytes(treatment.type, raw[index][0][1])
 
-    with language.interpreting():
+    with language.interpreting(frozen):
         grid = (launch.grid[0] // metadata.num_ctas, *launch.grid[1:])
         _run_grid(request.kernel.value, request.nested(decode), grid)
 
@@ -89,9 +90,11 @@ def run_eager(kernel: Any, bound: Mapping[str, Any], grid: Sequence[int]) -> Non
             return language.from_bytes(declared, np.float32(value).tobytes()[2:])
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             return language.scalar(declared or ("u1" if isinstance(value, bool) else "fp32"), value)
-        return language.scalar(declared or ("i32" if -(2**31) <= value < 2**31 else "i64"), value)
+        return language.scalar(
+            declared or ("i32" if -(2**31) <= int(value) < 2**31 else "i64"), value
+        )
 
-    with language.interpreting():
+    with language.interpreting({}):
         arguments = {
             p.name: bound[p.name] if p.is_constexpr else convert(bound[p.name], p.annotation_type)
             for p in kernel.params

@@ -30,7 +30,35 @@ _SMALL_FLOATS = {
 }
 _LIBDEVICE: dict[str, Callable[..., Any]] = {
     name: getattr(np, name)
-    for name in ["abs", "acos", "asin", "atan", "atan2", "ceil", "cos", "cosh", "exp", "exp2", "expm1", "floor", "fmod", "isinf", "isnan", "log", "log10", "log1p", "log2", "pow", "rint", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"]
+    for name in [
+        "abs",
+        "acos",
+        "asin",
+        "atan",
+        "atan2",
+        "ceil",
+        "cos",
+        "cosh",
+        "exp",
+        "exp2",
+        "expm1",
+        "floor",
+        "fmod",
+        "isinf",
+        "isnan",
+        "log",
+        "log10",
+        "log1p",
+        "log2",
+        "pow",
+        "rint",
+        "sin",
+        "sinh",
+        "sqrt",
+        "tan",
+        "tanh",
+        "trunc",
+    ]
 } | {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": np.vectorize(math.erf), "fast_expf": np.exp}
 
 _numpy_dtype = interpreter._get_np_dtype
@@ -119,11 +147,11 @@ def _as_method(function: Any, owner: object, _: object = None) -> Any:
     return types.MethodType(function, owner) if isinstance(owner, tl.tensor) else function
 
 
-def _python_function(function: Any) -> Any:
+def _python_function(function: Any, frozen: internals.Globals) -> Any:
     """The kernel's source as a plain function, leaving the user's module untouched."""
     tree = interpreter.ASTTransformer().visit(function.parse())
     ast.increment_lineno(ast.fix_missing_locations(tree), function.starting_line_number)
-    scope = internals.scope_of(function)
+    scope = internals.scope_of(function, frozen)
     for name, value in scope.items():
         if isinstance(value, types.FunctionType):
             home = {"math": tl.math, "core": tl.core, "libdevice": libdevice}
@@ -136,13 +164,13 @@ def _python_function(function: Any) -> Any:
 
 
 @contextlib.contextmanager
-def interpreting() -> Iterator[None]:
+def interpreting(frozen: internals.Globals) -> Iterator[None]:
     """Within this, calling a @triton.jit function runs one program of it."""
     functions: dict[int, Any] = {}
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         if id(function) not in functions:
-            functions[id(function)] = _python_function(function)
+            functions[id(function)] = _python_function(function, frozen)
         return functions[id(function)](*args, **kwargs)
 
     builder = interpreter.InterpreterBuilder

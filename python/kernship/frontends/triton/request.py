@@ -12,7 +12,7 @@ import torch
 import triton.language as tl
 
 from ...errors import refusal
-from ...symbolic.domain import Domain, Point, Region, is_condition
+from ...symbolic.domain import Domain, Region, is_condition
 from ...symbolic.functions import ONE, Sizes
 from .. import Built, Recorder
 from . import internals
@@ -90,19 +90,20 @@ class TritonRequest:
 
         return build(self, domain, region, arch)
 
-    def passes(self, domain: Domain, point: Point) -> dict[str, object]:
-        def shown(value: Any) -> object:
+    def operands(self) -> dict[str, object]:
+        passed: dict[str, object] = {
+            f"grid {axis}": n for axis, n in zip("xyz", self.grid, strict=True)
+        }
+        for argument in self.arguments:
+            value, descriptor = argument.value, argument.descriptor
             if isinstance(value, Constant):
-                plain = isinstance(value.value, numbers.Real)
-                return value.value if plain else repr(value.value)
-            return domain.value(value, point)
-
-        passed = {a.name: shown(a.value) for a in self.arguments}
-        for a in self.arguments:
-            if a.descriptor:
-                extents = (*a.descriptor.sizes, *a.descriptor.strides)
-                passed[f"the descriptor {a.name}"] = [*map(shown, extents), *a.descriptor.block]
-        return passed | {"the grid": [shown(extent) for extent in self.grid]}
+                value = value.value if isinstance(value.value, numbers.Real) else repr(value.value)
+            extents = (
+                (*descriptor.sizes, *descriptor.strides, *descriptor.block) if descriptor else ()
+            )
+            passed[argument.name] = value
+            passed |= {f"extent {i} of {argument.name}": n for i, n in enumerate(extents)}
+        return passed
 
     def nested[T](self, item: Callable[[int], T]) -> dict[str, Any]:
         """By parameter name, `item` of each argument's index, in tuples where the call had them."""

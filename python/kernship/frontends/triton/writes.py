@@ -18,7 +18,25 @@ _WRITES = {
 # These only compute their results from their operands.
 _PURE = {
     f"tt.{name}"
-    for name in ["addptr", "advance", "bitcast", "broadcast", "cat", "expand_dims", "gather", "int_to_ptr", "join", "make_tensor_ptr", "make_tensor_descriptor", "ptr_to_int", "reshape", "splat", "split", "trans", "unsplat"]
+    for name in [
+        "addptr",
+        "advance",
+        "bitcast",
+        "broadcast",
+        "cat",
+        "expand_dims",
+        "gather",
+        "int_to_ptr",
+        "join",
+        "make_tensor_ptr",
+        "make_tensor_descriptor",
+        "ptr_to_int",
+        "reshape",
+        "splat",
+        "split",
+        "trans",
+        "unsplat",
+    ]
 }
 _ENDS = {"scf.yield", "scf.condition", "tt.return"}
 
@@ -85,8 +103,7 @@ class _Flow:
         return found
 
 
-def written_params(operations: Sequence[Operation], entry: str) -> list[bool]:
-    """One flag per parameter of the entry function; those of scalars mean nothing."""
+def written_params(operations: Sequence[Operation], entry: str) -> tuple[tuple[int, ...], set[int]]:
+    """The entry function's parameters, and the values that a written address may come from."""
     flow = _Flow(operations)
-    reached = flow.origins(flow.written)
-    return [param in reached for param in flow.args(flow.functions[entry])]
+    return flow.args(flow.functions[entry]), flow.origins(flow.written)

@@ -1,0 +1,66 @@
+"""Helpers for comparing exports with eager runs."""
+
+import contextlib
+import inspect
+import re
+
+import pytest
+import torch
+
+import kernship as ks
+from kernship import calling
+from kernship.serving import bundle
+from kernship.tensors import scratch_copies
+from kernship.tracing.eager import as_if_on_gpu
+
+
+def dim(name, high=64, low=1):
+    return torch.export.Dim(name, min=low, max=high)
+
+
+ROWS = ({0: dim("rows")},)
+
+
+def export(kind, function, *inputs, **options):
+    """As an "op" or as a "model"; either is called like the function."""
+    return (ks.capture if kind == "op" else ks.compile)(function, inputs, **options)
+
+
+def outcome(function, inputs, device):
+    """The results and the inputs afterwards, of a run on copies."""
+    tensors = [leaf for leaf in calling.leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    copies = scratch_copies(tensors, torch.device(device))
+    remaining = iter(copies)
+    given = calling.substitute(
+        inputs, lambda leaf: next(remaining) if isinstance(leaf, torch.Tensor) else leaf
+    )
+    exported = isinstance(function, ks.Op | ks.Compiled)
+    as_cuda = contextlib.nullcontext() if exported or device != "cpu" else as_if_on_gpu(90, 132)
+    with torch.no_grad(), as_cuda:
+        result = function(*given)
+    return [*calling.leaves(result), *copies]
+
+
+def agree(exported, eager, *inputs, device="cpu", tolerance=1e-5):
+    actual, expected = outcome(exported, inputs, device), outcome(eager, inputs, device)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def node_types(compiled):
+    return [node.op_type for node in bundle.nodes(bundle.read(compiled.onnx_path)[0].graph)]
+
+
+def node_ops(compiled):
+    """The ops of a model's kernel nodes."""
+    ops = bundle.ops(bundle.read(compiled.onnx_path)[0])
+    return [op for name, op in ops.items() if not name.startswith("check")]
+
+
+@contextlib.contextmanager
+def refused_at(function, cause):
+    """The refusal must name the line of `function` that ends with "# refused"."""
+    lines, first = inspect.getsourcelines(function)
+    line = first + next(i for i, text in enumerate(lines) if text.rstrip().endswith("# refused"))
+    place = re.escape(f"{inspect.getsourcefile(function)}:{line}: ")
+    with pytest.raises(ks.Error, match=f"^{place}.*{cause}"):
+        yield

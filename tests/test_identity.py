@@ -1,0 +1,104 @@
+"""With warm caches, whatever changes a kernel's meaning shows in the result."""
+
+import importlib
+import itertools
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import export
+
+import kernship as ks
+
+HELPER = """
+import triton
+
+@triton.jit
+def helper(value):
+    return value * {factor}
+"""
+KERNEL = """
+import triton
+import triton.language as tl
+from {helper} import helper
+
+SHIFT = tl.constexpr({shift})
+
+@triton.jit
+def kernel(y):
+    tl.store(y, helper(tl.load(y)) + SHIFT + {literal})
+
+def wrapper(y):
+    kernel[(1,)](y)
+    return y
+"""
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def make(factor=1, shift=0, literal=0):
+        helper, name = (f"identity_{next(_numbers)}" for _ in range(2))
+        (tmp_path / f"{helper}.py").write_text(HELPER.format(factor=factor))
+        (tmp_path / f"{name}.py").write_text(
+            KERNEL.format(helper=helper, shift=shift, literal=literal)
+        )
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    return make
+
+
+def digest(op):
+    return op.summary()["binaries"][0]["digest"]
+
+
+def test_source_helpers_and_globals(device, module):
+    made = [module(), module(factor=2), module(shift=10), module(literal=100)]
+    ops = [ks.capture(item.wrapper, (torch.ones(1),)) for item in made]
+    assert [op(torch.ones(1, device=device)).item() for op in ops] == [1, 2, 11, 101]
+    made[0].SHIFT = tl.constexpr(5)
+    changed = ks.capture(made[0].wrapper, (torch.ones(1),))
+    assert [op(torch.ones(1, device=device)).item() for op in (changed, ops[0])] == [6, 1]
+    assert len({*map(digest, [*ops, changed])}) == 5
+
+
+def closure_over(value):
+    @triton.jit
+    def kernel(y):
+        tl.store(y, tl.load(y) * value + 1)
+
+    return kernel
+
+
+def test_two_kernels_of_one_name_in_one_export(device, kind):
+    first, second = closure_over(tl.constexpr(2)), closure_over(tl.constexpr(3))
+
+    def wrapper(y):
+        first[(1,)](y)
+        second[(1,)](y)
+        return y
+
+    assert export(kind, wrapper, torch.ones(1))(torch.ones(1, device=device)).item() == 10
+
+
+def test_a_flag_and_the_compiler_release(emulated, monkeypatch):
+    kernel = closure_over(tl.constexpr(3))
+
+    def captured(**flags):
+        return ks.capture(lambda y: kernel[(1,)](y, **flags) and y, (torch.ones(1),))
+
+    assert digest(captured()) == digest(captured()) != digest(captured(enable_fp_fusion=False))
+    hits = []
+    monkeypatch.setattr(
+        triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit)
+    )
+    captured()
+    monkeypatch.setattr(triton.runtime.cache, "triton_key", lambda: str(torch.seed()))
+    captured()
+    assert (hits[0], hits[-1]) == (True, False)
