@@ -24,54 +24,72 @@ std::string numbers_text(std::span<const int64_t> numbers) {
 
 }  // namespace
 
-Binding::Binding(std::shared_ptr<const Op> shared)
-    : op_(std::move(shared)),
-      sources_(op().symbols.size()),
-      symbols_(op().symbols.size()),
-      values_(op().exprs.size()),
-      extents_(first_temporary(op())) {
+Binding::Binding(std::shared_ptr<const Op> op)
+    : op_(std::move(op)),
+      num_inputs_(op_->data().inputs.size()),
+      values_(op_->data().exprs, op_->data().symbols.size()) {
+  const OpData& data = op_->data();
+  const auto declare = [&](const auto& tensor) {
+    std::vector<Dim> dims;
+    for (size_t dim = tensor.sizes.size(); dim-- > 0;) {
+      dims.push_back({&values_[tensor.sizes[dim]], &values_[tensor.strides[dim]]});
+    }
+    const DLDataType dtype{tensor.dtype_code, tensor.dtype_bits, 1};
+    const auto rank = static_cast<int32_t>(dims.size());
+    tensors_.push_back(
+        {dtype, rank, -1, std::move(dims), tensor.name, tensor.sizes, tensor.strides});
+  };
+  std::ranges::for_each(data.inputs, declare);
+  std::ranges::for_each(data.outputs, declare);
+
+  std::vector<Source> mentions(data.symbols.size());
   // Backwards, so that the first mention of a symbol wins, and a size wins over a stride.
   for (const bool stride : {true, false}) {
-    for (auto i = static_cast<uint32_t>(op().inputs.size()); i-- > 0;) {
-      const std::vector<uint32_t>& list = stride ? op().inputs[i].strides : op().inputs[i].sizes;
+    for (auto i = static_cast<uint32_t>(num_inputs_); i-- > 0;) {
+      const std::vector<uint32_t>& list = stride ? data.inputs[i].strides : data.inputs[i].sizes;
       for (auto dim = static_cast<uint32_t>(list.size()); dim-- > 0;) {
-        const Expr& expr = op().exprs[list[dim]];
-        if (expr.kind() == ExprKind::Symbol) sources_[expr.value()] = {i, dim, stride};
+        const Expr& expr = data.exprs[list[dim]];
+        if (expr.kind() == ExprKind::Symbol) mentions[expr.value()] = {0, i, dim, stride};
       }
     }
   }
-  for (size_t s = 0; s < sources_.size(); ++s) {
-    if (is_scalar(op().symbols[s])) sources_[s] = {static_cast<uint32_t>(num_scalars_++), 0, false};
+  for (uint32_t s = 0; s < data.symbols.size(); ++s) {
+    const Symbol& symbol = data.symbols[s];
+    const Source& first = mentions[s];
+    if (symbol.kind == SymbolKind::Size) {
+      sizes_.push_back({s, first.argument, first.dim, first.stride, symbol.min, symbol.max});
+    }
+    if (symbol.kind == SymbolKind::Address) addresses_.push_back({s, symbol.buffer});
+    if (is_scalar(symbol)) scalars_.push_back(s);
   }
 }
 
 void Binding::set_device(int64_t arch, int64_t multiprocessors) {
-  for (size_t s = 0; s < symbols_.size(); ++s) {
-    if (op().symbols[s].kind == SymbolKind::Arch) symbols_[s] = arch;
-    if (op().symbols[s].kind == SymbolKind::Multiprocessors) symbols_[s] = multiprocessors;
+  for (size_t s = 0; s < op().symbols.size(); ++s) {
+    if (op().symbols[s].kind == SymbolKind::Arch) values_.set(s, arch);
+    if (op().symbols[s].kind == SymbolKind::Multiprocessors) values_.set(s, multiprocessors);
   }
-  stale_ = true;
 }
 
-template <typename Tensor>
-void Binding::check_type(const Tensor& declared, const DLTensor& given) const {
+void Binding::refuse_undefined(uint32_t expr) const {
+  refuse(expr_text(op(), expr), " overflows or is undefined");
+}
+
+void Binding::refuse_type(const Tensor& declared, const DLTensor& given) const {
   const DLDataType type = given.dtype;
-  if (type.code != declared.dtype_code || type.bits != declared.dtype_bits || type.lanes != 1) {
+  if (type.code != declared.dtype.code || type.bits != declared.dtype.bits || type.lanes != 1) {
     fail(KS_BAD_ARGUMENT, op().name, ": ", declared.name, " must have dtype ",
-         dtype_name(declared.dtype_code, declared.dtype_bits), ", got ",
+         dtype_name(declared.dtype.code, declared.dtype.bits), ", got ",
          dtype_name(type.code, type.bits), type.lanes == 1 ? "" : cat("x", type.lanes));
   }
-  if (static_cast<size_t>(given.ndim) != declared.sizes.size()) {
-    fail(KS_BAD_ARGUMENT, op().name, ": ", declared.name, " must have rank ", declared.sizes.size(),
+  if (given.ndim != declared.rank) {
+    fail(KS_BAD_ARGUMENT, op().name, ": ", declared.name, " must have rank ", declared.rank,
          " (shape ", shape_text(op(), declared.sizes), "), got rank ", given.ndim);
   }
-  if (given.ndim > 0 && given.shape == nullptr) {
-    fail(KS_BAD_ARGUMENT, op().name, ": ", declared.name, " has no shape");
-  }
+  fail(KS_BAD_ARGUMENT, op().name, ": ", declared.name, " has no shape");
 }
 
-template <typename Tensor>
-void Binding::check_layout(const Tensor& declared, const DLTensor& given) const {
+void Binding::review_layout(const Tensor& declared, const DLTensor& given) const {
   bool empty = false;
   for (size_t dim = 0; dim < declared.sizes.size(); ++dim) {
     if (given.shape[dim] != integer(declared.sizes[dim])) {
@@ -87,32 +105,33 @@ void Binding::check_layout(const Tensor& declared, const DLTensor& given) const 
              ", and its dimension ", dim, " has stride ", stride_of(given, dim));
     }
   }
+  if (declared.extent < 0) refuse(declared.name, " is too large");
 }
 
-template <typename Tensor>
-int64_t Binding::measure(const Tensor& declared) const {
-  Value last = Value::of(int64_t{0});
+int64_t Binding::measure(const Tensor& tensor) {
+  int64_t elements = 1;
   bool empty = false;
-  for (size_t dim = 0; dim < declared.sizes.size(); ++dim) {
-    const Value size = values_[declared.sizes[dim]];
-    const Value stride = values_[declared.strides[dim]];
-    if (!size.valid || size.bits < 0 || stride.bits < 0) return -1;
-    empty |= size.bits == 0;
-    last = apply(ExprKind::Add, last, apply(ExprKind::Mul, Value::of(size.bits - 1), stride));
+  bool undefined = false;
+  for (const Dim& dim : tensor.dims) {
+    if (!dim.size->valid || (dim.size->bits | dim.stride->bits) < 0) return -1;
+    empty |= dim.size->bits == 0;
+    int64_t reach = 0;
+    if (!dim.stride->valid ||
+        __builtin_mul_overflow(dim.size->bits - 1, dim.stride->bits, &reach) ||
+        __builtin_add_overflow(elements, reach, &elements)) [[unlikely]] {
+      undefined = true;
+    }
   }
-  const Value bytes = apply(ExprKind::Mul, apply(ExprKind::Add, last, Value::of(int64_t{1})),
-                            Value::of(int64_t{declared.dtype_bits / 8}));
   if (empty) return 0;
-  return bytes.valid ? bytes.bits : -1;
+  int64_t bytes = 0;
+  return undefined || __builtin_mul_overflow(elements, tensor.dtype.bits / 8, &bytes) ? -1 : bytes;
 }
 
-int64_t Binding::read_size(const Symbol& symbol, Source source, const DLTensor& tensor) const {
-  const int64_t value = source.stride ? stride_of(tensor, source.dim) : tensor.shape[source.dim];
-  if (value >= symbol.min && value <= symbol.max) return value;
-  if (source.stride && tensor.shape[source.dim] <= 1) return symbol.min;
+int64_t Binding::review_size(const Source& source, const DLTensor& tensor, int64_t value) const {
+  if (source.stride && tensor.shape[source.dim] <= 1) return source.min;
   fail(KS_BAD_ARGUMENT, op().name, ": ", source.stride ? "the stride of dimension " : "dimension ",
        source.dim, " of ", op().inputs[source.argument].name, " is ", value, ", outside the range ",
-       symbol.min, " to ", symbol.max, " declared for ", symbol.name);
+       source.min, " to ", source.max, " declared for ", op().symbols[source.symbol].name);
 }
 
 int64_t Binding::read_scalar(const Symbol& symbol, const ks_scalar& scalar) const {
@@ -132,54 +151,44 @@ int64_t Binding::read_scalar(const Symbol& symbol, const ks_scalar& scalar) cons
 }
 
 void Binding::bind(const Arguments& arguments, std::span<const DLTensor> outputs) {
-  const OpData& data = op();
-  const size_t num_inputs = data.inputs.size();
-  if (arguments.tensors.size() != num_inputs || arguments.scalars.size() != num_scalars_) {
-    fail(KS_BAD_ARGUMENT, data.name, ": expected ", num_inputs, " tensors and ", num_scalars_,
-         " scalars, got ", arguments.tensors.size(), " and ", arguments.scalars.size());
+  const std::span<const DLTensor> inputs = arguments.tensors;
+  if (inputs.size() != num_inputs_ || arguments.scalars.size() != scalars_.size()) {
+    fail(KS_BAD_ARGUMENT, op().name, ": expected ", num_inputs_, " tensors and ", scalars_.size(),
+         " scalars, got ", inputs.size(), " and ", arguments.scalars.size());
   }
-  for (size_t i = 0; i < num_inputs; ++i) check_type(data.inputs[i], arguments.tensors[i]);
-  for (size_t s = 0; s < symbols_.size(); ++s) {
-    const Symbol& symbol = data.symbols[s];
-    int64_t value = symbols_[s];
-    if (symbol.kind == SymbolKind::Size) {
-      value = read_size(symbol, sources_[s], arguments.tensors[sources_[s].argument]);
-    } else if (is_scalar(symbol)) {
-      value = read_scalar(symbol, arguments.scalars[sources_[s].argument]);
-    } else if (symbol.kind == SymbolKind::Address && symbol.buffer < num_inputs + outputs.size()) {
-      const DLTensor& tensor = symbol.buffer < num_inputs ? arguments.tensors[symbol.buffer]
-                                                          : outputs[symbol.buffer - num_inputs];
-      value = static_cast<int64_t>(address_of(tensor) % kAlignment);
-    }
-    stale_ |= value != symbols_[s];
-    symbols_[s] = value;
+  for (size_t i = 0; i < inputs.size(); ++i) check_type(tensors_[i], inputs[i]);
+  for (const Source& source : sizes_) {
+    const DLTensor& tensor = inputs[source.argument];
+    const int64_t value = source.stride ? stride_of(tensor, source.dim) : tensor.shape[source.dim];
+    const bool inside = value >= source.min && value <= source.max;
+    values_.set(source.symbol, inside ? value : review_size(source, tensor, value));
   }
-  if (stale_) {
-    evaluate(data.exprs, symbols_, values_);
-    for (size_t i = 0; i < extents_.size(); ++i) {
-      extents_[i] =
-          i < num_inputs ? measure(data.inputs[i]) : measure(data.outputs[i - num_inputs]);
-    }
-    stale_ = false;
+  for (size_t i = 0; i < arguments.scalars.size(); ++i) {
+    values_.set(scalars_[i], read_scalar(op().symbols[scalars_[i]], arguments.scalars[i]));
+  }
+  for (const Source& source : addresses_) {
+    const size_t buffer = source.argument;
+    if (buffer >= inputs.size() + outputs.size()) continue;
+    const DLTensor& tensor =
+        buffer < inputs.size() ? inputs[buffer] : outputs[buffer - inputs.size()];
+    values_.set(source.symbol, static_cast<int64_t>(address_of(tensor) % kAlignment));
+  }
+  if (values_.stale()) {
+    values_.update();
+    for (Tensor& tensor : tensors_) tensor.extent = measure(tensor);
     ++generation_;
   }
-  for (size_t i = 0; i < num_inputs; ++i) {
-    check_layout(data.inputs[i], arguments.tensors[i]);
-    if (extents_[i] < 0) refuse(data.inputs[i].name, " is too large");
-  }
+  for (size_t i = 0; i < inputs.size(); ++i) check_layout(tensors_[i], inputs[i]);
 }
 
-void Binding::check_output(size_t index, const DLTensor& tensor) const {
-  check_type(op().outputs[index], tensor);
-  check_layout(op().outputs[index], tensor);
-  if (extent(op().inputs.size() + index) < 0) refuse(op().outputs[index].name, " is too large");
-}
-
-const Variant& Binding::variant() const {
+size_t Binding::variant() const {
+  size_t index = 0;
   for (const Variant& variant : op().variants) {
-    if (!holds(variant.guard)) continue;
-    if (!variant.refusal.empty()) refuse(variant.refusal);
-    return variant;
+    if (holds(variant.guard)) {
+      if (!variant.refusal.empty()) refuse(variant.refusal);
+      return index;
+    }
+    ++index;
   }
   refuse("no variant accepts this call; one of these must hold: ",
          join(op().variants, "; ",
@@ -211,12 +220,12 @@ ks_layout Binding::output_layout(size_t index) const {
 
 std::string Binding::where() const {
   std::vector<std::string> values;
-  for (size_t s = 0; s < symbols_.size(); ++s) {
+  for (size_t s = 0; s < op().symbols.size(); ++s) {
     const Symbol& symbol = op().symbols[s];
-    if (symbol.kind == SymbolKind::Address && symbols_[s] % 16 == 0) continue;
+    if (symbol.kind == SymbolKind::Address && values_.symbol(s) % 16 == 0) continue;
     const bool real = symbol.kind == SymbolKind::FloatScalar;
     values.push_back(symbol.name + " = " +
-                     (real ? cat(Value::of(symbols_[s]).real()) : cat(symbols_[s])));
+                     (real ? cat(Value::of(values_.symbol(s)).real()) : cat(values_.symbol(s))));
   }
   return values.empty() ? "" : cat(" (with ", join(values, ", ", std::identity{}), ")");
 }

@@ -25,25 +25,33 @@ inline uint64_t address_of(const DLTensor& tensor) {
 class Binding {
  public:
   explicit Binding(std::shared_ptr<const Op> op);
+  Binding(const Binding&) = delete;
+  Binding& operator=(const Binding&) = delete;
 
   void set_device(int64_t arch, int64_t multiprocessors);
 
   // Throws KS_BAD_ARGUMENT unless the arguments fit the signature. Without `outputs`, their
   // addresses keep the values of the previous call; only a launch's guards can depend on them.
   void bind(const Arguments& arguments, std::span<const DLTensor> outputs = {});
-  void check_output(size_t index, const DLTensor& tensor) const;
+  // `buffer` counts the inputs too.
+  void check_output(size_t buffer, const DLTensor& tensor) const {
+    check_type(tensors_[buffer], tensor);
+    check_layout(tensors_[buffer], tensor);
+  }
 
   // Changes whenever the expressions were evaluated anew.
   [[nodiscard]] uint64_t generation() const { return generation_; }
 
-  [[nodiscard]] const Variant& variant() const;
+  // The index of the first variant whose guard holds.
+  [[nodiscard]] size_t variant() const;
   [[nodiscard]] ks_layout output_layout(size_t index) const;
   // From a tensor's first element to the end of its last; `buffer` is an input or an output.
-  [[nodiscard]] int64_t extent(size_t buffer) const { return extents_[buffer]; }
+  [[nodiscard]] int64_t extent(size_t buffer) const { return tensors_[buffer].extent; }
 
+  [[nodiscard]] bool varies(uint32_t expr) const { return values_.varies(expr); }
   [[nodiscard]] bool holds(uint32_t guard) const { return values_[guard].holds(); }
   [[nodiscard]] Value value(uint32_t expr) const {
-    if (!values_[expr].valid) refuse(expr_text(op(), expr), " overflows or is undefined");
+    if (!values_[expr].valid) refuse_undefined(expr);
     return values_[expr];
   }
   [[nodiscard]] int64_t integer(uint32_t expr) const { return value(expr).bits; }
@@ -56,31 +64,74 @@ class Binding {
   }
 
  private:
-  // Where a symbol's value comes from.
+  // Where a symbol's value comes from, and its range.
   struct Source {
+    uint32_t symbol = 0;
     uint32_t argument = 0;
     uint32_t dim = 0;
     bool stride = false;
+    int64_t min = 0;
+    int64_t max = 0;
   };
 
-  template <typename Tensor>
-  void check_type(const Tensor& declared, const DLTensor& given) const;
-  template <typename Tensor>
-  void check_layout(const Tensor& declared, const DLTensor& given) const;
-  template <typename Tensor>
-  [[nodiscard]] int64_t measure(const Tensor& declared) const;
-  [[nodiscard]] int64_t read_size(const Symbol& symbol, Source source,
-                                  const DLTensor& tensor) const;
+  struct Dim {
+    const Value* size;
+    const Value* stride;
+  };
+
+  // An input or an output. A call that fits reads nothing of the op itself.
+  struct Tensor {
+    DLDataType dtype;
+    int32_t rank;
+    int64_t extent;  // -1 if a size or a stride is undefined or negative, or the whole overflows
+    std::vector<Dim> dims;  // innermost first
+    const std::string& name;
+    const std::vector<uint32_t>& sizes;
+    const std::vector<uint32_t>& strides;
+  };
+
+  void check_type(const Tensor& declared, const DLTensor& given) const {
+    if (std::bit_cast<uint32_t>(given.dtype) != std::bit_cast<uint32_t>(declared.dtype) ||
+        given.ndim != declared.rank || (given.shape == nullptr && given.ndim > 0)) {
+      refuse_type(declared, given);
+    }
+  }
+
+  void check_layout(const Tensor& declared, const DLTensor& given) const {
+    if (!matches_exactly(declared, given)) review_layout(declared, given);
+  }
+
+  // Compares bits alone, since an undefined size or stride shows in the extent.
+  static bool matches_exactly(const Tensor& declared, const DLTensor& given) {
+    int64_t index = declared.rank;
+    uint64_t dense = 1;
+    for (const Dim& dim : declared.dims) {
+      const int64_t size = given.shape[--index];
+      const int64_t stride =
+          given.strides == nullptr ? static_cast<int64_t>(dense) : given.strides[index];
+      if (size != dim.size->bits || (stride != dim.stride->bits && size != 1)) return false;
+      dense *= size;
+    }
+    return declared.extent >= 0;
+  }
+
+  [[noreturn, gnu::cold]] void refuse_undefined(uint32_t expr) const;
+  [[noreturn, gnu::cold]] void refuse_type(const Tensor& declared, const DLTensor& given) const;
+  // Refuses by name, or returns if the tensor differs only where no element is reached.
+  [[gnu::cold]] void review_layout(const Tensor& declared, const DLTensor& given) const;
+  [[nodiscard, gnu::cold]] int64_t review_size(const Source& source, const DLTensor& tensor,
+                                               int64_t value) const;
+  [[nodiscard]] static int64_t measure(const Tensor& tensor);
   [[nodiscard]] int64_t read_scalar(const Symbol& symbol, const ks_scalar& scalar) const;
   [[nodiscard]] std::string where() const;
 
   std::shared_ptr<const Op> op_;
-  std::vector<Source> sources_;
-  size_t num_scalars_ = 0;
-  std::vector<int64_t> symbols_;
-  std::vector<Value> values_;
-  std::vector<int64_t> extents_;
-  bool stale_ = true;
+  size_t num_inputs_;
+  Evaluator values_;
+  std::vector<Tensor> tensors_;
+  std::vector<Source> sizes_;
+  std::vector<Source> addresses_;
+  std::vector<uint32_t> scalars_;  // their symbols
   uint64_t generation_ = 0;
 };
 

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "op/error.hpp"
 
@@ -17,7 +18,14 @@ constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
 
 Value truth(bool value) { return Value::of(int64_t{value}); }
 
-Value divide(ExprKind kind, int64_t a, int64_t b) {
+[[gnu::always_inline]] inline Value divide(ExprKind kind, int64_t a, int64_t b) {
+  // Most divisors are block sizes and alignments, and a 64-bit division takes dozens of cycles.
+  if (b > 0 && (b & (b - 1)) == 0) {
+    const int64_t rest = a & (b - 1);
+    if (kind == Mod) return Value::of(rest);
+    const int64_t floor = a >> std::countr_zero(static_cast<uint64_t>(b));
+    return Value::of(floor + int64_t{kind == CeilDiv && rest != 0});
+  }
   if (b == 0 || (a == kLowest && b == -1)) return {};
   const int64_t quotient = a / b;
   const int64_t rest = a % b;
@@ -53,7 +61,7 @@ Value to_integer(double value) {
 }
 
 // Where Python would raise, the result is invalid.
-Value apply_float(ExprKind kind, double a, double b) {
+[[gnu::noinline]] Value apply_float(ExprKind kind, double a, double b) {
   switch (kind) {
     case Floor: return to_integer(std::floor(a));
     case Ceil: return to_integer(std::ceil(a));
@@ -76,6 +84,41 @@ Value apply_float(ExprKind kind, double a, double b) {
     case FLt: return truth(a < b);
     case FLe: return truth(a <= b);
     default: return {};
+  }
+}
+
+// A unary operator takes its operand as both `a` and `b`.
+[[gnu::always_inline]] inline Value operate(ExprKind kind, const Value& a, const Value& b) {
+  if (!a.valid || !b.valid) [[unlikely]] {
+    // One side of a conjunction may be what keeps the other side defined.
+    const Value& other = a.valid ? a : b;
+    if (kind == And && other.valid && other.bits == 0) return truth(false);
+    return kind == Or && other.holds() ? truth(true) : Value{};
+  }
+  int64_t result = 0;
+  switch (kind) {
+    case Add: return __builtin_add_overflow(a.bits, b.bits, &result) ? Value{} : Value::of(result);
+    case Sub: return __builtin_sub_overflow(a.bits, b.bits, &result) ? Value{} : Value::of(result);
+    case Mul: return __builtin_mul_overflow(a.bits, b.bits, &result) ? Value{} : Value::of(result);
+    case FloorDiv: return divide(FloorDiv, a.bits, b.bits);
+    case CeilDiv: return divide(CeilDiv, a.bits, b.bits);
+    case Mod: return divide(Mod, a.bits, b.bits);
+    case Min: return Value::of(std::min(a.bits, b.bits));
+    case Max: return Value::of(std::max(a.bits, b.bits));
+    case Pow: return power(a.bits, b.bits);
+    case BitAnd: return Value::of(a.bits & b.bits);
+    case BitOr: return Value::of(a.bits | b.bits);
+    case BitXor: return Value::of(a.bits ^ b.bits);
+    case NextPow2: return next_power_of_2(a.bits);
+    case BitLength: return bit_length(a.bits);
+    case Eq: return truth(a.bits == b.bits);
+    case Lt: return truth(a.bits < b.bits);
+    case Le: return truth(a.bits <= b.bits);
+    case Not: return truth(a.bits == 0);
+    case And: return truth(a.bits != 0 && b.bits != 0);
+    case Or: return truth(a.bits != 0 || b.bits != 0);
+    case ToFloat: return Value::of(static_cast<double>(a.bits));
+    default: return apply_float(kind, a.real(), b.real());
   }
 }
 
@@ -180,7 +223,7 @@ Type check_expr(const Expr& expr, std::span<const Type> earlier,
   const Operator info = operator_of(expr.kind());
   const std::array operands{expr.a(), expr.b(), expr.c()};
   for (int i = 0; i < 3; ++i) {
-    // Unused operands are zero, which lets evaluation read them without looking at the arity.
+    // Unused operands are zero, which lets the solver read them without looking at the arity.
     if (i < info.arity ? operands[i] >= earlier.size() : operands[i] != 0) {
       fail(KS_BAD_OP, "expression ", earlier.size(), " has an operand that does not precede it");
     }
@@ -201,51 +244,52 @@ Type check_expr(const Expr& expr, std::span<const Type> earlier,
 }
 
 Value apply(ExprKind kind, Value a, Value b) {
-  // One side of a conjunction may be what keeps the other side defined.
-  if (kind == And && ((a.valid && a.bits == 0) || (b.valid && b.bits == 0))) return truth(false);
-  if (kind == Or && (a.holds() || b.holds())) return truth(true);
-  if (!a.valid || (!b.valid && operator_of(kind).arity > 1)) return {};
-  int64_t result = 0;
-  switch (kind) {
-    case Add: return __builtin_add_overflow(a.bits, b.bits, &result) ? Value{} : Value::of(result);
-    case Sub: return __builtin_sub_overflow(a.bits, b.bits, &result) ? Value{} : Value::of(result);
-    case Mul: return __builtin_mul_overflow(a.bits, b.bits, &result) ? Value{} : Value::of(result);
-    case FloorDiv:
-    case CeilDiv:
-    case Mod: return divide(kind, a.bits, b.bits);
-    case Min: return Value::of(std::min(a.bits, b.bits));
-    case Max: return Value::of(std::max(a.bits, b.bits));
-    case Pow: return power(a.bits, b.bits);
-    case BitAnd: return Value::of(a.bits & b.bits);
-    case BitOr: return Value::of(a.bits | b.bits);
-    case BitXor: return Value::of(a.bits ^ b.bits);
-    case NextPow2: return next_power_of_2(a.bits);
-    case BitLength: return bit_length(a.bits);
-    case Eq: return truth(a.bits == b.bits);
-    case Lt: return truth(a.bits < b.bits);
-    case Le: return truth(a.bits <= b.bits);
-    case Not: return truth(a.bits == 0);
-    case And: return truth(true);
-    case Or: return truth(false);
-    case ToFloat: return Value::of(static_cast<double>(a.bits));
-    default: return apply_float(kind, a.real(), b.real());
+  return operate(kind, a, operator_of(kind).arity > 1 ? b : a);
+}
+
+Evaluator::Evaluator(std::span<const Expr> exprs, size_t num_symbols)
+    : symbols_(num_symbols), values_(exprs.size()), uses_(exprs.size()) {
+  program_.reserve(exprs.size());
+  for (uint32_t i = 0; i < exprs.size(); ++i) {
+    const Expr& expr = exprs[i];
+    if (expr.kind() == Int || expr.kind() == Float) {
+      values_[i] = Value::of(expr.value());
+      continue;
+    }
+    if (expr.kind() == ExprKind::Symbol) {
+      const auto index = static_cast<uint32_t>(expr.value());
+      uses_[i] = SymbolMask{1} << (index % 64);
+      program_.push_back({uses_[i], ExprKind::Symbol, i, index, 0, 0});
+      continue;
+    }
+    const int arity = operator_of(expr.kind()).arity;
+    const uint32_t a = expr.a();
+    const uint32_t b = arity > 1 ? expr.b() : a;
+    const uint32_t c = arity > 2 ? expr.c() : a;
+    uses_[i] = uses_[a] | uses_[b] | uses_[c];
+    if (varies(i)) {
+      program_.push_back({uses_[i], expr.kind(), i, a, b, c});
+    } else {
+      const Instruction once{1, expr.kind(), i, a, b, c};
+      execute({&once, 1}, once.uses);
+    }
   }
 }
 
-void evaluate(std::span<const Expr> exprs, std::span<const int64_t> symbols,
-              std::span<Value> values) {
-  for (size_t i = 0; i < exprs.size(); ++i) {
-    const Expr& expr = exprs[i];
-    switch (expr.kind()) {
-      case Int:
-      case Float: values[i] = Value::of(expr.value()); break;
-      case ExprKind::Symbol: values[i] = Value::of(symbols[expr.value()]); break;
-      case Select: {
-        const Value condition = values[expr.a()];
-        values[i] = condition.valid ? values[condition.bits != 0 ? expr.b() : expr.c()] : Value{};
-        break;
-      }
-      default: values[i] = apply(expr.kind(), values[expr.a()], values[expr.b()]);
+void Evaluator::update() { execute(program_, std::exchange(changed_, 0)); }
+
+void Evaluator::execute(std::span<const Instruction> program, SymbolMask changed) {
+  Value* const values = values_.data();
+  for (const Instruction& next : program) {
+    if ((next.uses & changed) == 0) continue;
+    Value& result = values[next.result];
+    if (next.kind == ExprKind::Symbol) {
+      result = Value::of(symbols_[next.a]);
+    } else if (next.kind == Select) {
+      const Value& condition = values[next.a];
+      result = condition.valid ? values[condition.bits != 0 ? next.b : next.c] : Value{};
+    } else {
+      result = operate(next.kind, values[next.a], values[next.b]);
     }
   }
 }

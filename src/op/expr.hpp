@@ -40,8 +40,47 @@ Type check_expr(const Expr& expr, std::span<const Type> earlier, std::span<const
 // Applies any operator but Select. Unary ones ignore `b`.
 Value apply(ExprKind kind, Value a, Value b);
 
-void evaluate(std::span<const Expr> exprs, std::span<const int64_t> symbols,
-              std::span<Value> values);
+// A set of symbols, as the bits of their indices modulo 64. Sharing a bit costs only spare work.
+using SymbolMask = uint64_t;
+
+// Holds the value of every expression, and recomputes only those that a changed symbol reaches.
+// Symbols start at zero. References to values stay good for as long as the evaluator lives.
+class Evaluator {
+ public:
+  Evaluator(std::span<const Expr> exprs, size_t num_symbols);
+
+  void set(size_t symbol, int64_t bits) {
+    if (symbols_[symbol] == bits) return;
+    symbols_[symbol] = bits;
+    changed_ |= SymbolMask{1} << (symbol % 64);
+  }
+  [[nodiscard]] int64_t symbol(size_t index) const { return symbols_[index]; }
+
+  // Values are out of date until `update`, both at first and after a symbol has changed.
+  [[nodiscard]] bool stale() const { return changed_ != 0; }
+  void update();
+
+  [[nodiscard]] const Value& operator[](size_t expr) const { return values_[expr]; }
+  [[nodiscard]] bool varies(size_t expr) const { return uses_[expr] != 0; }
+
+ private:
+  struct Instruction {
+    SymbolMask uses;
+    ExprKind kind;
+    uint32_t result;
+    uint32_t a;  // for a symbol, its index
+    uint32_t b;
+    uint32_t c;
+  };
+
+  void execute(std::span<const Instruction> program, SymbolMask changed);
+
+  std::vector<int64_t> symbols_;
+  std::vector<Value> values_;
+  std::vector<SymbolMask> uses_;
+  std::vector<Instruction> program_;  // leaves out constants
+  SymbolMask changed_ = ~SymbolMask{0};
+};
 
 std::string expr_text(std::span<const Expr> exprs, std::span<const Symbol> symbols, uint32_t root);
 

@@ -23,6 +23,11 @@ uint64_t steps_in(const Interval& range) {
   return (static_cast<uint64_t>(range.high) - static_cast<uint64_t>(range.low)) / range.step;
 }
 
+void move_to(Evaluator& values, std::span<const int64_t> point) {
+  for (size_t s = 0; s < point.size(); ++s) values.set(s, point[s]);
+  values.update();
+}
+
 // Why an expression is not yet a single value over a box.
 struct Doubt {
   SymbolSet symbols = 0;
@@ -92,7 +97,7 @@ class Search {
     std::vector<bool> required(exprs_.size());
     for (const uint32_t index : conjuncts) required[index] = true;
     std::vector<Box> pending{whole_};
-    std::vector<Value> values(exprs_.size());
+    Evaluator values(exprs_, whole_.size());
     Verdict verdict = Verdict::Impossible;
     while (!pending.empty()) {
       if (--budget < 0) return {};
@@ -101,7 +106,7 @@ class Search {
       Doubt doubt;
       if (!may_hold(box, required, doubt)) continue;
       std::vector<int64_t> point = low_corner(box);
-      evaluate(exprs_, point, values);
+      move_to(values, point);
       if (std::ranges::all_of(conjuncts, [&](uint32_t i) { return values[i].holds(); })) {
         return {Verdict::Found, std::move(point)};
       }
@@ -263,9 +268,9 @@ ExprPool ExprPool::slice(uint32_t root) const {
 Value ExprPool::value(uint32_t root, std::span<const int64_t> symbols) const {
   if (symbols.size() != symbols_.size()) fail(KS_BAD_ARGUMENT, "expected one value per symbol");
   const ExprPool needed = slice(root);
-  std::vector<Value> values(needed.exprs_.size());
-  evaluate(needed.exprs_, symbols, values);
-  return values.back();
+  Evaluator values(needed.exprs_, symbols.size());
+  move_to(values, symbols);
+  return values[needed.exprs_.size() - 1];
 }
 
 Solution solve(const ExprPool& pool, uint32_t condition, int64_t budget) {

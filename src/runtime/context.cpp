@@ -18,6 +18,10 @@ bool overlap(uint64_t a, int64_t a_bytes, uint64_t b, int64_t b_bytes) {
   return a < b + b_bytes && b < a + a_bytes && a_bytes != 0 && b_bytes != 0;
 }
 
+bool same_device(DLDevice a, DLDevice b) {
+  return a.device_type == b.device_type && a.device_id == b.device_id;
+}
+
 std::string device_text(DLDevice device) {
   if (device.device_type == kDLCPU) return "the CPU";
   if (device.device_type == kDLCUDA) return cat("cuda:", device.device_id);
@@ -30,7 +34,9 @@ Context::Context(std::shared_ptr<const Op> op, int device)
     : binding_(std::move(op)),
       device_(Device::open(device)),
       modules_(load_modules(binding_.op(), device_)),
-      plan_(binding_, device_, modules_) {
+      plan_(binding_, device_, modules_),
+      tensor_device_{device_.driver->emulated ? kDLCPU : kDLCUDA, device_.ordinal},
+      num_outputs_(binding_.op().outputs.size()) {
   binding_.set_device(modules_.arch, device_.multiprocessors);
   const OpData& data = binding_.op();
   const size_t inputs = data.inputs.size();
@@ -42,6 +48,9 @@ Context::Context(std::shared_ptr<const Op> op, int device)
     for (const uint32_t earlier : accessed_) {
       if (must_be_disjoint(data, earlier, buffer)) disjoint_.emplace_back(earlier, buffer);
     }
+    if (buffer < inputs && data.inputs[buffer].same_as >= 0) {
+      twins_.emplace_back(data.inputs[buffer].same_as, buffer);
+    }
     accessed_.push_back(buffer);
   }
 }
@@ -52,40 +61,50 @@ size_t Context::bind(const Arguments& arguments) {
   return plan_.workspace_bytes();
 }
 
-void Context::take_address(size_t buffer, const DLTensor& tensor) {
+inline void Context::take_address(size_t buffer, const DLTensor& tensor) {
   const uint64_t address = address_of(tensor);
   plan_.addresses()[buffer] = address;
-  const DLDevice expected = tensor_device();
-  if (tensor.device.device_type != expected.device_type ||
-      tensor.device.device_id != expected.device_id) {
-    fail(KS_BAD_ARGUMENT, binding_.op().name, ": ", buffer_name(binding_.op(), buffer),
-         " must be on device ", expected.device_id, " (", device_.name, "), and is on ",
-         device_text(tensor.device));
-  }
-  if (binding_.extent(buffer) != 0 &&
-      (address == 0 || (address & (tensor.dtype.bits / 8 - 1)) != 0)) {
-    binding_.refuse(buffer_name(binding_.op(), buffer),
-                    address == 0 ? " has no data" : " is not aligned to its element size");
+  const bool usable = address != 0 && (address & (tensor.dtype.bits / 8 - 1)) == 0;
+  if (!same_device(tensor.device, tensor_device_) || (!usable && binding_.extent(buffer) != 0)) {
+    refuse_address(buffer, tensor);
   }
 }
 
-void Context::check_overlaps(CUdeviceptr workspace) {
-  const OpData& op = binding_.op();
+void Context::refuse_address(size_t buffer, const DLTensor& tensor) const {
+  const std::string name = buffer_name(binding_.op(), buffer);
+  if (!same_device(tensor.device, tensor_device_)) {
+    fail(KS_BAD_ARGUMENT, binding_.op().name, ": ", name, " must be on device ", device_.ordinal,
+         " (", device_.name, "), and is on ", device_text(tensor.device));
+  }
+  binding_.refuse(name,
+                  address_of(tensor) == 0 ? " has no data" : " is not aligned to its element size");
+}
+
+void Context::check_workspace(CUdeviceptr workspace, size_t bytes) {
+  const size_t needed = plan_.workspace_bytes();
+  if (bytes < needed || workspace == 0) {
+    binding_.refuse("the workspace must hold ", needed, " bytes, got ", workspace == 0 ? 0 : bytes);
+  }
+  if (workspace % kAlignment != 0) binding_.refuse("the workspace must be aligned to 256 bytes");
+  for (const uint32_t buffer : accessed_) {
+    if (overlap(plan_.addresses()[buffer], binding_.extent(buffer), workspace,
+                static_cast<int64_t>(needed))) {
+      binding_.refuse(buffer_name(binding_.op(), buffer), " overlaps the workspace");
+    }
+  }
+}
+
+inline void Context::check_overlaps() {
   const std::span<CUdeviceptr> at = plan_.addresses();
   for (const auto& [a, b] : disjoint_) {
     if (overlap(at[a], binding_.extent(a), at[b], binding_.extent(b))) {
-      binding_.refuse(buffer_name(op, a), " and ", buffer_name(op, b),
+      binding_.refuse(buffer_name(binding_.op(), a), " and ", buffer_name(binding_.op(), b),
                       " overlap in memory and one is written; they were apart at capture");
     }
   }
-  const auto workspace_bytes = static_cast<int64_t>(plan_.workspace_bytes());
-  for (const uint32_t buffer : accessed_) {
-    if (overlap(at[buffer], binding_.extent(buffer), workspace, workspace_bytes)) {
-      binding_.refuse(buffer_name(op, buffer), " overlaps the workspace");
-    }
-    const int32_t twin = buffer < op.inputs.size() ? op.inputs[buffer].same_as : -1;
-    if (twin >= 0 && at[twin] != at[buffer]) {
-      binding_.refuse(buffer_name(op, twin), " and ", buffer_name(op, buffer),
+  for (const auto& [a, b] : twins_) {
+    if (at[a] != at[b]) {
+      binding_.refuse(buffer_name(binding_.op(), a), " and ", buffer_name(binding_.op(), b),
                       " were one tensor at capture and must be one in every call");
     }
   }
@@ -103,27 +122,22 @@ void Context::poison(void* workspace) {
 
 void Context::run(const Arguments& arguments, std::span<const DLTensor> outputs, void* workspace,
                   size_t workspace_bytes, void* stream) {
-  const OpData& op = binding_.op();
-  if (outputs.size() != op.outputs.size()) {
-    fail(KS_BAD_ARGUMENT, op.name, ": expected ", op.outputs.size(), " outputs, got ",
+  if (outputs.size() != num_outputs_) {
+    fail(KS_BAD_ARGUMENT, binding_.op().name, ": expected ", num_outputs_, " outputs, got ",
          outputs.size());
   }
   binding_.bind(arguments, outputs);
   plan_.update();
-  const size_t inputs = op.inputs.size();
-  for (const uint32_t buffer : accessed_) {
-    if (buffer >= inputs) binding_.check_output(buffer - inputs, outputs[buffer - inputs]);
-    take_address(buffer, buffer < inputs ? arguments.tensors[buffer] : outputs[buffer - inputs]);
+  const std::span<const DLTensor> inputs = arguments.tensors;
+  for (const size_t buffer : accessed_) {
+    const bool input = buffer < inputs.size();
+    const DLTensor& tensor = input ? inputs[buffer] : outputs[buffer - inputs.size()];
+    if (!input) binding_.check_output(buffer, tensor);
+    take_address(buffer, tensor);
   }
   const auto base = std::bit_cast<CUdeviceptr>(workspace);
-  if (const size_t needed = plan_.workspace_bytes(); needed > 0) {
-    if (workspace_bytes < needed || base == 0) {
-      binding_.refuse("the workspace must hold ", needed, " bytes, got ",
-                      base == 0 ? 0 : workspace_bytes);
-    }
-    if (base % kAlignment != 0) binding_.refuse("the workspace must be aligned to 256 bytes");
-  }
-  check_overlaps(base);
+  if (plan_.workspace_bytes() > 0) check_workspace(base, workspace_bytes);
+  check_overlaps();
   if (device_.driver->emulated) poison(workspace);
   const ContextScope scope(device_);
   plan_.enqueue(base, static_cast<CUstream>(stream));

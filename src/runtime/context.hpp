@@ -27,21 +27,26 @@ class Context {
 
   [[nodiscard]] const Binding& binding() const { return binding_; }
   [[nodiscard]] const Device& device() const { return device_; }
-  [[nodiscard]] DLDevice tensor_device() const {
-    return {device_.driver->emulated ? kDLCPU : kDLCUDA, device_.ordinal};
-  }
+  [[nodiscard]] DLDevice tensor_device() const { return tensor_device_; }
 
  private:
+  using Pair = std::pair<uint32_t, uint32_t>;
+
   void take_address(size_t buffer, const DLTensor& tensor);
-  void check_overlaps(CUdeviceptr workspace);
+  [[noreturn, gnu::cold]] void refuse_address(size_t buffer, const DLTensor& tensor) const;
+  void check_workspace(CUdeviceptr workspace, size_t bytes);
+  void check_overlaps();
   void poison(void* workspace);
 
   Binding binding_;
   Device device_;
   Modules modules_;
   Plan plan_;
-  std::vector<uint32_t> accessed_;                       // inputs and outputs that steps can reach
-  std::vector<std::pair<uint32_t, uint32_t>> disjoint_;  // pairs of them that must not overlap
+  DLDevice tensor_device_;
+  size_t num_outputs_;
+  std::vector<uint32_t> accessed_;  // inputs and outputs that steps can reach
+  std::vector<Pair> disjoint_;      // pairs of them that must not overlap
+  std::vector<Pair> twins_;         // pairs that must be one tensor
 };
 
 }  // namespace kernship::core

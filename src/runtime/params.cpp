@@ -23,16 +23,10 @@ uint64_t pack_single(double value) { return std::bit_cast<uint32_t>(static_cast<
 
 }  // namespace
 
-std::optional<uint64_t> pack_number(ParamKind kind, uint32_t bytes, Value value) {
-  if (kind == ParamKind::BFloat) return pack_single(value.real()) >> 16;
-  if (kind == ParamKind::Float && bytes == 2) return pack_half(value.real());
-  if (kind == ParamKind::Float && bytes == 4) return pack_single(value.real());
-  if (kind == ParamKind::UInt && value.bits < 0) return std::nullopt;
-  if (bytes < 8) {
-    const int64_t beyond = value.bits >> (bytes * 8 - (kind == ParamKind::Int ? 1 : 0));
-    if (beyond != 0 && beyond != -1) return std::nullopt;
-  }
-  return static_cast<uint64_t>(value.bits);
+std::optional<uint64_t> pack_float(ParamKind kind, uint32_t bytes, double value) {
+  if (kind == ParamKind::BFloat) return pack_single(value) >> 16;
+  if (bytes == 2) return pack_half(value);
+  return bytes == 4 ? pack_single(value) : std::bit_cast<uint64_t>(value);
 }
 
 }  // namespace kernship::core

@@ -15,8 +15,9 @@ constexpr Extents kMaxGrid{std::numeric_limits<int32_t>::max(), 65535, 65535};
 constexpr int64_t kMaxThreads = 1024;
 constexpr int64_t kMaxCluster = 16;
 constexpr int64_t kMaxWorkspace = int64_t{1} << 48;
+constexpr const char* kBadCluster = " has a cluster that is too large or does not divide its grid";
 
-Extents extents_of(const Binding& binding, const Dim3& dim) {
+inline Extents extents_of(const Binding& binding, const Dim3& dim) {
   return {binding.integer(dim.x()), binding.integer(dim.y()), binding.integer(dim.z())};
 }
 
@@ -26,6 +27,8 @@ int64_t volume(const Extents& extents, int64_t limit) {
   return sane ? std::min(extents[0] * extents[1] * extents[2], limit + 1) : limit + 1;
 }
 
+unsigned narrow(int64_t n) { return static_cast<unsigned>(n); }
+
 std::string step_name(const Step& step) {
   return step.site.empty() ? step.name : cat(step.name, " at ", step.site);
 }
@@ -33,65 +36,76 @@ std::string step_name(const Step& step) {
 }  // namespace
 
 Plan::Plan(const Binding& binding, const Device& device, const Modules& modules)
-    : binding_(binding), device_(device), modules_(modules) {
+    : binding_(binding), device_(device), arch_(modules.arch) {
   size_t temporaries = 0;
-  size_t steps = 0;
-  size_t params = 0;
-  size_t maps = 0;
   for (const Variant& variant : binding.op().variants) {
-    size_t variant_params = 0;
-    size_t variant_maps = 0;
-    for (const Step& step : variant.steps) {
-      size_t step_params = 0;
-      size_t step_maps = 0;
-      for (const Alternative& launch : step.alternatives) {
-        step_params = std::max(step_params, launch.params.size());
-        step_maps = std::max<size_t>(
-            step_maps, std::ranges::count(launch.params, ParamKind::TensorMap, &Param::kind));
-      }
-      variant_params += step_params;
-      variant_maps += step_maps;
-    }
     temporaries = std::max(temporaries, variant.temporaries.size());
-    steps = std::max(steps, variant.steps.size());
-    params = std::max(params, variant_params);
-    maps = std::max(maps, variant_maps);
+    std::vector<Command>& commands = variants_.emplace_back(variant.steps.size());
+    for (size_t i = 0; i < commands.size(); ++i) {
+      commands[i].step = &variant.steps[i];
+      for (const Alternative& alternative : variant.steps[i].alternatives) {
+        const Function& function = modules.functions[alternative.binary];
+        if (function.handle == nullptr) continue;
+        commands[i].launches.push_back(prepare(alternative, function));
+      }
+    }
   }
-  // Elements of these lists point at each other, so none may ever grow past its reserve.
   temporaries_.reserve(temporaries);
-  commands_.reserve(steps);
-  words_.reserve(params);
-  params_.reserve(params);
-  pointers_.reserve(params);
-  maps_.reserve(maps);
+  temporary_bytes_.resize(temporaries);
   addresses_.resize(first_temporary(binding.op()) + temporaries);
-  extents_.resize(addresses_.size());
+}
+
+Plan::Launch Plan::prepare(const Alternative& alternative, const Function& function) const {
+  // A growing list would otherwise copy launches, which would point into the originals.
+  static_assert(std::is_nothrow_move_constructible_v<Launch>);
+  const auto varies = [&](uint32_t expr) { return binding_.varies(expr); };
+  Launch launch;
+  launch.alternative = &alternative;
+  launch.function = function;
+  for (const Dim3& dim : {alternative.block, alternative.cluster}) {
+    launch.block_varies |= varies(dim.x()) || varies(dim.y()) || varies(dim.z());
+  }
+  launch.words.reserve(alternative.params.size());
+  launch.maps.reserve(std::ranges::count(alternative.params, ParamKind::TensorMap, &Param::kind));
+  for (const Param& param : alternative.params) {
+    if (param.kind == ParamKind::TensorMap) {
+      const TensorMap& map = alternative.tensor_maps[param.index];
+      const bool varying = varies(map.base.offset()) || std::ranges::any_of(map.sizes, varies) ||
+                           std::ranges::any_of(map.strides, varies);
+      (varying ? launch.varying : launch.constant).push_back({&param, launch.maps.size()});
+      launch.maps.emplace_back().map = &map;
+      launch.params.push_back(&launch.maps.back().encoded);
+      continue;
+    }
+    Slot slot{&param, launch.words.size()};
+    uint64_t& word = launch.words.emplace_back();
+    launch.params.push_back(&word);
+    if (param.kind == ParamKind::Null) continue;
+    if (param.kind == ParamKind::Pointer) {
+      slot.index = launch.pointers.size();
+      launch.pointers.push_back({&word, {}});
+    }
+    (varies(param.value) ? launch.varying : launch.constant).push_back(slot);
+  }
+  return launch;
 }
 
 void Plan::rebuild() {
   generation_ = 0;
-  commands_.clear();
-  words_.clear();
-  params_.clear();
-  pointers_.clear();
-  maps_.clear();
-  const Variant& variant = binding_.variant();
-  lay_out_temporaries(variant);
-  for (const Step& step : variant.steps) {
-    if (step.kind == StepKind::Launch) {
-      add_launch(step);
+  const size_t variant = binding_.variant();
+  lay_out_temporaries(binding_.op().variants[variant]);
+  commands_ = variants_[variant];
+  for (Command& command : commands_) {
+    if (command.step->kind == StepKind::Launch) {
+      resolve_launch(command);
     } else {
-      add_transfer(step);
+      resolve_transfer(command);
     }
   }
   generation_ = binding_.generation();
 }
 
-void Plan::lay_out_temporaries(const Variant& variant) {
-  uint32_t buffer = 0;
-  for (; buffer < first_temporary(binding_.op()); ++buffer) {
-    extents_[buffer] = binding_.extent(buffer);
-  }
+inline void Plan::lay_out_temporaries(const Variant& variant) {
   temporaries_.clear();
   int64_t total = 0;
   for (const uint32_t expr : variant.temporaries) {
@@ -99,95 +113,84 @@ void Plan::lay_out_temporaries(const Variant& variant) {
     if (bytes < 0 || bytes > kMaxWorkspace - total) {
       binding_.refuse("a temporary of ", bytes, " bytes cannot be allocated");
     }
-    extents_[buffer] = bytes;
-    temporaries_.push_back({buffer++, total});
+    const size_t index = temporaries_.size();
+    temporary_bytes_[index] = bytes;
+    temporaries_.push_back({static_cast<uint32_t>(first_temporary(binding_.op()) + index), total});
     total += (bytes + kAlignment - 1) / kAlignment * kAlignment;
   }
   workspace_bytes_ = total;
 }
 
-void Plan::add_transfer(const Step& step) {
+void Plan::resolve_transfer(Command& command) const {
+  const Step& step = *command.step;
   const int64_t bytes = binding_.integer(step.bytes);
+  command.bytes = bytes;
   if (bytes == 0) return;
+  const size_t tensors = first_temporary(binding_.op());
   const auto checked = [&](const Pointer& pointer) {
     const Place at = place(pointer);
-    if (bytes < 0 || bytes % step.pattern_bytes != 0 || at.offset < 0 ||
-        at.offset > extents_[at.buffer] - bytes) {
+    const int64_t room =
+        at.buffer < tensors ? binding_.extent(at.buffer) : temporary_bytes_[at.buffer - tensors];
+    if (bytes < 0 || bytes % step.pattern_bytes != 0 || at.offset < 0 || at.offset > room - bytes) {
       binding_.refuse(step_name(step), " does not fit in ", buffer_name(binding_.op(), at.buffer));
     }
     return at;
   };
-  Command& command = commands_.emplace_back();
-  command.step = &step;
-  command.bytes = bytes;
   command.target = checked(step.target);
   if (step.kind == StepKind::Copy) command.source = checked(step.source);
 }
 
-const Alternative& Plan::choose(const Step& step) const {
-  const Alternative* too_large = nullptr;
-  const Alternative* last = nullptr;
-  for (const Alternative& launch : step.alternatives) {
-    const Function& function = modules_.functions[launch.binary];
-    if (function.handle == nullptr) continue;
-    last = &launch;
-    if (!binding_.holds(launch.guard)) continue;
-    const int64_t shared = binding_.integer(launch.shared_bytes);
-    if (shared >= 0 && shared <= function.max_shared_bytes) return launch;
+inline Plan::Launch& Plan::choose(Command& command) const {
+  const Launch* too_large = nullptr;
+  for (Launch& launch : command.launches) {
+    if (!binding_.holds(launch.alternative->guard)) continue;
+    const int64_t shared = binding_.integer(launch.alternative->shared_bytes);
+    if (shared >= 0 && shared <= launch.function.max_shared_bytes) {
+      launch.config.sharedMemBytes = narrow(shared);
+      return launch;
+    }
     too_large = &launch;
   }
-  if (too_large != nullptr) {
-    fail(KS_UNSUPPORTED, binding_.op().name, ": ", step_name(step), " needs ",
-         binding_.integer(too_large->shared_bytes), " bytes of shared memory, and ", device_.name,
-         " has ", modules_.functions[too_large->binary].max_shared_bytes);
-  }
-  binding_.refuse(step_name(step), " has no sm_", modules_.arch, " binary for this call",
-                  last == nullptr
-                      ? ""
-                      : "; the most general one needs " + expr_text(binding_.op(), last->guard));
+  refuse_choice(command, too_large);
 }
 
-// Returns false for an empty grid, which launches nothing.
-bool Plan::configure(Command& command, const Alternative& launch) const {
-  const Step& step = *command.step;
-  const Extents grid = extents_of(binding_, launch.grid);
-  const Extents block = extents_of(binding_, launch.block);
-  const Extents cluster = extents_of(binding_, launch.cluster);
-  if (std::ranges::count(grid, 0) > 0) return false;
-  const int max_threads = modules_.functions[launch.binary].max_threads;
-  if (volume(block, kMaxThreads) > max_threads) {
+void Plan::refuse_choice(const Command& command, const Launch* too_large) const {
+  const std::string name = step_name(*command.step);
+  if (too_large != nullptr) {
+    fail(KS_UNSUPPORTED, binding_.op().name, ": ", name, " needs ",
+         binding_.integer(too_large->alternative->shared_bytes), " bytes of shared memory, and ",
+         device_.name, " has ", too_large->function.max_shared_bytes);
+  }
+  binding_.refuse(name, " has no sm_", arch_, " binary for this call",
+                  command.launches.empty()
+                      ? ""
+                      : "; the most general one needs " +
+                            expr_text(binding_.op(), command.launches.back().alternative->guard));
+}
+
+void Plan::resolve_block(const Step& step, Launch& launch) const {
+  const Alternative& alternative = *launch.alternative;
+  const Extents block = extents_of(binding_, alternative.block);
+  const Extents cluster = extents_of(binding_, alternative.cluster);
+  if (volume(block, kMaxThreads) > launch.function.max_threads) {
     binding_.refuse(step_name(step), " has a block of ", block[0], " x ", block[1], " x ", block[2],
-                    " threads, and its kernel allows 1 to ", max_threads);
+                    " threads, and its kernel allows 1 to ", launch.function.max_threads);
   }
   const int64_t clustered = volume(cluster, kMaxCluster);
-  for (size_t axis = 0; axis < 3; ++axis) {
-    if (grid[axis] < 0 || grid[axis] > kMaxGrid[axis]) {
-      binding_.refuse(step_name(step), " has grid ", "xyz"[axis], " = ", grid[axis],
-                      ", and CUDA allows 0 to ", kMaxGrid[axis]);
-    }
-    if (clustered > 1 && (clustered > kMaxCluster || grid[axis] % cluster[axis] != 0)) {
-      binding_.refuse(step_name(step),
-                      " has a cluster that is too large or does not divide its grid");
-    }
-  }
-  const auto narrow = [](int64_t n) { return static_cast<unsigned>(n); };
-  CUlaunchConfig& config = command.config;
-  config = {narrow(grid[0]),
-            narrow(grid[1]),
-            narrow(grid[2]),
-            narrow(block[0]),
-            narrow(block[1]),
-            narrow(block[2]),
-            narrow(binding_.integer(launch.shared_bytes)),
-            nullptr,
-            command.attributes.data(),
-            0};
+  if (clustered > kMaxCluster) binding_.refuse(step_name(step), kBadCluster);
+  launch.cluster = cluster;
+  CUlaunchConfig& config = launch.config;
+  config.blockDimX = narrow(block[0]);
+  config.blockDimY = narrow(block[1]);
+  config.blockDimZ = narrow(block[2]);
+  config.attrs = launch.attributes.data();
+  config.numAttrs = 0;
   const auto attribute = [&](CUlaunchAttributeID id) -> CUlaunchAttributeValue& {
-    config.attrs[config.numAttrs].id = id;
-    return config.attrs[config.numAttrs++].value;
+    launch.attributes[config.numAttrs].id = id;
+    return launch.attributes[config.numAttrs++].value;
   };
-  if (launch.cooperative) attribute(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1;
-  if (launch.pdl) {
+  if (alternative.cooperative) attribute(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative = 1;
+  if (alternative.pdl) {
     attribute(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
         .programmaticStreamSerializationAllowed = 1;
   }
@@ -197,40 +200,24 @@ bool Plan::configure(Command& command, const Alternative& launch) const {
     attribute(CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE)
         .clusterSchedulingPolicyPreference = CU_CLUSTER_SCHEDULING_POLICY_SPREAD;
   }
-  return true;
 }
 
-void Plan::add_launch(const Step& step) {
-  const Alternative& launch = choose(step);
-  Command& command = commands_.emplace_back();
-  command.step = &step;
-  command.function = modules_.functions[launch.binary].handle;
-  command.first_param = params_.size();
-  if (!configure(command, launch)) {
-    commands_.pop_back();
-    return;
-  }
-  for (const Param& param : launch.params) add_param(step, launch, param);
+void Plan::resolve_map(MapParam& param) const {
+  const auto resolve = [&](uint32_t expr) { return binding_.integer(expr); };
+  param.encoded_for = 0;
+  param.base = place(param.map->base);
+  std::ranges::transform(param.map->sizes, param.sizes.begin(), resolve);
+  std::ranges::transform(param.map->strides, param.strides.begin(), resolve);
 }
 
-void Plan::add_param(const Step& step, const Alternative& launch, const Param& param) {
+[[gnu::always_inline]] inline void Plan::resolve_param(const Step& step, Launch& launch,
+                                                       Slot slot) const {
+  const Param& param = *slot.param;
   if (param.kind == ParamKind::TensorMap) {
-    MapParam& entry = maps_.emplace_back();
-    const TensorMap& map = launch.tensor_maps[param.index];
-    entry.step = &step;
-    entry.map = &map;
-    entry.base = place(map.base);
-    const auto resolve = [&](uint32_t expr) { return binding_.integer(expr); };
-    std::ranges::transform(map.sizes, entry.sizes.begin(), resolve);
-    std::ranges::transform(map.strides, entry.strides.begin(), resolve);
-    params_.push_back(&entry.encoded);
-    return;
-  }
-  uint64_t& word = words_.emplace_back();
-  params_.push_back(&word);
-  if (param.kind == ParamKind::Pointer) {
-    pointers_.push_back({&word, place({param.index, param.value})});
-  } else if (param.kind != ParamKind::Null) {
+    resolve_map(launch.maps[slot.index]);
+  } else if (param.kind == ParamKind::Pointer) {
+    launch.pointers[slot.index].place = place({param.index, param.value});
+  } else {
     const Value value = binding_.value(param.value);
     const std::optional<uint64_t> packed = pack_number(param.kind, param.bytes, value);
     if (!packed) {
@@ -238,11 +225,38 @@ void Plan::add_param(const Step& step, const Alternative& launch, const Param& p
                       param.kind == ParamKind::Float ? cat(value.real()) : cat(value.bits),
                       ", which does not fit its ", param.bytes * 8, "-bit parameter");
     }
-    word = *packed;
+    launch.words[slot.index] = *packed;
   }
 }
 
-void Plan::encode(MapParam& param) const {
+inline void Plan::resolve_launch(Command& command) const {
+  const Step& step = *command.step;
+  Launch& launch = choose(command);
+  const Extents grid = extents_of(binding_, launch.alternative->grid);
+  command.chosen = nullptr;
+  if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return;
+  if (launch.block_varies || !launch.constants_resolved) resolve_block(step, launch);
+  for (size_t axis = 0; axis < 3; ++axis) {
+    if (grid[axis] < 0 || grid[axis] > kMaxGrid[axis]) {
+      binding_.refuse(step_name(step), " has grid ", "xyz"[axis], " = ", grid[axis],
+                      ", and CUDA allows 0 to ", kMaxGrid[axis]);
+    }
+    if (launch.cluster[axis] > 1 && grid[axis] % launch.cluster[axis] != 0) {
+      binding_.refuse(step_name(step), kBadCluster);
+    }
+  }
+  launch.config.gridDimX = narrow(grid[0]);
+  launch.config.gridDimY = narrow(grid[1]);
+  launch.config.gridDimZ = narrow(grid[2]);
+  if (!launch.constants_resolved) [[unlikely]] {
+    for (const Slot& slot : launch.constant) resolve_param(step, launch, slot);
+    launch.constants_resolved = true;
+  }
+  for (const Slot& slot : launch.varying) resolve_param(step, launch, slot);
+  command.chosen = &launch;
+}
+
+void Plan::encode(const Step& step, MapParam& param) const {
   const CUdeviceptr base = address(param.base);
   if (base == param.encoded_for && base != 0) return;
   const TensorMap& map = *param.map;
@@ -255,7 +269,7 @@ void Plan::encode(MapParam& param) const {
       static_cast<CUtensorMapL2promotion>(map.l2_promotion),
       static_cast<CUtensorMapFloatOOBfill>(map.oob_fill));
   if (result != CUDA_SUCCESS) {
-    binding_.refuse(step_name(*param.step), " cannot describe ",
+    binding_.refuse(step_name(step), " cannot describe ",
                     buffer_name(binding_.op(), param.base.buffer),
                     " to TMA, which needs an address and strides that are multiples of 16 bytes"
                     " and no empty dimension");
@@ -263,34 +277,43 @@ void Plan::encode(MapParam& param) const {
   param.encoded_for = base;
 }
 
-void Plan::issue(Command& command, CUstream stream) {
+CUresult Plan::transfer(const Command& command, CUstream stream) const {
   const Driver& driver = *device_.driver;
   const Step& step = *command.step;
-  CUresult result = CUDA_SUCCESS;
-  if (step.kind == StepKind::Launch) {
-    command.config.hStream = stream;
-    result = driver.cuLaunchKernelEx(&command.config, command.function,
-                                     params_.data() + command.first_param, nullptr);
-  } else if (const CUdeviceptr to = address(command.target); step.kind == StepKind::Copy) {
-    result = driver.cuMemcpyDtoDAsync(to, address(command.source), command.bytes, stream);
-  } else if (step.pattern_bytes == 1) {
-    result = driver.cuMemsetD8Async(to, step.pattern, command.bytes, stream);
-  } else if (step.pattern_bytes == 2) {
-    result = driver.cuMemsetD16Async(to, step.pattern, command.bytes / 2, stream);
-  } else {
-    result = driver.cuMemsetD32Async(to, step.pattern, command.bytes / 4, stream);
+  const CUdeviceptr to = address(command.target);
+  if (step.kind == StepKind::Copy) {
+    return driver.cuMemcpyDtoDAsync(to, address(command.source), command.bytes, stream);
   }
-  if (result != CUDA_SUCCESS) driver.raise(result, "running " + step_name(step));
+  switch (step.pattern_bytes) {
+    case 1: return driver.cuMemsetD8Async(to, step.pattern, command.bytes, stream);
+    case 2: return driver.cuMemsetD16Async(to, step.pattern, command.bytes / 2, stream);
+    default: return driver.cuMemsetD32Async(to, step.pattern, command.bytes / 4, stream);
+  }
 }
 
 void Plan::enqueue(CUdeviceptr workspace, CUstream stream) {
   for (const Place& temporary : temporaries_) {
     addresses_[temporary.buffer] = workspace + temporary.offset;
   }
-  for (const PointerParam& pointer : pointers_) *pointer.word = address(pointer.place);
   // Every descriptor is encoded before the first step runs, since encoding can refuse.
-  for (MapParam& map : maps_) encode(map);
-  for (Command& command : commands_) issue(command, stream);
+  for (const Command& command : commands_) {
+    Launch* launch = command.chosen;
+    if (launch == nullptr) continue;
+    for (const PointerParam& pointer : launch->pointers) *pointer.word = address(pointer.place);
+    for (MapParam& map : launch->maps) encode(*command.step, map);
+  }
+  const Driver& driver = *device_.driver;
+  for (const Command& command : commands_) {
+    CUresult result = CUDA_SUCCESS;
+    if (Launch* launch = command.chosen) {
+      launch->config.hStream = stream;
+      result = driver.cuLaunchKernelEx(&launch->config, launch->function.handle,
+                                       launch->params.data(), nullptr);
+    } else if (command.bytes != 0) {
+      result = transfer(command, stream);
+    }
+    if (result != CUDA_SUCCESS) driver.raise(result, "running " + step_name(*command.step));
+  }
 }
 
 }  // namespace kernship::core

@@ -11,10 +11,13 @@
 
 namespace kernship::core {
 
-// Reserves room for the op's largest variant when constructed, and never allocates again.
+// Every alternative gets its own parameter block when the plan is constructed, so a new size only
+// rewrites the words that depend on a symbol, and nothing is allocated again.
 class Plan {
  public:
   Plan(const Binding& binding, const Device& device, const Modules& modules);
+  Plan(const Plan&) = delete;
+  Plan& operator=(const Plan&) = delete;
 
   // Follows the binding's latest values. Anything that a step would be refused for is refused here.
   void update() {
@@ -34,17 +37,6 @@ class Plan {
     int64_t offset = 0;
   };
 
-  struct Command {
-    const Step* step = nullptr;
-    CUfunction function = nullptr;
-    CUlaunchConfig config{};
-    std::array<CUlaunchAttribute, 4> attributes{};
-    size_t first_param = 0;
-    Place target;
-    Place source;
-    size_t bytes = 0;
-  };
-
   struct PointerParam {
     uint64_t* word = nullptr;
     Place place;
@@ -52,7 +44,6 @@ class Plan {
 
   struct MapParam {
     alignas(64) CUtensorMap encoded{};
-    const Step* step = nullptr;
     const TensorMap* map = nullptr;
     Place base;
     std::array<cuuint64_t, 5> sizes{};
@@ -60,15 +51,50 @@ class Plan {
     CUdeviceptr encoded_for = 0;
   };
 
+  // A parameter, and its index among the launch's pointers, maps or words, as its kind says.
+  struct Slot {
+    const Param* param = nullptr;
+    size_t index = 0;
+  };
+
+  // Its lists point into each other, so it may move but none of them may grow.
+  struct Launch {
+    const Alternative* alternative = nullptr;
+    Function function;
+    bool constants_resolved = false;
+    bool block_varies = false;  // or the cluster
+    CUlaunchConfig config{};
+    std::array<int64_t, 3> cluster{1, 1, 1};
+    std::vector<void*> params;
+    std::vector<PointerParam> pointers;
+    std::vector<MapParam> maps;
+    std::vector<uint64_t> words;
+    std::vector<Slot> varying;
+    std::vector<Slot> constant;
+    std::array<CUlaunchAttribute, 4> attributes{};
+  };
+
+  struct Command {
+    const Step* step = nullptr;
+    std::vector<Launch> launches;  // the alternatives that are for this device
+    Launch* chosen = nullptr;      // null for a fill, a copy or an empty grid
+    size_t bytes = 0;              // of a fill or a copy
+    Place target;
+    Place source;
+  };
+
+  [[nodiscard]] Launch prepare(const Alternative& alternative, const Function& function) const;
   void rebuild();
   void lay_out_temporaries(const Variant& variant);
-  void add_transfer(const Step& step);
-  void add_launch(const Step& step);
-  [[nodiscard]] const Alternative& choose(const Step& step) const;
-  bool configure(Command& command, const Alternative& launch) const;
-  void add_param(const Step& step, const Alternative& launch, const Param& param);
-  void encode(MapParam& param) const;
-  void issue(Command& command, CUstream stream);
+  void resolve_transfer(Command& command) const;
+  void resolve_launch(Command& command) const;
+  [[nodiscard]] Launch& choose(Command& command) const;
+  [[noreturn, gnu::cold]] void refuse_choice(const Command& command, const Launch* too_large) const;
+  void resolve_block(const Step& step, Launch& launch) const;
+  void resolve_param(const Step& step, Launch& launch, Slot slot) const;
+  void resolve_map(MapParam& param) const;
+  void encode(const Step& step, MapParam& param) const;
+  [[nodiscard]] CUresult transfer(const Command& command, CUstream stream) const;
 
   [[nodiscard]] Place place(const Pointer& pointer) const {
     return {pointer.buffer(), binding_.integer(pointer.offset())};
@@ -79,17 +105,14 @@ class Plan {
 
   const Binding& binding_;
   const Device& device_;
-  const Modules& modules_;
+  uint32_t arch_;
   uint64_t generation_ = 0;
   size_t workspace_bytes_ = 0;
+  std::vector<std::vector<Command>> variants_;
+  std::span<Command> commands_;  // of the variant that runs
   std::vector<Place> temporaries_;
-  std::vector<int64_t> extents_;
+  std::vector<int64_t> temporary_bytes_;
   std::vector<CUdeviceptr> addresses_;
-  std::vector<Command> commands_;
-  std::vector<uint64_t> words_;
-  std::vector<void*> params_;
-  std::vector<PointerParam> pointers_;
-  std::vector<MapParam> maps_;
 };
 
 }  // namespace kernship::core
