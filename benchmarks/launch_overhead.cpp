@@ -1,4 +1,5 @@
-// Host time of ks_run against a bare cuLaunchKernelEx of the same kernel. launch_overhead.py runs it.
+// Host time of ks_run against a bare cuLaunchKernelEx of the same kernel. launch_overhead.py runs
+// it.
 //
 //   launch_overhead add.ksop add.cubin
 #include <cuda.h>
@@ -58,7 +59,9 @@ int main(int argc, char** argv) try {
     return memory + kRoom * 4 * (call % kSets * 3 + tensor);
   };
   for (const bool resize : {false, true}) {
-    const auto length = [&](int call) { return resize ? kRoom - int64_t{16} * (call % 64) : kRoom; };
+    const auto length = [&](int call) {
+      return resize ? kRoom - int64_t{16} * (call % 64) : kRoom;
+    };
     const auto bare = [&](int call) {
       std::array<CUdeviceptr, 4> at{address(call, 0), address(call, 1), address(call, 2), 0};
       auto count = static_cast<int32_t>(length(call));

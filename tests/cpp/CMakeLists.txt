@@ -1,0 +1,10 @@
+find_package(GTest CONFIG REQUIRED HINTS "${deps}")
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(kernship_tests ${test_sources})
+target_link_libraries(kernship_tests PRIVATE kernship kernship_emulation kernship_core GTest::gtest_main)
+# Optimising the tests takes longer than running them.
+target_compile_options(kernship_tests PRIVATE -O0)
+# libkernship.so finds the emulated driver among the executable's symbols.
+set_target_properties(kernship_tests PROPERTIES ENABLE_EXPORTS ON)
+add_test(NAME kernship_tests COMMAND kernship_tests)
