@@ -43,7 +43,7 @@ class Plan {
   };
 
   struct MapParam {
-    alignas(64) CUtensorMap encoded{};
+    alignas(128) CUtensorMap encoded{};
     const TensorMap* map = nullptr;
     Place base;
     std::array<cuuint64_t, 5> sizes{};
