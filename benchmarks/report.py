@@ -11,15 +11,18 @@ class Row:
     peer: str
     theirs: float
     unit: str
-    limit: float  # the target for ours / theirs
+    limit: float | None = None  # the target for ours / theirs
 
 
 def show(rows: Iterable[Row]) -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for row in rows:
         ratio = row.ours / row.theirs
+        verdict = (
+            row.limit and f"  target {row.limit:.2f}x {'met' if ratio <= row.limit else 'MISSED'}"
+        )
         print(
-            f"{row.what:34}{row.ours:9.2f} {row.unit:3}{row.peer:>18}{row.theirs:9.2f} {row.unit:3}"
-            f"{ratio:7.3f}x  target {row.limit:.2f}x {'met' if ratio <= row.limit else 'MISSED'}",
+            f"{row.what:34}{row.ours:9.2f} {row.unit:3}{row.peer:>28}{row.theirs:9.2f} {row.unit:3}"
+            f"{ratio:7.3f}x{verdict or ''}",
             flush=True,
         )

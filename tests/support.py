@@ -35,7 +35,7 @@ def outcome(function, inputs, device):
         inputs, lambda leaf: next(remaining) if isinstance(leaf, torch.Tensor) else leaf
     )
     exported = isinstance(function, ks.Op | ks.Compiled)
-    as_cuda = contextlib.nullcontext() if exported or device != "cpu" else as_if_on_gpu(90, 132)
+    as_cuda = contextlib.nullcontext() if exported or device != "cpu" else as_if_on_gpu(90)
     with torch.no_grad(), as_cuda:
         result = function(*given)
     return [*calling.leaves(result), *copies]

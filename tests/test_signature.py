@@ -76,7 +76,7 @@ def test_bad_declarations(shapes, cause):
 @pytest.mark.parametrize(
     ("inputs", "options", "cause"),
     [
-        ((torch.ones(2), object()), {}, "input y is a object"),
+        ((torch.ones(2), object()), {}, "input y has type object"),
         ((torch.ones(2),), {}, "do not fit the parameters"),
         ({"x": 1}, {}, "inputs must be a tuple"),
         ((torch.ones(2), torch.ones(2, dtype=torch.complex64)), {}, "complex64"),

@@ -107,6 +107,21 @@ def test_sizes_that_the_code_rejects_are_listed_and_refused(kind, capsys):
         run(torch.randn(6))
 
 
+def test_a_comparison_as_a_flag():
+    def model(x):
+        return add_one(x).cumsum(0).sum(0, keepdim=len(x) > 100)
+
+    agree(export("model", model, torch.randn(8), dynamic_shapes=ROWS), model, torch.randn(3))
+
+
+def test_a_failure_of_symbolic_sizes_alone_is_no_gap():
+    def wrapper(x):
+        return add_one(x) if len(x) > 4 else affine(x, len(f"{len(x):d}"), 0)  # refused
+
+    with refused_at(wrapper, "cannot take a dynamic size"):
+        ks.capture(wrapper, (torch.randn(8),), ROWS)
+
+
 def test_an_example_that_fails_is_refused(kind):
     def wrapper(x):
         return x.view(3, 3)  # refused

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .emulation import emulate
     from .export.compiler import compile
     from .serving.compiled import Compiled, extract_libs, load, run
+    from .tracing.eager import target
     from .tracing.function import capture
 
 _LAZY = {
@@ -26,6 +27,7 @@ _LAZY = {
     "extract_libs": ".serving.compiled",
     "load": ".serving.compiled",
     "run": ".serving.compiled",
+    "target": ".tracing.eager",
 }
 
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "load",
     "run",
     "set_verbose",
+    "target",
 ]
 
 

@@ -1,6 +1,6 @@
 """PyTorch tensors as the runtime sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -66,19 +66,25 @@ def device_of(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torch.de
     return device
 
 
-def span(tensor: torch.Tensor) -> int:
-    """The number of elements from a tensor's first to just past its last."""
-    if tensor.numel() == 0:
-        return 0
-    return 1 + sum(
-        (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses of a tensor's first byte and of the one past its last."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()
 
 
-def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether the memory that two tensors span intersects."""
-    a_end, b_end = (t.data_ptr() + span(t) * t.element_size() for t in (a, b))
-    return a.device == b.device and max(a.data_ptr(), b.data_ptr()) < min(a_end, b_end)
+def overlapping[Key](tensors: Mapping[Key, torch.Tensor]) -> Iterator[tuple[Key, Key]]:
+    """The pairs of tensors whose extents in memory intersect."""
+    extents = {key: _extent(tensor) for key, tensor in tensors.items()}
+    open_ones: list[Key] = []
+    for key in sorted(extents, key=extents.__getitem__):
+        start, end = extents[key]
+        if start < end:
+            open_ones = [other for other in open_ones if extents[other][1] > start]
+            yield from ((other, key) for other in open_ones)
+            open_ones.append(key)
 
 
 def scratch_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:

@@ -13,12 +13,13 @@ import torch
 
 from .. import _native
 from ..errors import refusal
+from ..serving import precision
 from ..serving.bundle import DOMAIN, Manifest
 from ..symbolic.functions import ZERO
-from ..tensors import overlap
+from ..tensors import overlapping
 from ..tracing.analysis import Analysis
 from ..tracing.assembly import Assembly, Variant
-from ..tracing.events import Copy, Source
+from ..tracing.events import Copy, Launch, Source
 from ..tracing.merging import common_result, merge_sizes
 from ..tracing.writer import Place
 from . import state, torchlib
@@ -95,13 +96,14 @@ class ModelBuilder:
                 raise refusal(
                     f"{name} is both written and read into Python, which would freeze it", site
                 )
-            for other in self._names:
-                if other != source and overlap(self._tensor(source), self._tensor(other)):
-                    raise refusal(
-                        f"{name} is written and shares memory with {self._names[other]}; ONNX inputs "
-                        "are separate, so pass their common base once and take the views inside",
-                        site,
-                    )
+        for pair in overlapping({source: self._tensor(source) for source in self._names}):
+            written, other = pair if pair[0] in self._state else reversed(pair)
+            if written in self._state:
+                raise refusal(
+                    f"{self._names[written]} is written and shares memory with {self._names[other]}; "
+                    "pass their common base once, and take the views inside",
+                    site,
+                )
 
     def _merge(self, programs: Sequence[Program]) -> Branch | None:
         if len({program.operators() for program in programs}) > 1:
@@ -182,6 +184,10 @@ class ModelBuilder:
         )
         self._analysis.progress("simplifying the graph")
         _simplify(model)
+        if widened := precision.widen(model, precision.cuda_has):
+            self._notes.append(
+                f"ONNX Runtime lacks {', '.join(widened)} in bfloat16, so they run in float32 between casts"
+            )
         graph.outputs.pop()
         first = len(outputs) - len(self._state)
         pairs = [(values[source], first + i) for i, source in enumerate(self._state)]
@@ -274,9 +280,12 @@ class ModelBuilder:
             takes_scalars=True,
         )
         signature.add(Variant((), self._signature.example, [], {}))
-        read_by_onnx = [
+        aligned = [
             v.name for v in model.graph.inputs if any(n.domain != DOMAIN for n in state.readers(v))
         ]
+        launches = (e for trace in self._traces for e in trace.events if isinstance(e, Launch))
+        if any(view.buffer.alignment > 1 for launch in launches for view in launch.views):
+            aligned = [value.name for value in model.graph.inputs]
         manifest = Manifest(
             name=self._name,
             archs=[f"sm_{arch}" for arch in self._signature.archs],
@@ -289,7 +298,7 @@ class ModelBuilder:
                 self._names[source]: port.name
                 for source, port in zip(self._state, finals, strict=True)
             },
-            aligned=[name for name in read_by_onnx if name],
+            aligned=[name for name in aligned if name],
             notes=[*self._analysis.notes(), *self._notes],
             signature=base64.b64encode(signature.finish().serialize()).decode(),
         )

@@ -11,7 +11,6 @@ import torch
 
 from .. import calling, emulation, log
 from .._native import SymbolKind
-from ..archs import ARCHS
 from ..errors import Error, VerificationError, site_of, summary
 from ..symbolic.domain import Point
 from ..symbolic.functions import at_most, divisible, product
@@ -19,7 +18,6 @@ from ..tensors import device_of, scratch_copies
 from ..tracing import eager
 from ..tracing.analysis import Analysis
 from ..tracing.events import Launch
-from ..tracing.memory import strides_in
 from ..tracing.rerun import edges
 
 # Allowed error, as a share of each element plus the tensor's root mean square.
@@ -95,33 +93,6 @@ class Reference:
         )
         return elements > _MAX_EMULATED_ELEMENTS or programs > _MAX_EMULATED_PROGRAMS
 
-    def _inputs(self, point: Point) -> list[torch.Tensor]:
-        """Integers repeat the example, so that they stay valid indices; floats are drawn from it."""
-        if point is self._signature.example:
-            return [example.detach() for example in self._signature.examples]
-        generator, made = torch.Generator().manual_seed(0), []
-        for spec, example in zip(self._signature.tensors, self._signature.examples, strict=True):
-            sizes, strides = (
-                [int(self._domain.value(n, point) or 0) for n in exprs]
-                for exprs in (spec.sizes, strides_in(spec.order, spec.sizes))
-            )
-            values = example.detach().cpu()
-            if not values.numel():
-                values = torch.zeros([1] * len(sizes), dtype=spec.dtype)
-            if not values.is_floating_point():
-                values = values.repeat(
-                    [-(-new // old) for new, old in zip(sizes, values.shape, strict=True)]
-                )
-                values = values[tuple(map(slice, sizes))]
-            elif values.float().min() == values.float().max():
-                values = torch.randn(sizes, generator=generator)
-            else:
-                values = values.reshape(-1).double()[
-                    torch.randint(values.numel(), sizes, generator=generator)
-                ]
-            made.append(torch.empty_strided(sizes, strides, dtype=spec.dtype).copy_(values))
-        return made
-
     def verify(
         self, run: Callable[[Any, dict[str, torch.Tensor]], Any], tolerance: float | None
     ) -> Report:
@@ -136,7 +107,7 @@ class Reference:
                 report.skipped[at] = "too large" + " to emulate" * report.emulated
                 continue
             progress(f"verifying at {at}")
-            tensors = self._inputs(point)
+            tensors = eager.inputs_at(self._signature, point)
             try:
                 expected = self._eager(tensors, point, device)
             except Exception as failure:
@@ -183,11 +154,7 @@ class Reference:
         with eager.on_copies(
             job.function, job.constants.tensors, [*self._buffers.values()], device
         ):
-            with (
-                eager.as_if_on_gpu(arch, ARCHS[arch].multiprocessors)
-                if arch
-                else contextlib.nullcontext()
-            ):
+            with eager.as_if_on_gpu(arch) if arch else contextlib.nullcontext():
                 result = job.function(*self._signature.arguments(given, point.__getitem__))
             return self._named(result, given, self._buffers)
 

@@ -131,6 +131,15 @@ class Recorder(Protocol):
     def offset(self, tensor: torch.Tensor) -> Expr:
         """Bytes from the start of a tensor's buffer to its first element."""
 
+    def nearest(self, condition: Expr, expr: Expr, value: int) -> Point | None:
+        """A call that gets this far and meets `condition`, with `expr` near `value`.
+
+        As far as that allows, it is the example.
+        """
+
+    def decide(self, condition: Expr) -> bool:
+        """Branch on a condition; another trace will take the other side."""
+
     def target_arch(self) -> int:
         """One of `archs`; other traces will be given the others."""
 

@@ -46,7 +46,7 @@ class Manifest:
     scalars: list[str]  # the entries of the graph input "scalars"
     outputs: list[str]  # graph outputs, in the order of the result's tensors
     state: dict[str, str]  # inputs, and the outputs to bind to the same buffers
-    aligned: list[str]  # inputs that ONNX Runtime's own kernels read
+    aligned: list[str]  # inputs whose address must be a multiple of 16
     notes: list[str]
     signature: str  # an op without steps, in base64, that checks a call and infers its shapes
     buffers: dict[str, str] = field(

@@ -1,6 +1,5 @@
 """An exported model, ready to run."""
 
-import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ import torch
 
 from .. import _native, calling, emulation, settings
 from ..errors import Error, refusal
-from ..tensors import TORCH_DTYPES, described, device_of, overlap
+from ..tensors import TORCH_DTYPES, described, device_of, overlapping
 from . import bundle
 from .session import Session
 
@@ -83,18 +82,19 @@ class Compiled:
         )
         device = device_of(manifest.inputs, tensors)
         given = dict(zip(manifest.inputs, tensors, strict=True))
-        for written, other in itertools.product(given.keys() & manifest.state.keys(), given):
-            if written != other and overlap(given[written], given[other]):
-                raise refusal(f"{written} is written, and must not overlap {other} in memory")
+        for first, second in overlapping(given) if manifest.state else ():
+            if first in manifest.state or second in manifest.state:
+                raise refusal(f"{first} and {second} overlap in memory, and one is written")
         if any(isinstance(number, int) and abs(number) > 2**53 for number in scalars):
             raise refusal("an integer scalar of a model must not exceed 2**53")
-        bound = {name: self._usable(name, tensor.detach()) for name, tensor in given.items()}
+        bound = {name: self._usable(name, tensor) for name, tensor in given.items()}
         try:
             layouts = self._binding.infer(described([*bound.values()]), scalars)
             session = self._session(device, cuda_graph)
             with self._lock:
                 buffers.update({name: tensor.to(device) for name, tensor in buffers.items()})
-            state = {new: (bound | buffers)[old] for old, new in manifest.state.items()}
+            bound |= buffers
+            state = {new: bound[old] for old, new in manifest.state.items()}
             outputs = {
                 name: state[name]
                 if name in state
@@ -103,21 +103,21 @@ class Compiled:
                     manifest.outputs, self._dtypes, layouts, strict=True
                 )
             }
-            session.run(bound | buffers, scalars, outputs | state, [*state.values()])
+            session.run(bound, scalars, outputs | state, [*state.values()])
         except Error as error:
             raise refusal(str(error)) from None
-        for name in given.keys() & manifest.state.keys():
-            if bound[name].data_ptr() != given[name].data_ptr():
+        written = [name for name in manifest.state if name in given]
+        for name in written:
+            if bound[name] is not given[name]:
                 given[name].detach().copy_(bound[name])
-            torch.autograd.graph.increment_version(given[name])
             outputs[manifest.state[name]] = given[name]
+        torch.autograd.graph.increment_version(given[name] for name in written)
         return calling.unflatten(manifest.result, [outputs[name] for name in manifest.outputs])
 
     def _usable(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        # Our nodes take any alignment, but ONNX Runtime's own kernels may not.
-        if name in self.manifest.aligned and tensor.data_ptr() % 16:
-            return tensor.clone(memory_format=torch.contiguous_format)
-        return tensor.contiguous()
+        if tensor.data_ptr() % 16 and name in self.manifest.aligned:
+            return tensor.detach().clone(memory_format=torch.contiguous_format)
+        return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
 
     def _session(self, device: torch.device, cuda_graph: bool) -> Session:
         key = (device, emulation.active_arch(), cuda_graph and device.type == "cuda")

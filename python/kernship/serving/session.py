@@ -1,6 +1,7 @@
 """An ONNX Runtime session that runs on PyTorch's buffers, in order with the caller's stream."""
 
 import contextlib
+import tempfile
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 
 from .. import log, paths
 from ..errors import Error
+from . import precision
 
 MAX_GRAPHS = 32
 
@@ -36,7 +38,7 @@ class Session:
     def __init__(self, path: Path, device: torch.device, cuda_graph: bool) -> None:
         self._ort = ort = import_onnxruntime()
         self._device, self._lock = device, threading.Lock()
-        self._graphs: dict[Hashable, int] | None = {} if cuda_graph else None
+        self._graphs: dict[Hashable, tuple[Any, int, Any]] | None = {} if cuda_graph else None
         self._stream: torch.cuda.Stream | None = None
         provider: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
         if device.type == "cuda":
@@ -58,10 +60,13 @@ class Session:
             )
         options = ort.SessionOptions()
         options.log_severity_level = 2 if log.is_verbose() else 4
-        with _refusing():
+        with _refusing(), tempfile.TemporaryDirectory(prefix="kernship-") as folder:
             options.register_custom_ops_library(paths.library_path("onnxruntime"))
             self._session = ort.InferenceSession(
-                str(path), options, [provider], enable_fallback=False
+                str(path if self._stream else precision.for_cpu(path, Path(folder), ort)),
+                options,
+                [provider],
+                enable_fallback=False,
             )
         # ONNX Runtime takes a null address for a mistake, even for an empty tensor.
         self._nowhere = torch.empty(16, device=device)
@@ -74,61 +79,67 @@ class Session:
         state: Sequence[torch.Tensor],
     ) -> None:
         """All tensors are contiguous; those in `state` are among both the inputs and the outputs."""
-        binding, kind, index = (
-            self._session.io_binding(),
-            self._device.type,
-            self._device.index or 0,
-        )
         numbers = np.array(scalars, np.float64)
-        with _refusing():
-            for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-                for name, tensor in tensors.items():
-                    dtype = int(onnx_ir.tensor_adapters.from_torch_dtype(tensor.dtype))
-                    bind(
-                        name,
-                        kind,
-                        index,
-                        dtype,
-                        tensor.shape,
-                        tensor.data_ptr() or self._nowhere.data_ptr(),
-                    )
-            if scalars:
-                binding.bind_input(
-                    "scalars", "cpu", 0, np.float64, numbers.shape, numbers.ctypes.data
-                )
         if self._stream is None:
-            self._enqueue(binding, None)
+            self._enqueue(self._bind(inputs, numbers, outputs), None)
             return
         if torch.cuda.is_current_stream_capturing():
-            raise Error(
-                "a session's memory is not safe in your own CUDA graph; use run(..., cuda_graph=True)"
-            )
+            raise Error("a session's memory is not safe in your CUDA graph; pass cuda_graph=True")
         caller = torch.cuda.current_stream(self._device)
         with self._lock, torch.cuda.device(self._device):
             self._stream.wait_stream(caller)
             try:
                 if self._graphs is None:
-                    self._enqueue(binding, None)
+                    self._enqueue(self._bind(inputs, numbers, outputs), None)
+                    return
+                # Replay skips our guards, so a graph serves only the very same call.
+                where = [(t.data_ptr(), t.shape) for t in (*inputs.values(), *outputs.values())]
+                key = (threading.get_ident(), numbers.tobytes(), *where)
+                if key in self._graphs:
+                    self._enqueue(*self._graphs[key][:2])
                 else:
-                    # Replay skips our guards, so a graph serves only the very same call.
-                    where = [(t.data_ptr(), t.shape) for t in (*inputs.values(), *outputs.values())]
-                    self._replay(binding, (threading.get_ident(), numbers.tobytes(), *where), state)
+                    self._capture(key, self._bind(inputs, numbers, outputs), numbers, state)
             finally:
                 caller.wait_stream(self._stream)
 
-    def _replay(self, binding: Any, key: Hashable, state: Sequence[torch.Tensor]) -> None:
+    def _bind(
+        self, inputs: Mapping[str, torch.Tensor], numbers: Any, outputs: Mapping[str, torch.Tensor]
+    ) -> Any:
+        """The binding borrows the memory of all three."""
+        binding, kind, index = (
+            self._session.io_binding(),
+            self._device.type,
+            self._device.index or 0,
+        )
+        with _refusing():
+            for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+                for name, tensor in tensors.items():
+                    dtype = int(onnx_ir.tensor_adapters.from_torch_dtype(tensor.dtype))
+                    address = tensor.data_ptr() or self._nowhere.data_ptr()
+                    bind(name, kind, index, dtype, tensor.shape, address)
+            if numbers.size:
+                binding.bind_input(
+                    "scalars", "cpu", 0, np.float64, numbers.shape, numbers.ctypes.data
+                )
+        return binding
+
+    def _capture(
+        self, key: Hashable, binding: Any, numbers: Any, state: Sequence[torch.Tensor]
+    ) -> None:
         assert self._graphs is not None
-        if key in self._graphs or len(self._graphs) >= MAX_GRAPHS:
-            self._enqueue(binding, self._graphs.get(key, -1))
+        if len(self._graphs) >= MAX_GRAPHS:
+            self._enqueue(binding, -1)
             return
         # To capture, ONNX Runtime runs the model several times, which would advance the state.
         number = len(self._graphs) + 1
         with torch.cuda.stream(self._stream):
-            saved = [tensor.clone() for tensor in state]
-            self._enqueue(binding, number)
-            self._graphs[key] = number
-            for tensor, old in zip(state, saved, strict=True):
-                tensor.copy_(old)
+            saved = [tensor.detach().clone() for tensor in state]
+            try:
+                self._enqueue(binding, number)
+            finally:
+                for tensor, old in zip(state, saved, strict=True):
+                    tensor.detach().copy_(old)
+        self._graphs[key] = (binding, number, numbers)
         self._enqueue(binding, number)
 
     def _enqueue(self, binding: Any, graph: int | None) -> None:

@@ -29,9 +29,12 @@ class Variable:
     kind: SymbolKind
     low: int = 0
     high: int = 0
+    buffer: int = 0  # of an address
 
     def declaration(self) -> _native.Symbol:
-        return _native.Symbol(name=self.name, kind=self.kind, min=self.low, max=self.high)
+        return _native.Symbol(
+            name=self.name, kind=self.kind, min=self.low, max=self.high, buffer=self.buffer
+        )
 
 
 class Domain:

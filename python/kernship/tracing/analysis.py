@@ -10,13 +10,15 @@ import sympy
 import torch
 
 from .. import emulation, log
-from ..archs import ARCHS, parse_archs
+from ..archs import parse_archs
 from ..errors import Site, refusal, site_of, summary
 from ..frontends import triton
 from ..patching import LOCK
 from ..symbolic.domain import Region
+from ..symbolic.functions import free_symbols
 from ..tensors import scratch_copies
 from . import eager, rerun
+from .events import Launch
 from .explore import Gap, NotDynamicError, Paths, explore
 from .kernels import Kernels
 from .operators import Host
@@ -99,10 +101,11 @@ def analyse(
     counts = (
         {_arch_of(gpu): torch.cuda.get_device_properties(gpu).multi_processor_count} if gpu else {}
     )
-    can_tune = gpu is not None and _arch_of(gpu) in ARCHS
+    can_tune = gpu is not None and _arch_of(gpu) in archs
     fixed: dict[str, str] = {}
     with LOCK, triton.Session() as front_end:
         while True:
+            front_end.winners.forget_wishes()
             signature = Signature(
                 function, inputs, dynamic_shapes, archs, host is not None, fixed, default_max
             )
@@ -115,10 +118,9 @@ def analyse(
                 reason = f"is fixed to its example value, because {found.site.short} depends on it"
                 fixed |= {name: f"{name} {reason}" for name in found.names}
                 continue
-            if not (gpu and can_tune and front_end.winners.wanted):
+            if not (gpu and can_tune and front_end.winners.lacks(_arch_of(gpu))):
                 break
-            progress("tuning on the example")
-            _tune(job, gpu)
+            _tune(job, paths, gpu, progress)
             can_tune = False
         kernels = Kernels(signature, paths.traces, progress)
         for trace in paths.traces:
@@ -127,18 +129,32 @@ def analyse(
         yield Analysis(job, paths, kernels, progress)
 
 
-def _tune(job: Job, gpu: torch.device) -> None:
-    signature, held = job.signature, job.constants.tensors
+def _tune(job: Job, paths: Paths, gpu: torch.device, progress: log.Progress) -> None:
+    signature, held, winners = job.signature, job.constants.tensors, job.front_end.winners
     written = [tensor for tensor in held if not isinstance(tensor, torch.nn.Parameter)]
-    arguments = signature.arguments(scratch_copies(signature.examples, gpu), signature.example.get)
-    try:
-        with (
-            eager.on_copies(job.function, held, written, gpu),
-            torch.cuda.device(gpu),
-            job.front_end.tuning(),
-        ):
-            job.function(*arguments)
-    except Exception as failure:
-        raise refusal(
-            f"running the example to tune it failed: {summary(failure)}", site_of(failure)
-        ) from failure
+    # Integers that a kernel reads may be indices, which other sizes could put out of bounds.
+    read = (
+        v.buffer for t in paths.traces for e in t.events if isinstance(e, Launch) for v in e.views
+    )
+    indexed = any(
+        b.source and b.source.is_input and not b.dtype.is_floating_point and free_symbols(b.sizes)
+        for b in read
+    )
+    while (point := winners.next_point(_arch_of(gpu))) is not None:
+        is_example = point is signature.example
+        if indexed and not is_example:
+            continue
+        progress(f"tuning at {signature.domain.point_text(point)}")
+        tensors = scratch_copies(eager.inputs_at(signature, point), gpu)
+        try:
+            with (
+                eager.on_copies(job.function, held, written, gpu),
+                torch.cuda.device(gpu),
+                job.front_end.tuning(_arch_of(gpu)),
+            ):
+                job.function(*signature.arguments(tensors, point.__getitem__))
+        except Exception as failure:
+            if is_example:
+                message = f"running the example to tune it failed: {summary(failure)}"
+                raise refusal(message, site_of(failure)) from failure
+            log.note(f"could not tune at {signature.domain.point_text(point)}: {summary(failure)}")

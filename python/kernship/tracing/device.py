@@ -68,6 +68,7 @@ def answer_queries(
         shared_memory_per_block = 48 * 1024
         regs_per_multiprocessor = 65536
         warp_size = 32
+        total_memory = 80 << 30
 
         def __getattr__(self, name: str) -> Any:
             raise refusal(f"the device property {name} is not known during capture")

@@ -5,10 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from ..archs import ARCHS, parse_arch
+from ..frontends import triton
 from ..patching import Patches
+from ..symbolic.domain import Point
 from ..tensors import scratch_copies
 from . import device as pretence
 from .leaks import Leaks
+from .memory import strides_in
+from .signature import Signature
 
 
 @contextlib.contextmanager
@@ -34,9 +39,49 @@ def on_copies(
         leaks.restore()
 
 
+def inputs_at(signature: Signature, point: Point) -> list[torch.Tensor]:
+    """Integers repeat the example, so that they stay valid indices; floats are drawn from it."""
+    if point is signature.example:
+        return [example.detach() for example in signature.examples]
+    generator, made = torch.Generator().manual_seed(0), []
+    for spec, example in zip(signature.tensors, signature.examples, strict=True):
+        sizes, strides = (
+            [int(signature.domain.value(n, point) or 0) for n in exprs]
+            for exprs in (spec.sizes, strides_in(spec.order, spec.sizes))
+        )
+        values = example.detach().cpu()
+        if not values.numel():
+            values = torch.zeros([1] * len(sizes), dtype=spec.dtype)
+        if not values.is_floating_point():
+            values = values.repeat(
+                [-(-new // old) for new, old in zip(sizes, values.shape, strict=True)]
+            )
+            values = values[tuple(map(slice, sizes))]
+        elif values.float().min() == values.float().max():
+            values = torch.randn(sizes, generator=generator)
+        else:
+            values = values.reshape(-1).double()[
+                torch.randint(values.numel(), sizes, generator=generator)
+            ]
+        made.append(torch.empty_strided(sizes, strides, dtype=spec.dtype).copy_(values))
+    return made
+
+
 @contextlib.contextmanager
-def as_if_on_gpu(arch: int, multiprocessors: int) -> Iterator[None]:
+def target(arch: str | int) -> Iterator[None]:
+    """Within this block, questions about the GPU get the answers of a typical card of `arch`.
+
+    Capture does this by itself. It is for libraries that ask when they are imported.
+    """
+    number = parse_arch(arch)
+    with Patches() as patches:
+        for answer in (pretence.answer_queries, triton.answer_queries):
+            answer(patches, lambda: number, lambda: ARCHS[number].multiprocessors)
+        yield
+
+
+@contextlib.contextmanager
+def as_if_on_gpu(arch: int) -> Iterator[None]:
     """Under emulation: CPU tensors take the branches that CUDA ones would."""
-    with Patches() as patches, pretence.PretendCuda():
-        pretence.answer_queries(patches, lambda: arch, lambda: multiprocessors)
+    with target(arch), pretence.PretendCuda():
         yield

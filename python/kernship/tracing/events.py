@@ -27,6 +27,7 @@ class Buffer:
     sizes: Sizes
     order: tuple[int, ...]
     source: Source | None = None
+    alignment: int = 1  # that the code has tested for, and was told that the buffer has
 
     @property
     def bytes(self) -> Expr:

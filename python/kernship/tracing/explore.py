@@ -1,13 +1,14 @@
 """Traces again and again until every declared size is on some path."""
 
 import collections
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import sympy
 
 from .._native import SymbolKind
-from ..errors import Error, Site, refusal, site_of, summary
+from ..errors import Error, Site, is_user_file, refusal, site_of, summary
 from ..log import Progress
 from ..symbolic.domain import Point, Region, UndecidedError
 from ..symbolic.functions import ZERO, Expr, equal
@@ -94,12 +95,20 @@ def _first_point(job: Job) -> Point:
 
 
 def _follow(job: Job, point: Point) -> tuple[Trace, list[Guard], Exception | None]:
-    tracer = Tracer(job, point)
+    tracer = Tracer(job, point, symbolic=True)
     try:
         return tracer.run(), [*tracer.path.guards.values()], None
     except Error:
         raise
     except Exception as failure:
+        # PyTorch takes no symbolic bool for a flag such as is_causal.
+        files = {frame.filename for frame in traceback.extract_tb(failure.__traceback__)}
+        files = set(filter(is_user_file, files)) - job.plain_comparisons
+        if "SymBool" in str(failure) and files:
+            culprit = site_of(failure).file
+            job.plain_comparisons |= {culprit} if culprit in files else files
+            return _follow(job, point)
+        _require_plain_failure(job, point, failure)
         # Arithmetic can fail on a zero without any branch having asked for it.
         sizes = job.signature.domain.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
         culprits = [s for s in sizes if point[s] == 0 or isinstance(failure, ArithmeticError)]
@@ -109,6 +118,17 @@ def _follow(job: Job, point: Point) -> tuple[Trace, list[Guard], Exception | Non
             *(Guard(pin, site_of(failure), None) for pin in pins),
         ]
         return tracer.trace, guards, failure
+
+
+def _require_plain_failure(job: Job, point: Point, failure: Exception) -> None:
+    """Sizes cannot run only if the code fails on them as plain integers too."""
+    try:
+        Tracer(job, point, symbolic=False).run()
+    except Exception:
+        return
+    raise refusal(
+        f"this line cannot take a dynamic size: {summary(failure)}", site_of(failure)
+    ) from failure
 
 
 def _check_guard(job: Job, region: Region, guard: Guard) -> None:

@@ -28,7 +28,7 @@ def check(job: Job, trace: Trace, progress: Progress) -> None:
         at = domain.point_text(point)
         progress(f"checking the trace with plain integers at {at}")
         try:
-            Tracer(job, point, trace).run()
+            Tracer(job, point, symbolic=False, reference=trace).run()
         except DivergenceError as error:
             raise Error(
                 f"{error}, at {at}. The code treats a symbolic size differently from a plain "

@@ -123,19 +123,35 @@ def _called_builtins(code: types.CodeType) -> frozenset[str]:
     return frozenset(op.argval for op in loads if (op.arg or 0) & 1 and op.argval in _BUILTINS)
 
 
+def _deciding(compare: Callable[[Any, Any], Any], files: set[str]) -> Callable[[Any, Any], Any]:
+    """A comparison that gives code in `files` a real bool, at the price of a branch."""
+
+    def method(size: Any, other: Any) -> Any:
+        result = compare(size, other)
+        wanted = isinstance(result, torch.SymBool) and sys._getframe(1).f_code.co_filename in files
+        return bool(result) if wanted else result
+
+    return method
+
+
 def _is_user_module(value: object) -> bool:
     file = vars(value).get("__file__") if isinstance(value, types.ModuleType) else None
     return file is not None and is_user_file(file)
 
 
 class Shims:
-    def __init__(self, path: Path, patches: Patches, leaks: Leaks) -> None:
+    def __init__(
+        self, path: Path, patches: Patches, leaks: Leaks, plain_comparisons: set[str]
+    ) -> None:
         self._path, self._patches, self._leaks = path, patches, leaks
         self._seen: set[types.CodeType] = set()
         if path.symbolic:
             internals.keep_float_order(patches)
             patches.set(torch.SymInt, "bit_length", lambda n: self._apply(BitLength, n))
             patches.set(torch.SymInt, "__hash__", self._hash(torch.SymInt.__hash__))
+            for name in ("eq", "ne", "lt", "le", "gt", "ge") if plain_comparisons else ():
+                compare = getattr(torch.SymInt, f"__{name}__")
+                patches.set(torch.SymInt, f"__{name}__", _deciding(compare, plain_comparisons))
 
     def _apply(self, function: Callable[[Expr], Expr], number: Any) -> Any:
         return self._path.number(function(self._path.expr(number)))

@@ -1,5 +1,6 @@
 """Turns example inputs and `dynamic_shapes` into symbols with ranges."""
 
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,7 +24,7 @@ from ..symbolic.functions import (
     equal,
     floor_div,
 )
-from ..tensors import dtype_code, overlap
+from ..tensors import dtype_code, overlapping
 from . import internals
 
 _DEFAULT_MAX = 8192
@@ -68,6 +69,7 @@ class Signature:
         self.notes: list[str] = []
         self._dense, self._fixed, self._default_max = dense, fixed, default_max
         self._roots: dict[str, tuple[Expr, tuple[Any, Any], int]] = {}
+        self._addresses: dict[int, sympy.Symbol] = {}
         self._leading: dict[int, Expr] = {}
         self._leaves: list[TensorSpec | sympy.Symbol | None] = []
 
@@ -95,12 +97,19 @@ class Signature:
 
         return calling.substitute(self.inputs, replace)
 
+    def address(self, index: int) -> sympy.Symbol:
+        """The address of a tensor input, modulo 256."""
+        if index not in self._addresses:
+            name = f"address({self.tensors[index].name})"
+            self._addresses[index] = self._add(Variable(name, SymbolKind.Address, 0, 255, index), 0)
+        return self._addresses[index]
+
     def _add(self, variable: Variable, example: int | float) -> sympy.Symbol:
         taken = {other.name for other in self.domain.variables.values()}
         name = variable.name
         while name in taken:
             name += "_"
-        symbol = self.domain.add(Variable(name, variable.kind, variable.low, variable.high))
+        symbol = self.domain.add(dataclasses.replace(variable, name=name))
         self.example[symbol] = example
         return symbol
 
@@ -113,7 +122,7 @@ class Signature:
             return {"tensor": len(self.tensors) - 1}
         if not isinstance(value, calling.CONSTANTS):
             raise refusal(
-                f"input {name} is a {type(value).__name__}; inputs are tensors, numbers, strings, "
+                f"input {name} has type {type(value).__name__}; inputs are tensors, numbers, strings, "
                 "dtypes, None, and tuples, lists and dicts of those. Close over other objects"
             )
         symbol = None
@@ -151,7 +160,7 @@ class Signature:
             (
                 self.tensors[i].storage
                 for i, other in earlier
-                if other is tensor or overlap(other, tensor)
+                if other is tensor or any(overlapping({0: other, 1: tensor}))
             ),
             len(earlier),
         )

@@ -10,13 +10,15 @@ import sympy
 import torch
 
 from .. import calling
+from .._native import SymbolKind
 from ..archs import ARCHS
 from ..errors import Site, refusal, user_site
 from ..frontends import Choice, triton
 from ..patching import Patches
 from ..symbolic.domain import Point
-from ..symbolic.functions import Expr, equal
+from ..symbolic.functions import Expr, at_most, equal
 from . import device, internals
+from .address import Address
 from .events import Call, Launch, Trace
 from .journal import Journal
 from .leaks import Leaks
@@ -27,7 +29,6 @@ from .shims import Shims
 from .signature import Signature
 
 _NEEDS_DATA = (
-    torch.Tensor.data_ptr,
     torch.Tensor.numpy,
     torch.Tensor.__dlpack__,
     torch.Tensor.__array__,
@@ -44,6 +45,7 @@ class Job:
     front_end: triton.Session
     multiprocessors: dict[int, int]  # by architecture, of the GPU at hand
     constants: Constants = field(default_factory=Constants)
+    plain_comparisons: set[str] = field(default_factory=set)  # files whose code needs real bools
     notes: dict[str, None] = field(default_factory=dict)
 
     @property
@@ -56,7 +58,12 @@ class Job:
 
 class _Functions(device.PretendCuda):
     def __init__(
-        self, memory: Memory, operators: Operators, shims: Shims, journal: Journal
+        self,
+        memory: Memory,
+        operators: Operators,
+        shims: Shims,
+        journal: Journal,
+        address: Callable[[Any], Address],
     ) -> None:
         super().__init__()
         self._memory, self._shims, self._journal = memory, shims, journal
@@ -64,6 +71,7 @@ class _Functions(device.PretendCuda):
         self._ours = {
             torch.Tensor.is_contiguous: operators.is_contiguous,
             torch.Tensor.contiguous: operators.contiguous,
+            torch.Tensor.data_ptr: address,
         }
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -72,6 +80,9 @@ class _Functions(device.PretendCuda):
                 raise refusal(
                     f"{func.__name__}() needs a tensor's memory, which cannot be exported"
                 )
+            for item in calling.leaves((args, kwargs)):
+                if isinstance(item, Address):
+                    item.refuse()
             if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
                 raise refusal("assigning to a tensor's .data cannot be exported; use copy_")
             if any(self._memory.own(item) is not item for item in calling.leaves((args, kwargs))):
@@ -85,15 +96,17 @@ class _Functions(device.PretendCuda):
 
 
 class Tracer:
-    """Follows the path that `point` takes: symbolically, or to check `reference`, with plain numbers."""
+    """Follows the path that `point` takes. A run with plain numbers is held to `reference`."""
 
-    def __init__(self, job: Job, point: Point, reference: Trace | None = None) -> None:
+    def __init__(
+        self, job: Job, point: Point, symbolic: bool, reference: Trace | None = None
+    ) -> None:
         signature = job.signature
         self.domain = signature.domain
         self.example: Point = signature.example
         self.archs, self.arch = signature.archs, signature.arch
         self.trace = Trace(point)
-        self.path = Path(self.domain, point, symbolic=reference is None)
+        self.path = Path(self.domain, point, symbolic)
         self._job, self._reference = job, reference
         self._memory = Memory(self.path, job.constants)
         self._journal = Journal(self.path, self._memory, self.trace, reference)
@@ -103,7 +116,7 @@ class Tracer:
         try:
             with Patches() as patches, torch.inference_mode():
                 internals.silence_fake_errors(patches)
-                self._shims = Shims(self.path, patches, leaks)
+                self._shims = Shims(self.path, patches, leaks, job.plain_comparisons)
                 self._operators = Operators(
                     self.path,
                     self._memory,
@@ -113,7 +126,7 @@ class Tracer:
                     self._as_user,
                 )
                 self._functions = _Functions(
-                    self._memory, self._operators, self._shims, self._journal
+                    self._memory, self._operators, self._shims, self._journal, self._address
                 )
                 arguments = job.signature.arguments(self._inputs(), self.path.number)
                 internals.report_device(patches, device.CUDA)
@@ -135,6 +148,14 @@ class Tracer:
     def _as_user(self) -> Iterator[None]:
         with self._functions, self._shims.watching():
             yield
+
+    def _address(self, tensor: torch.Tensor) -> Address:
+        view, job = self._memory.view(tensor), self._job
+        source = view.buffer.source
+        # A lone op gets a variant for each alignment of its inputs. Elsewhere it is required.
+        varies = job.host is None and source is not None and source.is_input
+        base = job.signature.address(source.index) if source and varies else None
+        return Address(self.path, view.buffer, base, view.offset)
 
     def _inputs(self) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
@@ -177,6 +198,22 @@ class Tracer:
 
     def offset(self, tensor: torch.Tensor) -> Expr:
         return self._memory.view(tensor).offset
+
+    def nearest(self, condition: Expr, expr: Expr, value: int) -> Point | None:
+        region = [*self.path.guards, condition]
+        if self.domain.contains(region, self.example):
+            return self.example
+        if self.domain.find(region) is None:
+            return None
+        sizes = self.domain.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+        wishes = [at_most(value // 2**shift, expr) & at_most(expr, value) for shift in range(4)]
+        wishes += [equal(s, sympy.Integer(self.example[s])) for s in sorted(sizes, key=expr.has)]
+        for wish in wishes:
+            region += [wish] if self.domain.find([*region, wish]) else []
+        return {**self.example, **(self.domain.find(region) or {})}
+
+    def decide(self, condition: Expr) -> bool:
+        return self.path.decide(condition)
 
     def target_arch(self) -> int:
         return next(a for a in self.archs if self.path.decide(equal(self.arch, sympy.Integer(a))))

@@ -1,5 +1,6 @@
 """Writes an assembled op into the format's tables."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -53,7 +54,12 @@ class Placed:
     def key(self) -> object:
         """Equal for steps that do the same."""
         if isinstance(self.step, Launch):
-            return self.places, *((call.condition, call.request) for call in self.step.calls)
+            alignments = tuple(view.buffer.alignment for view in self.step.views)
+            return (
+                self.places,
+                alignments,
+                *((call.condition, call.request) for call in self.step.calls),
+            )
         return self.places, *(v.offset for v in self.step.views), self.step.bytes, self.step.pattern
 
 
@@ -150,11 +156,17 @@ class Writer:
             for call in step.calls:
                 places: Slots = dict(enumerate(placed.places[first : first + len(call.views)]))
                 first += len(call.views)
+                tested = [
+                    frontends.Aligned(slot, ZERO, view.buffer.alignment)
+                    for slot, view in enumerate(call.views)
+                    if view.buffer.alignment > 1
+                ]
                 for launch in self._kernels.alternatives(call.request, placed.compiled_for):
                     given = (guard, self._kernels.on(launch.binary.arch))
                     if self._domain.possible(*given, call.condition, *launch.guard):
                         needs = self._domain.simplified([(call.condition, *launch.guard)], given)
-                        alternatives.append((launch, needs, places | {None: scratch}))
+                        strict = dataclasses.replace(launch, aligned=(*launch.aligned, *tested))
+                        alternatives.append((strict, needs, places | {None: scratch}))
             reachable = self._reachable(alternatives)
             scratch_sizes += [
                 launch.scratch_bytes for launch, _, _ in reachable if launch.scratch_bytes != 0

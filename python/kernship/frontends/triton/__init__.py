@@ -1,6 +1,6 @@
 """The Triton front end."""
 
-from .hooks import Session, interpreted_launches
+from .hooks import Session, answer_queries, interpreted_launches
 from .transfers import copy_request, fill_request
 
-__all__ = ["Session", "copy_request", "fill_request", "interpreted_launches"]
+__all__ = ["Session", "answer_queries", "copy_request", "fill_request", "interpreted_launches"]

@@ -72,15 +72,22 @@ def build(request: TritonRequest, domain: Domain, region: Region, arch: int) -> 
     return finish
 
 
-def problem_at(request: TritonRequest, domain: Domain, point: Point, arch: int) -> str | None:
-    """Why the launch could not run at one point, or None if it could."""
+def _job_at(request: TritonRequest, domain: Domain, point: Point, arch: int) -> _Job:
+    """The specialisation that an eager launch would use at one point."""
     integers = domain.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
     region = tuple(equal(symbol, sympy.Integer(point[symbol])) for symbol in integers)
     fixed, split, _ = _sort_constexprs(request, domain, region)
     values = {**fixed, **{i: domain.value(request.arguments[i].value, point) or 0 for i in split}}
-    outcome = _outcome(
-        request, next(_Planner(request, domain, region, values, arch).jobs(TRUE)), arch
-    )
+    return next(_Planner(request, domain, region, values, arch).jobs(TRUE))
+
+
+def compiled_at(request: TritonRequest, domain: Domain, point: Point, arch: int) -> Compiled:
+    return _job_at(request, domain, point, arch).result.result()
+
+
+def problem_at(request: TritonRequest, domain: Domain, point: Point, arch: int) -> str | None:
+    """Why the launch could not run at one point, or None if it could."""
+    outcome = _outcome(request, _job_at(request, domain, point, arch), arch)
     return outcome if isinstance(outcome, str) else None
 
 

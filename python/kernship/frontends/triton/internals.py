@@ -5,6 +5,9 @@ import contextlib
 import functools
 import inspect
 import re
+import subprocess
+import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +19,10 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.jit import JITCallable, JITFunction, TensorWrapper
+from triton.runtime.jit import JITCallable, JITFunction, MockTensor, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ...errors import refusal
 from ...patching import Patches
 
 __all__ = [
@@ -28,9 +32,20 @@ __all__ = [
     "Heuristics",
     "JITCallable",
     "JITFunction",
+    "MockTensor",
     "TensorDescriptor",
     "TensorWrapper",
 ]
+
+_LAUNCH_OPTIONS = (
+    "num_warps",
+    "num_ctas",
+    "num_stages",
+    "maxnreg",
+    "enable_fp_fusion",
+    "launch_cooperative_grid",
+    "launch_pdl",
+)
 
 type Globals = Mapping[tuple[str, int], Any]  # by name and the id of the module's dict
 type Path = tuple[int, ...]  # a parameter's position, then positions within tuples
@@ -166,6 +181,42 @@ def fresh_compilation(unpatched: Callable[[], Any]) -> Iterator[None]:
 
 def replace_driver(patches: Patches, driver: object) -> None:
     patches.set(triton.runtime.driver, "_active", driver)
+
+
+def intercept_compiled(patches: Patches, direct: Callable[..., Any], thread: int) -> None:
+    """Turn `compiled[grid]` on one thread into `direct(kernel, constexprs, options)[grid]`."""
+    launcher, low_level = CompiledKernel.__getitem__, vars(CompiledKernel)["run"].fget
+
+    def subscript(compiled: Any, grid: Any) -> Any:
+        if threading.get_ident() != thread:
+            return launcher(compiled, grid)
+        kernel = getattr(compiled.src, "fn", None)
+        if not isinstance(kernel, JITFunction):
+            raise refusal("a kernel that was compiled from IR cannot be exported")
+        given = compiled.src.constants
+        constants = {
+            p.name: given[p.num,] for p in kernel.params if p.is_constexpr and (p.num,) in given
+        }
+        options = {name: getattr(compiled.metadata, name) for name in _LAUNCH_OPTIONS}
+        return direct(kernel, constants, options)[grid]
+
+    def run(compiled: Any) -> Any:
+        if threading.get_ident() == thread:
+            raise refusal("a compiled kernel's run() cannot be exported; use compiled[grid](...)")
+        return low_level(compiled)
+
+    patches.set(CompiledKernel, "__getitem__", subscript)
+    patches.set(CompiledKernel, "run", property(run))
+
+
+def register_count(cubin: bytes) -> int:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return max(map(int, re.findall(r"REG:(\d+)", usage)))
 
 
 def replace_next_power_of_2(patches: Patches, wrap: Callable[[Any], Any]) -> None:

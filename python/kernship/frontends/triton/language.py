@@ -61,6 +61,9 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
     ]
 } | {"rsqrt": lambda x: 1 / np.sqrt(x), "erf": np.vectorize(math.erf), "fast_expf": np.exp}
 
+_OPTIONS = interpreter.InterpreterOptions(
+    allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3", "bf16x6")
+)
 _numpy_dtype = interpreter._get_np_dtype
 _semantic = interpreter.interpreter_semantic
 
@@ -183,6 +186,7 @@ def interpreting(frozen: internals.Globals) -> Iterator[None]:
             patches.set(builder, "cast_impl", _cast)
             patches.set(builder, "create_fp_to_fp", _cast)
             patches.set(builder, "create_dot", _dot)
+            patches.set(interpreter.interpreter_builder, "options", _OPTIONS)
             patches.set(builder, "get_bf16", lambda _, value: scalar("bf16", value).handle)
             patches.set(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
             patches.set(tl, "range", _loop)

@@ -206,7 +206,7 @@ class RequestBuilder:
             return Argument(name, path, Role.DESCRIPTOR, offset, kind, slot, descriptor=descriptor)
         if not isinstance(value, (numbers.Real, *SYMBOLIC)) or declared.startswith("*"):
             raise refusal(
-                f"{name} is a {type(value).__name__}, which a captured kernel cannot take"
+                f"{name} has type {type(value).__name__}, which a captured kernel cannot take"
             )
         number = expr(value)
         is_float = self._recorder.domain.is_float(number)

@@ -1,0 +1,79 @@
+"""Runs in float32, between casts, the bfloat16 operators that a provider has no kernel for."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
+
+_BF16, _F32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+
+# Every provider takes bfloat16 here, or removes the node.
+_ANYWHERE = {"Cast", "Constant", "If"}
+# What the CUDA provider has in bfloat16 at opset 18, in every release that we support.
+_ON_CUDA = {
+    *("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Shape", "Slice", "Split"),
+    *("Squeeze", "Transpose", "Unsqueeze"),
+    *("Add", "Div", "Gemm", "MatMul", "Mul", "Relu", "Sigmoid", "Softmax", "Sub", "Tanh"),
+}
+
+
+def cuda_has(op_type: str) -> bool:
+    return op_type in _ON_CUDA
+
+
+def _is_bf16(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == _BF16
+
+
+def _cast(value: ir.Value, to: ir.DataType) -> ir.Node:
+    node = ir.node("Cast", [value], {"to": int(to)})
+    node.outputs[0].dtype, node.outputs[0].shape = to, value.shape
+    return node
+
+
+def widen(model: ir.Model, has_kernel: Callable[[str], bool]) -> list[str]:
+    """Returns the types of the operators that it had to change."""
+    nodes = [*model.graph.all_nodes()]
+    if not any(_is_bf16(value) for node in nodes for value in (*node.inputs, *node.outputs)):
+        return []
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    changed = set()
+    for node in nodes:
+        graph = node.graph
+        if node.domain or node.op_type in _ANYWHERE or has_kernel(node.op_type) or graph is None:
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and _is_bf16(value):
+                graph.insert_before(node, up := _cast(value, _F32))
+                node.replace_input_with(index, up.outputs[0])
+                changed.add(node.op_type)
+        for value in filter(_is_bf16, node.outputs):
+            down = _cast(value, _BF16)
+            value.replace_all_uses_with(down.outputs[0], replace_graph_outputs=True)
+            down.replace_input_with(0, value)
+            graph.insert_after(node, down)
+            down.outputs[0].name, value.name = value.name, f"{value.name}.float32"
+            value.type = ir.TensorType(_F32)
+            if node.op_type == "ConstantOfShape":
+                filler = node.attributes["value"].as_tensor().numpy().astype("float32")
+                node.attributes["value"] = ir.AttrTensor("value", ir.tensor(filler))
+            changed.add(node.op_type)
+    NameFixPass()(model)
+    return sorted(changed)
+
+
+def for_cpu(path: Path, folder: Path, onnxruntime: Any) -> Path:
+    """For emulation: the model itself, or a copy in `folder` that the CPU provider can run."""
+    moves_data = {
+        kernel.op_name
+        for kernel in onnxruntime.capi.onnxruntime_pybind11_state.get_all_opkernel_def()
+        if kernel.provider == "CPUExecutionProvider"
+        and "tensor(bfloat16)" in kernel.type_constraints.get("T", ())
+    }
+    model = ir.load(path)
+    if not widen(model, (moves_data & _ON_CUDA).__contains__):
+        return path
+    ir.save(model, folder / path.name, external_data="weights")
+    return folder / path.name
