@@ -133,7 +133,7 @@ class Printer {
   Printer(std::span<const Expr> exprs, std::span<const core::Symbol> symbols)
       : exprs_(exprs), symbols_(symbols) {}
 
-  // NOLINTNEXTLINE(misc-no-recursion): bounded by the budget.
+  // The budget bounds the recursion.
   std::string text(uint32_t index, int outer) {
     // Shared operands can make the text exponentially longer than the op.
     if (--budget_ < 0) return "...";
@@ -168,8 +168,8 @@ class Printer {
 }  // namespace
 
 Operator operator_of(ExprKind kind) {
-  constexpr Type i = Type::Int;
-  constexpr Type f = Type::Float;
+  const Type i = Type::Int;
+  const Type f = Type::Float;
   switch (kind) {
     case Int:
     case ExprKind::Symbol: return {0, i, i, "", 0};

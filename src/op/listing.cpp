@@ -11,7 +11,7 @@ bool is_constant(const OpData& op, uint32_t expr, int64_t value) {
 }
 
 std::string pointer_text(const OpData& op, const Pointer& pointer) {
-  const std::string name = buffer_name(op, pointer.buffer());
+  std::string name = buffer_name(op, pointer.buffer());
   if (is_constant(op, pointer.offset(), 0)) return name;
   return cat(name, " + ", expr_text(op, pointer.offset()));
 }

@@ -23,7 +23,7 @@ void* resolve(void* library, const char* name) {
 Driver open_cuda() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.
+    // glibc keeps the message of dlerror per thread.
     fail(KS_UNSUPPORTED, "there is no CUDA driver on this machine: ", dlerror());
   }
   Driver driver;

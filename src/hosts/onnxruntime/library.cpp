@@ -55,6 +55,7 @@ struct NodeType : OrtCustomOp {
     declare_signature();
     CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi* api, const OrtKernelInfo* info,
                         void** kernel) noexcept {
+      // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): `guarded` catches it.
       return guarded(*api, [&] { *kernel = new OrtNode(*api, info, of(op).on_cpu); });
     };
     KernelComputeV2 = [](void* kernel, OrtKernelContext* call) noexcept {

@@ -122,8 +122,8 @@ class Call {
     check(api, api.GetDimensionsCount(raw, &rank));
     if (rank > shape.size()) fail(KS_BAD_ARGUMENT, "a tensor has ", rank, " dimensions");
     check(api, api.GetDimensions(raw, shape.data(), rank));
-    DLTensor result{nullptr, {}, static_cast<int32_t>(rank), dtype_of(type), shape.data(),
-                    nullptr, 0};
+    DLTensor result{
+        nullptr, {kDLCPU, 0}, static_cast<int32_t>(rank), dtype_of(type), shape.data(), nullptr, 0};
     check(api, api.GetTensorMutableData(const_cast<OrtValue*>(value), &result.data));
     const OrtMemoryInfo* memory = nullptr;
     OrtMemoryInfoDeviceType place{};

@@ -17,7 +17,7 @@ class OrtNode {
   OrtNode(const OrtApi& api, const OrtKernelInfo* info, bool on_cpu);
 
   // Safe to call from many threads.
-  void compute(OrtKernelContext* call);
+  void compute(OrtKernelContext* raw);
 
   [[nodiscard]] const OrtApi& api() const { return api_; }
 

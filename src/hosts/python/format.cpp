@@ -8,7 +8,6 @@ namespace kernship::core {
 namespace {
 
 template <typename Enum, size_t Count>
-// NOLINTNEXTLINE(modernize-avoid-c-arrays): flatc generates the list.
 void enumeration(nb::module_& module, const char* name, const Enum (&values)[Count],
                  const char* (*name_of)(Enum)) {
   nb::enum_<Enum> binding(module, name);

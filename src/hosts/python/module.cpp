@@ -1,7 +1,6 @@
 #include "hosts/python/bindings.hpp"
 #include "op/error.hpp"
 
-// NOLINTNEXTLINE: the macro's expansion is nanobind's.
 NB_MODULE(_native, module) {
   using namespace kernship::core;
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
