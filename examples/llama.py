@@ -97,7 +97,11 @@ def seeded(dtype: torch.dtype, layers: int = 30, vocabulary: int = 49152) -> nn.
         num_key_value_heads=3,
         tie_word_embeddings=True,
     )
-    return LlamaForCausalLM(config).to(dtype)
+    model = LlamaForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            nn.init.uniform_(parameter, 0.5, 1.5)
+    return model.to(dtype)
 
 
 def main() -> None:

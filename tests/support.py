@@ -11,7 +11,6 @@ import kernship as ks
 from kernship import calling
 from kernship.serving import bundle
 from kernship.tensors import scratch_copies
-from kernship.tracing.eager import as_if_on_gpu
 
 
 def dim(name, high=64, low=1):
@@ -35,7 +34,7 @@ def outcome(function, inputs, device):
         inputs, lambda leaf: next(remaining) if isinstance(leaf, torch.Tensor) else leaf
     )
     exported = isinstance(function, ks.Op | ks.Compiled)
-    as_cuda = contextlib.nullcontext() if exported or device != "cpu" else as_if_on_gpu(90)
+    as_cuda = contextlib.nullcontext() if exported or device != "cpu" else ks.target("sm_90")
     with torch.no_grad(), as_cuda:
         result = function(*given)
     return [*calling.leaves(result), *copies]

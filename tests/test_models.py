@@ -75,6 +75,17 @@ def test_operators(device, name):
         agree(compiled, model, torch.randn(rows, 6), device=device, tolerance=2e-3)
 
 
+@pytest.mark.gpu
+def test_sizes_as_operands_allow_cuda_graphs():
+    def model(x):
+        return add_one(x)[-1] * len(x)
+
+    compiled = export("model", model, torch.randn(4, 6), dynamic_shapes=ROWS)
+    for rows in (3, 9, 3):
+        x = torch.randn(rows, 6, device="cuda")
+        torch.testing.assert_close(compiled.run((x,), cuda_graph=True), model(x))
+
+
 def test_different_operators_by_size(device):
     def model(x, state):
         state += 1

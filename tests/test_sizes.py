@@ -22,6 +22,8 @@ def cached_scale(n):
     return n + 2
 
 
+BUCKET_OF = {n: (n > 2) + (n > 16) + (n % 1000 == 7) for n in range(3000)}
+GROUP_OF = [n // 2000 for n in range(5001)]
 SCALES = {
     "len": lambda x: len(x),
     "int": lambda x: int(x.shape[0] / 3) + int(x.shape[0]),
@@ -36,6 +38,8 @@ SCALES = {
     "bits": lambda x: (len(x) & 5) + (len(x) | 2) + (len(x) >> 1) + abs(len(x) - 9),
     "round": lambda x: round(len(x) / 2) + math.floor(len(x) * 0.3),
     "lookup": lambda x: {0: 5, 1: 6, 2: 7}[len(x) % 3],
+    "table": lambda x: BUCKET_OF[len(x)] if len(x) in BUCKET_OF else BUCKET_OF.get(len(x), -1),
+    "list": lambda x: GROUP_OF[len(x)],
     "cache": lambda x: cached_scale(len(x)),
     "chunks": lambda x: sum(start + 1 for start in range(0, len(x), 2000)),
     "equals_one": lambda x: 5 if len(x) == 1 else 7,

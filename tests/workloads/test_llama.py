@@ -8,7 +8,6 @@ import torch
 from support import node_types
 
 import kernship as ks
-from kernship.tracing.eager import as_if_on_gpu
 
 TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
@@ -28,7 +27,7 @@ def test_prefill_and_decode(device, dtype):
         for length in [prompt] + [1] * (64 if on_gpu else 2):
             tokens = torch.randint(256, (batch, length), device=device)
             positions = torch.arange(done, done := done + length, device=device)
-            with torch.no_grad(), contextlib.nullcontext() if on_gpu else as_if_on_gpu(90):
+            with torch.no_grad(), contextlib.nullcontext() if on_gpu else ks.target("sm_90"):
                 expected = decoder(tokens, positions, theirs).float()
             actual = compiled.run((tokens, positions, ours), cuda_graph=graph).float()
             assert (actual - expected).norm() < TOLERANCES[dtype] * expected.norm()

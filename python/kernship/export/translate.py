@@ -54,7 +54,9 @@ class Translator:
             case "expand":
                 return op.Expand(child, vector(term.sizes))
             case "select":
-                return op.Gather(child, self._sizes.scalar(numbers[0]), axis=dims[0])
+                # Unlike Gather, Slice takes its index from the host, where sizes are computed.
+                bounds = (vector([numbers[0] + step]) for step in (0, 1))
+                return op.Squeeze(op.Slice(child, *bounds, constant(dims)), constant(dims))
             case "slice":
                 end = numbers[0] + term.sizes[dims[0]] * numbers[1]
                 return op.Slice(
@@ -78,9 +80,11 @@ class Translator:
 
     def _number(self, expr: Expr, dtype: torch.dtype) -> Any:
         if expr.free_symbols:
-            return describe(
-                op.Cast(self._sizes.scalar(expr), to=onnx_dtype(dtype)), dtype, (), self._domain
-            )
+            value = self._sizes.scalar(expr)
+            if not self._domain.is_float(expr):
+                # Range brings a size to the GPU without a copy, which would rule out CUDA graphs.
+                value = op.Squeeze(op.Range(value, self._sizes.scalar(expr + 1), constant(1)))
+            return describe(op.Cast(value, to=onnx_dtype(dtype)), dtype, (), self._domain)
         plain = self._domain.value(expr, {})
         exact = torch.tensor(
             plain, dtype=torch.float64 if isinstance(plain, float) else torch.int64

@@ -154,7 +154,7 @@ class Reference:
         with eager.on_copies(
             job.function, job.constants.tensors, [*self._buffers.values()], device
         ):
-            with eager.as_if_on_gpu(arch) if arch else contextlib.nullcontext():
+            with eager.target(arch) if arch else contextlib.nullcontext():
                 result = job.function(*self._signature.arguments(given, point.__getitem__))
             return self._named(result, given, self._buffers)
 

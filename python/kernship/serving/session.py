@@ -31,7 +31,10 @@ def _refusing() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's exceptions share no other base
-        raise Error(f"ONNX Runtime: {str(error).strip()}") from None
+        text = str(error).strip()
+        if "cannot use the graph capture feature" in text:
+            text += ". The model has an If node or copies a value from the host; omit cuda_graph"
+        raise Error(f"ONNX Runtime: {text}") from None
 
 
 class Session:

@@ -172,7 +172,9 @@ class Domain:
             return short
         short = whole
         for atom in reversed(atoms):
-            without = (short.xreplace({atom: value}) for value in (TRUE, FALSE))
+            without = (
+                short.xreplace({atom: value, atom.canonical: value}) for value in (TRUE, FALSE)
+            )
             short = next(filter(same, without), short)
         return short
 

@@ -69,19 +69,12 @@ def inputs_at(signature: Signature, point: Point) -> list[torch.Tensor]:
 
 @contextlib.contextmanager
 def target(arch: str | int) -> Iterator[None]:
-    """Within this block, questions about the GPU get the answers of a typical card of `arch`.
+    """Within this block CPU tensors pass for CUDA ones, and the GPU seems a typical card of `arch`.
 
-    Capture does this by itself. It is for libraries that ask when they are imported.
+    Capture does this by itself. It is for libraries that look for a GPU when they are imported.
     """
     number = parse_arch(arch)
-    with Patches() as patches:
+    with Patches() as patches, pretence.PretendCuda():
         for answer in (pretence.answer_queries, triton.answer_queries):
             answer(patches, lambda: number, lambda: ARCHS[number].multiprocessors)
-        yield
-
-
-@contextlib.contextmanager
-def as_if_on_gpu(arch: int) -> Iterator[None]:
-    """Under emulation: CPU tensors take the branches that CUDA ones would."""
-    with target(arch), pretence.PretendCuda():
         yield

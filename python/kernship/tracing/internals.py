@@ -117,7 +117,9 @@ def keep_float_order(patches: Patches) -> None:
 
 
 def fake_mode(environment: Environment) -> FakeTensorMode:
-    return FakeTensorMode(shape_env=environment, allow_fallback_kernels=False)
+    mode = FakeTensorMode(shape_env=environment, allow_fallback_kernels=False)
+    mode.cache_enabled = False
+    return mode
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from ..symbolic.functions import BitLength, Expr, NextPow2
 from . import internals
 from .internals import SYMBOLIC
 from .leaks import Leaks
+from .tables import is_table, stand_in
 from .path import Path
 
 _PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -198,6 +199,8 @@ class Shims:
             value = scope.get(name)
             if isinstance(value, functools._lru_cache_wrapper):
                 self._patches.set(scope, name, self._uncached(value))
+            elif self._path.symbolic and is_table(value):
+                self._patches.set(scope, name, stand_in(value, self._path))
             elif type(value) is dict:
                 self._leaks.watch(value)
             elif value is math or isinstance(value, types.BuiltinFunctionType):

@@ -1,0 +1,68 @@
+"""Lookups of a size in a large table, which branch once per run of equal entries, not per size."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from ..symbolic.functions import at_most
+from .path import Path
+
+_MIN_ENTRIES = 16
+_ABSENT = object()
+
+
+def is_table(value: Any) -> bool:
+    """A list, a tuple or a dict by integer, of plain values."""
+    if type(value) not in (dict, list, tuple) or len(value) < _MIN_ENTRIES:
+        return False
+    by_integer = type(value) is not dict or all(type(key) is int for key in value)
+    entries = value.values() if type(value) is dict else value
+    return by_integer and all(
+        isinstance(entry, int | float | str | tuple | None) for entry in entries
+    )
+
+
+def stand_in(table: Any, path: Path) -> Any:
+    """A copy of the table for one trace."""
+    kind: Any = type(table)
+
+    def entry(index: int) -> Any:
+        if kind is dict:
+            return dict.get(copy, index, _ABSENT)
+        return kind.__getitem__(copy, index) if 0 <= index < len(copy) else _ABSENT
+
+    def plain(key: Any) -> Any:
+        """A key with the same entry. The trace is tied to the neighbours that share it."""
+        if not isinstance(key, torch.SymInt):
+            return key
+        size = path.expr(key)
+        here = int(path.domain.value(size, path.point) or 0)
+        if entry(here) is not _ABSENT:
+            low, high = (_end_of_run(entry, here, step) for step in (-1, 1))
+        elif kind is not dict and -len(copy) <= here < 0:
+            return int(key)
+        else:
+            keys = copy if kind is dict else (-len(copy), len(copy) - 1)
+            low = max((k + 1 for k in keys if k < here), default=-(2**62))
+            high = min((k - 1 for k in keys if k > here), default=2**62)
+        path.decide(sympy.And(at_most(low, size), at_most(size, high)))
+        return here
+
+    def looking_up(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda self, key, *rest: method(self, plain(key), *rest)
+
+    names = ("__getitem__", "__contains__", "get") if kind is dict else ("__getitem__",)
+    copy = type(kind.__name__, (kind,), {name: looking_up(getattr(kind, name)) for name in names})(
+        table
+    )
+    return copy
+
+
+def _end_of_run(entry: Callable[[int], Any], start: int, step: int) -> int:
+    def same(index: int) -> bool:
+        return type(entry(index)) is type(entry(start)) and bool(entry(index) == entry(start))
+
+    return next(index for index in itertools.count(start, step) if not same(index)) - step
