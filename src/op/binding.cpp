@@ -168,7 +168,10 @@ void Binding::bind(const Arguments& arguments, std::span<const DLTensor> outputs
   }
   for (const Source& source : addresses_) {
     const size_t buffer = source.argument;
-    if (buffer >= inputs.size() + outputs.size()) continue;
+    if (buffer >= inputs.size() + outputs.size()) {
+      values_.set(source.symbol, 0);
+      continue;
+    }
     const DLTensor& tensor =
         buffer < inputs.size() ? inputs[buffer] : outputs[buffer - inputs.size()];
     values_.set(source.symbol, static_cast<int64_t>(address_of(tensor) % kAlignment));

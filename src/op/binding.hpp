@@ -31,7 +31,7 @@ class Binding {
   void set_device(int64_t arch, int64_t multiprocessors);
 
   // Throws KS_BAD_ARGUMENT unless the arguments fit the signature. Without `outputs`, their
-  // addresses keep the values of the previous call; only a launch's guards can depend on them.
+  // addresses count as aligned; neither the variant nor the workspace can depend on them.
   void bind(const Arguments& arguments, std::span<const DLTensor> outputs = {});
   // `buffer` counts the inputs too.
   void check_output(size_t buffer, const DLTensor& tensor) const {
