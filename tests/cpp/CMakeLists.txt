@@ -7,4 +7,5 @@ target_link_libraries(kernship_tests PRIVATE kernship kernship_emulation kernshi
 target_compile_options(kernship_tests PRIVATE -O0)
 # libkernship.so finds the emulated driver among the executable's symbols.
 set_target_properties(kernship_tests PROPERTIES ENABLE_EXPORTS ON)
-add_test(NAME kernship_tests COMMAND kernship_tests)
+include(GoogleTest)
+gtest_discover_tests(kernship_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
