@@ -56,10 +56,18 @@ inline OpData busy_op() {
   plain.guard = divisible(out_address, 8);
   plain.grid = {expr(op, Min, sms, all_bytes), kOne, kOne};
 
-  // Its map has only constants, over a temporary that moves with the size of the one before.
-  Alternative staged = kernel(op, {map_param(0), pointer(4, constant(op, 32))});
-  staged.tensor_maps = {
-      matrix_map({4, constant(op, 16)}, constant(op, 2), constant(op, 4), constant(op, 16))};
+  // The maps lie in a temporary that moves with the size of the one before. The first has only
+  // constants, and each of the others varies in one field.
+  const uint32_t two = constant(op, 2);
+  const uint32_t sixteen = constant(op, 16);
+  const uint32_t moving = with(Mul, with(Mod, columns, 2), 16);
+  Alternative staged =
+      kernel(op, {map_param(0), map_param(1), map_param(2), map_param(3), pointer(4, sixteen),
+                  number(ParamKind::Int, 4, expr(op, Select, divisible(rows, 2), columns, pitch))});
+  staged.tensor_maps = {matrix_map({4, sixteen}, two, two, sixteen),
+                        matrix_map({4, moving}, two, two, sixteen),
+                        matrix_map({4, kZero}, rows, two, sixteen),
+                        matrix_map({4, kZero}, two, two, with(Add, moving, 16))};
   staged.cluster = {expr(op, Select, divisible(columns, 3), constant(op, 2), kOne), kOne, kOne};
   staged.grid = {rows, kOne, kOne};
   Alternative wide =

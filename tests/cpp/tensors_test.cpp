@@ -49,7 +49,7 @@ TEST_F(Tensors, AViewIsDescribedWithinItsInputAndIgnoredByARun) {
   op.outputs = {
       {{}, "view", kDLFloat, 32, {constant(op, 2)}, {constant(op, 2)}, 0, constant(op, 4)}};
   Context context = prepare();
-  run(context, {tensor(0, {4})}, {DLTensor{}});
+  run(context, {tensor(0, {4})}, {tensor(1, {})});
   EXPECT_EQ(issued.size(), 1);
   const ks_layout layout = context.binding().output_layout(0);
   EXPECT_EQ(layout.input, 0);
