@@ -64,7 +64,7 @@ def export(tool: str, folder: Path) -> float:
     else:
         from torch import _inductor
 
-        program = torch.export.export(model, (x,), dynamic_shapes=shapes)
+        program = torch.export.export(model, (x,), dynamic_shapes=shapes, strict=True)
         path = _inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
         took = time.perf_counter() - began
         run = _inductor.aoti_load_package(path)

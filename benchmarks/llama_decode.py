@@ -1,5 +1,10 @@
-"""Time per token of the example Llama (SmolLM2-135M's shape, bfloat16, batch 1, a cache of 256)."""
+"""Time per token of the example Llama (SmolLM2-135M's shape, bfloat16, batch 1, a cache of 256).
 
+Liger's kernels break torch.compile's graph, so that peer gets the same weights in plain PyTorch,
+which it compiles whole.
+"""
+
+import copy
 import statistics
 import sys
 import tempfile
@@ -10,11 +15,37 @@ from typing import Any
 
 import torch
 from report import Row, show
+from transformers.models.llama import modeling_llama
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import llama
 
-STEPS, ROUNDS = 64, 7
+STEPS, ROUNDS = 64, 5
+ROTATE = modeling_llama.apply_rotary_pos_emb
+
+
+class PlainCache(llama.PreallocatedCache):
+    def update(
+        self, key: torch.Tensor, value: torch.Tensor, layer: int, *_: Any
+    ) -> list[torch.Tensor]:
+        pair = zip(self.tensors[2 * layer : 2 * layer + 2], (key, value), strict=True)
+        return [cache.index_copy_(2, self.positions, new) for cache, new in pair]
+
+
+class PlainDecoder(llama.Decoder):
+    cache_type = PlainCache
+
+
+def without_liger(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Liger replaces the rotation in the module, for every model at once."""
+
+    def plain_step(*inputs: Any) -> Any:
+        patched, modeling_llama.apply_rotary_pos_emb = modeling_llama.apply_rotary_pos_emb, ROTATE
+        result = step(*inputs)
+        modeling_llama.apply_rotary_pos_emb = patched
+        return result
+
+    return plain_step
 
 
 class Generator:
@@ -44,13 +75,16 @@ class Generator:
 
 @torch.no_grad()
 def measure() -> Iterator[Row]:
-    decoder = llama.Decoder(llama.seeded(torch.bfloat16).cuda(), room=256)
+    plain = PlainDecoder(llama.seeded(torch.bfloat16).cuda(), room=256)
+    decoder = llama.Decoder(llama.with_liger(copy.deepcopy(plain.llama)), room=256)
     with tempfile.TemporaryDirectory() as folder:
         compiled = decoder.export(out_dir=folder)
         steps = {
             "eager": decoder,
-            "torch.compile": torch.compile(decoder),
-            "torch.compile, CUDA graphs": torch.compile(decoder, mode="reduce-overhead"),
+            "torch.compile": without_liger(torch.compile(plain, fullgraph=True)),
+            "torch.compile, CUDA graphs": without_liger(
+                torch.compile(plain, fullgraph=True, mode="reduce-overhead")
+            ),
             "kernship": compiled,
             "kernship, CUDA graphs": lambda *inputs: compiled.run(inputs, cuda_graph=True),
         }

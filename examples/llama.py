@@ -56,9 +56,10 @@ class PreallocatedCache:
 class Decoder(nn.Module):
     """Tokens [batch, length] at `positions` [length] in, the last token's logits out."""
 
+    cache_type = PreallocatedCache
+
     def __init__(self, llama: nn.Module, room: int) -> None:
         super().__init__()
-        apply_liger_kernel_to_llama(model=llama, fused_linear_cross_entropy=False)
         self.llama, self.room = llama.eval(), room
 
     def forward(self, tokens: Tensor, positions: Tensor, cache: list[Tensor]) -> Tensor:
@@ -68,7 +69,7 @@ class Decoder(nn.Module):
             tokens,
             attention_mask=mask[None, None],
             position_ids=positions[None],
-            past_key_values=PreallocatedCache(cache, positions),
+            past_key_values=self.cache_type(cache, positions),
         ).last_hidden_state
         return self.llama.lm_head(hidden[:, -1])
 
@@ -83,6 +84,11 @@ class Decoder(nn.Module):
         inputs = (torch.zeros(2, 4, dtype=torch.int64), torch.arange(4), self.empty_cache(2))
         shapes = ([batch, length], [length], [{0: batch}] * len(inputs[2]))
         return ks.compile(self, inputs, "llama", dynamic_shapes=shapes, **options)
+
+
+def with_liger(llama: nn.Module) -> nn.Module:
+    apply_liger_kernel_to_llama(model=llama, fused_linear_cross_entropy=False)
+    return llama
 
 
 def seeded(dtype: torch.dtype, layers: int = 30, vocabulary: int = 49152) -> nn.Module:
@@ -117,7 +123,8 @@ def main() -> None:
     llama = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokens = tokenizer(options.prompt, return_tensors="pt").input_ids
-    decoder = Decoder(llama.cuda() if on_gpu else llama, room=tokens.shape[1] + options.tokens)
+    llama = with_liger(llama.cuda() if on_gpu else llama)
+    decoder = Decoder(llama, room=tokens.shape[1] + options.tokens)
     compiled = decoder.export(out_dir=options.out, archs=None if on_gpu else ["sm_80", "sm_90"])
     print(f"Exported {compiled.onnx_path}")
     if not on_gpu:

@@ -169,6 +169,21 @@ def test_cuda_graphs_are_bounded_and_runs_stay_right():
     assert [session.graph_count for session in compiled._sessions.values()] == [32]
 
 
+@pytest.mark.gpu
+def test_an_export_may_be_dropped_while_it_runs():
+    def model(x):
+        return torch.cat([add_one(x), x[:1]])
+
+    x = torch.randn(5, 6, device="cuda")
+    compiled = export("model", model, x, dynamic_shapes=ROWS)
+    compiled(x)
+    torch.cuda._sleep(500_000_000)
+    result = compiled(x)
+    del compiled
+    gc.collect()
+    torch.testing.assert_close(result, model(x))
+
+
 def test_equal_layers_hold_equal_ops(emulated):
     compiled = export("model", torch.nn.Sequential(Model(), Model()), torch.randn(2, 4))
     ops = [bytes(op) for op in bundle.ops(bundle.read(compiled.onnx_path)[0]).values()]

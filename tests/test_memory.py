@@ -168,6 +168,19 @@ def test_steps(device, kind, wrapper):
     assert kind == "op" or "If" not in node_types(run)
 
 
+def test_a_strided_copy_of_at_most_one_row_may_have_none(device):
+    def wrapper(x, y):
+        y[1:, ::2] = x[1:, ::2]
+
+    shapes = ({0: dim("n", 2)},) * 2
+    op = ks.capture(wrapper, (torch.ones(2, 4), torch.ones(2, 4)), shapes)
+    x, y = torch.ones(2, 4, device=device), torch.zeros(2, 4, device=device)
+    op(x[:1], y[:1])
+    assert not y.any()
+    op(x, y)
+    assert y.tolist() == [[0, 0, 0, 0], [1, 0, 1, 0]]
+
+
 def reader_before(x):
     before = x.sin()
     increment(x)

@@ -10,7 +10,7 @@ from support import ROWS, agree, dim, export, refused_at
 
 import kernship as ks
 from kernship.conformance.kernels import add_one, affine, affine_into, affine_kernel
-from kernship.frontends.triton import tuning
+from kernship.frontends.triton import binaries, tuning
 
 
 @torch.compiler.disable
@@ -226,6 +226,13 @@ def test_appending_to_a_cache_copies_nothing(device):
         torch.testing.assert_close(compiled(x, position), model(x, position))
         position += rows
     torch.testing.assert_close(compiled.state["cache"], model.cache)
+
+
+def test_an_unknown_calling_convention_is_refused(emulated, monkeypatch):
+    known = binaries.parameters
+    monkeypatch.setattr(binaries, "parameters", lambda *args: known(*args)[:-1])
+    with pytest.raises(ks.Error, match="passes parameters in a way that kernship does not know"):
+        ks.capture(add_one, (torch.randn(4),))
 
 
 def zero_total(args):

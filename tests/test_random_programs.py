@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from support import agree, dim, export
 
-SEEDS = range(int(os.environ.get("KERNSHIP_TEST_SEEDS", "12")))
+# The last few make empty tensors and reshape them.
+SEEDS = sorted({*range(int(os.environ.get("KERNSHIP_TEST_SEEDS", "12"))), 64, 84, 88, 133})
 
 
 @triton.jit

@@ -126,6 +126,17 @@ def test_a_failure_of_symbolic_sizes_alone_is_no_gap():
         ks.capture(wrapper, (torch.randn(8),), ROWS)
 
 
+def test_a_branch_that_divides_by_zero_at_some_size(capsys):
+    def wrapper(x):
+        return affine(x, 2 if 12 % (len(x) - 3) else 3, 0)
+
+    op = ks.capture(wrapper, (torch.randn(8),), ROWS)
+    assert "cannot run where rows - 3 == 0" in capsys.readouterr().err
+    with pytest.raises(ks.Error, match="ZeroDivisionError"):
+        op(torch.randn(3))
+    agree(op, wrapper, torch.randn(7))
+
+
 def test_an_example_that_fails_is_refused(kind):
     def wrapper(x):
         return x.view(3, 3)  # refused

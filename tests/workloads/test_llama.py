@@ -16,7 +16,7 @@ TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
 def test_prefill_and_decode(device, dtype):
     on_gpu = device == "cuda"
     model = llama.seeded(dtype) if on_gpu else llama.seeded(dtype, layers=2, vocabulary=256)
-    decoder = llama.Decoder(model.to(device), room=128)
+    decoder = llama.Decoder(llama.with_liger(model.to(device)), room=128)
     compiled = decoder.export()
     assert "If" not in node_types(compiled)
     assert len(compiled.manifest.state) == 2 * model.config.num_hidden_layers
@@ -36,7 +36,8 @@ def test_prefill_and_decode(device, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_only_shape_arithmetic_runs_on_the_cpu(tmp_path, dtype):
-    decoder = llama.Decoder(llama.seeded(dtype, layers=2, vocabulary=256).cuda(), room=32)
+    model = llama.seeded(dtype, layers=2, vocabulary=256).cuda()
+    decoder = llama.Decoder(llama.with_liger(model), room=32)
     compiled = decoder.export()
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")

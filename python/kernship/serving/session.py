@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 import threading
+import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,11 @@ class Session:
                 options,
                 [provider],
                 enable_fallback=False,
+            )
+        if self._stream:
+            # Destroyed with work in flight, a session frees memory in a CUDA callback, and aborts.
+            weakref.finalize(
+                self, lambda stream, _: stream.synchronize(), self._stream, self._session
             )
         # ONNX Runtime takes a null address for a mistake, even for an empty tensor.
         self._nowhere = torch.empty(16, device=device)

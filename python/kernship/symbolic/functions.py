@@ -1,5 +1,6 @@
 """Operators that PyTorch's symbolic integers lack, and small helpers over sympy expressions."""
 
+import functools
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -94,6 +95,14 @@ def product(values: Iterable[Expr]) -> Expr:
 
 def contiguous_strides(sizes: Sequence[Expr]) -> Sizes:
     return tuple(product(sizes[dim + 1 :]) for dim in range(len(sizes)))
+
+
+@functools.lru_cache(maxsize=4096)
+def divisors(expr: Expr) -> Sizes:
+    """The dynamic values that an expression divides by, innermost first."""
+    names = ("FloorDiv", "CleanDiv", "Mod", "PythonMod", "IntTrueDiv")
+    divisions = (e for e in sympy.postorder_traversal(expr) if type(e).__name__ in names)
+    return tuple(dict.fromkeys(e.args[1] for e in divisions if e.args[1].free_symbols))
 
 
 def free_symbols(exprs: Iterable[Expr]) -> set[sympy.Symbol]:

@@ -10,7 +10,7 @@ import torch
 
 from .. import calling
 from ..errors import refusal, user_site
-from ..symbolic.functions import ZERO, Expr
+from ..symbolic.functions import ZERO, Expr, at_most, contiguous_strides, equal, floor_div, product
 from . import internals
 from .events import Buffer, Compute, Copy, Derivation, Event, Fill, Slot, View
 from .internals import Operator
@@ -133,13 +133,35 @@ class Operators:
     # Views
 
     def _view(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
-        result = self._run(operator, args, kwargs, name not in _SIZE_AWARE)
         parent = self._memory.view(args[0])
+        resizes = operator in (aten.view.default, aten._unsafe_view.default)
+        if resizes and (layout := self._packed_view(parent, args[1])):
+            result = self._run(aten.as_strided.default, (args[0], *layout), {})
+        else:
+            result = self._run(operator, args, kwargs, name not in _SIZE_AWARE)
         named = internals.named_arguments(operator, args, kwargs)
         if name in _PIECES:
             steps = self._pieces(name, parent, named["dim"] % len(parent.sizes), result)
             return [*map(self._memory.derived, result, steps)]
         return self._memory.derived(result, self._derivation(name, parent, named))
+
+    def _packed_view(self, parent: View, wanted: Sequence[Any]) -> list[list[Any]] | None:
+        """The sizes and strides of a view of a contiguous or empty tensor.
+
+        PyTorch finds them by dividing sizes, which branches needlessly and fails at 0.
+        """
+        path, count = self._path, product(parent.sizes)
+        packed = is_packed(parent.sizes, parent.strides, range(len(parent.sizes)))
+        with path.oblivious(False):
+            if not (path.domain.proves(packed) or path.decide(equal(count, ZERO))):
+                return None
+            sizes = [path.expr(size) for size in wanted]
+            if sizes.count(-1) == 1:
+                sizes[sizes.index(-1)] = floor_div(count, -product(sizes))
+            fits = [equal(product(sizes), count), *(at_most(0, size) for size in sizes)]
+            if not path.decide(sympy.And(*fits)):
+                return None
+        return [[*map(path.number, exprs)] for exprs in (sizes, contiguous_strides(sizes))]
 
     def _pieces(
         self, name: str, parent: View, dim: int, parts: Sequence[Any]

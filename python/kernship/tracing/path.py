@@ -12,7 +12,7 @@ import torch
 from .._native import SymbolKind
 from ..errors import Site, refusal, user_site
 from ..symbolic.domain import Domain, Point, has_value, is_condition
-from ..symbolic.functions import FALSE, TRUE, Expr, at_most, real
+from ..symbolic.functions import FALSE, TRUE, ZERO, Expr, at_most, divisors, equal, real
 from . import internals
 
 
@@ -96,6 +96,9 @@ class Path:
         return None if self.domain.possible(*given, expr) else FALSE
 
     def _decide(self, expr: Expr) -> Expr:
+        # Where a divisor is zero, neither a condition nor its opposite holds.
+        for divisor in divisors(expr):
+            self._decide(equal(divisor, ZERO))
         known = self._known(expr, self._generic if self._oblivious else ())
         if known is not None:
             return known

@@ -67,7 +67,7 @@ def _collapse(
     """Sizes and each view's strides, innermost first, with dimensions joined wherever all allow."""
     sizes = views[0].sizes
     filled = (*region, *(sympy.Not(equal(size, ZERO)) for size in sizes))
-    dims = [dim for dim in range(len(sizes)) if not domain.equal(sizes[dim], ONE, filled)]
+    dims = [dim for dim in range(len(sizes)) if not domain.equal(sizes[dim], ONE, region)]
     dims.sort(key=lambda dim: (domain.value(views[0].strides[dim], point) or 0, -dim))
     joined: list[tuple[Expr, list[Expr]]] = []
     for dim in dims:
