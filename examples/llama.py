@@ -2,7 +2,8 @@
 
     python examples/llama.py --prompt "The capital of France is"
 
-One export serves prefill and decode. Needs transformers and liger-kernel; with no GPU it only exports.
+One export serves prefill and decode. Needs transformers and liger-kernel.
+With no GPU it only exports.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """A transformer block with Triton RMSNorm, RoPE and SwiGLU among ordinary layers.
 
-Nothing here knows about kernship. `build` serves `kernship export examples/transformer_block.py:build`.
+Nothing here knows about kernship. `build` is what `kernship export` takes.
 """
 
 from typing import Any

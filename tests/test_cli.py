@@ -10,7 +10,8 @@ from kernship.conformance.kernels import affine
 
 def build():
     print("noise")
-    return lambda x: affine(x, {scale}, 1), (torch.randn(4),), ({{0: torch.export.Dim("n", max=40)}},)
+    shapes = ({{0: torch.export.Dim("n", max=40)}},)
+    return lambda x: affine(x, {scale}, 1), (torch.randn(4),), shapes
 
 def broken():
     return 1 / 0
@@ -59,7 +60,7 @@ def test_a_damaged_file_fails_verification(cli, tmp_path):
         ("export net.py", "FILE.py:FUNCTION"),
         ("export gone.py:build", "there is no file gone.py"),
         ("export net.py:gone", "has no function gone"),
-        ("export net.py:broken", "net.py:10: ZeroDivisionError"),
+        ("export net.py:broken", "net.py:11: ZeroDivisionError"),
         ("export net.py:build --arch sm_1", "unknown architecture"),
         ("inspect gone.onnx", "No such file"),
         ("inspect .", "holds no export"),

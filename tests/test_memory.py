@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
 from support import ROWS, agree, dim, export, node_ops, node_types, refused_at
 
 import kernship as ks
@@ -57,6 +58,9 @@ def block_kernel(x, y, n):
     "kernel", [for_kernel, while_kernel, atomic_kernel, call_kernel, integer_kernel, block_kernel]
 )
 def test_writes_are_found_and_reads_are_not_writes(device, kernel):
+    if kernel is block_kernel and Version(triton.__version__) >= Version("3.9"):
+        pytest.skip("this Triton has no block pointers")
+
     def model(x, y):
         kernel[(1,)](x, y, len(x))
 

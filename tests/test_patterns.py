@@ -48,7 +48,7 @@ def tuple_kernel(
     tensors, sizes, absent, n, TYPE: tl.constexpr, BLOCK: tl.constexpr, EVEN: tl.constexpr
 ):
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    if EVEN:
+    if EVEN:  # noqa: SIM108
         value = tl.load(tensors[0] + index) + 100
     else:
         value = tl.load(tensors[0] + index, index < n)

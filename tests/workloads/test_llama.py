@@ -1,5 +1,6 @@
 import contextlib
 import json
+from pathlib import Path
 
 import llama
 import onnxruntime
@@ -52,7 +53,7 @@ def test_only_shape_arithmetic_runs_on_the_cpu(tmp_path, dtype):
     for value in session.get_outputs():
         binding.bind_output(value.name, "cuda")
     session.run_with_iobinding(binding)
-    with open(session.end_profiling()) as file:
+    with Path(session.end_profiling()).open() as file:
         nodes = [event["args"] for event in json.load(file) if "provider" in event.get("args", {})]
     on_cpu = [node for node in nodes if node["provider"] == "CPUExecutionProvider"]
     assert len(on_cpu) < len(nodes) / 2

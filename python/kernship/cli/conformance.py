@@ -45,11 +45,12 @@ def run(options: argparse.Namespace) -> Result:
                 outcome = run_case(CASES[name], backend)
             outcomes.append(outcome)
             print(
-                f"{outcome.status:8}{backend:11}{name:29}{outcome.seconds:5.1f} s  {outcome.detail}".rstrip(),
+                f"{outcome.status:8}{backend:11}{name:29}{outcome.seconds:5.1f} s",
+                outcome.detail,
                 flush=True,
             )
     counts = collections.Counter(outcome.status for outcome in outcomes)
-    text = f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped, {where}"
+    text = ", ".join([*(f"{counts[s]} {s}" for s in ("passed", "failed", "skipped")), where])
     return Result(
         text,
         {"emulated": emulated, "results": [*map(dataclasses.asdict, outcomes)]},

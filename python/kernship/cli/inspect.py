@@ -54,7 +54,8 @@ def _inspect_model(path: Path) -> Result:
     ]
     lines += [f"  note   {note}" for note in manifest.notes]
     lines.append(
-        f"  ordinary nodes: {', '.join(f'{n} {kind}' for kind, n in ordinary.most_common()) or 'none'}"
+        "  ordinary nodes: "
+        + (", ".join(f"{n} {op}" for op, n in ordinary.most_common()) or "none")
     )
     alike = collections.defaultdict(list)
     for name, op in ops.items():

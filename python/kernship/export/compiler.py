@@ -31,9 +31,10 @@ def compile(
 ) -> Compiled:
     """Export a module or function, with the kernels that it launches, to a folder.
 
-    `inputs` are example arguments; CPU tensors will do. `dynamic_shapes` is what torch.export takes,
-    or True for each input's leading dimension. `archs` defaults to this GPU, and `out_dir` to `name`
-    under the cache. `dynamic_max` replaces the default for missing upper bounds. If the export fails, an earlier one in that folder stays whole.
+    `inputs` are example arguments; CPU tensors will do. `dynamic_shapes` is what torch.export
+    takes, or True for each input's leading dimension; `dynamic_max` replaces the default for
+    missing upper bounds. `archs` defaults to this GPU, and `out_dir` to `name` under the cache. If
+    the export fails, an earlier one in that folder stays whole.
     """
     name = (
         re.sub(r"\W+", "", getattr(model, "__name__", type(model).__name__))

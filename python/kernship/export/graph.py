@@ -40,7 +40,7 @@ def _node_of(term: Term) -> tuple[Node, int]:
 
 
 def _in_order(roots: Sequence[Term]) -> Iterator[Term]:
-    """What the roots need, children first. All that a node may need comes before any of its results."""
+    """What the roots need, children first. A node's inputs come before its results."""
     done: set[Term] = set()
     pending = [(root, False) for root in reversed(roots)]
     while pending:

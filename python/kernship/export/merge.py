@@ -75,7 +75,7 @@ class Merger:
             node.slots[trace][buffer] = slot
 
     def merge(self, versions: Versions) -> Term:
-        """One term that equals each version where its trace is taken, and is defined in all traces."""
+        """One term that equals each version in its own trace, and is defined in all traces."""
         key = tuple(versions.items())
         if key not in self._merged:
             self._merged[key] = None
@@ -257,7 +257,7 @@ def _same_head(a: Term, b: Term) -> bool:
 
 
 def _defined(term: Term) -> Expr:
-    """The condition under which ONNX computes a term, from defined children, with the sizes it claims."""
+    """Where ONNX computes a term with the sizes that it claims, given defined children."""
     sizes = term.sizes
     if term.kind in ("source", "permute", "cast"):
         return sympy.true

@@ -100,8 +100,8 @@ class ModelBuilder:
             written, other = pair if pair[0] in self._state else reversed(pair)
             if written in self._state:
                 raise refusal(
-                    f"{self._names[written]} is written and shares memory with {self._names[other]}; "
-                    "pass their common base once, and take the views inside",
+                    f"{self._names[written]} is written and shares memory with "
+                    f"{self._names[other]}; pass their common base once, and take the views inside",
                     site,
                 )
 
@@ -137,8 +137,9 @@ class ModelBuilder:
             branches[index : index + 1] = [branch]
         for branch in branches[1:]:
             regions = [program.trace.region for program in branch.programs]
+            where = self._domain.text(self._domain.simplified(regions))
             self._notes.append(
-                f"the ordinary operators differ where {self._domain.text(self._domain.simplified(regions))}, "
+                f"the ordinary operators differ where {where}, "
                 "so the graph has an If node, which rules out CUDA graphs"
             )
         return branches
@@ -186,7 +187,8 @@ class ModelBuilder:
         _simplify(model)
         if widened := precision.widen(model, precision.cuda_has):
             self._notes.append(
-                f"ONNX Runtime lacks {', '.join(widened)} in bfloat16, so they run in float32 between casts"
+                f"ONNX Runtime lacks {', '.join(widened)} in bfloat16, "
+                "so they run in float32 between casts"
             )
         graph.outputs.pop()
         first = len(outputs) - len(self._state)
@@ -195,7 +197,8 @@ class ModelBuilder:
             graph, pairs, lambda i, new: self._commit(writer, self._state[i], new)
         )
         self._notes += [
-            f"each run copies the whole of {self._names[source]}, because no kernel updates it last and in place"
+            f"each run copies the whole of {self._names[source]}, "
+            "because no kernel updates it last and in place"
             for source, copy in zip(self._state, copied, strict=True)
             if copy
         ]

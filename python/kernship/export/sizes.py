@@ -43,7 +43,7 @@ def constant(value: Any, dtype: ir.DataType = _INT) -> Any:
 
 
 class SizeGraph:
-    """`origins` gives each symbol's graph input and its dimension, or its place among the scalars."""
+    """`origins` gives each symbol's graph input, and its dimension or place among the scalars."""
 
     def __init__(
         self, domain: Domain, origins: Mapping[sympy.Symbol, tuple[Any, int]], scalars: Any

@@ -47,7 +47,7 @@ class OnnxHost:
 
 
 def promoted_dtypes(operator: Any, args: Any, kwargs: Any) -> dict[int | str, torch.dtype]:
-    """The dtype that each argument must be converted to first. Tensors may be on the meta device."""
+    """The dtype that each argument is converted to first. Tensors may be on the meta device."""
     rule = _rule(operator)
     if rule is None:
         return {}

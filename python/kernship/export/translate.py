@@ -152,7 +152,7 @@ class Translator:
         return results
 
     def _fits(self, number: Expr, dtype: torch.dtype) -> bool:
-        """PyTorch keeps a scalar in float32 beside a half tensor; ONNX would overflow or flush it."""
+        """Beside a half tensor PyTorch keeps a scalar in float32; ONNX would round it."""
         if dtype not in _HALVES:
             return True
         value = None if number.free_symbols else self._domain.value(number, {})

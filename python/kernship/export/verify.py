@@ -28,7 +28,7 @@ _MAX_ELEMENTS, _MAX_EMULATED_ELEMENTS, _MAX_EMULATED_PROGRAMS = 2**28, 2**21, 60
 
 @dataclass
 class Report:
-    """`checked` maps sizes to the largest error as a share of what is allowed; `skipped`, to why."""
+    """`checked` maps sizes to their error, as a share of what is allowed; `skipped`, to why."""
 
     emulated: bool
     checked: dict[str, float] = field(default_factory=dict)
@@ -187,6 +187,7 @@ def _compare(
         index = tuple(int(i) for i in torch.unravel_index(shares.argmax(), shares.shape))
         raise VerificationError(
             f"{what} differs from the eager model in {int((shares > 1).sum())} of {shares.numel()} "
-            f"elements; at {[*index]} it is {actual[index].item()} instead of {expected[index].item()}"
+            f"elements; at {[*index]} it is {actual[index].item()} "
+            f"instead of {expected[index].item()}"
         )
     return worst

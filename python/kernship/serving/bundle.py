@@ -1,7 +1,7 @@
 """An export's folder. docs/format.md describes it.
 
-The .onnx file holds the manifest and names its data files, which are new with each export. Replacing
-that one file therefore switches from one whole export to the next.
+The .onnx file holds the manifest and names its data files, which are new with each export.
+Replacing that one file therefore switches from one whole export to the next.
 """
 
 import base64
@@ -150,7 +150,8 @@ def read(path: Path) -> tuple[onnx.ModelProto, Manifest]:
         fields = json.loads(text)
         if fields["format"] != FORMAT:
             raise Error(
-                f"{path} has format {fields['format']}, and kernship {_native.version} reads {FORMAT}"
+                f"{path} has format {fields['format']}, "
+                f"and kernship {_native.version} reads {FORMAT}"
             )
         manifest = Manifest(**fields)
     except (ValueError, KeyError, TypeError) as error:

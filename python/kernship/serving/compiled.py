@@ -30,7 +30,8 @@ class Compiled:
 
     def __init__(self, path: Path, reference: "Reference | None" = None) -> None:
         self.onnx_path, self._reference = path, reference
-        self.manifest = bundle.read(path)[1]
+        model, self.manifest = bundle.read(path)
+        self._only_ops = all(node.domain == bundle.DOMAIN for node in model.graph.node)
         bundle.check_files(path, self.manifest)
         self._written = path.stat().st_mtime_ns
         signature = _native.Op.parse(bundle.decode(self.manifest.signature))
@@ -64,7 +65,7 @@ class Compiled:
         self.state = {name: bundle.read_buffer(self.out_dir / file) for name, file in files.items()}
 
     def run(self, inputs: Any, backend: str = "onnx", cuda_graph: bool = False) -> Any:
-        """Run on the current stream, without waiting for the GPU.
+        """Run in order with the current stream.
 
         Contiguous tensors are used where they lie; others are copied. With `cuda_graph`, a call
         with the shapes and addresses of an earlier one replays that one's graph.
@@ -128,7 +129,7 @@ class Compiled:
                     or self.onnx_path.stat().st_mtime_ns != self._written
                 ):
                     raise Error(f"{self.onnx_path} was replaced or removed; load the export again")
-                self._sessions[key] = Session(self.onnx_path, device, key[2])
+                self._sessions[key] = Session(self.onnx_path, device, key[2], self._only_ops)
             return self._sessions[key]
 
     def verify(

@@ -39,7 +39,9 @@ def _refusing() -> Iterator[None]:
 
 
 class Session:
-    def __init__(self, path: Path, device: torch.device, cuda_graph: bool) -> None:
+    def __init__(self, path: Path, device: torch.device, cuda_graph: bool, only_ops: bool) -> None:
+        """`only_ops` says that the model has no nodes but kernship's."""
+        self._only_ops = only_ops
         self._ort = ort = import_onnxruntime()
         self._device, self._lock = device, threading.Lock()
         self._graphs: dict[Hashable, tuple[Any, int, Any]] | None = {} if cuda_graph else None
@@ -73,7 +75,7 @@ class Session:
                 enable_fallback=False,
             )
         if self._stream:
-            # Destroyed with work in flight, a session frees memory in a CUDA callback, and aborts.
+            # A session must outlive the work and the callbacks that it has enqueued.
             weakref.finalize(
                 self, lambda stream, _: stream.synchronize(), self._stream, self._session
             )
@@ -87,7 +89,7 @@ class Session:
         outputs: Mapping[str, torch.Tensor],
         state: Sequence[torch.Tensor],
     ) -> None:
-        """All tensors are contiguous; those in `state` are among both the inputs and the outputs."""
+        """All tensors are contiguous; those in `state` are both inputs and outputs."""
         numbers = np.array(scalars, np.float64)
         if self._stream is None:
             self._enqueue(self._bind(inputs, numbers, outputs), None)
@@ -105,7 +107,7 @@ class Session:
                 where = [(t.data_ptr(), t.shape) for t in (*inputs.values(), *outputs.values())]
                 key = (threading.get_ident(), numbers.tobytes(), *where)
                 if key in self._graphs:
-                    self._enqueue(*self._graphs[key][:2])
+                    self._enqueue(*self._graphs[key][:2], replay=True)
                 else:
                     self._capture(key, self._bind(inputs, numbers, outputs), numbers, state)
             finally:
@@ -151,9 +153,12 @@ class Session:
         self._graphs[key] = (binding, number, numbers)
         self._enqueue(binding, number)
 
-    def _enqueue(self, binding: Any, graph: int | None) -> None:
+    def _enqueue(self, binding: Any, graph: int | None, replay: bool = False) -> None:
         options = self._ort.RunOptions()
-        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        # Some of ONNX Runtime's kernels borrow pinned memory, which only a run that waits for the
+        # GPU gives back. Left to the session's destructor, that can abort the process.
+        if replay or self._only_ops:
+            options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         if graph is not None:
             options.add_run_config_entry("gpu_graph_id", str(graph))
         with _refusing():

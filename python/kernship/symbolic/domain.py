@@ -121,7 +121,7 @@ class Domain:
         return self.find(narrowed, thorough=True)
 
     def corner(self, region: Sequence[Expr], high: Iterable[sympy.Symbol]) -> Point | None:
-        """A point of the region with the symbols in `high` as large, and others as small, as can be."""
+        """A point of the region with the symbols in `high` greatest, and the others least."""
         best, narrowed, high = self.find(region), [*region], set(high)
         for symbol in self.of_kind(SymbolKind.Size, SymbolKind.IntScalar) if best else ():
             variable, sign = self.variables[symbol], -1 if symbol in high else 1
@@ -137,7 +137,7 @@ class Domain:
     def cases(
         self, exprs: Sequence[Expr], region: Sequence[Expr], limit: int
     ) -> list[tuple[Expr, list[int | float]]] | None:
-        """Each combination of values that `exprs` take, with its condition; None if over `limit`."""
+        """The values that `exprs` take together, each with its condition; None past `limit`."""
         if free_symbols(exprs) & set(self.of_kind(SymbolKind.FloatScalar)):
             return None
         found: list[tuple[Expr, list[int | float]]] = []

@@ -28,7 +28,7 @@ class Variant:
 
 @dataclass
 class Assembly:
-    """Add the variants of all ops before finishing any, so that copy kernels compile side by side."""
+    """Add the variants of all ops before finishing any, so that copy kernels compile at once."""
 
     analysis: Analysis
     name: str

@@ -21,7 +21,7 @@ class Source:
 
 @dataclass(eq=False)
 class Buffer:
-    """One allocation. Except for the inputs of a lone op it is dense, with `order` outermost first."""
+    """One allocation. Unless a lone op's input, it is dense, with `order` outermost first."""
 
     dtype: torch.dtype
     sizes: Sizes

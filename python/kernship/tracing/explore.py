@@ -143,7 +143,7 @@ def _check_guard(job: Job, region: Region, guard: Guard) -> None:
         raise NotDynamicError((optional[s] for s in symbols & optional.keys()), guard.site)
     raise refusal(
         f"this line needs {domain.text(guard.pinned)} as a plain number (for a loop, a lookup or a "
-        f"library call), and it takes over {MAX_PINNED_VALUES} values; narrow its range to that many "
-        "or make it static",
+        f"library call), and it takes over {MAX_PINNED_VALUES} values; "
+        "narrow its range to that many or make it static",
         guard.site,
     )

@@ -110,7 +110,7 @@ class _Capture:
             layout = self._merged([(view.offset, *view.strides) for view in views])
             source = lead.buffer.source.index
             return Port(name, lead.dtype, sizes, layout[1:], view_of=source, offset=layout[0])
-        # A new output has no gaps, and keeps the order of dimensions that the typical trace gave it.
+        # A new output has no gaps, and lies in the order that the typical trace gave it.
         steps = [self._domain.value(stride, self._traces[0].point) or 0 for stride in lead.strides]
         strides = strides_in(sorted(range(len(sizes)), key=lambda dim: -steps[dim]), sizes)
         for trace, view in zip(self._traces, views, strict=True):

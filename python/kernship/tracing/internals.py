@@ -219,7 +219,7 @@ def named_arguments(operator: Operator, args: Any, kwargs: Any) -> dict[str, Any
 
 
 def functional_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
-    """For an in-place or out= operator: the one that returns new tensors, and the targets' names."""
+    """For an in-place or out= operator: its functional form, and the targets' names."""
     schema = operator._schema
     targets = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]

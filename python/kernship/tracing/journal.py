@@ -1,6 +1,6 @@
 """What the user's code asked of PyTorch and of its kernels, call by call.
 
-A trace writes a journal. A rerun with plain integers must ask for the same things in the same order.
+A trace writes a journal. A rerun with plain integers must ask for the same things in order.
 """
 
 import math
@@ -100,12 +100,13 @@ class Journal:
         return [*map(self._path.number, exprs)]
 
     def _match(self, tensor: torch.Tensor, traced: tuple[object, View]) -> torch.Tensor:
-        """The tensor as the trace had it. Where a size is 0 or 1, PyTorch may pick other strides."""
+        """The tensor as the trace had it. At sizes 0 and 1, PyTorch may pick other strides."""
         (name, expected), view = traced, self._memory.view(tensor)
         sizes, strides = self._numbers(expected.sizes), self._numbers(expected.strides)
         if (view.dtype, self._numbers(view.sizes)) != (expected.dtype, sizes):
             raise _diverged(
-                f"this gives {view.dtype} {[*view.sizes]}, and the trace has {expected.dtype} {sizes}"
+                f"this gives {view.dtype} {[*view.sizes]}, "
+                f"and the trace has {expected.dtype} {sizes}"
             )
         same_layout = self._numbers([view.offset, *view.strides]) == self._numbers(
             [expected.offset, *expected.strides]

@@ -18,7 +18,7 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 class Kernels:
-    """Starts compiling when constructed. A request that many traces make is compiled once for all."""
+    """Starts compiling when constructed. A request that many traces make is compiled once."""
 
     def __init__(self, signature: Signature, traces: Sequence[Trace], progress: Progress) -> None:
         self._signature, self._domain, self._progress = signature, signature.domain, progress

@@ -132,7 +132,7 @@ class Memory:
         return self._keep(tensor, view)
 
     def like(self, tensor: torch.Tensor, layout: View) -> torch.Tensor:
-        """Another tensor on the same buffer, laid out as a view of another trace is at this point."""
+        """Another tensor on the same buffer, laid out like another trace's view."""
         sizes, strides = ([*map(self._path.number, e)] for e in (layout.sizes, layout.strides))
         offset = self._path.number(layout.offset) // layout.dtype.itemsize
         span = offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(sizes, strides, strict=True))

@@ -36,7 +36,7 @@ def merge_sizes(sizes: Mapping[Trace, Sizes], domain: Domain) -> Sizes:
 
 
 def common_result(traces: Sequence[Trace], domain: Domain, site: Site) -> calling.Tree:
-    """The structure of the result, which like its ranks and dtypes must be the same at all sizes."""
+    """The structure of the result, which like its ranks and dtypes must not depend on sizes."""
 
     def form(trace: Trace) -> str:
         kinds = [f"{view.dtype} of rank {len(view.sizes)}" for view in trace.outputs]

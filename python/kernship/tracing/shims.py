@@ -23,8 +23,8 @@ from ..symbolic.functions import BitLength, Expr, NextPow2
 from . import internals
 from .internals import SYMBOLIC
 from .leaks import Leaks
-from .tables import is_table, stand_in
 from .path import Path
+from .tables import is_table, stand_in
 
 _PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -170,7 +170,7 @@ class Shims:
 
     @contextlib.contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
-        """Watch for code that starts to run. Turned off inside operators, which are not the user's."""
+        """Watch for code that starts to run. Off inside operators, which are not the user's."""
         outer = sys.getprofile()
         sys.setprofile(self._on_event if on else None)
         try:

@@ -122,8 +122,8 @@ class Signature:
             return {"tensor": len(self.tensors) - 1}
         if not isinstance(value, calling.CONSTANTS):
             raise refusal(
-                f"input {name} has type {type(value).__name__}; inputs are tensors, numbers, strings, "
-                "dtypes, None, and tuples, lists and dicts of those. Close over other objects"
+                f"input {name} has type {type(value).__name__}; inputs are tensors, numbers, "
+                "strings, dtypes, None, and tuples, lists and dicts of those. Close over other objects"
             )
         symbol = None
         if isinstance(value, float) and name not in self._fixed:
@@ -224,7 +224,8 @@ class Signature:
                 raise refusal(f"two Dims named {root.__name__} have different ranges")
             if first_value != value:
                 raise refusal(
-                    f"{where} makes {root.__name__} = {value}, and an earlier input makes it {first_value}"
+                    f"{where} makes {root.__name__} = {value}, "
+                    f"and an earlier input makes it {first_value}"
                 )
             shared = expr * scale + shift
             if kind == SymbolKind.Size and all(s not in self.scalars for s in expr.free_symbols):

@@ -68,7 +68,7 @@ class _Functions(device.PretendCuda):
         super().__init__()
         self._memory, self._shims, self._journal = memory, shims, journal
         # PyTorch would answer these from a flag that it cached, without asking us.
-        self._ours = {
+        self._ours: dict[Any, Callable[..., Any]] = {
             torch.Tensor.is_contiguous: operators.is_contiguous,
             torch.Tensor.contiguous: operators.contiguous,
             torch.Tensor.data_ptr: address,

@@ -85,7 +85,7 @@ def _collapse(
 
 
 def same_elements(a: View, b: View, domain: Domain, region: Region) -> bool:
-    """Whether two views of equal sizes put each element at the same distance from their buffers' start."""
+    """Whether two views of equal sizes put each element at the same offset."""
     filled = (*region, *(sympy.Not(equal(size, ZERO)) for size in a.sizes))
     return domain.equal(a.offset, b.offset, filled) and all(
         domain.equal(x, y, (*filled, sympy.Not(equal(size, ONE))))

@@ -190,7 +190,7 @@ class Writer:
     def _reachable(
         self, alternatives: Sequence[tuple[frontends.Alternative, Expr, Slots]]
     ) -> list[tuple[frontends.Alternative, Expr, Slots]]:
-        """With alignment added to each guard, and without those that follow one that always holds."""
+        """With alignment added to each guard, and none after one that always holds."""
         kept, complete = [], set()
         for launch, needs, places in alternatives:
             guard = sympy.And(needs, *(self._aligned(a, places, needs) for a in launch.aligned))

@@ -134,7 +134,7 @@ def _too_many_values(
 
 
 class _Planner:
-    """Lists a launch's specialisations for fixed constexprs, from the fastest to the most general."""
+    """Lists a launch's specialisations for fixed constexprs, fastest first."""
 
     def __init__(
         self, request: TritonRequest, domain: Domain, region: Region, values: Values, arch: int

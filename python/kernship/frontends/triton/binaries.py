@@ -163,9 +163,10 @@ def _descriptor(argument: Argument, tma: dict[str, Any] | None) -> list[Param]:
     if tma is None:
         # Without the hardware unit, Triton lowers a descriptor to a pointer and plain numbers.
         padding = _number(f"{name}.padding", "i1", sympy.sympify(descriptor.nan_padding))
-        return [_pointer(name, base), *extents("i64"), padding, *extents("i32")]
-    if tma["fp4_padded"]:
-        raise Error(f"{name} is a descriptor of padded 4-bit floats, which cannot be exported")
+        rounding = [_number(f"{name}.tf32", "i1", sympy.false)] * internals.DESCRIPTORS_ROUND
+        return [_pointer(name, base), *extents("i64"), padding, *rounding, *extents("i32")]
+    if tma["fp4_padded"] or tma.get("is_im2col"):
+        raise Error(f"{name} is a padded 4-bit or an im2col descriptor, which cannot be exported")
     tensor_map = TensorMap(
         base,
         internals.TMA_DTYPE_DEVICE_TO_HOST[tma["elem_type"]],

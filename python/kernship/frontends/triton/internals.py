@@ -47,6 +47,8 @@ _LAUNCH_OPTIONS = (
     "launch_pdl",
 )
 
+DESCRIPTORS_ROUND = hasattr(TensorDescriptor, "round_f32_to_tf32")
+
 type Globals = Mapping[tuple[str, int], Any]  # by name and the id of the module's dict
 type Path = tuple[int, ...]  # a parameter's position, then positions within tuples
 

@@ -29,7 +29,7 @@ def run_packed(
     frozen: internals.Globals,
     launch: _native.EmulatedLaunch,
 ) -> None:
-    """Decode parameters by the cubin's own table, and hold them to what it was compiled to assume."""
+    """Decode parameters by the cubin's own table, and hold them to what it assumes."""
     configured = (launch.block, launch.cluster, launch.shared_bytes)
     compiled_for = ([32 * metadata.num_warps, 1, 1], [metadata.num_ctas, 1, 1], metadata.shared)
     if configured != compiled_for:

@@ -122,6 +122,14 @@ def _dot(_: object, a: Any, b: Any, total: Any, *__: object) -> Any:
     return interpreter.TensorHandle(data, total.dtype.scalar)
 
 
+def _splat(_: object, block: Any, value: Any) -> Any:
+    """Keeps a comparison's booleans, which the interpreter labels with its operands' type."""
+    dtype = bool if value.data.dtype == bool else _dtype(value.dtype)
+    return interpreter.TensorHandle(
+        np.full(block.shape, value.data.flat[0], dtype), value.dtype.scalar
+    )
+
+
 def _loop(*bounds: Any, step: Any = None, **_: object) -> Iterator[Any]:
     """A loop whose counter is a run-time integer, as it is once compiled."""
     given = [bound for bound in (*bounds, step) if bound is not None]
@@ -185,6 +193,7 @@ def interpreting(frozen: internals.Globals) -> Iterator[None]:
             patches.set(interpreter, "_get_np_dtype", _dtype)
             patches.set(builder, "cast_impl", _cast)
             patches.set(builder, "create_fp_to_fp", _cast)
+            patches.set(builder, "create_splat", _splat)
             patches.set(builder, "create_dot", _dot)
             patches.set(interpreter.interpreter_builder, "options", _OPTIONS)
             patches.set(builder, "get_bf16", lambda _, value: scalar("bf16", value).handle)

@@ -197,6 +197,8 @@ class RequestBuilder:
             offset = self._recorder.offset(tensor)
             return Argument(name, path, Role.POINTER, offset, kind, self._slot(tensor))
         if isinstance(value, internals.TensorDescriptor):
+            if getattr(value, "round_f32_to_tf32", False):
+                raise refusal(f"{name} rounds to tf32 as it loads, which cannot be exported")
             base, block = value.base, tuple(int(n) for n in value.block_shape)
             sizes, strides = tuple(map(expr, value.shape)), tuple(map(expr, value.strides))
             descriptor = Descriptor(sizes, strides, block, value.padding == "nan", base.itemsize)
