@@ -112,7 +112,8 @@ class _Capture:
             return Port(name, lead.dtype, sizes, layout[1:], view_of=source, offset=layout[0])
         # A new output has no gaps, and lies in the order that the typical trace gave it.
         steps = [self._domain.value(stride, self._traces[0].point) or 0 for stride in lead.strides]
-        strides = strides_in(sorted(range(len(sizes)), key=lambda dim: -steps[dim]), sizes)
+        order = sorted(range(len(sizes)), key=lambda dim: 0 if 0 in steps else -steps[dim])
+        strides = strides_in(order, sizes)
         for trace, view in zip(self._traces, views, strict=True):
             buffer = Buffer(view.dtype, view.sizes, ())
             final = View(buffer, view.dtype, ZERO, view.sizes, strides)

@@ -123,7 +123,7 @@ class Signature:
         if not isinstance(value, calling.CONSTANTS):
             raise refusal(
                 f"input {name} has type {type(value).__name__}; inputs are tensors, numbers, "
-                "strings, dtypes, None, and tuples, lists and dicts of those. Close over other objects"
+                "strings, dtypes, None, and tuples, lists and dicts of those. Close over the rest"
             )
         symbol = None
         if isinstance(value, float) and name not in self._fixed:
