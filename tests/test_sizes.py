@@ -35,6 +35,7 @@ SCALES = {
     "next_power_of_2": lambda x: triton.next_power_of_2(len(x)),
     "min_max": lambda x: min(len(x), 20) + max(3, len(x) % 7, len(x) // 9),
     "negative_division": lambda x: (len(x) - 10) // 4 + (len(x) - 10) % 4 + -len(x) // 3,
+    "divmod": lambda x: sum(divmod(len(x), 3)) + sum(divmod(100, len(x))),
     "bits": lambda x: (len(x) & 5) + (len(x) | 2) + (len(x) >> 1) + abs(len(x) - 9),
     "round": lambda x: round(len(x) / 2) + math.floor(len(x) * 0.3),
     "lookup": lambda x: {0: 5, 1: 6, 2: 7}[len(x) % 3],
@@ -109,6 +110,14 @@ def test_sizes_that_the_code_rejects_are_listed_and_refused(kind, capsys):
     agree(run, wrapper, torch.randn(12))
     with pytest.raises(ks.Error, match=r"test_sizes.py:\d+: AssertionError: needs whole groups"):
         run(torch.randn(6))
+
+
+def test_a_size_as_a_tensor(kind):
+    def wrapper(x):
+        return add_one(torch.tensor(len(x), device=x.device))
+
+    run = export(kind, wrapper, torch.randn(8), dynamic_shapes=({0: dim("n", 5000)},))
+    torch.testing.assert_close(run(torch.randn(4321)), torch.tensor(4322))
 
 
 def test_a_comparison_as_a_flag():

@@ -2,11 +2,17 @@ import contextlib
 import os
 from unittest import mock
 
+import pytest
 import torch
 import torch.nn.functional as F
+import triton
+from packaging.version import Version
 from support import agree, dim, export, node_ops, outcome
 
 import kernship as ks
+
+if Version(triton.__version__) >= Version("3.9"):
+    pytest.skip("fla-core 0.5.2 does not import with this Triton", allow_module_level=True)
 
 # The library reads its settings and asks about the GPU when it is imported.
 with (

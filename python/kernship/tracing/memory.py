@@ -1,5 +1,6 @@
 """Knows which buffer each fake tensor of a trace looks at, and how."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,6 +61,14 @@ class Memory:
     def fake(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with internals.faking(self.mode):
             return operator(*args, **kwargs)
+
+    def run(self, operator: Any, args: Any, kwargs: Any, oblivious: bool = True) -> Any:
+        if oblivious and self._path.symbolic:
+            # If this fails, the code may be on a path that works only at size 0 or 1.
+            with contextlib.suppress(RuntimeError, ValueError), self._path.oblivious():
+                return self.fake(operator, *args, **kwargs)
+        with self._path.oblivious(False):
+            return self.fake(operator, *args, **kwargs)
 
     def _empty(self, dtype: torch.dtype, sizes: Sizes, strides: Sizes) -> Any:
         numbers = ([*map(self._path.number, exprs)] for exprs in (sizes, strides))

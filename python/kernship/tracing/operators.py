@@ -2,29 +2,23 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
-import sympy
 import torch
 
 from .. import calling
 from ..errors import refusal, user_site
-from ..symbolic.functions import ZERO, Expr, at_most, contiguous_strides, equal, floor_div, product
+from ..symbolic.functions import Expr
 from . import internals
-from .events import Buffer, Compute, Copy, Derivation, Event, Fill, Slot, View
+from .events import Buffer, Compute, Copy, Event, Fill, Slot, View
 from .internals import Operator
 from .memory import Constants, Memory, is_packed
 from .path import Path
+from .views import VIEW_NAMES, Views
 
 aten = torch.ops.aten
 
-_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "alias", "detach", "squeeze"}
-_PIECES = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"}
-_STRIDED = {"as_strided", "diagonal", "unfold"}
-_VIEWS = {*_RESHAPES, *_PIECES, *_STRIDED, "permute", "transpose", "t", "slice", "select", "expand"}
-# Their results' shapes or sharing of memory change at sizes 0 and 1.
-_SIZE_AWARE = {*_PIECES, *_STRIDED, "squeeze", "slice", "select"}
 _ALLOCATIONS = {
     "empty",
     "empty_like",
@@ -67,6 +61,7 @@ class Operators:
         self._path, self._memory, self._constants = path, memory, constants
         self._events, self._host, self._as_user = events, host, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
+        self._views = Views(path, memory)
         self._outermost: Operator | None = None
         self.hook = internals.OperatorHook(self._enter)
 
@@ -104,8 +99,8 @@ class Operators:
                 return body(*args, **kwargs)
         if method := getattr(self, f"_aten_{name}", None):
             return method(*args, **kwargs)
-        if name in _VIEWS and not internals.is_composite(operator):
-            return self._view(name, operator, args, kwargs)
+        if name in VIEW_NAMES and not internals.is_composite(operator):
+            return self._views.record(name, operator, args, kwargs)
         if name in (*_ALLOCATIONS, *_FILLED, *_FULL, "clone", "_to_copy") and "out" not in kwargs:
             return self._create(name, operator, args, kwargs)
         if internals.is_mutating(operator):
@@ -115,14 +110,6 @@ class Operators:
             return self._decompose(operator, args, kwargs)
         return self._compute(operator, args, kwargs, supported)
 
-    def _run(self, operator: Operator, args: Any, kwargs: Any, oblivious: bool = True) -> Any:
-        if oblivious and self._path.symbolic:
-            # If this fails, the code may be on a path that works only at size 0 or 1.
-            with contextlib.suppress(RuntimeError, ValueError), self._path.oblivious():
-                return self._memory.fake(operator, *args, **kwargs)
-        with self._path.oblivious(False):
-            return self._memory.fake(operator, *args, **kwargs)
-
     def _decompose(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         with self.hook:
             return internals.decompose(operator, args, kwargs)
@@ -130,73 +117,7 @@ class Operators:
     def call(self, operator: Operator, *args: Any, **kwargs: Any) -> Any:
         return self._enter(operator, args, kwargs)
 
-    # Views
-
-    def _view(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
-        parent = self._memory.view(args[0])
-        resizes = operator in (aten.view.default, aten._unsafe_view.default)
-        if resizes and (layout := self._packed_view(parent, args[1])):
-            result = self._run(aten.as_strided.default, (args[0], *layout), {})
-        else:
-            result = self._run(operator, args, kwargs, name not in _SIZE_AWARE)
-        named = internals.named_arguments(operator, args, kwargs)
-        if name in _PIECES:
-            steps = self._pieces(name, parent, named["dim"] % len(parent.sizes), result)
-            return [*map(self._memory.derived, result, steps)]
-        return self._memory.derived(result, self._derivation(name, parent, named))
-
-    def _packed_view(self, parent: View, wanted: Sequence[Any]) -> list[list[Any]] | None:
-        """The sizes and strides of a view of a contiguous or empty tensor.
-
-        PyTorch finds them by dividing sizes, which branches needlessly and fails at 0.
-        """
-        path, count = self._path, product(parent.sizes)
-        packed = is_packed(parent.sizes, parent.strides, range(len(parent.sizes)))
-        with path.oblivious(False):
-            if not (path.domain.proves(packed) or path.decide(equal(count, ZERO))):
-                return None
-            sizes = [path.expr(size) for size in wanted]
-            if sizes.count(-1) == 1:
-                sizes[sizes.index(-1)] = floor_div(count, -product(sizes))
-            fits = [equal(product(sizes), count), *(at_most(0, size) for size in sizes)]
-            if not path.decide(sympy.And(*fits)):
-                return None
-        return [[*map(path.number, exprs)] for exprs in (sizes, contiguous_strides(sizes))]
-
-    def _pieces(
-        self, name: str, parent: View, dim: int, parts: Sequence[Any]
-    ) -> Iterator[Derivation]:
-        start = ZERO
-        for part in parts:
-            if name == "unbind":
-                yield Derivation("select", parent, (dim,), (start,))
-                start += 1
-            else:
-                yield Derivation("slice", parent, (dim,), (start, sympy.Integer(1)))
-                start += self._path.expr(part.shape[dim])
-
-    def _derivation(self, name: str, parent: View, named: dict[str, Any]) -> Derivation:
-        rank, expr = len(parent.sizes), self._path.expr
-        if name in _RESHAPES:
-            return Derivation("bitcast" if "dtype" in named else "reshape", parent)
-        if name in _STRIDED or name == "expand":
-            return Derivation("expand" if name == "expand" else "strided", parent)
-        if name == "permute":
-            return Derivation("permute", parent, tuple(dim % rank for dim in named["dims"]))
-        if name in ("transpose", "t"):
-            dims = [*range(rank)]
-            if rank > 1:
-                a, b = named.get("dim0", 0), named.get("dim1", 1)
-                dims[a], dims[b] = dims[b], dims[a]
-            return Derivation("permute", parent, tuple(dims))
-        dim = named["dim"] % rank
-        size = self._path.number(parent.sizes[dim])
-        start = named["index" if name == "select" else "start"]
-        start = 0 if start is None else start + size if start < 0 else start
-        if name == "select":
-            return Derivation("select", parent, (dim,), (expr(start),))
-        start = 0 if start < 0 else size if start > size else start
-        return Derivation("slice", parent, (dim,), (expr(start), expr(named["step"])))
+    # Views where the layout allows, and copies otherwise
 
     def is_contiguous(self, tensor: Any, memory_format: Any = None) -> bool:
         view = self._memory.view(tensor)
@@ -228,7 +149,7 @@ class Operators:
     # New tensors, fills and copies
 
     def _create(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
-        result = self._run(operator, args, kwargs)
+        result = self._memory.run(operator, args, kwargs)
         asked = None
         if name in ("empty_strided", "new_empty_strided"):
             asked = tuple(map(self._path.expr, args[-1]))
@@ -326,7 +247,7 @@ class Operators:
 
     def _compute(self, operator: Operator, args: Any, kwargs: Any, supported: bool) -> Any:
         known = operator.namespace in ("aten", "prims")
-        result = self._run(operator, args, kwargs) if known or supported else None
+        result = self._memory.run(operator, args, kwargs) if known or supported else None
         made = [item for item in calling.leaves(result) if isinstance(item, torch.Tensor)]
         if known and not made:
             return result  # a question about shapes, or an assertion

@@ -149,6 +149,8 @@ class Shims:
         if path.symbolic:
             internals.keep_float_order(patches)
             patches.set(torch.SymInt, "bit_length", lambda n: self._apply(BitLength, n))
+            patches.set(torch.SymInt, "__divmod__", lambda a, b: (a // b, a % b))
+            patches.set(torch.SymInt, "__rdivmod__", lambda b, a: (a // b, a % b))
             patches.set(torch.SymInt, "__hash__", self._hash(torch.SymInt.__hash__))
             for name in ("eq", "ne", "lt", "le", "gt", "ge") if plain_comparisons else ():
                 compare = getattr(torch.SymInt, f"__{name}__")

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -56,6 +57,12 @@ class Job:
         return Site(code.co_filename, code.co_firstlineno) if code else user_site()
 
 
+def _tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """torch.tensor, which would fix a size that it is given."""
+    make = functools.partial(torch.full, ()) if isinstance(data, torch.SymInt) else torch.tensor
+    return make(data, *args, **kwargs)
+
+
 class _Functions(device.PretendCuda):
     def __init__(
         self,
@@ -67,11 +74,12 @@ class _Functions(device.PretendCuda):
     ) -> None:
         super().__init__()
         self._memory, self._shims, self._journal = memory, shims, journal
-        # PyTorch would answer these from a flag that it cached, without asking us.
+        # PyTorch would answer these without asking us, contiguity from a flag that it cached.
         self._ours: dict[Any, Callable[..., Any]] = {
             torch.Tensor.is_contiguous: operators.is_contiguous,
             torch.Tensor.contiguous: operators.contiguous,
             torch.Tensor.data_ptr: address,
+            torch.tensor: _tensor,
         }
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,0 +1,104 @@
+"""Records how the result of a view operator follows from the tensor that it views."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from ..symbolic.functions import ZERO, at_most, contiguous_strides, equal, floor_div, product
+from . import internals
+from .events import Derivation, View
+from .internals import Operator
+from .memory import Memory, is_packed
+from .path import Path
+
+aten = torch.ops.aten
+
+_RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "alias", "detach", "squeeze"}
+_PIECES = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"}
+_STRIDED = {"as_strided", "diagonal", "unfold"}
+VIEW_NAMES = {
+    *_RESHAPES,
+    *_PIECES,
+    *_STRIDED,
+    "permute",
+    "transpose",
+    "t",
+    "slice",
+    "select",
+    "expand",
+}
+# Their results' shapes or sharing of memory change at sizes 0 and 1.
+_SIZE_AWARE = {*_PIECES, *_STRIDED, "squeeze", "slice", "select"}
+
+
+class Views:
+    def __init__(self, path: Path, memory: Memory) -> None:
+        self._path, self._memory = path, memory
+
+    def record(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
+        parent = self._memory.view(args[0])
+        resizes = operator in (aten.view.default, aten._unsafe_view.default)
+        if resizes and (layout := self._packed_view(parent, args[1])):
+            result = self._memory.run(aten.as_strided.default, (args[0], *layout), {})
+        else:
+            result = self._memory.run(operator, args, kwargs, name not in _SIZE_AWARE)
+        named = internals.named_arguments(operator, args, kwargs)
+        if name in _PIECES:
+            steps = self._pieces(name, parent, named["dim"] % len(parent.sizes), result)
+            return [*map(self._memory.derived, result, steps)]
+        return self._memory.derived(result, self._derivation(name, parent, named))
+
+    def _packed_view(self, parent: View, wanted: Sequence[Any]) -> list[list[Any]] | None:
+        """The sizes and strides of a view of a contiguous or empty tensor.
+
+        PyTorch finds them by dividing sizes, which branches needlessly and fails at 0.
+        """
+        path, count = self._path, product(parent.sizes)
+        packed = is_packed(parent.sizes, parent.strides, range(len(parent.sizes)))
+        with path.oblivious(False):
+            if not (path.domain.proves(packed) or path.decide(equal(count, ZERO))):
+                return None
+            sizes = [path.expr(size) for size in wanted]
+            if sizes.count(-1) == 1:
+                sizes[sizes.index(-1)] = floor_div(count, -product(sizes))
+            fits = [equal(product(sizes), count), *(at_most(0, size) for size in sizes)]
+            if not path.decide(sympy.And(*fits)):
+                return None
+        return [[*map(path.number, exprs)] for exprs in (sizes, contiguous_strides(sizes))]
+
+    def _pieces(
+        self, name: str, parent: View, dim: int, parts: Sequence[Any]
+    ) -> Iterator[Derivation]:
+        start = ZERO
+        for part in parts:
+            if name == "unbind":
+                yield Derivation("select", parent, (dim,), (start,))
+                start += 1
+            else:
+                yield Derivation("slice", parent, (dim,), (start, sympy.Integer(1)))
+                start += self._path.expr(part.shape[dim])
+
+    def _derivation(self, name: str, parent: View, named: dict[str, Any]) -> Derivation:
+        rank, expr = len(parent.sizes), self._path.expr
+        if name in _RESHAPES:
+            return Derivation("bitcast" if "dtype" in named else "reshape", parent)
+        if name in _STRIDED or name == "expand":
+            return Derivation("expand" if name == "expand" else "strided", parent)
+        if name == "permute":
+            return Derivation("permute", parent, tuple(dim % rank for dim in named["dims"]))
+        if name in ("transpose", "t"):
+            dims = [*range(rank)]
+            if rank > 1:
+                a, b = named.get("dim0", 0), named.get("dim1", 1)
+                dims[a], dims[b] = dims[b], dims[a]
+            return Derivation("permute", parent, tuple(dims))
+        dim = named["dim"] % rank
+        size = self._path.number(parent.sizes[dim])
+        start = named["index" if name == "select" else "start"]
+        start = 0 if start is None else start + size if start < 0 else start
+        if name == "select":
+            return Derivation("select", parent, (dim,), (expr(start),))
+        start = 0 if start < 0 else size if start > size else start
+        return Derivation("slice", parent, (dim,), (expr(start), expr(named["step"])))
