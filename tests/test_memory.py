@@ -266,6 +266,18 @@ def test_a_module_buffer_is_state(device, cuda_graph):
     assert compiled(x)[0].item() == 1
 
 
+def test_augmented_assignment_to_a_buffer_is_state(device):
+    class Total(Counter):
+        def forward(self, x):
+            self.count += add_one(x)
+            return self.count * 2
+
+    model, x = Total(), torch.ones(4, device=device)
+    compiled = ks.compile(model, (x,))
+    assert [compiled(x)[0].item() for _ in range(3)] == [4, 8, 12]
+    assert model.count.tolist() == [0] * 4
+
+
 def test_written_inputs_that_share_memory_are_refused(emulated):
     base = torch.randn(8)
     with pytest.raises(ks.Error, match="y is written and shares memory with x"):
