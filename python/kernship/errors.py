@@ -73,6 +73,12 @@ def refusal(message: str, site: Site | None = None) -> Error:
     return Error(f"{site or user_site()}: {message}")
 
 
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
+
+
 def summary(error: BaseException) -> str:
     """An exception in one line."""
     lines = str(error).strip().splitlines()

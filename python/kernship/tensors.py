@@ -66,6 +66,11 @@ def device_of(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torch.de
     return device
 
 
+def arch_of(gpu: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return major * 10 + minor
+
+
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     """The addresses of a tensor's first byte and of the one past its last."""
     start = tensor.data_ptr()

@@ -16,7 +16,7 @@ from ..errors import Error, site_of
 from ..export.compiler import compile
 from ..op import Op
 from ..serving.compiled import load
-from ..tensors import device_of, scratch_copies
+from ..tensors import arch_of, device_of, scratch_copies
 from ..tracing.function import capture
 
 BACKENDS = ("op", "onnx", "onnx-graph")
@@ -33,8 +33,7 @@ class Target:
         self.backend, self._folder = backend, folder
         self.device = device_of([], [])
         self.emulated = emulation.active_arch() is not None
-        major, minor = (0, 0) if self.emulated else torch.cuda.get_device_capability(self.device)
-        self.arch = emulation.active_arch() or major * 10 + minor
+        self.arch = emulation.active_arch() or arch_of(self.device)
         self.listing = ""  # what the latest export reported about itself
         self._generator = torch.Generator().manual_seed(0)
         if backend == "onnx-graph":

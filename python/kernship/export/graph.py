@@ -11,7 +11,7 @@ import sympy
 
 from .. import _native
 from .._native import Access
-from ..errors import Error, refusal, summary
+from ..errors import Error, refusal, root_cause, summary
 from ..serving.bundle import DOMAIN, MAX_IN_PLACE
 from ..symbolic.domain import Region
 from ..tracing.analysis import Analysis
@@ -188,22 +188,10 @@ class GraphWriter:
                 try:
                     values[term] = translate(term, [values[child] for child in term.children])
                 except Exception as error:
-                    cause: BaseException = error
-                    while cause.__cause__:
-                        cause = cause.__cause__
-                    site = (
-                        sites[term.time // 2]
-                        if term.kind == "compute"
-                        else self._user_of(term, terms, sites)
-                    )
-                    name = (
-                        term.detail[1]
-                        if term.kind == "compute" and isinstance(term.detail, tuple)
-                        else "this"
-                    )
-                    raise refusal(
-                        f"{name} cannot be written as ONNX: {summary(cause)}", site
-                    ) from error
+                    computes = term.kind == "compute"
+                    site = sites[term.time // 2] if computes else self._user_of(term, terms, sites)
+                    name, cause = term.detail[1] if computes else "this", summary(root_cause(error))
+                    raise refusal(f"{name} cannot be written as ONNX: {cause}", site) from error
         return [values[term] for term in branch.results]
 
     def _user_of(self, term: Term, terms: Sequence[Term], sites: Sequence[Any]) -> Any:

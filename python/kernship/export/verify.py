@@ -10,7 +10,6 @@ import sympy
 import torch
 
 from .. import calling, emulation, log
-from .._native import SymbolKind
 from ..errors import Error, VerificationError, site_of, summary
 from ..symbolic.domain import Point
 from ..symbolic.functions import at_most, divisible, product
@@ -50,7 +49,7 @@ class Reference:
 
     def _points(self) -> Iterator[Point]:
         domain, kernels = self._domain, self._analysis.kernels
-        sizes = domain.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+        sizes = domain.integers()
         runnable = [sympy.Not(gap.region[0]) for gap in self._analysis.gaps]
         yield self._signature.example
         for trace in self._analysis.paths.traces:

@@ -17,6 +17,8 @@ from .._native import ParamKind
 from ..symbolic.domain import Domain, Point, Region
 from ..symbolic.functions import Expr, Sizes
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
 
 @dataclass(frozen=True)
 class Aligned:

@@ -11,7 +11,7 @@ _BF16, _F32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
 # Every provider takes bfloat16 here, or removes the node.
 _ANYWHERE = {"Cast", "Constant", "If"}
-# What the CUDA provider has in bfloat16 at opset 18, in every release that we support.
+# What the CUDA provider has in bfloat16 at opset 18. Anything else is widened to be safe.
 _ON_CUDA = {
     *("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Shape", "Slice", "Split"),
     *("Squeeze", "Transpose", "Unsqueeze"),

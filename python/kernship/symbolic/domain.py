@@ -60,11 +60,15 @@ class Domain:
     def of_kind(self, *kinds: SymbolKind) -> list[sympy.Symbol]:
         return [symbol for symbol, variable in self.variables.items() if variable.kind in kinds]
 
+    def integers(self) -> list[sympy.Symbol]:
+        """The sizes and integer scalars that a call chooses."""
+        return self.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+
     def text(self, expr: Expr) -> str:
         return self._lower.pool.text(self._lower(expr))
 
     def point_text(self, point: Point) -> str:
-        shown = self.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+        shown = self.integers()
         return ", ".join(f"{self.variables[s].name} = {point[s]}" for s in shown) or "the example"
 
     def is_float(self, expr: Expr) -> bool:
@@ -123,7 +127,7 @@ class Domain:
     def corner(self, region: Sequence[Expr], high: Iterable[sympy.Symbol]) -> Point | None:
         """A point of the region with the symbols in `high` greatest, and the others least."""
         best, narrowed, high = self.find(region), [*region], set(high)
-        for symbol in self.of_kind(SymbolKind.Size, SymbolKind.IntScalar) if best else ():
+        for symbol in self.integers() if best else ():
             variable, sign = self.variables[symbol], -1 if symbol in high else 1
             assert best is not None
             bound = sign * (variable.high if symbol in high else variable.low)

@@ -16,7 +16,7 @@ from ..frontends import triton
 from ..patching import LOCK
 from ..symbolic.domain import Region
 from ..symbolic.functions import free_symbols
-from ..tensors import scratch_copies
+from ..tensors import arch_of, scratch_copies
 from . import eager, rerun
 from .events import Launch
 from .explore import Gap, NotDynamicError, Paths, explore
@@ -72,11 +72,6 @@ def _gpu(inputs: tuple[Any, ...]) -> torch.device | None:
     return next(placed, torch.device("cuda", torch.cuda.current_device()))
 
 
-def _arch_of(gpu: torch.device) -> int:
-    major, minor = torch.cuda.get_device_capability(gpu)
-    return major * 10 + minor
-
-
 @contextlib.contextmanager
 def analyse(
     function: Callable[..., Any],
@@ -94,14 +89,14 @@ def analyse(
     inputs = (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)
     gpu, progress = _gpu(inputs), log.Progress()
     if archs is None:
-        archs = _arch_of(gpu) if gpu else emulation.active_arch()
+        archs = arch_of(gpu) if gpu else emulation.active_arch()
     if archs is None:
         raise refusal("there is no GPU to build for; pass archs, such as archs=['sm_80', 'sm_90']")
     archs = parse_archs(archs)
     counts = (
-        {_arch_of(gpu): torch.cuda.get_device_properties(gpu).multi_processor_count} if gpu else {}
+        {arch_of(gpu): torch.cuda.get_device_properties(gpu).multi_processor_count} if gpu else {}
     )
-    can_tune = gpu is not None and _arch_of(gpu) in archs
+    can_tune = gpu is not None and arch_of(gpu) in archs
     fixed: dict[str, str] = {}
     with LOCK, triton.Session() as front_end:
         while True:
@@ -118,7 +113,7 @@ def analyse(
                 reason = f"is fixed to its example value, because {found.site.short} depends on it"
                 fixed |= {name: f"{name} {reason}" for name in found.names}
                 continue
-            if not (gpu and can_tune and front_end.winners.lacks(_arch_of(gpu))):
+            if not (gpu and can_tune and front_end.winners.lacks(arch_of(gpu))):
                 break
             _tune(job, paths, gpu, progress)
             can_tune = False
@@ -140,7 +135,7 @@ def _tune(job: Job, paths: Paths, gpu: torch.device, progress: log.Progress) -> 
         b.source and b.source.is_input and not b.dtype.is_floating_point and free_symbols(b.sizes)
         for b in read
     )
-    while (point := winners.next_point(_arch_of(gpu))) is not None:
+    while (point := winners.next_point(arch_of(gpu))) is not None:
         is_example = point is signature.example
         if indexed and not is_example:
             continue
@@ -150,7 +145,7 @@ def _tune(job: Job, paths: Paths, gpu: torch.device, progress: log.Progress) -> 
             with (
                 eager.on_copies(job.function, held, written, gpu),
                 torch.cuda.device(gpu),
-                job.front_end.tuning(_arch_of(gpu)),
+                job.front_end.tuning(arch_of(gpu)),
             ):
                 job.function(*signature.arguments(tensors, point.__getitem__))
         except Exception as failure:

@@ -110,7 +110,7 @@ def _follow(job: Job, point: Point) -> tuple[Trace, list[Guard], Exception | Non
             return _follow(job, point)
         _require_plain_failure(job, point, failure)
         # Arithmetic can fail on a zero without any branch having asked for it.
-        sizes = job.signature.domain.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+        sizes = job.signature.domain.integers()
         culprits = [s for s in sizes if point[s] == 0 or isinstance(failure, ArithmeticError)]
         pins = [equal(symbol, ZERO + point[symbol]) for symbol in culprits if point[symbol] < 2]
         guards = [

@@ -24,15 +24,15 @@ from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..errors import is_user_file
+from ..frontends import SYMBOLIC
 from ..patching import Patches
 from ..symbolic.functions import Expr, FAdd, FMul, FSub, real
 
-__all__ = ["FakeTensor"]
+__all__ = ["SYMBOLIC", "FakeTensor"]
 
 type Operator = Any  # an overload such as torch.ops.aten.add.Tensor
 
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 _ShapeEnv: Any = ShapeEnv  # its methods are declared as cache objects, which nothing can override

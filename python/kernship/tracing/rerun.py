@@ -12,7 +12,7 @@ from .tracer import Job, Tracer
 
 def edges(domain: Domain, region: Region) -> list[Point]:
     """The least point, the least with no size below 1, then below 2, and the greatest."""
-    sizes = domain.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+    sizes = domain.integers()
     points = [domain.corner(region, high=())]
     for least in (1, 2):
         floors = [at_most(least, s) for s in sizes if domain.possible(*region, at_most(least, s))]

@@ -11,7 +11,6 @@ import sympy
 import torch
 
 from .. import calling
-from .._native import SymbolKind
 from ..archs import ARCHS
 from ..errors import Site, refusal, user_site
 from ..frontends import Choice, triton
@@ -213,7 +212,7 @@ class Tracer:
             return self.example
         if self.domain.find(region) is None:
             return None
-        sizes = self.domain.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+        sizes = self.domain.integers()
         wishes = [at_most(value // 2**shift, expr) & at_most(expr, value) for shift in range(4)]
         wishes += [equal(s, sympy.Integer(self.example[s])) for s in sorted(sizes, key=expr.has)]
         for wish in wishes:

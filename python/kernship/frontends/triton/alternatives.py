@@ -9,7 +9,7 @@ import sympy
 
 from ..._native import SymbolKind
 from ...archs import ARCHS
-from ...errors import Error
+from ...errors import Error, root_cause
 from ...symbolic.domain import Domain, Point, Region, is_condition
 from ...symbolic.functions import ONE, TRUE, Expr, at_most, divisible, equal, free_symbols, product
 from .. import Aligned, Alternative, Built, Failure
@@ -74,7 +74,7 @@ def build(request: TritonRequest, domain: Domain, region: Region, arch: int) -> 
 
 def _job_at(request: TritonRequest, domain: Domain, point: Point, arch: int) -> _Job:
     """The specialisation that an eager launch would use at one point."""
-    integers = domain.of_kind(SymbolKind.Size, SymbolKind.IntScalar)
+    integers = domain.integers()
     region = tuple(equal(symbol, sympy.Integer(point[symbol])) for symbol in integers)
     fixed, split, _ = _sort_constexprs(request, domain, region)
     values = {**fixed, **{i: domain.value(request.arguments[i].value, point) or 0 for i in split}}
@@ -229,7 +229,7 @@ def _outcome(request: TritonRequest, job: _Job, arch: int) -> Alternative | str:
     except Error:
         raise
     except Exception as error:
-        return f"it does not compile for sm_{arch}: {_root_cause(error)}"
+        return f"it does not compile for sm_{arch}: {_diagnostic(error)}"
     metadata = compiled.metadata
     if metadata.shared > ARCHS[arch].shared_bytes:
         return (
@@ -257,9 +257,8 @@ def _outcome(request: TritonRequest, job: _Job, arch: int) -> Alternative | str:
     )
 
 
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
+def _diagnostic(error: BaseException) -> str:
+    error = root_cause(error)
     text = getattr(error, "error_message", None) or str(error) or type(error).__name__
     return " ".join(text.split())[:400]
 

@@ -14,11 +14,9 @@ import triton.language as tl
 from ...errors import refusal
 from ...symbolic.domain import Domain, Region, is_condition
 from ...symbolic.functions import ONE, Sizes
-from .. import Built, Recorder
+from .. import SYMBOLIC, Built, Recorder
 from . import internals
 from .internals import Path
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Role(enum.Enum):
