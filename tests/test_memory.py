@@ -9,6 +9,8 @@ from support import ROWS, agree, dim, export, node_ops, node_types, refused_at
 
 import kernship as ks
 from kernship.conformance.kernels import add_one, affine_into, row_sum
+from kernship.export.torchlib import OnnxHost
+from kernship.tracing.analysis import analyse, may_be_written
 
 
 @triton.jit
@@ -276,6 +278,16 @@ def test_augmented_assignment_to_a_buffer_is_state(device):
     compiled = ks.compile(model, (x,))
     assert [compiled(x)[0].item() for _ in range(3)] == [4, 8, 12]
     assert model.count.tolist() == [0] * 4
+
+
+def test_tuning_would_run_on_a_copy_of_a_written_parameter(emulated):
+    written, read = (torch.nn.Parameter(torch.ones(4)) for _ in range(2))
+
+    def model(x):
+        return increment(written) * x * read
+
+    with analyse(model, (torch.ones(4),), None, None, OnnxHost()) as analysis:
+        assert [*map(id, may_be_written(analysis.job, analysis.paths))] == [id(written)]
 
 
 def test_written_inputs_that_share_memory_are_refused(emulated):

@@ -18,7 +18,7 @@ from ..symbolic.domain import Region
 from ..symbolic.functions import free_symbols
 from ..tensors import arch_of, scratch_copies
 from . import eager, rerun
-from .events import Launch
+from .events import Compute, Launch, Source
 from .explore import Gap, NotDynamicError, Paths, explore
 from .kernels import Kernels
 from .operators import Host
@@ -124,9 +124,20 @@ def analyse(
         yield Analysis(job, paths, kernels, progress)
 
 
+def may_be_written(job: Job, paths: Paths) -> list[torch.Tensor]:
+    """The model's tensors, less the parameters that only ordinary operators read."""
+    steps = (e for trace in paths.traces for e in trace.events if not isinstance(e, Compute))
+    touched = {view.buffer.source for step in steps for view in step.views}
+    return [
+        tensor
+        for index, tensor in enumerate(job.constants.tensors)
+        if Source(False, index) in touched or not isinstance(tensor, torch.nn.Parameter)
+    ]
+
+
 def _tune(job: Job, paths: Paths, gpu: torch.device, progress: log.Progress) -> None:
     signature, held, winners = job.signature, job.constants.tensors, job.front_end.winners
-    written = [tensor for tensor in held if not isinstance(tensor, torch.nn.Parameter)]
+    written = may_be_written(job, paths)
     # Integers that a kernel reads may be indices, which other sizes could put out of bounds.
     read = (
         v.buffer for t in paths.traces for e in t.events if isinstance(e, Launch) for v in e.views
