@@ -50,6 +50,11 @@ __device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// Orders no memory, and so does not wait for this thread's stores to land.
+__device__ inline void cluster_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 // The same place in the shared memory of another block, which must not have exited.
 __device__ inline u32 in_block(u32 address, u32 rank) {
   u32 mapped;
@@ -119,7 +124,7 @@ __device__ void publish_barriers() {
   fence_for_async();
   if constexpr (Cluster) {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    cluster_sync();
+    cluster_meet();
   } else {
     __syncthreads();
   }

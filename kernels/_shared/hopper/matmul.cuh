@@ -18,6 +18,7 @@ struct Tiling {
   static constexpr int kStageBytes = 128 * (kRows + Columns);
   static constexpr int kStaging = Stages * kStageBytes;
   static constexpr int kBarriers = kStaging + 4 * Groups * Slabs * kSlabBytes;
+  static constexpr int kMore = kBarriers + Ring<Stages>::kBytes;  // for the kernel's own use
   // Three warpgroups start with 168 registers each, too few for the widest tile.
   static constexpr bool kTradesRegisters = Groups == 2 && Columns > 128;
   static_assert(Cluster <= 2 && kResults % 64 == 0);
@@ -62,6 +63,7 @@ struct Feed {
 template <class T, class P>
 struct PlainProduct {
   using Element = T;
+  static constexpr bool kAssisted = false;
   const T* bias;
 
   __device__ void operator()(float (&sums)[P::kColumns / 2], Feed<P>& feed, int blocks, int,
@@ -136,7 +138,7 @@ __device__ void matmul(const CUtensorMap& left, const CUtensorMap& right, Result
   if (threadIdx.x == 0) {
     prefetch_map(left);
     prefetch_map(right);
-    ring.init(1, 4 * P::kGroups * P::kCluster);
+    ring.init(1 + Product::kAssisted, 4 * P::kGroups * P::kCluster);
   }
   publish_barriers<(P::kCluster > 1)>();
   follow_previous_launch();
@@ -144,6 +146,9 @@ __device__ void matmul(const CUtensorMap& left, const CUtensorMap& right, Result
   if (warp < 4) {
     if constexpr (P::kTradesRegisters) lower_registers<40>();
     if (warp == 0) produce<P, Element>(left, right, ring, stages, blocks, result.width, schedule);
+    if constexpr (Product::kAssisted) {
+      if (warp == 1) product.assist(ring, blocks, result.width, schedule);
+    }
   } else {
     if constexpr (P::kTradesRegisters) raise_registers<232>();
     const int own = warp - 4, own_rows = own / 4 * 64;

@@ -1,7 +1,7 @@
 """Launches a kernel that is written on matmul.cuh."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,17 +39,27 @@ class Tiling(NamedTuple):
         return ceil_div(rows, self.rows * self.cluster) * self.cluster * self.across(width, gated)
 
 
-WIDE = Tiling(2, 256, 4, 2, 2)
-SQUARE = Tiling(2, 128, 6, 2, 2)
+PAIRED = Tiling(2, 256, 4, 2, 2)
+WIDE = Tiling(2, 256, 4, 2)
+BROAD = Tiling(2, 192, 4, 2)
+SQUARE = Tiling(2, 128, 6, 2)
+LOW = Tiling(1, 128, 8, 2)
+SMALL = Tiling(1, 64, 12, 2)
+# Relative times of a wave, by the tile's rows and columns, as measured in bfloat16.
+_WAVE_TIMES = {(128, 256): 135, (128, 192): 104, (128, 128): 72, (64, 128): 41, (64, 64): 27}
 
 
-def wide_is_faster(rows: Any, width: Any, gated: bool) -> Any:
-    """By the count of waves. A square tile is taken to need 4/7 of a wide one's time."""
-    wide, square = (
-        ceil_div(tiling.tiles(rows, width, gated), ks.multiprocessors())
-        for tiling in (WIDE, SQUARE)
-    )
-    return 7 * wide <= 4 * square
+def by_speed(
+    tilings: Sequence[Tiling], rows: Any, width: Any, gated: bool = False
+) -> Iterator[tuple[Tiling, list[Any]]]:
+    """Each, with the conditions under which no later one is faster."""
+    times = [
+        _WAVE_TIMES[tiling.rows, tiling.columns]
+        * ceil_div(tiling.tiles(rows, width, gated), ks.multiprocessors())
+        for tiling in tilings
+    ]
+    for index, tiling in enumerate(tilings):
+        yield tiling, [times[index] <= later for later in times[index + 1 :]]
 
 
 def left_operand(name: str, x: torch.Tensor, dtypes: Any = HALVES) -> torch.Tensor:
@@ -92,6 +102,7 @@ def tiled_case(
     *,
     gated: bool = False,
     tiles: Any = None,
+    more_bytes: int = 0,
     assume: Any = (),
 ) -> Any:
     """`kernel<T, Tiling>(left, right, result's map, result, rows, width, depth, more...)`."""
@@ -107,7 +118,7 @@ def tiled_case(
     return kernel[grid, 128 * (tiling.groups + 1)].case(
         *(left_map, right_map, result_map, result, rows, width, depth, *more),
         template=(result.dtype, f"kernship::Tiling<{', '.join(map(str, (*tiling, int(gated))))}>"),
-        shared_bytes=tiling.shared_bytes,
+        shared_bytes=tiling.shared_bytes + more_bytes,
         cluster=tiling.cluster,
         pdl=True,
         assume=assume,

@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(P::kThreads, P::kResident)
     load_tile(stage + kTokensAt, done, x, 64 * block, token);
   };
   const u32 own_rows = warp_index() / 4 * 64;
-  const auto multiply = [&](float (&sums)[P::kTokens / 2], u32 stage) {
+  const auto multiply = [&](float (&tiles)[1][P::kTokens / 2], u32 stage) {
+    auto& sums = tiles[0];
     const auto weights = Operand<false>::at(stage + 128 * own_rows);
     const auto tokens = Operand<false>::at(stage + kTokensAt);
     wgmma_begin(sums);

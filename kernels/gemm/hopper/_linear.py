@@ -8,12 +8,14 @@ import kernship as ks
 
 from ..._shared.hopper import hopper_kernel, matmul
 from ..._shared.hopper import matmul_cases as cases
-from ..._shared.hopper.matmul import SQUARE, WIDE, Tiling
+from ..._shared.hopper.matmul import BROAD, LOW, PAIRED, SMALL, SQUARE, WIDE, Tiling
 from ..._shared.launching import ceil_div, require_tensor
 from ..._shared.row_cases import Config, Data, random
 from ._skinny import Skinny, skinny_case
 
-_FEW = (Skinny(1, 16, 5, 2), Skinny(2, 64, 4, 1), Skinny(2, 128, 3, 1))
+# Few blocks need deep rings to keep memory busy. Many need shallow ones to be resident together.
+_DEEP, _SHALLOW, _MORE_TOKENS = Skinny(64, 16, 9), Skinny(64, 16, 5), Skinny(64, 64, 6)
+_TILINGS = (PAIRED, WIDE, BROAD, SQUARE, LOW, SMALL)
 
 
 def linear(
@@ -39,17 +41,19 @@ def linear(
             assume=condition,
         )
 
-    def many(tiling: Tiling, condition: Any = ()) -> Any:
+    def many(tiling: Tiling, condition: Any) -> Any:
         kernel = hopper_kernel(__file__, "many_rows")
         return matmul.tiled_case(
             kernel, tiling, (left, right, y), [bias], gated=gated, assume=condition
         )
 
+    processors = ks.multiprocessors()
+    tilings = [tiling for tiling in _TILINGS if not gated or tiling.columns % 128 == 0]
     ks.first_of(
-        *(few(plan, rows <= plan.tokens) for plan in _FEW),
-        few(_FEW[-1], 2 * SQUARE.tiles(rows, width, gated) <= ks.multiprocessors()),
-        many(WIDE, matmul.wide_is_faster(rows, width, gated)),
-        many(SQUARE),
+        few(_DEEP, [rows <= _DEEP.tokens, _DEEP.across(width, gated) <= 2 * processors]),
+        few(_SHALLOW, rows <= _SHALLOW.tokens),
+        few(_MORE_TOKENS, 2 * tilings[-1].tiles(rows, width, gated) <= processors),
+        *(many(*choice) for choice in matmul.by_speed(tilings, rows, width, gated)),
     )
     return y
 

@@ -11,15 +11,17 @@ namespace kernship {
 constexpr int kMaxSplits = 8;
 
 // _skinny.py mirrors the sizes. With `Gated`, half of the weights' rows are gates and half values.
-template <int Groups, int Tokens, int Stages, int StageBytes, int Resident, bool Gated>
+template <int Rows, int Tokens, int Stages, int Tiles, int Teams, int StageBytes, int Resident,
+          bool Gated>
 struct Skinny {
-  static constexpr int kRows = 64 * Groups, kTokens = Tokens;
+  static constexpr int kRows = Rows, kTokens = Tokens, kTiles = Tiles, kTeams = Teams;
   static constexpr int kStages = Stages, kStageBytes = StageBytes, kResident = Resident;
   static constexpr bool kGated = Gated;
   static constexpr int kResults = Gated ? kRows / 2 : kRows;
-  static constexpr int kConsumers = 128 * Groups, kThreads = kConsumers + 32;
-  static constexpr int kPitch =
-      kRows + 4;  // of a token's sums; spreads their stores over the banks
+  static constexpr int kTeamWarps = Rows / 16 / Tiles;
+  static constexpr int kConsumers = 32 * kTeamWarps * Teams, kThreads = kConsumers + 32;
+  // Of a token's sums. The padding spreads their stores over the banks.
+  static constexpr int kPitch = Teams * Rows + 4;
   static_assert(4 * Tokens * kPitch <= Stages * StageBytes && StageBytes % 1024 == 0);
 };
 
@@ -58,6 +60,7 @@ __device__ void skinny(T* y, const T* bias, int tokens, int width, int blocks, i
   if (threadIdx.x == 0) ring.init(1, P::kConsumers / 32);
   publish_barriers();
   follow_previous_launch();
+  const float scale = factor();
 
   if (warp == P::kConsumers / 32) {
     if (elected()) {
@@ -69,21 +72,31 @@ __device__ void skinny(T* y, const T* bias, int tokens, int width, int blocks, i
     }
     __syncwarp();
   } else {
-    float sums[P::kTokens / 2] = {};
+    float sums[P::kTiles][P::kTokens / 2] = {};
     for (int block = first; block < last; ++block, ring.advance()) {
       ring.wait_full();
       multiply(sums, stages + ring.stage * P::kStageBytes);
       if (lane == 0) ring.empty().arrive();
     }
     named_sync(1, P::kConsumers);  // the sums take the stages' place
-    float* const own =
-        shared_pointer<float>(stages) + 2 * (lane % 4) * P::kPitch + 16 * warp + lane / 4;
+    float* const own = shared_pointer<float>(stages) + 2 * (lane % 4) * P::kPitch +
+                       16 * P::kTiles * warp + lane / 4;
 #pragma unroll
-    for (int i = 0; i < P::kTokens / 2; ++i) {
-      own[(i / 4 * 8 + i % 2) * P::kPitch + i % 4 / 2 * 8] = sums[i];
+    for (int tile = 0; tile < P::kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < P::kTokens / 2; ++i) {
+        own[(i / 4 * 8 + i % 2) * P::kPitch + 16 * tile + i % 4 / 2 * 8] = sums[tile][i];
+      }
     }
   }
-  const float scale = factor();
+  if constexpr (P::kTeams > 1) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < P::kTokens * P::kRows; i += P::kThreads) {
+      float* const first = shared_pointer<float>(stages) + i / P::kRows * P::kPitch + i % P::kRows;
+#pragma unroll
+      for (int team = 1; team < P::kTeams; ++team) *first += first[team * P::kRows];
+    }
+  }
   cluster_sync();
 
   constexpr int kQuads = P::kResults / 4;
@@ -102,14 +115,23 @@ __device__ void skinny(T* y, const T* bias, int tokens, int width, int blocks, i
         sums[half][i] = fmaf(sums[half][i], scale, shift);
       }
     }
+    float (&values)[4] = sums[0];
+    if constexpr (P::kGated) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      float value = sums[0][i];
-      if constexpr (P::kGated) value = times_sigmoid(value, value) * sums[1][i];
-      if (at + i < width) y[i64{token + row} * width + at + i] = static_cast<T>(value);
+      for (int i = 0; i < 4; ++i) values[i] = times_sigmoid(values[i], values[i]) * sums[1][i];
+    }
+    T* const to = y + i64{token + row} * width + at;
+    if (at + 4 <= width && reinterpret_cast<u64>(to) % 8 == 0) {
+      *reinterpret_cast<uint2*>(to) = {pack<T>(values[0], values[1]),
+                                       pack<T>(values[2], values[3])};
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (at + i < width) to[i] = static_cast<T>(values[i]);
+      }
     }
   }
-  cluster_sync();  // others may still be reading this block's sums
+  cluster_meet();  // others may still be reading this block's sums
 }
 
 }  // namespace kernship

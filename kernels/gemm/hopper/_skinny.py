@@ -10,28 +10,30 @@ import kernship as ks
 from ..._shared.hopper import SHARED_BYTES
 from ..._shared.launching import ceil_div
 
-_MAX_SPLITS = 8
+_MAX_SPLITS, _LEAST_BLOCKS = 8, 4
 
 
 class Skinny(NamedTuple):
-    groups: int  # warpgroups, of 64 rows of weights each
+    rows: int  # of weights
     tokens: int
     stages: int
-    crowd: int  # blocks for each multiprocessor that splitting aims at
-
-    @property
-    def rows(self) -> int:
-        return 64 * self.groups
+    tiles: int = 1  # of 16 rows, for each warp; wgmma needs 1
+    teams: int = 1  # of warps, which divide each stage's depth
 
     def across(self, width: Any, gated: bool) -> Any:
         return ceil_div(width, self.rows // (1 + gated))
 
 
-def _splits(plan: Skinny, tiles: Any, blocks: Any) -> Any:
-    """The nearest to a full GPU, as long as each block can fill its ring."""
-    wanted = (plan.crowd * ks.multiprocessors() + tiles // 3) // torch.sym_max(tiles, 1)
-    most = torch.sym_min(blocks // plan.stages, _MAX_SPLITS)
-    return torch.sym_max(torch.sym_min(wanted, most), 1)
+def _splits(tiles: Any, blocks: Any, resident: int) -> Any:
+    """As many as fill the GPU in one wave, while each block has a few stages of work.
+
+    A cluster must lie within one group of multiprocessors, so only pairs can use every place.
+    """
+    processors, tiles = ks.multiprocessors(), torch.sym_max(tiles, 1)
+    pairs = torch.sym_min(min(resident, 2) * processors // tiles, 2)
+    larger = (processors if resident > 1 else 3 * processors // 4) // tiles
+    most = torch.sym_min(blocks // _LEAST_BLOCKS, _MAX_SPLITS)
+    return torch.sym_max(torch.sym_min(torch.sym_max(pairs, larger), most), 1)
 
 
 def skinny_case(
@@ -49,11 +51,11 @@ def skinny_case(
     """`kernel<T, Skinny>(arguments..., result, tokens, width, blocks, splits)`."""
     width = result.shape[-1]
     across, down = plan.across(width, gated), ceil_div(tokens, plan.tokens)
-    splits = _splits(plan, across * down, blocks)
     shared_bytes = plan.stages * (stage_bytes + 16)
     resident = SHARED_BYTES // (shared_bytes + 1024)
-    fields = (plan.groups, plan.tokens, plan.stages, stage_bytes, resident, int(gated))
-    return kernel[(across * splits, down), 128 * plan.groups + 32].case(
+    splits = _splits(across * down, blocks, resident)
+    fields = (*plan, stage_bytes, resident, int(gated))
+    return kernel[(across * splits, down), 2 * plan.rows // plan.tiles * plan.teams + 32].case(
         *(*arguments, result, tokens, width, blocks, splits),
         template=(result.dtype, f"kernship::Skinny<{', '.join(map(str, fields))}>"),
         shared_bytes=shared_bytes,

@@ -8,34 +8,53 @@ using namespace kernship;
 template <class P>
 struct ScaledProduct {
   using Element = __nv_fp8_e4m3;
+  static constexpr bool kAssisted = true;
   static constexpr int kParts = P::kColumns / 128;
+
+  struct Scales {
+    float of_rows[P::kRows];
+    float of_parts[2];
+  };
 
   const float* x_scales;
   const float* weight_scales;
   int rows;
 
+  static __device__ Scales& scales_at(u32 stage) {
+    return reinterpret_cast<Scales*>(dynamic_shared + P::kMore)[stage];
+  }
+
+  // A stage's scales are a column, which TMA cannot load.
+  __device__ void assist(Ring<P::kStages> ring, int blocks, int width,
+                         DenseSchedule<P> schedule) const {
+    const int lane = lane_index();
+    for (Tile tile; schedule.next(tile);) {
+      const int part = min(tile.column * P::kColumns + 128 * (lane % kParts), width - 1) / 128;
+#pragma unroll 1
+      for (int block = 0; block < blocks; ++block, ring.advance()) {
+        float of_rows[P::kRows / 32];
+#pragma unroll
+        for (int i = 0; i < P::kRows / 32; ++i) {
+          of_rows[i] = x_scales[min(tile.row + 32 * i + lane, rows - 1) * blocks + block];
+        }
+        const float of_part = weight_scales[i64{part} * blocks + block];
+        ring.wait_empty();
+        Scales& scales = scales_at(ring.stage);
+#pragma unroll
+        for (int i = 0; i < P::kRows / 32; ++i) scales.of_rows[32 * i + lane] = of_rows[i];
+        if (lane < kParts) scales.of_parts[lane] = of_part;
+        __syncwarp();
+        if (lane == 0) ring.full().arrive();
+      }
+    }
+  }
+
   __device__ void operator()(float (&sums)[P::kColumns / 2], Feed<P>& feed, int blocks, int row,
-                             int column, int width) const {
-    u32 of_rows[2], of_parts[kParts];
-    float row_scales[2], part_scales[kParts];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) of_rows[i] = min(row + lane_index() / 4 + 8 * i, rows - 1) * blocks;
-#pragma unroll
-    for (int i = 0; i < kParts; ++i) of_parts[i] = min(column + 128 * i, width - 1) / 128 * blocks;
-    const auto read_scales = [&](int block) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) row_scales[i] = x_scales[of_rows[i] + block];
-#pragma unroll
-      for (int i = 0; i < kParts; ++i) part_scales[i] = weight_scales[of_parts[i] + block];
-    };
-    read_scales(0);
+                             int, int) const {
+    const u32 own = u32(row) % P::kRows + lane_index() / 4;
     for (int block = 0; block < blocks; ++block, feed.ring.advance()) {
-      float scales[kParts][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kParts; ++i)
-        scales[i / 2][i % 2] = part_scales[i / 2] * row_scales[i % 2];
-      read_scales(min(block + 1, blocks - 1));  // a stage ahead, to hide their latency
       feed.ring.wait_full();
+      const Scales& given = scales_at(feed.ring.stage);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         float unscaled[64];
@@ -45,10 +64,15 @@ struct ScaledProduct {
           wgmma<Element>(unscaled, feed.left().step(k), feed.right(128 * part).step(k), k > 0);
         }
         wgmma_commit();
-        wgmma_wait<0>(unscaled);
-        if (part == kParts - 1) feed.release(feed.ring.empty());
+        float scales[2] = {given.of_rows[own] * given.of_parts[part],
+                           given.of_rows[own + 8] * given.of_parts[part]};
+        wgmma_wait<0>(unscaled, scales);
+        if (part == kParts - 1) {
+          __syncwarp();
+          feed.release(feed.ring.empty());
+        }
 #pragma unroll
-        for (int i = 0; i < 64; ++i) sums[64 * part + i] += unscaled[i] * scales[part][i / 2 % 2];
+        for (int i = 0; i < 64; ++i) sums[64 * part + i] += unscaled[i] * scales[i / 2 % 2];
         pin(sums);  // or the next part would start first, in registers that there is no room for
       }
     }

@@ -10,13 +10,17 @@ import kernship as ks
 from ..._shared import hopper
 from ..._shared.hopper import matmul
 from ..._shared.hopper import matmul_cases as cases
-from ..._shared.hopper.matmul import SQUARE, WIDE, Tiling
+from ..._shared.hopper.matmul import LOW, PAIRED, SQUARE, Tiling
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Data, device
 
 _BLOCK = 128
 _FP8 = torch.float8_e4m3fn
-_SMALL = Tiling(1, 128, 8, 2)
+_TILINGS = (PAIRED, SQUARE._replace(stages=5), LOW)
+
+
+def _scale_bytes(tiling: Tiling) -> int:
+    return 4 * (tiling.rows + 2) * tiling.stages
 
 
 @ks.jit
@@ -44,15 +48,15 @@ def gemm_fp8_blockwise(
     y = x.new_empty(*x.shape[:-1], width, dtype=dtype)
     scales = x_scales.contiguous(), weight_scales.contiguous()
 
-    def case(tiling: Tiling, condition: Any = ()) -> Any:
+    def case(tiling: Tiling, condition: Any) -> Any:
         kernel = hopper.hopper_kernel(__file__, "gemm_fp8_blockwise")
-        return matmul.tiled_case(kernel, tiling, (left, right, y), scales, assume=condition)
+        return matmul.tiled_case(
+            *(kernel, tiling, (left, right, y), scales),
+            more_bytes=_scale_bytes(tiling),
+            assume=condition,
+        )
 
-    ks.first_of(
-        case(_SMALL, (rows <= 64) | (_SMALL.tiles(rows, width, False) <= ks.multiprocessors())),
-        case(WIDE, matmul.wide_is_faster(rows, width, False)),
-        case(SQUARE),
-    )
+    ks.first_of(*(case(*choice) for choice in matmul.by_speed(_TILINGS, rows, width)))
     return y
 
 

@@ -14,7 +14,13 @@ from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Data, device, random
 from ._skinny import Skinny, skinny_case
 
-_PLANS = (Skinny(2, 16, 4, 2), Skinny(2, 32, 3, 2), Skinny(2, 128, 2, 1))
+_PLANS = (
+    Skinny(128, 8, 4, 2, 2),
+    Skinny(128, 16, 4, 2, 2),
+    Skinny(128, 32, 6),
+    Skinny(128, 64, 4),
+    Skinny(128, 128, 2),
+)
 _BLOCK, _STAGE_DEPTH = 16, 256
 
 
@@ -74,6 +80,7 @@ CONFIGS = [
     cases.config(1, 120, 3344),
     cases.config(16, 131, 2048, dtype="float16", bias=True),
     cases.config(17, 56, 1280),
+    cases.config(50, 136, 2320),
     cases.config(200, 140, 304, dtype="float16"),
     cases.config(16, 8192, 8192, large=True),
     cases.config(1, 5003, 14352, dtype="float16", bias=True, large=True),
