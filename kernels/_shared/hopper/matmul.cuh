@@ -94,27 +94,70 @@ struct PlainProduct {
   }
 };
 
-template <class P, class Element, class Schedule>
-__device__ void produce(const CUtensorMap& left, const CUtensorMap& right, Ring<P::kStages> ring,
-                        u32 stages, int blocks, int width, Schedule schedule) {
-  constexpr int kDepth = 128 / sizeof(Element), kHalf = P::kColumns / 2;
-  const int second_half = P::kGated ? width : kHalf;
+// Where the left operand comes from and where the result goes: here, two matrices. Another route
+// derives from it, and hides what differs.
+template <class P, class T>
+struct Matrices {
+  static constexpr bool kFollows = true;  // whether it is launched with `pdl`
+
+  const CUtensorMap& left;  // with a box of P::kRows
+  Result<T> result;
+  int rows;
+
+  // By one thread, before the others start.
+  __device__ void prepare() const { prefetch_map(left); }
+
+  // By the three warps that have nothing else to do.
+  __device__ void assist(int) const {}
+
+  // By the loading warp. One of its lanes then calls the result for each stage, in order: that
+  // loads the left operand, and gives the depth and group of the right one.
+  template <int Depth>
+  __device__ auto loader(const Tile& tile) const {
+    return [this, tile, depth = 0](u32 to, Barrier done) mutable {
+      load_tile(to, done, left, depth, tile.row);
+      depth += Depth;
+      return make_int2(depth - Depth, tile.group);
+    };
+  }
+
+  // By each warp that multiplies, counted from 0.
+  __device__ void store(Staging<P::kSlabs>& staging, const Tile& tile, int warp,
+                        const float (&sums)[P::kColumns / 2]) const {
+    staging.template store<P::kResults>(result, tile.row + 16 * warp, tile.end, tile.end == rows,
+                                        tile.column * P::kResults, [&](int i) {
+                                          if constexpr (P::kGated) {
+                                            return times_sigmoid(sums[i], sums[i]) *
+                                                   sums[i + P::kColumns / 4];
+                                          } else {
+                                            return sums[i];
+                                          }
+                                        });
+  }
+};
+
+template <class P, class Element, class Route, class Schedule>
+__device__ void produce(const Route& route, const CUtensorMap& right, Ring<P::kStages> ring,
+                        u32 stages, int blocks, Schedule schedule) {
+  constexpr int kHalf = P::kColumns / 2;
+  const int second_half = P::kGated ? route.result.width : kHalf;
   for (Tile tile; schedule.next(tile);) {
     if (tile.group < 0) continue;
     const int column = tile.column * P::kResults;
+    auto load_left = route.template loader<128 / sizeof(Element)>(tile);
     if (elected()) {
-      for (int k = 0; k < blocks * kDepth; k += kDepth, ring.advance()) {
+      for (int block = 0; block < blocks; ++block, ring.advance()) {
         const u32 stage = stages + ring.stage * P::kStageBytes, halves = stage + 128 * P::kRows;
         ring.wait_empty();
         ring.full().arrive_expecting(P::kStageBytes);
-        load_tile(stage, ring.full(), left, k, tile.row);
+        const auto [k, group] = load_left(stage, ring.full());
         if constexpr (P::kCluster == 1) {
-          load_tile(halves, ring.full(), right, k, column, tile.group);
-          load_tile(halves + 128 * kHalf, ring.full(), right, k, column + second_half, tile.group);
+          load_tile(halves, ring.full(), right, k, column, group);
+          load_tile(halves + 128 * kHalf, ring.full(), right, k, column + second_half, group);
         } else {
           const int half = blockIdx.x % 2;
           multicast_tile<2>(halves + half * 128 * kHalf, ring.full(), right, k,
-                            column + half * second_half, tile.group);
+                            column + half * second_half, group);
         }
       }
     }
@@ -126,28 +169,32 @@ __device__ void produce(const CUtensorMap& left, const CUtensorMap& right, Ring<
   }
 }
 
-// `left` is [rows, depth] with a box of P::kRows, and `right` is [groups, columns, depth] with one
-// of half the tile's columns. `product(sums, feed, blocks, row, column, width)` sums a warp's part.
-template <class P, class T, class Schedule, class Product>
-__device__ void matmul(const CUtensorMap& left, const CUtensorMap& right, Result<T> result,
-                       int depth, Schedule schedule, Product product) {
+// `right` is [groups, columns, depth] with a box of half the tile's columns, and a tile takes
+// `blocks` stages. `product(sums, feed, blocks, row, column, width)` sums a warp's part.
+template <class P, class Route, class Schedule, class Product>
+__device__ void matmul(const Route& route, const CUtensorMap& right, int blocks, Schedule schedule,
+                       Product product) {
   using Element = typename Product::Element;
   const u32 stages = shared_address(dynamic_shared);
   const Ring<P::kStages> ring{stages + P::kBarriers};
-  const int warp = warp_index(), blocks = (depth - 1) / (128 / int{sizeof(Element)}) + 1;
+  const int warp = warp_index(), width = route.result.width;
   if (threadIdx.x == 0) {
-    prefetch_map(left);
     prefetch_map(right);
+    route.prepare();
     ring.init(1 + Product::kAssisted, 4 * P::kGroups * P::kCluster);
   }
   publish_barriers<(P::kCluster > 1)>();
-  follow_previous_launch();
+  if constexpr (Route::kFollows) follow_previous_launch();
 
   if (warp < 4) {
     if constexpr (P::kTradesRegisters) lower_registers<40>();
-    if (warp == 0) produce<P, Element>(left, right, ring, stages, blocks, result.width, schedule);
-    if constexpr (Product::kAssisted) {
-      if (warp == 1) product.assist(ring, blocks, result.width, schedule);
+    if (warp == 0) {
+      produce<P, Element>(route, right, ring, stages, blocks, schedule);
+    } else {
+      route.assist(warp - 1);
+      if constexpr (Product::kAssisted) {
+        if (warp == 1) product.assist(ring, blocks, width, schedule);
+      }
     }
   } else {
     if constexpr (P::kTradesRegisters) raise_registers<232>();
@@ -155,22 +202,15 @@ __device__ void matmul(const CUtensorMap& left, const CUtensorMap& right, Result
     Feed<P> feed{ring, stages, static_cast<u32>(own_rows)};
     Staging<P::kSlabs> staging{stages + P::kStaging + own * P::kSlabs * kSlabBytes};
     for (Tile tile; schedule.next(tile);) {
-      const int row = tile.row + 16 * own, column = tile.column * P::kResults;
       float sums[P::kColumns / 2] = {};
       if (tile.group >= 0) {
         if (tile.row + own_rows < tile.end) {
-          product(sums, feed, blocks, row, column, result.width);
+          product(sums, feed, blocks, tile.row + 16 * own, tile.column * P::kResults, width);
         } else {
           feed.skip(blocks);
         }
       }
-      staging.template store<P::kResults>(
-          result, row, tile.end, tile.end == schedule.rows, column, [&](int i) {
-            if constexpr (P::kGated)
-              return times_sigmoid(sums[i], sums[i]) * sums[i + P::kColumns / 4];
-            else
-              return sums[i];
-          });
+      route.store(staging, tile, own, sums);
     }
     staging.finish();
   }

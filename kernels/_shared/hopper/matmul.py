@@ -27,9 +27,16 @@ class Tiling(NamedTuple):
         return 64 * self.groups
 
     @property
+    def threads(self) -> int:
+        return 128 * (self.groups + 1)
+
+    @property
     def shared_bytes(self) -> int:
         stage = 128 * (self.rows + self.columns) + 16
         return self.stages * stage + 4 * self.groups * self.slabs * 2 * math.prod(_SLAB)
+
+    def type_name(self, gated: bool = False) -> str:
+        return f"kernship::Tiling<{', '.join(map(str, (*self, int(gated))))}>"
 
     def across(self, width: Any, gated: bool) -> Any:
         return ceil_div(width, self.columns // (1 + gated))
@@ -94,6 +101,37 @@ def operand_map(x: torch.Tensor, rows: int) -> Any:
     return ks.tensor_map(x, box, swizzle=128, l2_promotion=256, read_only=True)
 
 
+def result_map(result: torch.Tensor, stand_in: Any) -> Any:
+    """TMA stores only rows that are multiples of 16 bytes."""
+    rows, width = math.prod(result.shape[:-1]), result.shape[-1]
+    if width % 8 != 0:
+        return stand_in
+    return ks.tensor_map(result.view(rows, width), _SLAB, swizzle=128)
+
+
+def persistent_case(
+    kernel: Any,
+    tiling: Tiling,
+    dtype: torch.dtype,
+    arguments: Sequence[Any],
+    tiles: Any,
+    *,
+    gated: bool = False,
+    more_bytes: int = 0,
+    assume: Any = (),
+) -> Any:
+    """`kernel<T, Tiling>(arguments...)`, with `more_bytes` of shared memory at `kMore`."""
+    grid = torch.sym_min(tiles, ks.multiprocessors() // tiling.cluster * tiling.cluster)
+    return kernel[grid, tiling.threads].case(
+        *arguments,
+        template=(dtype, tiling.type_name(gated)),
+        shared_bytes=tiling.shared_bytes + more_bytes,
+        cluster=tiling.cluster,
+        pdl=True,
+        assume=assume,
+    )
+
+
 def tiled_case(
     kernel: Any,
     tiling: Tiling,
@@ -102,24 +140,21 @@ def tiled_case(
     *,
     gated: bool = False,
     tiles: Any = None,
-    more_bytes: int = 0,
-    assume: Any = (),
+    **options: Any,
 ) -> Any:
-    """`kernel<T, Tiling>(left, right, result's map, result, rows, width, depth, more...)`."""
-    left, right, result = operands
-    (rows, depth), width = left.shape, result.shape[-1]
+    """`kernel<T, Tiling>(matrix_arguments..., more...)`."""
+    left, _, result = operands
+    tiles = tiling.tiles(left.shape[0], result.shape[-1], gated) if tiles is None else tiles
+    arguments = (*matrix_arguments(tiling, *operands), *more)
+    return persistent_case(kernel, tiling, result.dtype, arguments, tiles, gated=gated, **options)
+
+
+def matrix_arguments(
+    tiling: Tiling, left: torch.Tensor, right: torch.Tensor, result: torch.Tensor
+) -> tuple[Any, ...]:
+    """The three maps, the result, its rows and width, and the stages of depth."""
     left_map = operand_map(left, tiling.rows)
     right_map = operand_map(right if right.dim() == 3 else right[None], tiling.columns // 2)
-    result_map = left_map
-    if width % 8 == 0:
-        result_map = ks.tensor_map(result.view(rows, width), _SLAB, swizzle=128)
-    tiles = tiling.tiles(rows, width, gated) if tiles is None else tiles
-    grid = torch.sym_min(tiles, ks.multiprocessors() // tiling.cluster * tiling.cluster)
-    return kernel[grid, 128 * (tiling.groups + 1)].case(
-        *(left_map, right_map, result_map, result, rows, width, depth, *more),
-        template=(result.dtype, f"kernship::Tiling<{', '.join(map(str, (*tiling, int(gated))))}>"),
-        shared_bytes=tiling.shared_bytes + more_bytes,
-        cluster=tiling.cluster,
-        pdl=True,
-        assume=assume,
-    )
+    blocks = ceil_div(left.shape[1], 128 // left.element_size())
+    sizes = math.prod(result.shape[:-1]), result.shape[-1], blocks
+    return left_map, right_map, result_map(result, left_map), result, *sizes

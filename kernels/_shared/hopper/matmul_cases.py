@@ -26,13 +26,18 @@ def weights(shape: tuple[int, ...], dtype: str = "bfloat16", **cfg: Any) -> torc
     return random(shape, dtype, **cfg).div_(math.sqrt(shape[-1]))
 
 
+def truncation(depth: int) -> float:
+    """Tensor cores truncate a float32 sum at each step, which costs this share of its magnitude."""
+    return 2.0**-23 * (4 + math.sqrt(depth) / 2)
+
+
 def product(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, bits: int | None = None
 ) -> Exact:
-    """Tensor cores truncate a float32 sum at each step, or in fp8 keep only some `bits` of it."""
+    """In fp8, tensor cores keep only some `bits` of a sum."""
     x, weight = x.double(), weight.double()
     bias = None if bias is None else bias.double()
-    share = 2.0**-23 * (4 + math.sqrt(x.shape[-1]) / 2) if bits is None else 2.0**-bits
+    share = truncation(x.shape[-1]) if bits is None else 2.0**-bits
     magnitude = F.linear(x.abs(), weight.abs(), None if bias is None else bias.abs())
     return F.linear(x, weight, bias), share * magnitude
 

@@ -23,8 +23,8 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
 template <class... Coordinates>
 __device__ void load_tile(u32 to, Barrier done, const CUtensorMap& map, Coordinates... at) {
   constexpr int kRank = sizeof...(at);
-  static_assert(2 <= kRank && kRank <= 4);
-  const int c[4] = {static_cast<int>(at)...};
+  static_assert(2 <= kRank && kRank <= 5);
+  const int c[5] = {static_cast<int>(at)...};
   if constexpr (kRank == 2) {
     asm volatile(KERNSHIP_LOAD(2) " [%0], [%2, {%3, %4}], [%1];" ::"r"(to), "r"(done.address),
                  "l"(&map), "r"(c[0]), "r"(c[1])
@@ -33,9 +33,13 @@ __device__ void load_tile(u32 to, Barrier done, const CUtensorMap& map, Coordina
     asm volatile(KERNSHIP_LOAD(3) " [%0], [%2, {%3, %4, %5}], [%1];" ::"r"(to), "r"(done.address),
                  "l"(&map), "r"(c[0]), "r"(c[1]), "r"(c[2])
                  : "memory");
-  } else {
+  } else if constexpr (kRank == 4) {
     asm volatile(KERNSHIP_LOAD(4) " [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(to),
                  "r"(done.address), "l"(&map), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3])
+                 : "memory");
+  } else {
+    asm volatile(KERNSHIP_LOAD(5) " [%0], [%2, {%3, %4, %5, %6, %7}], [%1];" ::"r"(to),
+                 "r"(done.address), "l"(&map), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4])
                  : "memory");
   }
 }

@@ -13,11 +13,7 @@ constexpr int kQueries = 16;
 
 // It arrives as [Size / 64][kTile][64].
 inline void load_head(u32 to, Barrier done, const CUtensorMap& map, int row, int head, int page) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%2, {%3, %4, %3, %5, %6}], [%1];" ::"r"(to),
-      "r"(done.address), "l"(&map), "r"(0), "r"(row), "r"(head), "r"(page)
-      : "memory");
+  load_tile(to, done, map, 0, row, 0, head, page);
 }
 
 // Of a row's 16 columns from 16 * step on, the first or the second half.

@@ -7,10 +7,10 @@ using namespace kernship;
 template <class T, class P>
 __global__ void __launch_bounds__(P::kThreads, 1)
     many_rows(const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap weight,
-              const __grid_constant__ CUtensorMap y_map, T* y, int rows, int width, int depth,
+              const __grid_constant__ CUtensorMap y_map, T* y, int rows, int width, int blocks,
               const T* bias) {
-  matmul<P>(x, weight, Result<T>{y_map, y, width}, depth, DenseSchedule<P>{rows, P::across(width)},
-            PlainProduct<T, P>{bias});
+  matmul<P>(Matrices<P, T>{x, {y_map, y, width}, rows}, weight, blocks,
+            DenseSchedule<P>{rows, P::across(width)}, PlainProduct<T, P>{bias});
 }
 
 template <class T, class P>

@@ -84,7 +84,8 @@ __global__ void __launch_bounds__(P::kThreads, 1)
     gemm_fp8_blockwise(const __grid_constant__ CUtensorMap x,
                        const __grid_constant__ CUtensorMap weight,
                        const __grid_constant__ CUtensorMap y_map, T* y, int rows, int width,
-                       int depth, const float* x_scales, const float* weight_scales) {
-  matmul<P>(x, weight, Result<T>{y_map, y, width}, depth, DenseSchedule<P>{rows, P::across(width)},
+                       int blocks, const float* x_scales, const float* weight_scales) {
+  matmul<P>(Matrices<P, T>{x, {y_map, y, width}, rows}, weight, blocks,
+            DenseSchedule<P>{rows, P::across(width)},
             ScaledProduct<P>{x_scales, weight_scales, rows});
 }
