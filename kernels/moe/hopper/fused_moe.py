@@ -89,15 +89,19 @@ def get_kernel(top_k: int) -> Any:
     return lambda x, logits, up, down: fused_moe(x, logits, up, down, top_k)
 
 
+def _logits(tokens: int, experts: int) -> torch.Tensor:
+    """Some experts are far more popular than others, and the second gets no token."""
+    normal = torch.randn(1 + tokens, experts, generator=torch.Generator().manual_seed(0))
+    normal[0, 1] = -200
+    return normal[1:] + 0.5 * normal[0]
+
+
 def prepare_data(
     tokens: int, width: int, inner: int, experts: int, dtype: str = "bfloat16"
 ) -> Data:
-    """Some experts are far more popular than others, and the second gets no token."""
-    popularity = 0.5 * torch.randn(experts, device=device())
-    popularity[1] = -100
     return {
         "x": random((tokens, width), dtype),
-        "logits": random((tokens, experts), "float32") + popularity,
+        "logits": _logits(tokens, experts).to(device()),
         "up": cases.weights((experts, 2 * inner, width), dtype),
         "down": cases.weights((experts, width, inner), dtype),
     }
@@ -141,5 +145,8 @@ def get_baselines(experts: int, top_k: int) -> dict[str, Any]:
     return {"torch._grouped_mm": layer}
 
 
-def get_work(tokens: int, width: int, inner: int, top_k: int) -> dict[str, int]:
-    return {"flops": 6 * tokens * top_k * width * inner}
+def get_work(tokens: int, width: int, inner: int, experts: int, top_k: int) -> dict[str, int]:
+    """Only the chosen experts' weights are read."""
+    used, weights = len(_logits(tokens, experts).topk(top_k).indices.unique()), 3 * width * inner
+    moved = 2 * (used * weights + 2 * tokens * width) + 4 * tokens * experts
+    return {"bytes": moved, "flops": 2 * tokens * top_k * weights}

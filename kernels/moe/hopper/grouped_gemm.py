@@ -76,16 +76,20 @@ def get_kernel(swiglu: bool = False) -> Any:
     return lambda x, weights, ends: grouped_gemm(x, weights, ends, swiglu)
 
 
+def _ends(rows: int, groups: int) -> torch.Tensor:
+    """The groups' sizes are log-normal, and every fifth is empty."""
+    normal = torch.randn(groups, generator=torch.Generator().manual_seed(0))
+    shares = normal.exp() * (torch.arange(groups) % 5 != 1)
+    return (shares.cumsum(0) / shares.sum() * rows).round().int()
+
+
 def prepare_data(
     rows: int, width: int, depth: int, groups: int, swiglu: bool = False, dtype: str = "bfloat16"
 ) -> Data:
-    """The groups' sizes are log-normal, and every fifth is empty."""
-    shares = torch.randn(groups).exp() * (torch.arange(groups) % 5 != 1)
-    ends = (shares.cumsum(0) / shares.sum() * rows).round()
     return {
         "x": random((rows, depth), dtype),
         "weights": cases.weights((groups, width * (1 + swiglu), depth), dtype),
-        "ends": ends.to(device(), torch.int32),
+        "ends": _ends(rows, groups).to(device()),
     }
 
 
@@ -105,5 +109,10 @@ def get_baselines() -> dict[str, Any]:
     return {"torch._grouped_mm": lambda x, weights, ends: F.grouped_mm(x, weights.mT, offs=ends)}
 
 
-def get_work(rows: int, width: int, depth: int, swiglu: bool = False) -> dict[str, int]:
-    return {"flops": 2 * rows * width * (1 + swiglu) * depth}
+def get_work(
+    rows: int, width: int, depth: int, groups: int, swiglu: bool = False
+) -> dict[str, int]:
+    """An empty group's weights are not read."""
+    used = int(_ends(rows, groups).unique().count_nonzero())
+    weights = width * (1 + swiglu) * depth
+    return {"bytes": 2 * (used * weights + rows * (depth + width)), "flops": 2 * rows * weights}
