@@ -57,7 +57,9 @@ def current():
         made_by_users = name not in ("Compiled", "Jitted")
         found |= _python(f"kernship.{name}", getattr(ks, name), made_by_users)
     for name in dir(kernels):
-        found |= _python(f"kernship.kernels.{name}", getattr(kernels, name))
+        found |= _python(f"kernship.kernels.{name}", kernel := getattr(kernels, name))
+        if hasattr(kernel, "buffer_bytes"):
+            found |= _python(f"kernship.kernels.{name}.buffer_bytes", kernel.buffer_bytes)
     found["ks.cuda(...)[...].case"] = parameters(ks.cuda("__global__ void k() {}", "k")[1, 1].case)
     described = ("Address", "Kernel", "Launch", "Number", "Struct", "Tiles", "record")
     for value in (

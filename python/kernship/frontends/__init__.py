@@ -158,6 +158,7 @@ class Recorder(Protocol):
     arch: sympy.Symbol
     example: Point
     one_path: bool  # the op will serve only calls that branch as the example does
+    in_model: bool  # as against an op; a model's host may work on copies of what it writes
 
     def expr(self, number: Any) -> Expr:
         """A Python or symbolic int, float or bool as an expression."""

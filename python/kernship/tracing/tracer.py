@@ -127,6 +127,7 @@ class Tracer:
         self.example: Point = signature.example
         self.archs, self.arch = signature.archs, signature.arch
         self.one_path = signature.around is not None
+        self.in_model = job.host is not None
         self.trace = Trace(point)
         self.path = Path(self.domain, point, symbolic)
         self._job, self._reference = job, reference
