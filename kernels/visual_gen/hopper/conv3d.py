@@ -12,11 +12,11 @@ import kernship as ks
 from ..._shared import hopper
 from ..._shared.hopper import matmul
 from ..._shared.hopper import matmul_cases as cases
-from ..._shared.hopper.matmul import MAX_SIZE, PAIRED, SQUARE, Tiling
+from ..._shared.hopper.matmul import BROAD, MAX_SIZE, PAIRED, SQUARE, Tiling
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Config, Data, assert_rounded, random
 
-_TILINGS = (PAIRED, SQUARE)
+_TILINGS = (PAIRED, BROAD._replace(cluster=2), SQUARE._replace(cluster=2))
 _PATCH = (8, 16)  # the lines and columns of a tile's 128 rows
 _AXES = ("frames", "height", "width")
 
@@ -150,6 +150,8 @@ CONFIGS = [
     _config((1, 7, 4, 40), 16, 8, "mixed", taps=(2, 1, 4), stride=(3, 1, 2), padding=(0, 2, 5)),
     _config((1, 5, 21, 9), 8, 16, "dilated", taps=(2, 3, 2), stride=(1, 2, 1), dilation=(3, 2, 5)),
     _config((1, 2, 6, 6), 24, 8, "channels-first", channels_first=True),
+    _config((1, 1, 9, 15), 8, 504, taps=(1, 3, 3), padding=(0, 1, 1), bias=True),
+    _config((1, 8, 62, 61), 72, 248, large=True),
     _config((2, 5, 45, 77), 200, 520, bias=True, large=True),
     _config((1, 9, 130, 131), 96, 99, "strided", stride=2, dtype="float16", large=True),
 ]
