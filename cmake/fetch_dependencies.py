@@ -5,6 +5,7 @@ cached per user; nothing from them is linked at run time.
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -43,6 +44,8 @@ def main() -> None:
     if not stamp.exists() or stamp.read_text() != wanted:
         asyncio.run(install(prefix))
         stamp.write_text(wanted)
+        # rattler's threads cannot be joined, and may crash an interpreter that is shutting down.
+        os._exit(0)
 
 
 if __name__ == "__main__":
