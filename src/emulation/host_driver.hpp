@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "emulation/tensor_map.hpp"
 #include "op/op.hpp"
 #include "runtime/driver.hpp"
 
@@ -31,17 +32,6 @@ struct EmulatedLaunch {
   bool in_graph = false;
   void* stream = nullptr;
   void** params = nullptr;  // as given to cuLaunchKernelEx
-};
-
-// What the emulator writes into a CUtensorMap in place of the hardware's opaque encoding.
-struct EmulatedTensorMap {
-  uint64_t address;
-  std::array<uint64_t, 5> sizes;
-  std::array<uint64_t, 4> strides;
-  std::array<uint32_t, 5> box;
-  uint32_t rank;
-  std::array<uint8_t, 5> element_strides;
-  std::array<uint8_t, 5> modes;  // dtype, interleave, swizzle, L2 promotion and fill
 };
 
 // An exception from the handler becomes the launch's driver error, with its text.

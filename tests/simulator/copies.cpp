@@ -3,21 +3,13 @@
 #include <cstring>
 
 #include "addresses.hpp"
+#include "emulation/tensor_map.hpp"
 #include "numbers.hpp"
 
 namespace simulator {
 namespace {
 
-// As EmulatedTensorMap in src/emulation/host_driver.hpp, which needs generated headers.
-struct TensorMap {
-  uint64_t address;
-  std::array<uint64_t, 5> sizes;
-  std::array<uint64_t, 4> strides;
-  std::array<uint32_t, 5> box;
-  uint32_t rank;
-  std::array<uint8_t, 5> element_strides;
-  std::array<uint8_t, 5> modes;  // dtype, interleave, swizzle, L2 promotion and fill
-};
+using TensorMap = kernship::core::EmulatedTensorMap;
 
 void land_copies(Warp& w, int lane, const std::function<bool(const AsyncCopy&)>& is_due) {
   std::erase_if(w.threads[lane].copies, [&](const AsyncCopy& copy) {

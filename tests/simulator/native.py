@@ -15,9 +15,10 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 BUILD = HERE.parents[1] / "build" / "simulator"
+_SOURCE = HERE.parents[1] / "src"
 _FLAGS = [
     *("-std=c++20", "-O2", "-march=native", "-fvect-cost-model=dynamic", "-fPIC"),
-    *("-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math"),
+    *("-fvisibility=hidden", "-fno-math-errno", "-fno-trapping-math", f"-I{_SOURCE}"),
 ]
 
 
@@ -54,7 +55,8 @@ def _make(target: Path, arguments: Sequence[str | Path]) -> Path:
 
 def build() -> Path:
     processor = re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]
-    common = _digest(_FLAGS, processor, [path.read_bytes() for path in sorted(HERE.glob("*.hpp"))])
+    headers = [*sorted(HERE.glob("*.hpp")), _SOURCE / "emulation" / "tensor_map.hpp"]
+    common = _digest(_FLAGS, processor, [path.read_bytes() for path in headers])
     objects = {
         BUILD / f"{unit.stem}-{_digest(common, unit.read_bytes())}.o": unit
         for unit in sorted(HERE.glob("*.cpp"))
