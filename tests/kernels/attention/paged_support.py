@@ -17,14 +17,20 @@ def check(module, data, out, **cfg):
     module.check_correctness(data | {"out": out}, **cfg)
 
 
-def exported(module, **cfg):
+def check_exported(module, device, batches, **cfg):
+    """An op captured at `cfg` is right for each batch of lengths."""
     data, shapes = data_for(module, "cpu", **cfg), module.get_dynamic_shapes()
     function = module.get_kernel(**cfg)
-    return ks.capture(function, (*data.values(),), [shapes[name] for name in data], ["sm_90"])
+    op = ks.capture(function, (*data.values(),), [shapes[name] for name in data], ["sm_90"])
+    for lengths in batches:
+        other = cfg | {"lengths": lengths}
+        data = data_for(module, device, **other)
+        check(module, data, op(*data.values()), **other)
 
 
-def off_alignment(x):
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+def run_unaligned(module, data, name):
+    x = data[name]
+    return run(module, data | {name: x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)})
 
 
 def with_strided_table(data):

@@ -2,7 +2,7 @@ import importlib
 
 import pytest
 import torch
-from paged_support import check, data_for, exported, off_alignment, run, with_strided_table
+from paged_support import check, check_exported, data_for, run, run_unaligned, with_strided_table
 
 import kernship as ks
 
@@ -39,15 +39,11 @@ def test_refused(cause, emulated):
 def test_an_unaligned_address_is_refused(name, hopper):
     data = data_for(MODULE, hopper, **CFG)
     with pytest.raises(ks.Error, match=f"{name}.*16"):
-        run(MODULE, data | {name: off_alignment(data[name])})
+        run_unaligned(MODULE, data, name)
 
 
 def test_an_exported_op_takes_other_sizes(hopper):
-    op = exported(MODULE, **CFG)
-    for lengths in ((5,), (17, 200, 0, 64, 1)):
-        cfg = CFG | {"lengths": lengths}
-        data = data_for(MODULE, hopper, **cfg)
-        check(MODULE, data, op(*data.values()), **cfg)
+    check_exported(MODULE, hopper, ((5,), (17, 200, 0, 64, 1)), **CFG)
 
 
 def test_views_give_the_same_bits(hopper):
