@@ -72,4 +72,11 @@ struct Softmax {
   }
 };
 
+// Over a row's four threads. The approximate division gives zero for a total over 2^126, which huge
+// scores can reach, and zeros would pass for a result.
+__device__ inline float inverse_of_total(float own) {
+  const float total = warp_reduce<4>(own, Sum{});
+  return total > 0x1p126f ? kNaN : __fdividef(1, total);
+}
+
 }  // namespace kernship

@@ -310,8 +310,7 @@ struct Attention {
     const i64 pitch = i64{sizes.heads} * (Size / 8);
     uint4* const to = reinterpret_cast<uint4*>(out) + i64{tile.head} * (Size / 8) + lane % 8 +
                       (i64{tile.batch} * sizes.queries + (tile.query + top)) * pitch;
-    const float inverses[2] = {__fdividef(1, warp_reduce<4>(totals[0], Sum{})),
-                               __fdividef(1, warp_reduce<4>(totals[1], Sum{}))};
+    const float inverses[2] = {inverse_of_total(totals[0]), inverse_of_total(totals[1])};
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
 #pragma unroll

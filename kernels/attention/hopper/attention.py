@@ -73,7 +73,7 @@ def attention(
 
     Nothing outside a sequence affects its result. Within it, a value that is not finite may also
     spoil earlier causal queries, as in a product with weights of zero. Scaled scores beyond 10^7
-    may give NaN.
+    may give NaN or infinity.
     """
     ragged = cu_seqlens_q is not None
     require(ragged == (cu_seqlens_k is not None), "give both cu_seqlens_q and cu_seqlens_k")

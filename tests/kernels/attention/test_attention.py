@@ -189,6 +189,17 @@ def test_huge_scores_give_the_best_keys_value_or_no_number(dtype, hopper):
         assert (right if must else right | ~out.isfinite()).all()
 
 
+@pytest.mark.parametrize("keys", [1, 8])
+def test_weights_near_the_top_of_float32_never_give_zeros(keys, hopper):
+    # Rounding leaves such scores up to 256 above their shift. Equal keys make the total overflow.
+    q, k = (random(1, tokens, 1, 64, device=hopper) for tokens in (1024, 1))
+    v = torch.full((1, keys, 1, 64), 2**-5, dtype=q.dtype, device=hopper)
+    out = attention(q, k.repeat(1, keys, 1, 1), v, scale=3e8)
+    finite = out[out.isfinite()]
+    assert len(finite) > 0
+    torch.testing.assert_close(finite, torch.full_like(finite, 2**-5), rtol=2**-6, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("shift", [-1, 1])
 def test_the_check_fails_for_a_diagonal_that_is_off_by_one_key(dtype, shift):
