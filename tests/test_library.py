@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import textwrap
 
@@ -459,6 +460,14 @@ def test_a_worker_that_dies_costs_one_config(add, cli):
 def test_a_worker_that_hangs_is_ended(add, cli):
     add(more="def get_kernel(): time.sleep(1e6)")
     assert "it took over 0.5 s" in cli("test --emulate --jobs 1 --timeout 0.5 --config small", 1)
+
+
+def test_a_worker_leaves_no_semaphore_behind(add):
+    add(more="import multiprocessing; LOCK = multiprocessing.RLock()  # as tqdm makes")
+    line = [sys.executable, "-m", "kernship", "kernels", "test", "--kernel", "mine", "--emulate"]
+    ended = subprocess.run([*line, "--jobs", "1"], capture_output=True, text=True, check=True)
+    assert "2 passed" in ended.stdout
+    assert "leaked" not in ended.stderr
 
 
 def test_a_baseline_that_ends_its_worker_hides_nothing(add, emulated):

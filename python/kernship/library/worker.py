@@ -76,6 +76,8 @@ def _serve(
     os.dup2(2, 1)  # standard output is for the parent's results
     sys.stdout = sys.stderr
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    # Workers are killed. Under the inherited "spawn", a lock such as tqdm's would outlive them.
+    multiprocessing.set_start_method("fork", force=True)
     # Or each worker would start a pool of compilers as large as the machine.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     torch.set_num_threads(threads)
