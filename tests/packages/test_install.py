@@ -50,7 +50,9 @@ def test_an_installation_works_outside_the_checkout(route, clone, wheel, tmp_pat
     output_of(sys.executable, "-m", "venv", "env")
     # uv links the dependencies from its cache, where pip would copy gigabytes.
     output_of(UV, "pip", "install", "-p", python, "-r", clone / "pyproject.toml", "--extra", "ort")
-    output_of(python, "-m", "pip", "install", f"kernship[ort] @ {url}")
+    # In two steps, since Python 3.12.1's pip cannot parse "kernship[ort] @ git+file:///...".
+    output_of(python, "-m", "pip", "install", url)
+    output_of(python, "-m", "pip", "install", "--no-index", "kernship[ort]")
     (package,) = home.glob("env/lib/*/site-packages/kernship")
     assert (package / "py.typed").exists() and "class Op:" in (package / "_native.pyi").read_text()
 
