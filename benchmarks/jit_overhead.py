@@ -23,8 +23,8 @@ from launch_overhead import Chain, add, add_kernel, build
 from report import Row, show
 
 import kernship as ks
-from kernship.dispatch.callee import framework
-from kernship.dispatch.internals import unwrapped_functions
+from kernship.runtime.callee import framework
+from kernship.runtime.internals import unwrapped_functions
 
 CALLS, SETS, LENGTH = 200, 8, 4096
 

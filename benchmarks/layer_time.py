@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from report import Row, show
 
-from kernship import timing
+from kernship.runtime import timing
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from decoder_layer import TOLERANCE, DecoderLayer, Shape

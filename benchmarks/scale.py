@@ -24,9 +24,9 @@ import triton.language as tl
 from report import Row, show
 
 import kernship as ks
+from kernship.runtime.tensors import device_of
 from kernship.serving import bundle
 from kernship.serving.session import Session
-from kernship.tensors import device_of
 
 FEW, MANY, ROUNDS, WIDTH = 30, 300, 3, 256
 # Whether an operator separates the launches into nodes, and whether those are all different.

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import kernship as ks
-from kernship import calling
+from kernship.runtime import calling
+from kernship.runtime.tensors import scratch_copies
 from kernship.serving import bundle
-from kernship.tensors import scratch_copies
 
 ROOT = Path(__file__).parents[1]
 

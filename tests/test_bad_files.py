@@ -16,10 +16,10 @@ from test_bundle import stock_session
 import kernship as ks
 from kernship import _native
 from kernship.cli import main
-from kernship.conformance.kernels import add_one, affine
 from kernship.serving import bundle
 from kernship.tensorrt import builder
 from kernship.tensorrt.recipe import Recipe
+from kernship.testing.conformance.kernels import add_one, affine
 
 X = torch.arange(4.0)
 

@@ -12,8 +12,8 @@ import torch
 from support import ROWS, agree, dim, export
 
 import kernship as ks
-from kernship.conformance.kernels import add_one, affine
 from kernship.serving import bundle
+from kernship.testing.conformance.kernels import add_one, affine
 
 
 class Model(torch.nn.Module):

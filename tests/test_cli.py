@@ -6,7 +6,7 @@ from kernship.cli import main
 
 MODEL = """
 import torch
-from kernship.conformance.kernels import affine
+from kernship.testing.conformance.kernels import affine
 
 def build():
     print("noise")

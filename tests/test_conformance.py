@@ -1,7 +1,7 @@
 import pytest
 
-from kernship.conformance import BACKENDS, CASES, Case, run_case
-from kernship.conformance.kernels import add_one
+from kernship.testing.conformance import BACKENDS, CASES, Case, run_case
+from kernship.testing.conformance.kernels import add_one
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -13,10 +13,11 @@ from cuda_support import driver, prepare  # noqa: F401
 from support import ROOT, refused_at
 
 import kernship as ks
-from kernship import _native, settings
-from kernship.conformance import kernels as triton_kernels
+from kernship import _native
 from kernship.frontends.cuda import binaries, toolkit
-from kernship.tracing.analysis import analyse
+from kernship.support import settings
+from kernship.testing.conformance import kernels as triton_kernels
+from kernship.tracing.driver import analyse
 
 # ruff: noqa: F811
 

@@ -20,7 +20,7 @@ from support import ROOT, output_of
 
 import kernship as ks
 from kernship import cli
-from kernship.conformance.kernels import affine
+from kernship.testing.conformance.kernels import affine
 
 # How many Python blocks of each page a test runs. Those of languages run in their environments.
 RUN = {"README.md": 1} | {

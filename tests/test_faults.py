@@ -18,10 +18,10 @@ import triton
 from test_bundle import contents
 
 import kernship as ks
-from kernship import settings
-from kernship.conformance.kernels import add_one, affine
-from kernship.export import compiler
-from kernship.serving import bundle, compiled
+from kernship.api import compiled, compiler
+from kernship.serving import bundle
+from kernship.support import settings
+from kernship.testing.conformance.kernels import add_one, affine
 
 X = torch.ones(4)
 
@@ -202,8 +202,8 @@ def test_an_export_that_another_overtakes_never_runs_as_that_one(
 RACING = """
 import multiprocessing.connection, sys
 import kernship as ks
-import kernship.dispatch.jitted, kernship.tracing.function, onnxruntime, torch._dynamo
-from kernship.conformance.kernels import affine
+import kernship.api.jit.jitted, kernship.assembly.function, onnxruntime, torch._dynamo
+from kernship.testing.conformance.kernels import affine
 from kernship.serving import bundle
 from test_faults import X, export
 

@@ -17,9 +17,9 @@ import triton.language as tl
 from support import agree, refused_at
 
 import kernship as ks
-from kernship.conformance.kernels import affine, affine_into, matmul, row_sum
-from kernship.dispatch import internals
-from kernship.dispatch.callee import framework
+from kernship.runtime import internals
+from kernship.runtime.callee import framework
+from kernship.testing.conformance.kernels import affine, affine_into, matmul, row_sum
 
 
 def python_calls(function, *args, **kwargs):

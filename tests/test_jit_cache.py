@@ -13,9 +13,10 @@ import triton
 import triton.language as tl
 
 import kernship as ks
-from kernship import emulation, settings
-from kernship.conformance.kernels import affine
+from kernship import emulation
 from kernship.frontends.cuda import binaries as cuda_binaries
+from kernship.support import settings
+from kernship.testing.conformance.kernels import affine
 
 HELPER = """
 import triton
@@ -158,8 +159,8 @@ PROGRAM = """
 import os, pathlib, signal, sys, torch, triton
 import kernship as ks
 from kernship import emulation
-from kernship.conformance.kernels import affine
-from kernship.dispatch import cache
+from kernship.testing.conformance.kernels import affine
+from kernship.api.jit import cache
 
 role, on_gpu = sys.argv[1], sys.argv[2] == "cuda"
 if role == "killed":

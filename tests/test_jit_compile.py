@@ -5,7 +5,7 @@ import torch
 from test_jit import one_block_sum
 
 import kernship as ks
-from kernship.conformance.kernels import affine, affine_into
+from kernship.testing.conformance.kernels import affine, affine_into
 
 
 @pytest.fixture(autouse=True)

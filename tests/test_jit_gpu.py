@@ -10,7 +10,7 @@ import triton.language as tl
 from cuda.bindings import driver
 
 import kernship as ks
-from kernship.conformance.kernels import affine, affine_into, matmul
+from kernship.testing.conformance.kernels import affine, affine_into, matmul
 
 pytestmark = pytest.mark.gpu
 

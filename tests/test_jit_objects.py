@@ -6,7 +6,7 @@ import torch
 from support import agree, refused_at
 
 import kernship as ks
-from kernship.conformance.kernels import affine
+from kernship.testing.conformance.kernels import affine
 
 
 def reads_grad(x):

@@ -14,15 +14,16 @@ from test_library_timer import SimulatedClock
 import kernship as ks
 from kernship.cli import kernels as command
 from kernship.cli import main
-from kernship.library import checking, data, plot, registry, report, schedule, steps
-from kernship.library.tasks import Outcome, Settings, Task
+from kernship.testing.library import checking, data, plot, registry, report, schedule
+from kernship.testing.library import stages as steps
+from kernship.testing.library.tasks import Outcome, Settings, Task
 
 MODULE = """
 import functools, os, time, unittest
 import numpy as np
 import torch
 import kernship as ks
-from kernship.conformance.kernels import affine, affine_into
+from kernship.testing.conformance.kernels import affine, affine_into
 
 KERNEL_META = {{"name": {name!r}, "category": {category!r}, "compute_capability": {cc}}}
 CONFIGS = [{{"label": "small", "n": 5, "ci": True}}, {{"label": "large", "n": 300}}]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernship import timing
+from kernship.runtime import timing
 
 
 class SimulatedClock:

@@ -8,9 +8,9 @@ from packaging.version import Version
 from support import ROWS, agree, dim, export, node_ops, node_types, refused_at
 
 import kernship as ks
-from kernship.conformance.kernels import add_one, affine_into, row_sum
-from kernship.export.torchlib import OnnxHost
-from kernship.tracing.analysis import analyse, may_be_written
+from kernship.onnx.torchlib import OnnxHost
+from kernship.testing.conformance.kernels import add_one, affine_into, row_sum
+from kernship.tracing.driver import analyse, may_be_written
 
 
 @triton.jit

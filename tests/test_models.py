@@ -9,7 +9,7 @@ from torch import nn
 
 import kernship as ks
 from kernship import emulation
-from kernship.conformance.kernels import add_one, affine
+from kernship.testing.conformance.kernels import add_one, affine
 
 
 def test_the_transformer_block(device):

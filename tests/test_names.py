@@ -8,7 +8,7 @@ import torch
 
 import kernship as ks
 from kernship.cli import main
-from kernship.conformance.kernels import add_one
+from kernship.testing.conformance.kernels import add_one
 
 X = torch.arange(4.0)
 ODD = ["../../up", "a'); import os #\"", "{0} %s $(id) *", "größe, ö"]

@@ -10,8 +10,8 @@ import triton.language as tl
 from support import ROWS, agree, dim, export, refused_at
 
 import kernship as ks
-from kernship.conformance.kernels import add_one, affine, affine_into, affine_kernel
 from kernship.frontends.triton import binaries, tuning
+from kernship.testing.conformance.kernels import add_one, affine, affine_into, affine_kernel
 
 
 @torch.compiler.disable

@@ -10,7 +10,7 @@ import torch
 from support import agree, dim, export
 
 import kernship as ks
-from kernship.conformance.kernels import affine
+from kernship.testing.conformance.kernels import affine
 
 SEEDS = range(int(os.environ.get("KERNSHIP_TEST_SEEDS", "8")))
 HIGH = 6

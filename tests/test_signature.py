@@ -6,7 +6,7 @@ from support import ROWS, agree, dim, export
 from torch.export import Dim, ShapesCollection
 
 import kernship as ks
-from kernship.conformance.kernels import add_one, affine, affine_into
+from kernship.testing.conformance.kernels import add_one, affine, affine_into
 
 pytestmark = pytest.mark.usefixtures("emulated")
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from support import ROWS, agree, dim, export, refused_at
 
 import kernship as ks
-from kernship.conformance.kernels import add_one, affine, affine_into
+from kernship.testing.conformance.kernels import add_one, affine, affine_into
 
 pytestmark = pytest.mark.usefixtures("emulated")
 

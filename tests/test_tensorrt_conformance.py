@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernship.conformance import CASES, run_case
+from kernship.testing.conformance import CASES, run_case
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -14,9 +14,9 @@ from tensorrt_host import native, standin
 
 import kernship as ks
 from kernship.cli import main
-from kernship.conformance.kernels import add_one, affine, affine_into
 from kernship.serving import bundle
 from kernship.tensorrt import builder, process
+from kernship.testing.conformance.kernels import add_one, affine, affine_into
 
 pytestmark = [
     pytest.mark.usefixtures("emulated", "tensorrt"),
@@ -327,7 +327,7 @@ def test_runs_on_different_streams_take_turns(monkeypatch):
 def test_the_command_line(tmp_path, capsys):
     model = tmp_path / "net_trt.py"
     model.write_text(
-        "import torch\nfrom kernship.conformance.kernels import add_one\n"
+        "import torch\nfrom kernship.testing.conformance.kernels import add_one\n"
         "def build(): return add_one, (torch.ones(4),)\n"
     )
 

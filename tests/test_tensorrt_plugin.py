@@ -16,8 +16,8 @@ from tensorrt_host import native, standin
 from workloads.test_tensor_cores import halves, matmul
 
 import kernship as ks
-from kernship.conformance.kernels import add_one, affine, affine_into, row_sum
 from kernship.serving import bundle
+from kernship.testing.conformance.kernels import add_one, affine, affine_into, row_sum
 
 needs_10 = pytest.mark.skipif(
     native.release().major < 10, reason="needs the headers of 10 or later"

@@ -18,8 +18,8 @@ from tensorrt_host import bindings, native, standin
 from test_tensorrt_plugin import Masked, op_text
 
 import kernship as ks
-from kernship.conformance.kernels import add_one, affine
 from kernship.serving import bundle
+from kernship.testing.conformance.kernels import add_one, affine
 
 with_10 = pytest.mark.skipif(native.release().series != "10", reason="the wheel is of 10.16")
 

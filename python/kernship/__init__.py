@@ -8,37 +8,37 @@ from typing import TYPE_CHECKING, Any
 
 from ._native import version as __version__
 from .errors import Error, VerificationError
-from .log import is_verbose, set_verbose
-from .op import Op
-from .paths import cmake_dir, library_path
+from .runtime.op import Op
+from .support.disk import cmake_dir, library_path
+from .support.log import is_verbose, set_verbose
 
 if TYPE_CHECKING:
-    from .dispatch.jitted import Jitted, jit
+    from .api.compiled import Compiled, extract_libs, load, run
+    from .api.compiler import compile
+    from .api.jit.jitted import Jitted, jit
+    from .api.repository import model_repository
+    from .assembly.function import capture
     from .emulation import emulate
-    from .export.compiler import compile
     from .frontends.cuda import cuda, first_of, strided, tensor_map
-    from .serving.compiled import Compiled, extract_libs, load, run
-    from .serving.repository import model_repository
-    from .timing import do_bench
+    from .runtime.timing import do_bench
     from .tracing.device import multiprocessors
     from .tracing.eager import target
-    from .tracing.function import capture
 
 _LAZY = {
-    "Compiled": ".serving.compiled",
-    "Jitted": ".dispatch.jitted",
-    "capture": ".tracing.function",
-    "compile": ".export.compiler",
+    "Compiled": ".api.compiled",
+    "Jitted": ".api.jit.jitted",
+    "capture": ".assembly.function",
+    "compile": ".api.compiler",
     "cuda": ".frontends.cuda",
-    "do_bench": ".timing",
+    "do_bench": ".runtime.timing",
     "emulate": ".emulation",
-    "extract_libs": ".serving.compiled",
+    "extract_libs": ".api.compiled",
     "first_of": ".frontends.cuda",
-    "jit": ".dispatch.jitted",
-    "load": ".serving.compiled",
-    "model_repository": ".serving.repository",
+    "jit": ".api.jit.jitted",
+    "load": ".api.compiled",
+    "model_repository": ".api.repository",
     "multiprocessors": ".tracing.device",
-    "run": ".serving.compiled",
+    "run": ".api.compiled",
     "strided": ".frontends.cuda",
     "target": ".tracing.eager",
     "tensor_map": ".frontends.cuda",

@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from . import _native, patching
-from .archs import ARCHS, parse_arch
+from . import _native
 from .errors import Error, summary
+from .support import patching
+from .support.archs import ARCHS, parse_arch
 
 type Kernel = Callable[[_native.EmulatedLaunch], None]
 

@@ -47,7 +47,9 @@ def is_user_file(file: str) -> bool:
     if file.startswith("<frozen ") or path.suffix in _COMPILED:
         return False
     if path.is_relative_to(_PACKAGE):
-        return any(path.is_relative_to(_PACKAGE / name) for name in ("conformance", "kernels"))
+        return any(
+            path.is_relative_to(_PACKAGE / name) for name in ("testing/conformance", "kernels")
+        )
     for marker in ("site-packages", "dist-packages"):
         if marker in path.parts[:-1]:
             return path.parts[path.parts.index(marker) + 1] not in _FRAMEWORKS

@@ -8,7 +8,7 @@ import torch
 from simulator import simulate
 
 import kernship.kernels
-from kernship.library import building, checking, registry
+from kernship.testing.library import building, checking, registry
 
 FOUND = registry.discover([registry.BUILT_IN])
 CASES = [case for kernel in FOUND.kernels.values() for case in kernel.cases()]

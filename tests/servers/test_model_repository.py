@@ -13,7 +13,7 @@ from tritonclient.grpc import model_config_pb2 as schema
 
 import kernship as ks
 from kernship.cli import main
-from kernship.conformance.kernels import add_one, affine
+from kernship.testing.conformance.kernels import add_one, affine
 
 
 def read(path):

@@ -16,8 +16,8 @@ from collections.abc import Iterator
 
 import kernship as ks
 from kernship import _native, emulation
-from kernship.archs import ARCHS
-from kernship.patching import Patches
+from kernship.support.archs import ARCHS
+from kernship.support.patching import Patches
 
 from . import launches
 

@@ -6,7 +6,7 @@ import time
 import unittest
 
 from kernship import Error
-from kernship.library import checking, registry
+from kernship.testing.library import checking, registry
 
 from . import simulate
 

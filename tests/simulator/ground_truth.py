@@ -9,7 +9,8 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import kernship as ks
-from kernship import emulation, listings
+from kernship import emulation
+from kernship.runtime import listings
 
 
 def as_ptx(wrapper: Callable[..., Any], *inputs: torch.Tensor) -> ks.Op:

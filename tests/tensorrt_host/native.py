@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernship import paths
+from kernship.support import disk as paths
 from kernship.tensorrt import headers, plugin
 
 HERE = Path(__file__).parent

@@ -8,8 +8,9 @@ import re
 import sys
 from collections.abc import Sequence
 
-from .. import _native, log
+from .. import _native
 from ..errors import Error, VerificationError
+from ..support import log
 from . import kernels
 from .result import Result
 

@@ -6,8 +6,8 @@ import io
 import itertools
 from collections.abc import Collection, Sequence
 
-from .. import log
 from ..errors import Error
+from ..support import log
 from ..tensorrt import plugin
 from ..tensorrt.release import installed
 from .options import items, machine
@@ -22,7 +22,7 @@ def _chosen(kind: str, names: Sequence[str] | None, known: Collection[str]) -> S
 
 
 def run(options: argparse.Namespace) -> Result:
-    from ..conformance import BACKENDS, CASES, run_case
+    from ..testing.conformance import BACKENDS, CASES, run_case
 
     cases, backends = (
         _chosen("case", options.case, CASES),

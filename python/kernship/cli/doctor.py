@@ -7,8 +7,10 @@ import platform
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from .. import _native, paths, settings
+from .. import _native
 from ..errors import Error, summary
+from ..support import disk as paths
+from ..support import settings
 from ..tensorrt import headers, plugin
 from ..tensorrt.release import import_tensorrt, installed
 from .result import Result

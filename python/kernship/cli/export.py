@@ -8,7 +8,7 @@ from .options import build_model, items
 from .result import Result
 
 if TYPE_CHECKING:
-    from ..serving.compiled import Compiled
+    from ..api.compiled import Compiled
 
 
 def run(options: argparse.Namespace) -> Result:
@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> Result:
 
 def _op(options: argparse.Namespace) -> Result:
     model, inputs, dynamic_shapes = build_model(options.model, options.dynamic)
-    from ..tracing.function import capture
+    from ..assembly.function import capture
 
     op = capture(model, inputs, dynamic_shapes, items(options.arch), options.name)
     op.save(options.out)
@@ -33,7 +33,7 @@ def _op(options: argparse.Namespace) -> Result:
 
 def _compile(options: argparse.Namespace, backends: list[str] | None, folder: str) -> "Compiled":
     model, inputs, dynamic_shapes = build_model(options.model, options.dynamic)
-    from ..export.compiler import compile
+    from ..api.compiler import compile
 
     return compile(
         model,
@@ -53,8 +53,8 @@ def _repository(options: argparse.Namespace) -> Result:
         raise Error("--layout model-repository needs the repository's folder as --out")
     if items(options.backend) not in (None, ["onnx"]):
         raise Error("a model repository is written for the server's ONNX Runtime back end only")
+    from ..api.repository import model_repository
     from ..serving.bundle import check_folder
-    from ..serving.repository import model_repository
 
     check_folder(Path(options.out))
     with tempfile.TemporaryDirectory(prefix="kernship-") as folder:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
-from ..op import Op
+from ..runtime.op import Op
 from .result import Result
 
 

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import log
 from ..errors import Error
-from ..paths import refusing_os_errors
+from ..support import log
+from ..support.disk import refusing_os_errors
 from .options import items, machine
 from .result import Result
 
 if TYPE_CHECKING:
-    from ..library.protocol import Kernel
-    from ..library.report import Row
-    from ..library.tasks import Action, Outcome, Settings
+    from ..testing.library.protocol import Kernel
+    from ..testing.library.report import Row
+    from ..testing.library.tasks import Action, Outcome, Settings
 
 
 def _positive[T: (int, float)](kind: type[T]) -> Callable[[str], T]:
@@ -85,7 +85,7 @@ def run(options: argparse.Namespace) -> Result:
 
 def _select(options: argparse.Namespace) -> tuple[list["Kernel"], int]:
     """The kernels, and the count of broken modules that might have been among them."""
-    from ..library import registry
+    from ..testing.library import registry
 
     if options.cc is not None and options.cc >= 30:
         raise Error(f"--cc is a major version such as 9, got {options.cc}")
@@ -97,7 +97,7 @@ def _select(options: argparse.Namespace) -> tuple[list["Kernel"], int]:
 
 
 def _list(options: argparse.Namespace) -> Result:
-    from ..library import registry, report
+    from ..testing.library import registry, report
 
     kernels, _ = _select(options)
     if options.config:
@@ -122,8 +122,8 @@ class _Run:
     """The chosen cases, and what has become of them."""
 
     def __init__(self, options: argparse.Namespace, action: "Action") -> None:
-        from ..library import registry
-        from ..library.tasks import Task
+        from ..testing.library import registry
+        from ..testing.library.tasks import Task
 
         kernels, self._broken = _select(options)
         if not kernels:
@@ -135,7 +135,7 @@ class _Run:
         self.counts = collections.Counter[str]()
 
     def outcomes(self, settings: "Settings") -> Iterator["Outcome"]:
-        from ..library import schedule
+        from ..testing.library import schedule
 
         options = self._options
         with contextlib.closing(
@@ -180,7 +180,7 @@ def _test(options: argparse.Namespace) -> Result:
     import torch
 
     from .. import emulation
-    from ..library.tasks import Settings
+    from ..testing.library.tasks import Settings
 
     run = _Run(options, "test")
     with machine(options.emulate) if not emulation.active_arch() else contextlib.nullcontext():
@@ -193,9 +193,9 @@ def _test(options: argparse.Namespace) -> Result:
 def _build(options: argparse.Namespace) -> Result:
     import torch
 
-    from ..archs import parse_archs
-    from ..library.tasks import Settings
-    from ..tensors import arch_of
+    from ..runtime.tensors import arch_of
+    from ..support.archs import parse_archs
+    from ..testing.library.tasks import Settings
 
     wanted = items(options.arch) or (torch.cuda.is_available() and arch_of(torch.device("cuda")))
     try:
@@ -214,7 +214,7 @@ def _bench_settings(options: argparse.Namespace) -> "Settings":
     import torch
 
     from .. import emulation
-    from ..library.tasks import Settings
+    from ..testing.library.tasks import Settings
 
     if emulation.active_arch() is not None or not torch.cuda.is_available():
         raise Error("there is no GPU, and bench needs one; emulation is never timed")
@@ -222,7 +222,7 @@ def _bench_settings(options: argparse.Namespace) -> "Settings":
 
 
 def _bench(options: argparse.Namespace) -> Result:
-    from ..library import plot, report
+    from ..testing.library import plot, report
 
     saved = report.load(options.compare) if options.compare else []
     if options.plot:
@@ -246,7 +246,7 @@ def _timed_rows(
     run: _Run, settings: "Settings", saved: Sequence["Row"], file: Path | None
 ) -> tuple[list["Row"], list[str]]:
     """The rows, and lines about the configs that have none."""
-    from ..library import report
+    from ..testing.library import report
 
     rows: list[Row] = []
     lines, ceilings = [], {}

@@ -3,7 +3,7 @@ import dataclasses
 from pathlib import Path
 
 from ..errors import Error, VerificationError
-from ..op import Op
+from ..runtime.op import Op
 from .inspect import is_op_file
 from .options import build_model, machine
 from .result import Result
@@ -36,10 +36,10 @@ def run(options: argparse.Namespace) -> Result:
         return Result(
             f"{whole}; pass --model to compare results", {"ops": count, "compared": False}
         )
-    from ..export.verify import Reference
-    from ..serving.compiled import load
-    from ..tracing.analysis import analyse
-    from ..tracing.function import assemble
+    from ..api.compiled import load
+    from ..api.verify import Reference
+    from ..assembly.function import assemble
+    from ..tracing.driver import analyse
 
     model, inputs, dynamic_shapes = build_model(options.model, options.dynamic)
     with machine(options.emulate):

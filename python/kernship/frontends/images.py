@@ -5,8 +5,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import _native, log, paths, settings
+from .. import _native
 from ..errors import Error
+from ..support import disk as paths
+from ..support import log, settings
 
 
 @dataclass(frozen=True)

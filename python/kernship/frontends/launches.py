@@ -12,9 +12,10 @@ from dataclasses import dataclass
 import sympy
 import torch
 
-from .. import _native, emulation, listings
+from .. import _native, emulation
 from .._native import ParamKind
 from ..errors import Error, refusal
+from ..runtime import listings
 from ..symbolic.domain import Domain, Region
 from ..symbolic.functions import ONE, TRUE, ZERO, Expr, Sizes, as_number
 from . import (

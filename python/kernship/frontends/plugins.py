@@ -13,7 +13,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 from ..errors import Error, add_frameworks, refusal, site_of, summary
-from ..patching import Patches
+from ..support.patching import Patches
 from . import Recorder, current_recorder
 
 GROUP = "kernship.frontends"

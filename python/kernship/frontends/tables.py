@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from .. import _native
 from .._native import ParamKind
+from ..symbolic.encoding import Lowering
 from ..symbolic.functions import ZERO, Expr
-from ..symbolic.lowering import Lowering
 from . import Alternative, Pointer, TensorMap
 
 type BufferOf = Callable[[int | None], int]  # a slot's number among the op's buffers

@@ -27,10 +27,12 @@ import onnx_ir.tensor_adapters
 import torch
 from google.protobuf.message import DecodeError
 
-from .. import _native, calling, paths
-from ..calling import Tree
+from .. import _native
 from ..errors import Error
-from ..op import Op
+from ..runtime import calling
+from ..runtime.calling import Tree
+from ..runtime.op import Op
+from ..support import disk as paths
 from .annotations import fits
 from .scalars import FLOAT_WORD_BITS, Scalar
 

@@ -11,8 +11,9 @@ from typing import Any
 import onnx_ir.tensor_adapters
 import torch
 
-from .. import log, paths
 from ..errors import Error
+from ..support import disk as paths
+from ..support import log
 from . import precision
 
 MAX_GRAPHS = 32

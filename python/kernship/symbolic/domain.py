@@ -9,8 +9,8 @@ import sympy
 from .. import _native
 from .._native import SymbolKind, Verdict
 from ..errors import Error
+from .encoding import Lowering
 from .functions import FALSE, TRUE, Expr, at_most, bits_of, equal, free_symbols, hazards
-from .lowering import Lowering
 
 type Point = Mapping[sympy.Symbol, int | float]
 type Region = tuple[Expr, ...]  # a conjunction

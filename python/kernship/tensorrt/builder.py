@@ -10,8 +10,9 @@ from typing import Any
 import onnx
 import torch
 
-from .. import log, paths, settings
 from ..errors import Error
+from ..support import disk as paths
+from ..support import log, settings
 from .process import process
 from .recipe import Recipe
 

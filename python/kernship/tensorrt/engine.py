@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import log, settings
 from ..errors import Error
+from ..support import log, settings
 from . import builder, reading
 from .process import process
 from .recipe import Recipe

@@ -9,8 +9,9 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import log, paths, settings
 from ..errors import Error
+from ..support import disk as paths
+from ..support import log, settings
 from .release import Release
 
 REPOSITORY = "https://raw.githubusercontent.com/NVIDIA/TensorRT"

@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import log, paths, settings
 from ..errors import Error
+from ..support import disk as paths
+from ..support import log, settings
 from . import headers
 from .release import Release, installed
 

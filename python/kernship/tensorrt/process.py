@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .. import log
 from ..errors import Error
+from ..support import log
 from . import plugin
 from .release import import_tensorrt
 

@@ -6,7 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import paths, settings
+from ..support import disk as paths
+from ..support import settings
 
 STREAM_BYTES = 2**31
 _CHUNK_BYTES = 64 << 20

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from .. import settings
 from ..errors import Error, refusal, summary
+from ..support import settings
 
 APIS = ("auto", "v2", "v3")
 

@@ -10,10 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import emulation
-from ..archs import ARCHS
 from ..errors import refusal
 from ..frontends import current_recorder
-from ..patching import Patches
+from ..support.archs import ARCHS
+from ..support.patching import Patches
 
 CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 _ANSWERS = {

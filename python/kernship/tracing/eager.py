@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..archs import ARCHS, parse_arch
 from ..frontends import triton
-from ..patching import Patches
+from ..runtime.tensors import scratch_copies
+from ..support.archs import ARCHS, parse_arch
+from ..support.patching import Patches
 from ..symbolic.domain import Point
-from ..tensors import scratch_copies
 from . import device as pretence
 from .leaks import Leaks
 from .memory import strides_in

@@ -8,10 +8,10 @@ import sympy
 
 from .._native import SymbolKind
 from ..errors import Error, Site, is_user_file, refusal, site_of, summary
-from ..log import Progress
+from ..ir.events import Trace
+from ..support.log import Progress
 from ..symbolic.domain import Point, Region, UndecidedError
 from ..symbolic.functions import ZERO, Expr, equal
-from .events import Trace
 from .path import Guard
 from .tracer import Job, Tracer
 

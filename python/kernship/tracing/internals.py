@@ -25,7 +25,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..errors import is_user_file
 from ..frontends import SYMBOLIC
-from ..patching import Patches
+from ..support.patching import Patches
 from ..symbolic.functions import Expr, FAdd, FMul, FSub, real
 
 __all__ = ["SYMBOLIC", "FakeTensor"]

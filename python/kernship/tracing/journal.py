@@ -11,11 +11,11 @@ from typing import Any
 import sympy
 import torch
 
-from .. import calling
 from ..errors import Error, refusal
+from ..ir.events import Action, Trace, View
+from ..runtime import calling
 from ..symbolic.functions import Expr
 from . import internals
-from .events import Action, Trace, View
 from .memory import Memory
 from .path import Path
 

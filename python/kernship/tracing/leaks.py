@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .. import calling
 from ..frontends.plugins import Test
+from ..runtime import calling
 from . import internals
 
 type Table = dict[Any, Any]

@@ -9,10 +9,10 @@ import sympy
 import torch
 
 from ..errors import refusal
+from ..ir.events import Buffer, Derivation, Source, View
+from ..runtime.tensors import dtype_code
 from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, contiguous_strides, equal
-from ..tensors import dtype_code
 from . import internals
-from .events import Buffer, Derivation, Source, View
 from .path import Path
 from .signature import MAX_RANK, TensorSpec
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import calling
 from ..errors import refusal
+from ..runtime import calling
 from .memory import Memory
 
 _TENSOR: Any = torch.Tensor

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import torch
 
-from .. import calling
 from ..errors import refusal, user_site
+from ..ir.events import Buffer, Compute, Copy, Event, Fill, Slot, View
+from ..runtime import calling
 from ..symbolic.functions import Expr
 from . import internals
-from .events import Buffer, Compute, Copy, Event, Fill, Slot, View
 from .internals import Operator
 from .memory import Constants, Memory, is_packed
 from .path import Path

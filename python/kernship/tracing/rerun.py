@@ -2,10 +2,10 @@
 
 from .._native import SymbolKind
 from ..errors import Error, refusal, site_of, summary
-from ..log import Progress
+from ..ir.events import Trace
+from ..support.log import Progress
 from ..symbolic.domain import Domain, Point, Region
 from ..symbolic.functions import at_most
-from .events import Trace
 from .journal import DivergenceError
 from .tracer import Job, Tracer
 

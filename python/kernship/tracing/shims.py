@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from .. import calling
 from ..errors import is_user_file
-from ..patching import Patches
+from ..runtime import calling
+from ..support.patching import Patches
 from ..symbolic.functions import BitLength, Expr, NextPow2
 from . import internals
 from .internals import SYMBOLIC

@@ -10,9 +10,10 @@ from typing import Any
 import sympy
 import torch
 
-from .. import calling
 from .._native import SymbolKind
 from ..errors import refusal
+from ..runtime import calling
+from ..runtime.tensors import dtype_code, overlapping
 from ..symbolic.domain import Domain, Variable
 from ..symbolic.functions import (
     ONE,
@@ -24,7 +25,6 @@ from ..symbolic.functions import (
     equal,
     floor_div,
 )
-from ..tensors import dtype_code, overlapping
 from . import internals
 from .around import Around, Range
 

@@ -12,16 +12,16 @@ from typing import Any
 import sympy
 import torch
 
-from .. import calling
-from ..archs import ARCHS
 from ..errors import Site, is_user_file, refusal, user_site
 from ..frontends import Choice, plugins, recording, triton
-from ..patching import Patches
+from ..frontends.data_pointer import Address
+from ..ir.events import Call, Launch, Trace
+from ..runtime import calling
+from ..support.archs import ARCHS
+from ..support.patching import Patches
 from ..symbolic.domain import Point
 from ..symbolic.functions import Expr, at_most, equal
 from . import device, internals
-from .address import Address
-from .events import Call, Launch, Trace
 from .journal import Journal
 from .leaks import Leaks
 from .memory import Constants, Memory

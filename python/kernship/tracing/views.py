@@ -6,9 +6,9 @@ from typing import Any
 import sympy
 import torch
 
+from ..ir.events import Derivation, View
 from ..symbolic.functions import ZERO, at_most, contiguous_strides, equal, floor_div, product
 from . import internals
-from .events import Derivation, View
 from .internals import Operator
 from .memory import Memory, is_packed
 from .path import Path

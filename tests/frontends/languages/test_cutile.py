@@ -22,8 +22,8 @@ from recording import run_example, snippet_launch
 from support import ROWS, dim, export, refused_at
 
 import kernship as ks
-from kernship import calling
 from kernship.frontends import plugins
+from kernship.runtime import calling
 
 Int = ct.Constant[int]
 

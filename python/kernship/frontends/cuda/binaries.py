@@ -8,8 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from ... import _native, emulation, listings, log
+from ... import _native, emulation
 from ...errors import Error
+from ...runtime import listings
+from ...support import log
 from .. import Binary, Files, images
 from . import declaration, diagnostics, headers, toolkit
 from .declaration import CPP_TYPES, Parameter

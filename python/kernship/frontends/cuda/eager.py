@@ -10,10 +10,10 @@ import torch
 from ... import _native, emulation
 from ..._native import Access, StepKind, SymbolKind
 from ...errors import Error, refusal
-from ...op import Op
+from ...runtime.op import Op
+from ...runtime.tensors import arch_of, device_of, dtype_code
+from ...symbolic.encoding import Lowering
 from ...symbolic.functions import TRUE, ZERO
-from ...symbolic.lowering import Lowering
-from ...tensors import arch_of, device_of, dtype_code
 from .. import Alternative, Pointer
 from ..tables import alternative_table
 from . import binaries

@@ -8,7 +8,8 @@ from typing import Any
 from ... import _native
 from ...errors import refusal
 from .. import current_recorder
-from . import binaries, eager, request, toolkit
+from . import binaries, eager, toolkit
+from . import case as request
 from .launch import Launch, Multiples, extents, parse_aligned, parse_multiples
 from .program import Program, Source, make_program, path_of
 

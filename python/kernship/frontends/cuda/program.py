@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ... import _native
-from ...archs import parse_arch
 from ...errors import Site, refusal, user_site
+from ...support.archs import parse_arch
 
 type Source = str | bytes | os.PathLike[str]
 

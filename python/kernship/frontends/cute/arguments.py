@@ -10,7 +10,7 @@ import cutlass
 import torch
 
 from ...errors import refusal
-from ...tracing.address import Address
+from ..data_pointer import Address
 from . import constants, handles, internals
 from .assumptions import Layout
 from .datatypes import POINTER, Type

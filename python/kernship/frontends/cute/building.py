@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ...errors import Error, refusal, root_cause
-from ...patching import Patches
+from ...support.patching import Patches
 from . import handles, internals
 from .internals import Traced
 from .program import Program

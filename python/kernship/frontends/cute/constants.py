@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ...tracing.address import Address
 from .. import SYMBOLIC, host
+from ..data_pointer import Address
 from . import internals
 
 _OPAQUE = (

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ...archs import ARCHS
 from ...errors import refusal
+from ...support.archs import ARCHS
 from .. import launches
 from . import addresses, reals
 from .datatypes import I32, POINTER, Type, parse

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ...errors import refusal
-from ...tensors import dtype_code
-from ...tracing.address import Address
+from ...runtime.tensors import dtype_code
+from ..data_pointer import Address
 from . import arguments, dlpack, handles, internals
 from .datatypes import F64, I32, I64, POINTER, Type, parse
 from .handles import TracedPointer, TracedTensor

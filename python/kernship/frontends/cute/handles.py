@@ -8,9 +8,9 @@ import cutlass
 import torch
 
 from ...errors import refusal
-from ...tracing.address import Address
 from ...tracing.internals import hint_of
 from .. import SYMBOLIC, host
+from ..data_pointer import Address
 from . import dlpack, internals, reals
 from .datatypes import POINTER, Type, parse
 from .memory import Place

@@ -9,8 +9,8 @@ import torch
 from cutlass import cute
 
 from ...errors import refusal
-from ...tracing.address import Address
 from .. import SYMBOLIC
+from ..data_pointer import Address
 from ..plugins import Watch
 from . import building, calls, constants, handles, internals
 

@@ -29,7 +29,7 @@ from cutlass.cute import runtime
 from cutlass.cutlass_dsl import is_cute_algebra_type
 
 from ...errors import refusal
-from ...patching import Patches
+from ...support.patching import Patches
 from .program import Block, Function, Instruction, Program, Value
 
 RuntimeTensor, RuntimePointer, FakeTensor = runtime._Tensor, runtime._Pointer, runtime._FakeTensor

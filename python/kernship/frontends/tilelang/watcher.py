@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ... import calling
 from ...errors import Error, refusal
+from ...runtime import calling
 from .. import SYMBOLIC, host
 from ..plugins import Watch
 from ..tir import calls, launcher

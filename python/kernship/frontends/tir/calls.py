@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...archs import ARCHS
 from ...errors import refusal
+from ...support.archs import ARCHS
 from ..cuda.arguments import Mapped
 from ..launches import Address, Argument, Launch, Number, Tiles
 from .expressions import Real, torch_dtype

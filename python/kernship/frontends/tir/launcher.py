@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...errors import refusal
-from ...tensors import dtype_code
+from ...runtime.tensors import dtype_code
 from .. import Recorder, launches
 from ..cuda.arguments import Mapped
 from . import calls

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ... import log
 from ...errors import refusal
+from ...support import log
 from .. import images
 from ..launches import Kernel
 from . import nodes

@@ -8,7 +8,7 @@ import torch
 import tvm
 
 from ...errors import refusal
-from ...tensors import arch_of
+from ...runtime.tensors import arch_of
 from .. import current_recorder
 from ..plugins import current_watch
 from ..tir import nodes

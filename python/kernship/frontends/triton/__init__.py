@@ -1,8 +1,8 @@
 """The Triton front end."""
 
+from ...lowering.copy_kernels import copy_request, fill_request
 from .hooks import Session, answer_queries, interpreted_launches
 from .internals import compiler_key
-from .transfers import copy_request, fill_request
 
 __all__ = [
     "Session",

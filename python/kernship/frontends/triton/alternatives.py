@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import sympy
 
 from ..._native import SymbolKind
-from ...archs import ARCHS
 from ...errors import Error, root_cause
+from ...support.archs import ARCHS
 from ...symbolic.domain import Domain, Point, Region, is_condition
 from ...symbolic.functions import ONE, TRUE, Expr, at_most, divisible, equal, free_symbols, product
 from .. import Aligned, Alternative, Built, Failure
 from . import binaries, internals
 from .binaries import Compiled, Treatment
-from .request import Argument, Constant, Role, TritonRequest
+from .call import Argument, Constant, Role, TritonRequest
 from .rounding import divides_alike
 
 # Each value of a size-fed constexpr costs a set of compilations.

@@ -10,13 +10,14 @@ from typing import Any
 
 import sympy
 
-from ... import _native, emulation, listings
+from ... import _native, emulation
 from ..._native import ParamKind
 from ...errors import Error
+from ...runtime import listings
 from ...symbolic.functions import ZERO, Expr, equal
 from .. import Binary, Param, Pointer, TensorMap
 from . import internals
-from .request import Argument, Constant, Role, TritonRequest
+from .call import Argument, Constant, Role, TritonRequest
 from .writes import written_params
 
 _L2_PROMOTION_128B = 2

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 import torch
 
-from ...archs import ARCHS
 from ...errors import refusal
-from ...patching import LOCK, Patches
+from ...support.archs import ARCHS
+from ...support.patching import LOCK, Patches
 from .. import Recorder
 from . import binaries, internals, tuning
-from .request import bind
+from .call import bind
 from .watcher import Launch, Watcher
 
 

@@ -26,7 +26,7 @@ from triton.runtime.jit import JITCallable, JITFunction, MockTensor, TensorWrapp
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...errors import refusal
-from ...patching import Patches
+from ...support.patching import Patches
 
 __all__ = [
     "TMA_DTYPE_DEVICE_TO_HOST",

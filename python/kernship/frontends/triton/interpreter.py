@@ -16,7 +16,7 @@ from ...errors import Error, refusal
 from .. import Binary, Param
 from . import internals, language
 from .binaries import Treatment
-from .request import Argument, Role, TritonRequest, like
+from .call import Argument, Role, TritonRequest, like
 
 
 def run_packed(

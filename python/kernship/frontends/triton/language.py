@@ -19,7 +19,7 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 
 from ...errors import Error
-from ...patching import Patches
+from ...support.patching import Patches
 from . import internals
 
 # The interpreter keeps these as raw integers, on which arithmetic is wrong, and rounds them badly.

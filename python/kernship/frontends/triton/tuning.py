@@ -13,11 +13,12 @@ from typing import Any
 import torch
 import triton
 
-from ... import log, paths, settings
 from ...errors import Error
+from ...support import disk as paths
+from ...support import log, settings
 from ...symbolic.domain import Point
 from . import internals
-from .request import SYMBOLIC
+from .call import SYMBOLIC
 
 # Upper ends of the ranges of a dynamic key that are tuned apart. The last range has no end, and is
 # tuned at this size.

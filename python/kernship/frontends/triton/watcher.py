@@ -15,8 +15,8 @@ from .. import Choice, Recorder
 from . import internals, tuning
 from .alternatives import compiled_at, problem_at
 from .binaries import Compiled
+from .call import SYMBOLIC, RequestBuilder, TritonRequest, bind
 from .direct import StandIn
-from .request import SYMBOLIC, RequestBuilder, TritonRequest, bind
 
 type Launch = Callable[..., Any]
 

@@ -1,0 +1,1 @@
+"""The functions and classes that `kernship` exports, made from the layers below."""

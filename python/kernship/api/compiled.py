@@ -1,0 +1,248 @@
+"""An exported model, ready to run."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import _native, emulation
+from ..errors import Error, refusal
+from ..runtime import calling
+from ..runtime.tensors import described, device_of, input_dtypes, output_dtypes, overlapping
+from ..serving import bundle
+from ..serving.scalars import shapes
+from ..serving.session import Session
+from ..support import settings
+from ..tensorrt import plugin
+from ..tensorrt.engine import Engine
+
+if TYPE_CHECKING:
+    from .verify import Reference, Report
+
+
+BACKENDS = ("onnx", "tensorrt")
+
+
+def check_backend(backend: object) -> None:
+    if backend not in BACKENDS:
+        raise refusal(f"unknown back end {backend!r}; use 'onnx' or 'tensorrt'")
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """Two files can have one time, since the clock of a file system is coarse."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+class Compiled:
+    """What `kernship.compile` and `kernship.load` return."""
+
+    def __init__(self, path: Path, reference: "Reference | None" = None) -> None:
+        self.onnx_path, self._reference = path, reference
+        self._identity = _identity(path)  # first, so that no replacement goes unseen
+        model, self.manifest = bundle.read(path)
+        self._only_ops = all(node.domain == bundle.DOMAIN for node in model.graph.node)
+        bundle.check_files(path, self.manifest)
+        signature = self.manifest.signature_op()
+        self._binding = _native.Binding(signature)
+        data = signature.data()
+        self._dtypes = output_dtypes(data)
+        self.input_dtypes = input_dtypes(data)
+        """Of the tensors among the arguments, in order and by name."""
+        self._sessions: dict[tuple[torch.device, int | None, bool], Session] = {}
+        self._engines: dict[tuple[torch.device, int | None], Engine] = {}
+        self._lock = threading.Lock()
+        self.state: dict[str, torch.Tensor] = {}
+        """The buffers that the model updates, by name. They carry over from run to run."""
+        self.reset_state()
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def out_dir(self) -> Path:
+        return self.onnx_path.parent
+
+    @property
+    def notes(self) -> list[str]:
+        """Assumed ranges, sizes that cannot run, and copies of state."""
+        return self.manifest.notes
+
+    def __repr__(self) -> str:
+        return f"<kernship.Compiled {self.name} in {self.out_dir}>"
+
+    def reset_state(self) -> None:
+        """Give the model's own buffers the values that they had at export."""
+        files = self.manifest.buffers
+        self.state = {name: bundle.read_buffer(self.out_dir / file) for name, file in files.items()}
+
+    def run(self, inputs: Any, backend: str | None = None, cuda_graph: bool = False) -> Any:
+        """Run in order with the current stream, by default on the export's first back end.
+
+        Contiguous tensors are used where they lie; others are copied. With `cuda_graph`, a call
+        with the shapes and addresses of an earlier one replays that one's graph.
+        """
+        return self._run(inputs, self.state, self._backend(backend), cuda_graph)
+
+    def _backend(self, backend: str | None) -> str:
+        chosen = self.manifest.backends[0] if backend is None else backend
+        check_backend(chosen)
+        return chosen
+
+    @property
+    def engine_path(self) -> Path:
+        """The TensorRT engine for the current GPU, which is built if there is none."""
+        return self._engine(device_of([], [])).path
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.run(inputs)
+
+    def _run(
+        self, inputs: Any, buffers: dict[str, torch.Tensor], backend: str, cuda_graph: bool
+    ) -> Any:
+        manifest = self.manifest
+        tensors, scalars = calling.flatten(
+            manifest.arguments, inputs if isinstance(inputs, tuple | list) else (inputs,)
+        )
+        device = device_of(manifest.inputs, tensors)
+        given = dict(zip(manifest.inputs, tensors, strict=True))
+        for first, second in overlapping(given) if manifest.state else ():
+            if first in manifest.state or second in manifest.state:
+                raise refusal(f"{first} and {second} overlap in memory, and one is written")
+        if cuda_graph and backend != "onnx":
+            raise refusal("cuda_graph=True is for the back end 'onnx'")
+        bound = {name: self._usable(name, tensor) for name, tensor in given.items()}
+        try:
+            layouts = self._binding.infer(described([*bound.values()]), scalars)
+            session = (
+                self._session(device, cuda_graph) if backend == "onnx" else self._engine(device)
+            )
+            with self._lock:
+                buffers.update({name: tensor.to(device) for name, tensor in buffers.items()})
+            bound |= buffers
+            state = {new: bound[old] for old, new in manifest.state.items()}
+            outputs = {
+                name: state[name]
+                if name in state
+                else torch.empty(sizes, dtype=dtype, device=device)
+                for name, dtype, (sizes, _, _) in zip(
+                    manifest.outputs, self._dtypes, layouts, strict=True
+                )
+            }
+            session.run(
+                bound, shapes(manifest.scalars, scalars), outputs | state, [*state.values()]
+            )
+        except Error as error:
+            raise refusal(str(error)) from None
+        written = [name for name in manifest.state if name in given]
+        for name in written:
+            if bound[name] is not given[name]:
+                given[name].detach().copy_(bound[name])
+            outputs[manifest.state[name]] = given[name]
+        torch.autograd.graph.increment_version(given[name] for name in written)
+        return calling.unflatten(manifest.result, [outputs[name] for name in manifest.outputs])
+
+    def _usable(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.data_ptr() % 16 and name in self.manifest.aligned:
+            return tensor.detach().clone(memory_format=torch.contiguous_format)
+        return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+
+    def _session(self, device: torch.device, cuda_graph: bool) -> Session:
+        key = (device, emulation.active_arch(), cuda_graph and device.type == "cuda")
+        with self._lock:
+            if key not in self._sessions:
+                self._sessions[key] = self._open(Session, device, key[2], self._only_ops)
+            return self._sessions[key]
+
+    def _engine(self, device: torch.device) -> Engine:
+        key = (device, emulation.active_arch())
+        with self._lock:
+            if key not in self._engines:
+                self._engines[key] = self._open(Engine, device)
+            return self._engines[key]
+
+    def _open[Host](self, host: Callable[..., Host], *arguments: object) -> Host:
+        """The host reads the file again, and another process may export while it does."""
+        self._check_unchanged()
+        try:
+            return host(self.onnx_path, *arguments)
+        finally:
+            self._check_unchanged()
+
+    def _check_unchanged(self) -> None:
+        if _identity(self.onnx_path) != self._identity:
+            raise Error(f"{self.onnx_path} was replaced or removed; load the export again")
+
+    def verify(
+        self,
+        model: Callable[..., Any] | None = None,
+        inputs: tuple[Any, ...] | None = None,
+        dynamic_shapes: Any = None,
+        backend: str | None = None,
+        tolerance: float | None = None,
+    ) -> "Report":
+        """Compare with the eager model at the edges of every variant; raises VerificationError.
+
+        After `load`, pass the arguments that were given to `compile`. Neither the model's state nor
+        this object's changes.
+        """
+        chosen = self._backend(backend)
+        reference = self._reference
+        if model is not None and inputs is not None:
+            from .compiler import reference_for
+
+            reference = reference_for(model, inputs, dynamic_shapes, self.manifest)
+        elif reference is None or model is not None or inputs is not None:
+            raise refusal(
+                "verify needs both the eager model and example inputs: verify(model, inputs)"
+            )
+        return reference.verify(
+            lambda args, state: self._run(args, state, chosen, False), tolerance
+        )
+
+    def _verify_rows(self) -> None:
+        if self._reference is None:
+            raise Error("an export that was loaded has no example inputs")
+        self._reference.verify_rows(lambda args, state: self._run(args, state, "onnx", False))
+
+
+def load(name_or_dir: str | os.PathLike[str]) -> Compiled:
+    """Open an export by its folder, its .onnx file, or the name that it has in the cache."""
+    given = Path(name_or_dir)
+    cached = settings.cache_dir() / given
+    exported = given.is_file() or (given / "manifest.json").exists()
+    if not exported and not cached.exists() and not given.exists():
+        raise refusal(f"there is no export at {given}, nor of that name in {settings.cache_dir()}")
+    return Compiled(bundle.find(cached if not exported and cached.exists() else given).absolute())
+
+
+def run(model: Compiled | str | os.PathLike[str], inputs: Any, backend: str | None = None) -> Any:
+    """Run an export, loading it first if it is given by name or path."""
+    return (model if isinstance(model, Compiled) else load(model)).run(inputs, backend)
+
+
+def extract_libs(
+    compiled_model: Compiled | str | os.PathLike[str],
+    dest_dir: str | os.PathLike[str],
+    libs: Sequence[str] | None = None,
+) -> list[str]:
+    """Copy all that serves an export into another folder, and return the new files' paths."""
+    for backend in set(libs or ()) - {"all"}:
+        check_backend(backend)
+    model = compiled_model if isinstance(compiled_model, Compiled) else load(compiled_model)
+    more = []
+    if libs is None or {"all", "tensorrt"} & set(libs):
+        more = bundle.engines(model.out_dir, model.manifest)
+        libraries = {path.name: path for path in model.out_dir.glob(f"{plugin.PREFIX}*.so")}
+        if "tensorrt" in (libs or ()):
+            libraries |= {path.name: path for path in plugin.libraries()}
+        more += libraries.values()
+    copied = bundle.copy(model.onnx_path, model.manifest, Path(dest_dir), more)
+    return [*map(str, copied)]

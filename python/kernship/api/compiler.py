@@ -1,0 +1,97 @@
+"""`kernship.compile`."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import refusal
+from ..frontends.plugins import as_function
+from ..onnx.model import Exported, ModelBuilder
+from ..onnx.tactics import add_tactics
+from ..onnx.torchlib import OnnxHost
+from ..serving import bundle
+from ..serving.bundle import Manifest
+from ..support import log, settings
+from ..tracing.driver import Analysis, analyse
+from .compiled import Compiled, check_backend
+from .engines import TensorRTExport
+from .verify import Reference
+
+
+def compile(
+    model: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    name: str | None = None,
+    backends: Sequence[str] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    archs: Sequence[str] | None = None,
+    out_dir: str | os.PathLike[str] | None = None,
+    plugin_api: str | None = "auto",
+    dynamic_max: int | None = None,
+    tactics: int = 0,
+    verbose: bool = False,
+) -> Compiled:
+    """Export a module or function, with the kernels that it launches, to a folder.
+
+    `inputs` are example arguments; CPU tensors will do. `dynamic_shapes` is what torch.export
+    takes, or True for each input's leading dimension; `dynamic_max` replaces the default for
+    missing upper bounds. `archs` defaults to this GPU, and `out_dir` to `name` under the cache. If
+    the export fails, an earlier one in that folder stays whole.
+
+    `backends` defaults to "onnx", and "tensorrt" if that is installed. `tactics` keeps so many of
+    each autotuner's configs for TensorRT to time when it builds an engine.
+    """
+    model = as_function(model)
+    name = (
+        re.sub(r"\W+", "", getattr(model, "__name__", type(model).__name__))
+        if name is None
+        else name
+    )
+    if not isinstance(name, str) or not bundle.is_name(name):
+        raise refusal(
+            f"the name {name!r} must be at most {bundle.MAX_NAME_BYTES} bytes of "
+            "letters, digits, spaces, '_', '.' and '-'"
+        )
+    named = [backends] if isinstance(backends, str) else backends
+    for backend in () if named is None else named or [""]:
+        check_backend(backend)
+    if type(tactics) is not int or tactics < 0:
+        raise refusal(f"tactics must be a count, got {tactics!r}")
+    folder = settings.cache_dir() / name if out_dir is None else Path(out_dir)
+    bundle.check_folder(folder)
+    with log.verbosely(verbose):
+        tensorrt = TensorRTExport(named, plugin_api)
+
+        @contextlib.contextmanager
+        def build() -> Iterator[tuple[Analysis, Exported]]:
+            with analyse(model, inputs, dynamic_shapes, archs, OnnxHost(), dynamic_max) as analysis:
+                yield analysis, ModelBuilder(analysis, name, tensorrt.wanted).build()
+
+        with build() as (analysis, exported):
+            reference = Reference(analysis, exported.buffers)
+        add_tactics(analysis, exported, build, tactics)
+        manifest = exported.manifest
+        manifest.backends = [*dict.fromkeys(named or ["onnx", *["tensorrt"] * tensorrt.wanted])]
+        manifest.plugin_api = tensorrt.plugin_api
+        analysis.progress(f"saving to {folder}")
+        path = bundle.save(folder, exported.model, manifest, exported.buffers, tensorrt.complete)
+    for note in exported.manifest.notes:
+        log.note(f"{name}: {note}")
+    log.detail(f"wrote {path}")
+    compiled = Compiled(path, reference)
+    if compiled.manifest.id != manifest.id:
+        raise refusal(f"{path} was replaced by another export as soon as it was written")
+    return compiled
+
+
+def reference_for(
+    model: Callable[..., Any], inputs: tuple[Any, ...], dynamic_shapes: Any, manifest: Manifest
+) -> Reference:
+    """Capture the model again, to verify an export that was loaded."""
+    with analyse(model, inputs, dynamic_shapes, manifest.archs, OnnxHost()) as analysis:
+        builder = ModelBuilder(analysis, "reference", "tensorrt" in manifest.backends)
+        return Reference(analysis, builder.build().buffers)

@@ -1,0 +1,61 @@
+"""TensorRT's part in an export."""
+
+import contextlib
+import importlib.util
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from .. import emulation
+from ..errors import Error, refusal
+from ..runtime.tensors import arch_of, device_of
+from ..serving import bundle
+from ..support import log
+from ..tensorrt import builder, plugin
+from ..tensorrt.recipe import Recipe, check_types
+from ..tensorrt.release import check_api, installed
+
+
+class TensorRTExport:
+    """Refuses when constructed if TensorRT cannot be used, so that no work is wasted.
+
+    If the back ends were left to their default, a note takes the place of each refusal.
+    """
+
+    def __init__(self, backends: Sequence[str] | None, plugin_api: str | None) -> None:
+        self._required, self.wanted = backends is not None, False
+        self.plugin_api = "auto" if plugin_api is None else plugin_api
+        check_api(self.plugin_api, "plugin_api")
+        if "tensorrt" in backends if backends else importlib.util.find_spec("tensorrt"):
+            with self._attempt():
+                installed().choose_api(self.plugin_api)
+                plugin.libraries()
+                self.wanted = True
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            if self._required:
+                raise refusal(str(error)) from None
+            log.note(f"there will be no TensorRT engine: {error}")
+
+    def complete(self, path: Path) -> None:
+        """Put the plugin and an engine beside the .onnx file."""
+        if not self.wanted:
+            return
+        with self._attempt():
+            model, manifest = bundle.read(path)
+            check_types(model, manifest, installed())
+            for library in plugin.libraries():
+                shutil.copy(library, path.parent)
+            has_gpu = torch.cuda.is_available()
+            arch = emulation.active_arch() or (has_gpu and arch_of(device_of([], [])))
+            if f"sm_{arch}" in manifest.archs:
+                recipe = Recipe(path, device_of([], []))
+                builder.build(recipe, path.with_name(recipe.file_name))
+            else:
+                log.note("no GPU of these archs is at hand; the first run builds the engine")

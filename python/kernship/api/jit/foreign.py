@@ -1,0 +1,88 @@
+"""Calls with arrays of other libraries, such as CuPy and JAX, through plain DLPack.
+
+Each exchange makes the taker's stream wait for the giver's, so the launches are ordered after the
+work that made the inputs, and the library's later work after them.
+"""
+
+import collections
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._native import Leaf
+from ...errors import refusal, summary
+from ...runtime import callee
+from .arguments import Arguments, is_foreign, rebuilt
+from .variants import Variants
+
+# The owner of an input may reuse its memory once we let go, and knows nothing of our stream.
+_in_flight: collections.deque[tuple[Any, list[Any]]] = collections.deque()
+_in_flight_lock = threading.Lock()
+
+
+def _importer(array: Any, name: str) -> Callable[[Any], Any]:
+    if hasattr(array, "__array_namespace__"):
+        library = array.__array_namespace__()
+    else:
+        library = sys.modules.get(type(array).__module__.partition(".")[0])
+    importer: Callable[[Any], Any] | None = getattr(library, "from_dlpack", None)
+    if importer is None:
+        raise refusal(f"the library of {name}, a {type(array).__name__}, has no from_dlpack")
+    return importer
+
+
+def _is_writable(array: Any) -> bool:
+    # JAX's arrays are immutable, but do not say so through DLPack.
+    immutable = type(array).__module__.partition(".")[0] in ("jax", "jaxlib")
+    return not immutable and getattr(getattr(array, "flags", None), "writeable", True)
+
+
+def _as_tensor(array: Any, name: str) -> torch.Tensor:
+    # PyTorch aborts the process on a negative stride.
+    if min(getattr(array, "strides", ()), default=0) < 0:
+        raise refusal(f"{name} has a negative stride; pass a copy")
+    try:
+        return torch.from_dlpack(array)
+    except Exception as error:
+        raise refusal(f"{name} cannot be taken through DLPack: {summary(error)}") from error
+
+
+def _hold_until_done(device: torch.device, inputs: list[Any]) -> None:
+    done = torch.cuda.current_stream(device).record_event()
+    with _in_flight_lock:
+        while _in_flight and _in_flight[0][0].query():
+            _in_flight.popleft()
+        _in_flight.append((done, inputs))
+
+
+def call(variants: Variants, call: Arguments) -> Any:
+    """Results are arrays of the first foreign input's library."""
+    arrays = {i: leaf for i, leaf in enumerate(call.leaves) if is_foreign(leaf)}
+    importers = {i: _importer(array, call.names[i]) for i, array in arrays.items()}
+    tensors = {id(array): _as_tensor(array, call.names[i]) for i, array in arrays.items()}
+    call.leaves = [tensors.get(id(leaf), leaf) for leaf in call.leaves]
+    variant = variants.find(call)
+    slots = call.positions(Leaf.Tensor)
+    # Without a variant, the wrapper itself runs, and nothing says what it writes.
+    written = [slots[i] for i in callee.written_inputs(variant.op._data)] if variant else slots
+    for i in filter(arrays.__contains__, written):
+        if not _is_writable(arrays[i]):
+            does = "writes" if variant else "has reached its limit of variants, and may write"
+            raise refusal(f"{variants.name} {does} {call.names[i]}, which is immutable")
+    result = variants.run_with(variant, call)
+    for i in filter(arrays.__contains__, written):
+        importers[i](call.leaves[i])
+    first = next(iter(arrays))
+    if call.leaves[first].is_cuda:
+        _hold_until_done(call.leaves[first].device, [*tensors.values()])
+    originals = {id(call.leaves[i]): array for i, array in arrays.items()}
+
+    def handed_back(value: Any, _: str) -> Any:
+        if id(value) in originals:
+            return originals[id(value)]
+        return importers[first](value) if isinstance(value, torch.Tensor) else value
+
+    return rebuilt(result, "result", handed_back)

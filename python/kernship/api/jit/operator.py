@@ -1,0 +1,164 @@
+"""A jitted call on PyTorch's own fake tensors becomes a custom operator in the graph being traced.
+
+The operator calls the function natively. The variant for the sizes at hand says what it writes and
+what shapes it returns, and its guards become the graph's.
+"""
+
+import concurrent.futures
+import contextvars
+import copy
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import _native
+from ..._native import Leaf
+from ...errors import refusal
+from ...runtime import callee, calling, internals
+from ...runtime.tensors import TORCH_DTYPES
+from .arguments import Arguments
+from .shapes import output_layouts
+from .variants import Variant, Variants, refuse_gradients
+
+_operators: dict[str, Callable[..., Any]] = {}
+
+
+def call_as_operator(variants: Variants, call: Arguments) -> Any:
+    refuse_gradients(call)
+    call.leaves = [float(x) if isinstance(x, torch.SymFloat) else x for x in call.leaves]
+    variant, example = _variant_for(variants, call)
+    if variant.reads_autocast and internals.any_autocast_enabled():
+        raise refusal(f"{variants.name} asks about autocast, so it cannot be compiled under it")
+    for i in variant.fixed & {*call.positions(Leaf.Int)}:
+        call.leaves[i] = int(call.leaves[i])
+    data, (tensors, scalars) = variant.op._data, variant.split(call)
+    layouts = output_layouts(variant.op, (tensors, scalars), variant.split(example))
+    new = [i for i, output in enumerate(data.outputs) if output.input < 0]
+    numbers = [n for i in new for n in (*layouts[i][0], *layouts[i][1])]
+    made = _operator(variants, variant, call)(*call.leaves, numbers)
+    fresh = iter([made] if len(new) == 1 else made or ())
+    results = [
+        next(fresh) if o.input < 0 else _view(tensors[o.input], o, layout, variants.name)
+        for o, layout in zip(data.outputs, layouts, strict=True)
+    ]
+    return calling.unflatten(callee.convention(data)[1], results)
+
+
+def _view(base: torch.Tensor, output: _native.Output, layout: Any, name: str) -> torch.Tensor:
+    sizes, strides, offset = layout
+    if TORCH_DTYPES[output.dtype_code, output.dtype_bits] != base.dtype:
+        raise refusal(f"{name} returns an input as another dtype, which cannot be compiled")
+    if offset == 0 and [*sizes] == [*base.shape] and [*strides] == [*base.stride()]:
+        return base
+    # as_strided would need the input's own offset, on which the graph has no guard.
+    whole, _ = _dense_order(base.shape, base.stride())
+    order, count = _dense_order(sizes, strides)
+    if whole is None or order is None:
+        raise refusal(
+            f"{name} returns a view with gaps, which cannot be compiled; slice outside it"
+        )
+    part = base.permute(whole).view(-1).narrow(0, offset // base.itemsize, count)
+    return part.view([sizes[dim] for dim in order]).permute([*map(order.index, range(len(order)))])
+
+
+def _dense_order(sizes: Any, strides: Any) -> tuple[list[int] | None, Any]:
+    """The dimensions, outermost first, unless there are gaps; and the number of elements."""
+    order = sorted(range(len(sizes)), key=lambda dim: -internals.hint(strides[dim]))
+    count = 1
+    for dim in reversed(order):
+        if sizes[dim] != 1 and strides[dim] != count:
+            return None, 0
+        count *= sizes[dim]
+    return order, count
+
+
+def _variant_for(variants: Variants, call: Arguments) -> tuple[Variant, Arguments]:
+    """With a real call like the traced one."""
+
+    def hinted(numbers: Any, name: str) -> list[int]:
+        hints = [*map(internals.hint, numbers)]
+        if None in hints:
+            raise refusal(f"a size of {name} depends on data, so {variants.name} cannot be traced")
+        return hints
+
+    recipes = {
+        id(x): (hinted(x.shape, name), hinted(x.stride(), name), x.dtype, x.device, x.requires_grad)
+        if isinstance(x, torch.Tensor)
+        else hinted([x], name)[0]
+        for x, name in zip(call.leaves, call.names, strict=True)
+    }
+
+    def find() -> tuple[Variant | None, Arguments]:
+        made = {key: _example(*r) if isinstance(r, tuple) else r for key, r in recipes.items()}
+        example = copy.copy(call)
+        example.leaves = [made[id(leaf)] for leaf in call.leaves]
+        with torch.no_grad():
+            return variants.find(example), example
+
+    # A new thread has none of the tracer's modes.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        variant, example = pool.submit(contextvars.copy_context().run, find).result()
+    if variant is None:
+        raise refusal(f"{variants.name} has reached its limit of variants; raise max_variants")
+    return variant, example
+
+
+def _example(
+    sizes: list[int], strides: list[int], dtype: torch.dtype, device: torch.device, flagged: bool
+) -> torch.Tensor:
+    """Only a tuner reads it. Integers are zeros, which are valid as indices."""
+    span = 1 + sum((n - 1) * stride for n, stride in zip(sizes, strides, strict=True) if n)
+    memory = torch.zeros(span, dtype=dtype, device=device)
+    if dtype.is_floating_point and dtype.itemsize > 1:
+        memory.normal_(generator=torch.Generator(device).manual_seed(0))
+    return memory.as_strided(sizes, strides).requires_grad_(flagged)
+
+
+def _operator(variants: Variants, variant: Variant, call: Arguments) -> Callable[..., Any]:
+    """Named by the op's content, so that PyTorch's caches never serve a graph for another."""
+    data = variant.op._data
+    slots = call.positions(Leaf.Tensor)
+    targets = [call.leaves[slots[i]] for i in callee.written_inputs(data)]
+    # The compiler may hand over a copy of what is written, and then must copy its aliases with it.
+    written = {i for i in slots if any(internals.is_alias(call.leaves[i], t) for t in targets)}
+    digest = _native.digest(bytes(variant.op) + f"{variant.form_text} {sorted(written)}".encode())
+    label = re.sub(r"[^A-Za-z0-9]+", "_", variants.name).rstrip("_").lstrip("_0123456789")
+    name = f"kernship::{label}_{digest}"
+    if name in _operators:
+        return _operators[name]
+    new = {i: output for i, output in enumerate(data.outputs) if output.input < 0}
+    form = copy.copy(call)
+    form.leaves = []
+
+    def returned(tensors: list[torch.Tensor]) -> Any:
+        return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
+
+    def run(*values: Any) -> Any:
+        result = variants.dispatcher.call(form.filled(values[:-1]), form.keywords)
+        if result is NotImplemented:
+            actual = copy.copy(form)
+            actual.leaves = [*values[:-1]]
+            result = variants.run(actual)
+        outputs = [leaf for leaf in calling.leaves(result) if isinstance(leaf, torch.Tensor)]
+        return returned([outputs[i] for i in new])
+
+    def fake(*values: Any) -> Any:
+        numbers, made = iter(values[-1]), []
+        for output in new.values():
+            sizes, strides = ([next(numbers) for _ in output.sizes] for _ in range(2))
+            dtype = TORCH_DTYPES[output.dtype_code, output.dtype_bits]
+            made.append(torch.empty_strided(sizes, strides, dtype=dtype, device=variant.place[0]))
+        return returned(made)
+
+    types = {Leaf.Tensor: "Tensor", Leaf.Int: "SymInt", Leaf.Float: "float"}
+    parameters = "".join(
+        f"Tensor(m{i}!) x{i}, " if i in written else f"{types[kind]} x{i}, "
+        for i, kind in enumerate(call.kinds)
+    )
+    schema = f"({parameters}SymInt[] layouts) -> ({', '.join(['Tensor'] * len(new))})"
+    mutated = [f"x{i}" for i in sorted(written)]
+    _operators[name] = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
+    _operators[name].register_fake(fake)  # type: ignore[attr-defined]
+    return _operators[name]

@@ -1,0 +1,120 @@
+"""Captures the op for one call of a jitted function, and for as many like it as it safely can."""
+
+import contextlib
+import dis
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._native import Leaf
+from ...assembly.function import assemble
+from ...errors import Error, is_user_file
+from ...ir.events import Copy, Fill
+from ...runtime.op import Op
+from ...support import log
+from ...support.patching import Patches
+from ...tracing import rerun
+from ...tracing.around import Around, Reach
+from ...tracing.device import PretendCuda
+from ...tracing.driver import compiled, traced
+from . import cache
+from .arguments import Arguments
+
+_AUTOCAST_QUERIES = ("is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype")
+
+
+@dataclass(frozen=True)
+class Specialised:
+    op: Op
+    fixed: frozenset[int]  # leaves that are numbers, and that the op holds as constants
+    versioned: list[int]  # inputs that PyTorch's own operators would have written
+    reads_autocast: bool
+    gradient_flags: list[bool]  # that the inputs must have; empty if the code never asked
+    same_objects: list[int]  # for each input, the first that is the same object
+    new_views: list[bool]  # for each output, that it is not an input itself
+
+
+def specialise(call: Arguments, name: str, device: torch.device) -> Specialised:
+    """Code that cannot be traced so gets fixed floats, then narrow ranges, and then none."""
+    attempts = [Around(Reach.WIDE, True)] * bool(call.positions(Leaf.Float))
+    for around in (*attempts, Around(Reach.WIDE, False), Around(Reach.NARROW, False)):
+        try:
+            return _attempt(call, name, device, around)
+        except Error as error:
+            what = "floats cannot vary" if around.floats_vary else "ranges must be narrower"
+            log.detail(f"{name}: {what}: {error}")
+    try:
+        return _attempt(call, name, device, Around(Reach.NONE, False))
+    except Error as error:
+        failure = error
+    raise failure.__cause__ if _raised_by_user(failure.__cause__) else failure  # type: ignore[misc]
+
+
+def _raised_by_user(error: BaseException | None) -> bool:
+    """By `raise` or `assert`, which the wrapper's callers may be ready to catch."""
+    trace = error.__traceback__ if error else None
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace is None or not is_user_file(trace.tb_frame.f_code.co_filename):
+        return False
+    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _attempt(call: Arguments, name: str, device: torch.device, around: Around) -> Specialised:
+    on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with (
+        on_device,
+        _without_autocast() as askers,
+        traced(call.flat_function(), tuple(call.leaves), around, None, None) as tracing,
+    ):
+        job, (trace,) = tracing.job, tracing.paths.traces
+        # Also with a cached op, since the trace says nothing of what plain integers would do.
+        rerun.check_at(job, trace, job.signature.example, tracing.progress)
+        key = cache.key_of(name, job, trace, device)
+        op = cache.load(key) if key else None
+        log.detail(f"{name}: {'found in the' if op else 'not in the'} cache")
+        if op is None:
+            analysis = compiled(tracing)
+            op = assemble(analysis, name)
+            for note in analysis.notes():
+                log.detail(f"{name}: {note}")
+            if key:
+                cache.store(key, op, analysis.kernels.files())
+    targets = (e.target.buffer.source for e in trace.events if isinstance(e, Fill | Copy))
+    return Specialised(
+        op,
+        frozenset(i for i, tree in enumerate(job.signature.trees.values()) if "constant" in tree),
+        sorted({source.index for source in targets if source}),
+        bool(askers),
+        [x.requires_grad for x in job.signature.examples] if trace.asks_gradient_flags else [],
+        [i if t.same_as < 0 else t.same_as for i, t in enumerate(job.signature.tensors)],
+        [view.derivation is not None for view in trace.outputs],
+    )
+
+
+@contextlib.contextmanager
+def _without_autocast() -> Iterator[list[str]]:
+    """Autocast touches nothing in an op, unless the code asks about it. Lists who did."""
+    askers, thread, enabled = list[str](), threading.get_ident(), torch.is_autocast_enabled("cuda")
+
+    def noting(query: Any) -> Any:
+        def ask(*args: Any) -> Any:
+            module = sys._getframe(1).f_globals.get("__name__", "")
+            if threading.get_ident() == thread and module != PretendCuda.__module__:
+                askers.append(module)
+            return query(*args)
+
+        return ask
+
+    with Patches() as patches:
+        for query in filter(lambda name: hasattr(torch, name), _AUTOCAST_QUERIES):
+            patches.set(torch, query, noting(getattr(torch, query)))
+        torch.set_autocast_enabled("cuda", False)
+        try:
+            yield askers
+        finally:
+            torch.set_autocast_enabled("cuda", enabled)

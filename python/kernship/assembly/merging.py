@@ -1,0 +1,52 @@
+"""Finds one expression for what different traces computed in different ways."""
+
+from collections.abc import Mapping, Sequence
+
+import sympy
+
+from ..errors import Site, refusal
+from ..ir.events import Trace
+from ..runtime import calling
+from ..symbolic.domain import Domain
+from ..symbolic.functions import TRUE, Expr, Sizes
+
+
+def common_size(exprs: Mapping[Trace, Expr], domain: Domain) -> Expr | None:
+    """One of the expressions that equals each trace's own wherever that trace is taken."""
+    for candidate in dict.fromkeys(exprs.values()):
+        if all(domain.equal(candidate, expr, trace.region) for trace, expr in exprs.items()):
+            return candidate
+    return None
+
+
+def merge_size(exprs: Mapping[Trace, Expr], domain: Domain) -> Expr:
+    common = common_size(exprs, domain)
+    if common is not None:
+        return common
+    cases = [
+        (expr, domain.simplified([trace.region for trace in exprs if exprs[trace] == expr]))
+        for expr in dict.fromkeys(exprs.values())
+    ]
+    return sympy.Piecewise(*cases[1:], (cases[0][0], TRUE), evaluate=False)
+
+
+def merge_sizes(sizes: Mapping[Trace, Sizes], domain: Domain) -> Sizes:
+    columns = zip(*sizes.values(), strict=True)
+    return tuple(merge_size(dict(zip(sizes, column, strict=True)), domain) for column in columns)
+
+
+def common_result(traces: Sequence[Trace], domain: Domain, site: Site) -> calling.Tree:
+    """The structure of the result, which like its ranks and dtypes must not depend on sizes."""
+
+    def form(trace: Trace) -> str:
+        kinds = [f"{view.dtype} of rank {len(view.sizes)}" for view in trace.outputs]
+        return str(calling.unflatten(trace.result, kinds))
+
+    for trace in traces:
+        if form(trace) != form(traces[0]):
+            raise refusal(
+                f"the result is {form(traces[0])} at {domain.point_text(traces[0].point)}, but "
+                f"{form(trace)} at {domain.point_text(trace.point)}; narrow the declared ranges",
+                site,
+            )
+    return traces[0].result

@@ -1,0 +1,93 @@
+"""Strided and converting copies and fills, as launches of two small kernels."""
+
+from collections.abc import Sequence
+
+import sympy
+import torch
+import triton
+import triton.language as tl
+
+from ..frontends.triton import internals
+from ..frontends.triton.call import Argument, Constant, Role, TritonRequest
+from ..symbolic.functions import ONE, ZERO, Expr, Sizes, floor_div, product
+
+_BLOCK = 1024
+
+
+@triton.jit
+def _offsets(index, sizes, strides):
+    """Sizes and strides run from the innermost dimension outwards."""
+    offset = tl.zeros_like(index)
+    for dim in tl.static_range(len(sizes) - 1):
+        offset += index % sizes[dim] * strides[dim]
+        index = index // sizes[dim]
+    return offset + index * strides[len(sizes) - 1]
+
+
+@triton.jit
+def kernship_copy(target, source, count, sizes, to_strides, from_strides, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    value = tl.load(source + _offsets(index, sizes, from_strides), index < count)
+    if value.dtype != target.dtype.element_ty and value.dtype.is_floating():
+        value = value.to(tl.float64 if value.dtype == tl.float64 else tl.float32)
+    value = value.to(target.dtype.element_ty)
+    tl.store(target + _offsets(index, sizes, to_strides), value, index < count)
+
+
+@triton.jit
+def kernship_fill(target, value, count, sizes, to_strides, BLOCK: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    value = value.to(target.dtype.element_ty)
+    tl.store(target + _offsets(index, sizes, to_strides), value, index < count)
+
+
+def raw_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The integer type of the same width, which carries any bit pattern unchanged."""
+    return {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
+
+
+def copy_request(
+    sizes: Sizes, target: tuple[torch.dtype, Expr, Sizes], source: tuple[torch.dtype, Expr, Sizes]
+) -> TritonRequest:
+    """Each side is a dtype, an offset in bytes and strides. Slot 0 is the target, 1 the source."""
+    dtypes = [target[0], source[0]]
+    if dtypes[0] == dtypes[1]:
+        dtypes = [raw_dtype(dtypes[0])] * 2
+    first = [
+        _pointer("target", 0, dtypes[0], target[1]),
+        _pointer("source", 1, dtypes[1], source[1]),
+    ]
+    return _request(kernship_copy, first, sizes, [target[2], source[2]])
+
+
+def fill_request(
+    sizes: Sizes, target: tuple[torch.dtype, Expr, Sizes], value: Expr, is_float: bool
+) -> TritonRequest:
+    role, kind = (Role.FLOAT, "fp64") if is_float else (Role.INT, "i64")
+    number = Argument("value", (1,), role, value, kind, specialise=False, align=False)
+    return _request(kernship_fill, [_pointer("target", 0, *target[:2]), number], sizes, [target[2]])
+
+
+def _pointer(name: str, slot: int, dtype: torch.dtype, offset: Expr) -> Argument:
+    return Argument(name, (slot,), Role.POINTER, offset, f"*{internals.element_type(dtype)}", slot)
+
+
+def _request(
+    kernel: object, first: list[Argument], sizes: Sizes, strides: Sequence[Sizes]
+) -> TritonRequest:
+    """`sizes` run from the target's innermost dimension outwards."""
+    arguments = [*first, Argument("count", (2,), Role.INT, product(sizes), "i64")]
+    structure: list[object] = [0, 1, 2]
+    lists = [sizes or (ONE,), *(side or (ZERO,) for side in strides)]
+    for position, (name, values) in enumerate(zip(("sizes", "to", "from"), lists, strict=False), 3):
+        structure.append(tuple(range(len(arguments), len(arguments) + len(values))))
+        for dim, value in enumerate(values):
+            label, path = f"{name}.{dim}", (position, dim)
+            if value.is_Integer:
+                arguments.append(Argument(label, path, Role.CONSTANT, Constant(int(value))))
+            else:
+                arguments.append(Argument(label, path, Role.INT, value, "i64"))
+    structure.append(len(arguments))
+    arguments.append(Argument("BLOCK", (len(structure) - 1,), Role.CONSTANT, Constant(_BLOCK)))
+    grid = (floor_div(product(sizes) + _BLOCK - 1, sympy.Integer(_BLOCK)), ONE, ONE)
+    return TritonRequest(Constant(kernel), tuple(arguments), tuple(structure), grid)

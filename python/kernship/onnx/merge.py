@@ -1,0 +1,276 @@
+"""Merges the programs of several traces into one graph, comparing them by value.
+
+Traces differ in the copies they make, in the shapes of their buffers and in what their nodes do.
+Wherever their values stop having the same structure, the difference is pushed into a node, which
+has a variant for each trace. If no node can absorb it, the traces cannot share a graph.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+
+import sympy
+
+from ..assembly.merging import common_size, merge_sizes
+from ..ir.events import Buffer, Trace, View
+from ..symbolic.domain import Domain, any_of
+from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, contiguous_strides, equal, product
+from ..tracing.memory import is_packed
+from .functional import Program
+from .nodes import Node
+from .terms import VIEW_KINDS, Term, Terms
+
+type Versions = Mapping[Trace, Term]  # one value, of equal rank, as each trace has it
+
+
+class MismatchError(Exception):
+    """These traces need graphs of their own."""
+
+
+class Merger:
+    def __init__(self, programs: Sequence[Program], terms: Terms, domain: Domain) -> None:
+        self.programs = {program.trace: program for program in programs}
+        self._terms, self._domain = terms, domain
+        self._everywhere = (any_of(trace.region for trace in self.programs),)
+        self._merged: dict[Hashable, Term | None] = {}
+        self.nodes: dict[int, Node] = {}
+        # In order of execution, which keeps the recursion shallow.
+        for position in range(len(programs[0].computes) + 1):
+            if runs := {p.trace: p.runs[position] for p in programs if position in p.runs}:
+                self.nodes[position] = Node(position, runs, [*self.programs])
+                self._connect(self.nodes[position])
+            if position < len(programs[0].computes):
+                with contextlib.suppress(MismatchError):  # unless something needs its result
+                    self.merge(self._compute_at(position))
+
+    def _compute_at(self, position: int) -> Versions:
+        return {trace: program.computes[position] for trace, program in self.programs.items()}
+
+    def _connect(self, node: Node) -> None:
+        """Pair up the buffers that the traces read; those without a partner enter on their own."""
+        groups: dict[Hashable, dict[Trace, Buffer]] = {}
+        for trace, run in node.runs.items():
+            seen = collections.Counter[Hashable]()
+            for buffer, term in run.inputs.items():
+                key = (term.dtype, _origin(term.root))
+                groups.setdefault((key, seen[key]), {})[trace] = buffer
+                seen[key] += 1
+        for group in groups.values():
+            try:
+                self._feed(node, group)
+            except MismatchError:
+                for trace, buffer in group.items():
+                    self._feed(node, {trace: buffer})
+
+    def _feed(self, node: Node, buffers: Mapping[Trace, Buffer]) -> None:
+        terms = {trace: _flat(node.runs[trace].inputs[buffer]) for trace, buffer in buffers.items()}
+        lead = next(iter(terms.values()))
+        for trace, term in terms.items():
+            if self._domain.equal(product(term.sizes), product(lead.sizes), trace.region):
+                terms[trace] = self._terms.reshape(term, lead.sizes)
+        slot = node.input_slot(_flat(self.merge(terms)))
+        for trace, buffer in buffers.items():
+            node.slots[trace][buffer] = slot
+
+    def merge(self, versions: Versions) -> Term:
+        """One term that equals each version in its own trace, and is defined in all traces."""
+        key = tuple(versions.items())
+        if key not in self._merged:
+            self._merged[key] = None
+            if len({(len(term.sizes), term.dtype) for term in versions.values()}) == 1:
+                for attempt in (
+                    self._alike,
+                    self._follow_lead,
+                    self._simplify_others,
+                    self._through_node,
+                ):
+                    with contextlib.suppress(MismatchError):
+                        self._merged[key] = attempt(versions)
+                        break
+        merged = self._merged[key]
+        if merged is None:
+            raise MismatchError
+        return merged
+
+    def _sizes(self, sizes: Mapping[Trace, Sizes]) -> Sizes:
+        if len({len(item) for item in sizes.values()}) > 1:
+            raise MismatchError
+        return merge_sizes(sizes, self._domain)
+
+    def _alike(self, versions: Versions) -> Term:
+        """All versions are the same operation, on children that merge."""
+        lead = next(iter(versions.values()))
+        if lead.kind == "result" or not all(_same_head(term, lead) for term in versions.values()):
+            raise MismatchError
+        if lead.kind == "item" and len(versions) < len(self.programs):
+            versions = {t: p.items[lead.time // 2, lead.detail] for t, p in self.programs.items()}
+            return self.merge(versions)
+        numbers = self._sizes({trace: term.numbers for trace, term in versions.items()})
+        if lead.kind == "compute" and any(number.is_Piecewise for number in numbers):
+            raise MismatchError
+        if lead.kind == "reshape" and not self._same_shape(
+            {t: v.child for t, v in versions.items()}
+        ):
+            raise MismatchError
+        children = [
+            self.merge({trace: term.children[i] for trace, term in versions.items()})
+            for i in range(len(lead.children))
+        ]
+        sizes = self._sizes({trace: term.sizes for trace, term in versions.items()})
+        merged = self._terms.make(
+            lead.kind, lead.dtype, sizes, children, lead.detail, numbers, lead.time
+        )
+        if len(versions) < len(self.programs) and not self._domain.proves(
+            _defined(merged), self._everywhere
+        ):
+            raise MismatchError
+        return merged
+
+    def _same_shape(self, versions: Versions) -> bool:
+        if len({len(term.sizes) for term in versions.values()}) > 1:
+            return False
+        columns = zip(*(term.sizes for term in versions.values()), strict=True)
+        return all(
+            common_size(dict(zip(versions, c, strict=True)), self._domain) is not None
+            for c in columns
+        )
+
+    def _follow_lead(self, versions: Versions) -> Term:
+        """Give the first version's operation to the traces in which it would move no element."""
+        lead = next(iter(versions.values()))
+        if lead.kind not in VIEW_KINDS:
+            raise MismatchError
+        followed = {}
+        for trace, term in versions.items():
+            alike = _same_head(term, lead) and (lead.kind != "reshape" or term is lead)
+            fits = all(
+                self._domain.equal(a, b, trace.region)
+                for a, b in zip(term.sizes, lead.sizes, strict=True)
+            )
+            if not alike and fits and self._moves_nothing(lead, trace):
+                child = self._terms.reshape(term, lead.child.sizes)
+                term = self._terms.make(
+                    lead.kind, lead.dtype, lead.sizes, [child], lead.detail, lead.numbers
+                )
+            followed[trace] = term
+        if followed == versions:
+            raise MismatchError
+        return self._alike(followed)
+
+    def _simplify_others(self, versions: Versions) -> Term:
+        """Drop from the other versions the operations that move no element in their traces."""
+        lead, simplified = next(iter(versions.values())), dict(versions)
+        for trace, term in itertools.islice(versions.items(), 1, None):
+            core = term
+            while core.kind in VIEW_KINDS and self._moves_nothing(core, trace):
+                core = core.child
+                same = len(core.sizes) == len(term.sizes) and all(
+                    self._domain.equal(a, b, trace.region)
+                    for a, b in zip(core.sizes, term.sizes, strict=True)
+                )
+                if same and (_same_head(core, lead) or core.kind not in VIEW_KINDS):
+                    simplified[trace] = core
+                    break
+        if simplified == versions:
+            raise MismatchError
+        return self.merge(simplified)
+
+    def _moves_nothing(self, term: Term, trace: Trace) -> bool:
+        """Whether, in this trace, a view lists its child's elements in the same order."""
+        sizes = term.child.sizes
+        claim = equal(product(sizes), product(term.sizes))
+        if term.kind == "permute":
+            swapped = (pair for pair in itertools.combinations(term.detail, 2) if pair[0] > pair[1])
+            claim = sympy.And(*(equal(sizes[a], ONE) | equal(sizes[b], ONE) for a, b in swapped))
+            claim |= equal(product(sizes), ZERO)
+        elif term.kind != "reshape":
+            claim &= _defined(term)
+        return self._domain.proves(claim, trace.region)
+
+    def _through_node(self, versions: Versions) -> Term:
+        """Make the value an output of the last node that any version comes from."""
+        made = [term.root.time // 2 for term in versions.values() if term.root.kind == "result"]
+        if not made:
+            raise MismatchError
+        node = self.nodes[max(made)]
+        sizes = self._sizes({trace: term.sizes for trace, term in versions.items()})
+        if not all(self._domain.proves(at_most(0, size), self._everywhere) for size in sizes):
+            raise MismatchError
+        contents: dict[Trace, View | int] = {}
+        for trace, term in versions.items():
+            if term.time < 2 * node.position:
+                contents[trace] = node.input_slot(_flat(self.merge({trace: _flat(term)})))
+            else:
+                contents[trace] = self._locate(term, trace, node.position)
+        dtype = next(iter(versions.values())).dtype
+        detail = (node.position, node.output_slot(dtype, sizes, contents))
+        return self._terms.make("result", dtype, sizes, detail=detail, time=2 * node.position)
+
+    def _locate(self, term: Term, trace: Trace, position: int) -> View:
+        """Where a value lies in the buffers of the node at `position`."""
+        sizes, packed = term.sizes, contiguous_strides(term.sizes)
+        if term.kind == "result" and term.time == 2 * position:
+            return View(term.detail[1], term.dtype, ZERO, sizes, packed)
+        if term.kind not in (*VIEW_KINDS, "bitcast"):
+            raise MismatchError
+        base = self._locate(term.child, trace, position)
+        offset, strides = base.offset, [*base.strides]
+        dims = term.detail if isinstance(term.detail, tuple) else ()
+        if term.kind in ("reshape", "bitcast"):
+            if not self._domain.proves(
+                is_packed(base.sizes, base.strides, range(len(strides))), trace.region
+            ):
+                raise MismatchError
+            strides = [*packed]
+        elif term.kind == "permute":
+            strides = [strides[dim] for dim in dims]
+        elif term.kind == "expand":
+            kept = zip(base.sizes, strides, strict=True)
+            strides = [ZERO] * (len(sizes) - len(strides))
+            strides += [ZERO if self._domain.equal(n, ONE, trace.region) else s for n, s in kept]
+        else:
+            offset += term.numbers[0] * strides[dims[0]] * term.dtype.itemsize
+            strides[dims[0] : dims[0] + 1] = [strides[dims[0]] * step for step in term.numbers[1:]]
+        return dataclasses.replace(
+            base, dtype=term.dtype, offset=offset, sizes=sizes, strides=tuple(strides)
+        )
+
+
+def _flat(term: Term) -> Term:
+    """A node sees only memory, so the shape that it comes in does not matter."""
+    return term.child if term.kind == "reshape" else term
+
+
+def _origin(root: Term) -> Hashable:
+    return root.kind, root.time, root.detail if root.kind in ("source", "item") else None
+
+
+def _same_head(a: Term, b: Term) -> bool:
+    return (a.kind, a.detail, len(a.children), len(a.numbers)) == (
+        b.kind,
+        b.detail,
+        len(b.children),
+        len(b.numbers),
+    )
+
+
+def _defined(term: Term) -> Expr:
+    """Where ONNX computes a term with the sizes that it claims, given defined children."""
+    sizes = term.sizes
+    if term.kind in ("source", "permute", "cast"):
+        return sympy.true
+    sane = sympy.And(*(at_most(0, size) for size in sizes))
+    if term.kind in ("empty", "full"):
+        return sane
+    if term.kind == "reshape":
+        return sane & equal(product(sizes), product(term.child.sizes))
+    if term.kind == "expand":
+        pairs = zip(reversed(term.child.sizes), reversed(sizes), strict=False)
+        return sympy.And(sane, *(equal(old, ONE) | equal(old, new) for old, new in pairs))
+    if term.kind in ("slice", "select"):
+        (dim,), start = term.detail, term.numbers[0]
+        end = start + 1 + ((sizes[dim] - 1) * term.numbers[1] if term.kind == "slice" else 0)
+        return sane & at_most(0, start) & at_most(end, term.child.sizes[dim])
+    return sympy.false

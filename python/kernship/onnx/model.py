@@ -1,0 +1,346 @@
+"""Builds the ONNX model and its manifest from the traces."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+import onnx_ir.passes.common as passes
+import sympy
+import torch
+
+from .. import _native
+from ..assembly.assembler import Assembly, Variant
+from ..assembly.merging import common_result, merge_sizes
+from ..errors import refusal
+from ..ir.events import Copy, Launch, Source
+from ..ir.writer import Place
+from ..runtime.tensors import overlapping
+from ..serving import precision
+from ..serving.bundle import DOMAIN, Manifest
+from ..tracing.driver import Analysis
+from . import state, torchlib
+from .carriers import carriers
+from .functional import Program
+from .graph import Branch, GraphWriter
+from .merge import Merger, MismatchError
+from .node_dtypes import Edges
+from .nodes import dense_port, dense_view
+from .terms import Term, Terms
+from .translate import describe
+
+
+@dataclass
+class Exported:
+    model: ir.Model
+    manifest: Manifest
+    buffers: dict[str, torch.Tensor]  # the model's own state, by the name of its input
+
+
+class ModelBuilder:
+    def __init__(self, analysis: Analysis, name: str, for_tensorrt: bool = False) -> None:
+        self._analysis, self._name, self._job = analysis, name, analysis.job
+        self._signature, self._domain = self._job.signature, self._job.signature.domain
+        self._traces = analysis.paths.traces
+        self._terms = Terms()
+        self._programs = [Program(trace, self._terms, analysis.kernels) for trace in self._traces]
+        changed = {source for program in self._programs for source in program.state}
+        self._state = sorted(changed, key=lambda source: (not source.is_input, source.index))
+        self._notes: list[str] = []
+        self._scalars = carriers(self._signature)
+        self._carriers = [value for scalar in self._scalars.values() for value in scalar.values]
+        self._names = self._name_sources()
+        constants = {s for s in self._names if not s.is_input and s not in self._state}
+        self._edges = Edges(for_tensorrt, constants)
+
+    def _tensor(self, source: Source) -> torch.Tensor:
+        return (self._signature.examples if source.is_input else self._job.constants.tensors)[
+            source.index
+        ]
+
+    def _initial(self, source: Source) -> Term:
+        tensor = self._tensor(source)
+        sizes = (
+            self._signature.tensors[source.index].sizes
+            if source.is_input
+            else map(sympy.Integer, tensor.shape)
+        )
+        return self._terms.make("source", tensor.dtype, tuple(sizes), detail=source)
+
+    def _name_sources(self) -> dict[Source, str]:
+        model = getattr(self._job.function, "__self__", self._job.function)
+        known: dict[int, str] = {}
+        for prefix, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
+            own = (
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+                *vars(module).items(),
+            )
+            known = {id(value): f"{prefix}.{key}".lstrip(".") for key, value in own} | known
+        wanted = {Source(True, i): spec.name for i, spec in enumerate(self._signature.tensors)}
+        for i, tensor in enumerate(self._job.constants.tensors):
+            wanted[Source(False, i)] = known.get(id(tensor), f"constant{i}")
+        names, taken = {}, {"output", *(value.name for value in self._carriers)}
+        taken |= {f"output{i}" for i in range(len(self._traces[0].outputs))}
+        for source, name in wanted.items():
+            while name in taken:
+                name += "_"
+            names[source] = name
+            taken |= {name, f"{name}.new"}
+        return names
+
+    def _check_state(self) -> None:
+        site = self._job.site
+        for source in self._state:
+            name = self._names[source]
+            if not source.is_input and source.index in self._job.constants.inspected:
+                raise refusal(
+                    f"{name} is both written and read into Python, which would freeze it", site
+                )
+        for pair in overlapping({source: self._tensor(source) for source in self._names}):
+            written, other = pair if pair[0] in self._state else reversed(pair)
+            if written in self._state:
+                raise refusal(
+                    f"{self._names[written]} is written and shares memory with "
+                    f"{self._names[other]}; pass their common base once, and take the views inside",
+                    site,
+                )
+
+    def _merge(self, programs: Sequence[Program]) -> Branch | None:
+        if len({program.operators() for program in programs}) > 1:
+            return None
+        columns = [
+            [*p.outputs, *(p.state.get(s) or self._initial(s) for s in self._state)]
+            for p in programs
+        ]
+        traces = [program.trace for program in programs]
+        try:
+            merger = Merger(programs, self._terms, self._domain)
+            rows = zip(*columns, strict=True)
+            return Branch(
+                programs, [merger.merge(dict(zip(traces, row, strict=True))) for row in rows]
+            )
+        except MismatchError:
+            return None
+
+    def _branches(self) -> list[Branch]:
+        if together := self._merge(self._programs):
+            return [together]
+        branches: list[Branch] = []
+        for program in self._programs:
+            joined = (
+                (i, self._merge([*branch.programs, program])) for i, branch in enumerate(branches)
+            )
+            index, branch = next(((i, b) for i, b in joined if b), (len(branches), None))
+            branch = branch or self._merge([program])
+            if branch is None:
+                raise refusal("the model's values could not be arranged as a graph", self._job.site)
+            branches[index : index + 1] = [branch]
+        for branch in branches[1:]:
+            regions = [program.trace.region for program in branch.programs]
+            where = self._domain.text(self._domain.simplified(regions))
+            self._notes.append(
+                f"the ordinary operators differ where {where}, "
+                "so the graph has an If node, which rules out CUDA graphs"
+            )
+        return branches
+
+    def build(self) -> Exported:
+        if not self._signature.tensors:
+            raise refusal("a model needs at least one tensor among its inputs", self._job.site)
+        result = common_result(self._traces, self._domain, self._job.site)
+        self._check_state()
+        self._analysis.progress("merging the traces into one graph")
+        branches = self._branches()
+        values = {source: self._source_value(source) for source in self._names}
+        self._analysis.progress("writing ONNX")
+        writer = GraphWriter(self._analysis, values, self._scalars, self._edges)
+        *casts, check = writer.check_nodes(self._name)
+        nodes, results = writer.write(branches, check.outputs[0])
+        returned = self._returned_state()
+        outputs = [value for i, value in enumerate(results) if i not in returned]
+        graph = ir.Graph(
+            [*(v for v in values.values() if v.const_value is None), *self._carriers],
+            # The optimiser would drop a check that no node waits for.
+            [*outputs, check.outputs[0]],
+            nodes=[*casts, check, *nodes],
+            initializers=[value for value in values.values() if value.const_value is not None],
+            opset_imports={"": torchlib.OPSET, DOMAIN: 1},
+            name=self._name,
+        )
+        model = ir.Model(
+            graph,
+            ir_version=10,
+            producer_name="kernship",
+            producer_version=_native.version,
+            functions=[*writer.functions.values()],
+        )
+        self._analysis.progress("simplifying the graph")
+        _simplify(model)
+        if widened := precision.widen(model, precision.cuda_has):
+            self._notes.append(
+                f"ONNX Runtime lacks {', '.join(widened)} in bfloat16, "
+                "so they run in float32 between casts"
+            )
+        graph.outputs.pop()
+        first = len(outputs) - len(self._state)
+        pairs = [(values[source], first + i) for i, source in enumerate(self._state)]
+        copied = state.protect(
+            graph, pairs, lambda i, new: self._commit(writer, self._state[i], new)
+        )
+        self._edges.widen_ordering_inputs(graph)
+        self._notes += [
+            f"each run copies the whole of {self._names[source]}, "
+            "because no kernel updates it last and in place"
+            for source, copy in zip(self._state, copied, strict=True)
+            if copy
+        ]
+        exported = self._finish(model, result, returned, values)
+        exported.manifest.has_float64 = writer.has_float64
+        return exported
+
+    def _ranges(self) -> dict[str, list[list[int]]]:
+        variables = self._domain.variables
+        points = (
+            {symbol: variable.low for symbol, variable in variables.items()},
+            self._signature.example,
+            {symbol: variable.high for symbol, variable in variables.items()},
+        )
+        ranges = {
+            self._names[Source(True, i)]: [
+                [max(int(self._domain.value(size, point) or 0), 0) for size in spec.sizes]
+                for point in points
+            ]
+            for i, spec in enumerate(self._signature.tensors)
+            if not all(size.is_Integer for size in spec.sizes)
+        }
+        for scalar in self._scalars.values():
+            for value, extents in zip(scalar.values, scalar.extents, strict=True):
+                ranges[value.name] = [[0, extent] for extent in extents]
+        return ranges
+
+    def _source_value(self, source: Source) -> Any:
+        term = self._initial(source)
+        value = describe(
+            torchlib.new_value(self._names[source]), term.dtype, term.sizes, self._domain
+        )
+        if not source.is_input and source not in self._state:
+            value.const_value = ir.tensor(
+                self._tensor(source).detach().cpu().contiguous(), name=value.name
+            )
+        return value
+
+    def _returned_state(self) -> dict[int, Source]:
+        """The outputs that are a written input itself."""
+        returned = {}
+        for index in range(len(self._traces[0].outputs)):
+            source = self._traces[0].outputs[index].buffer.source
+            if (
+                source
+                and source.is_input
+                and source in self._state
+                and all(
+                    trace.outputs[index] == trace.inputs[source.index] for trace in self._traces
+                )
+            ):
+                returned[index] = source
+        return returned
+
+    def _commit(self, writer: GraphWriter, source: Source, new: ir.Value) -> ir.Node:
+        term = self._initial(source)
+        inputs, outputs = [[dense_port(name, term.dtype, term.sizes)] for name in ("in0", "out0")]
+        assembly = Assembly(self._analysis, "commit", inputs, outputs)
+        target, origin = (dense_view(term.dtype, term.sizes) for _ in range(2))
+        places = {origin.buffer: Place("input", 0), target.buffer: Place("output", 0)}
+        assembly.add(
+            Variant((), self._signature.example, [Copy(target, origin, self._job.site)], places)
+        )
+        return writer.node(assembly, [new])
+
+    def _finish(
+        self,
+        model: ir.Model,
+        result: dict[str, Any],
+        returned: dict[int, Source],
+        values: dict[Source, Any],
+    ) -> Exported:
+        lead = self._traces[0].outputs
+        outputs = []
+        for index, view in enumerate(lead):
+            sizes = merge_sizes({t: t.outputs[index].sizes for t in self._traces}, self._domain)
+            name = "output" if len(lead) == 1 else f"output{index}"
+            outputs.append(
+                dense_port(
+                    f"{self._names[returned[index]]}.new" if index in returned else name,
+                    view.dtype,
+                    sizes,
+                )
+            )
+        finals = [
+            dense_port(f"{self._names[s]}.new", self._initial(s).dtype, self._initial(s).sizes)
+            for s in self._state
+        ]
+        ports = [*(port for i, port in enumerate(outputs) if i not in returned), *finals]
+        for value, port in zip(model.graph.outputs, ports, strict=True):
+            value.name = port.name
+            describe(value, port.dtype, port.sizes, self._domain)
+        passes.NameFixPass()(model)
+        inputs = [
+            dense_port(self._names[Source(True, i)], t.dtype, t.sizes)
+            for i, t in enumerate(self._signature.tensors)
+        ]
+        signature = Assembly(
+            self._analysis,
+            self._name,
+            inputs,
+            outputs,
+            self._analysis.refusals(),
+            takes_scalars=True,
+        )
+        signature.add(Variant((), self._signature.example, [], {}))
+        aligned = [
+            v.name for v in model.graph.inputs if any(n.domain != DOMAIN for n in state.readers(v))
+        ]
+        launches = (e for trace in self._traces for e in trace.events if isinstance(e, Launch))
+        if any(view.buffer.alignment > 1 for launch in launches for view in launch.views):
+            aligned = [value.name for value in model.graph.inputs]
+        manifest = Manifest(
+            name=self._name,
+            archs=[f"sm_{arch}" for arch in self._signature.archs],
+            arguments=self._signature.trees,
+            result=result,
+            inputs=[port.name for port in inputs],
+            scalars={
+                self._domain.variables[symbol].name: {
+                    "inputs": [value.name for value in scalar.values],
+                    "origin": scalar.origin,
+                }
+                for symbol, scalar in self._scalars.items()
+            },
+            ranges=self._ranges(),
+            outputs=[port.name for port in outputs],
+            state={
+                self._names[source]: port.name
+                for source, port in zip(self._state, finals, strict=True)
+            },
+            aligned=[name for name in aligned if name],
+            notes=[*self._analysis.notes(), *self._notes],
+            signature=base64.b64encode(signature.finish().serialize()).decode(),
+        )
+        return Exported(
+            model,
+            manifest,
+            {self._names[s]: self._tensor(s) for s in self._state if not s.is_input},
+        )
+
+
+def _simplify(model: ir.Model) -> None:
+    """Inline the operators' functions, and fold the shape arithmetic that static sizes allow."""
+    for function in model.functions.values():
+        model.opset_imports.setdefault(function.domain, 1)
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        node.version = node.version or (1 if node.domain else torchlib.OPSET)
+    passes.NameFixPass()(model)
+    torchlib.optimize(model)
+    passes.ClearMetadataAndDocStringPass()(model)

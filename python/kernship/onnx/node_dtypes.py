@@ -1,0 +1,65 @@
+"""The dtypes in which tensors enter and leave kernship nodes.
+
+TensorRT cannot pass every dtype to a plugin. A constant then enters as its bits, in a dtype of the
+same width, at no cost. Any other bool or uint8 is cast around the node and converted inside it.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from ..ir.events import Source
+from ..serving.bundle import DOMAIN
+from . import torchlib
+from .terms import Term
+
+# TensorRT casts uint8 only to and from floats.
+_WIDER = {torch.bool: torch.int32, torch.uint8: torch.float16}
+_SAME_WIDTH = {
+    **dict.fromkeys((torch.bool, torch.uint8, torch.float8_e5m2), torch.int8),
+    **dict.fromkeys((torch.int16, torch.uint16), torch.float16),
+    torch.uint32: torch.int32,
+    **dict.fromkeys((torch.uint64, torch.float64), torch.int64),
+}
+
+
+class Edges:
+    """Unless `for_tensorrt`, every tensor keeps its dtype."""
+
+    def __init__(self, for_tensorrt: bool, constants: Collection[Source]) -> None:
+        self._wider = _WIDER if for_tensorrt else {}
+        self._constants = constants if for_tensorrt else ()
+
+    def widened(self, dtype: torch.dtype) -> torch.dtype:
+        return self._wider.get(dtype, dtype)
+
+    def as_bits(self, term: Term) -> bool:
+        constant = term.kind == "source" and term.detail in self._constants
+        return constant and term.dtype in _SAME_WIDTH
+
+    def entering(self, term: Term) -> torch.dtype:
+        return _SAME_WIDTH[term.dtype] if self.as_bits(term) else self.widened(term.dtype)
+
+    def widen_ordering_inputs(self, graph: ir.Graph) -> None:
+        wider = {torchlib.onnx_dtype(narrow): wide for narrow, wide in self._wider.items()}
+        for node in [node for node in graph if node.domain == DOMAIN]:
+            for index, value in [*enumerate(node.inputs)][node.meta["reads"] :]:
+                if value is not None and value.dtype in wider:
+                    graph.insert_before(node, widening := cast(value, wider[value.dtype]))
+                    node.replace_input_with(index, widening.outputs[0])
+
+
+def cast(value: Any, dtype: torch.dtype) -> ir.Node:
+    result = torchlib.new_value()
+    result.dtype, result.shape = torchlib.onnx_dtype(dtype), value.shape
+    return ir.node("Cast", [value], {"to": int(torchlib.onnx_dtype(dtype))}, outputs=[result])
+
+
+def bits(constant: Any, dtype: torch.dtype) -> ir.Node:
+    result = torchlib.new_value(f"{constant.name}.bits")
+    onnx_dtype = torchlib.onnx_dtype(dtype)
+    result.dtype, result.shape = onnx_dtype, constant.shape
+    tensor = ir.Tensor(constant.const_value.numpy().view(onnx_dtype.numpy()))
+    return ir.node("Constant", [], {"value": tensor}, outputs=[result])

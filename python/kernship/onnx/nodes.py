@@ -1,0 +1,182 @@
+"""A node of the merged graph, and the op that carries it out."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from .._native import Access
+from ..assembly.assembler import Assembly, Variant
+from ..errors import Site
+from ..ir.events import Buffer, Copy, Launch, Step, Trace, View
+from ..ir.writer import Place, Port
+from ..lowering.transfers import same_elements
+from ..symbolic.domain import Domain
+from ..symbolic.functions import ZERO, Sizes, contiguous_strides, product
+from ..tracing.driver import Analysis
+from ..tracing.memory import root_view
+from .node_dtypes import Edges
+from .terms import Term
+
+if TYPE_CHECKING:
+    from .functional import Run
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: torch.dtype
+    sizes: Sizes
+    # What each trace puts there: a view of one of its buffers, or an input as it came in.
+    contents: Mapping[Trace, View | int]
+
+
+class Node:
+    def __init__(self, position: int, runs: Mapping[Trace, "Run"], traces: Sequence[Trace]) -> None:
+        self.position, self.runs, self.traces = position, runs, traces
+        self.inputs: list[Term] = []
+        self.outputs: list[Output] = []
+        self.slots: dict[Trace, dict[Buffer, int]] = {trace: {} for trace in traces}
+        steps = [step for run in runs.values() for step in run.steps]
+        launches = [step for step in steps if isinstance(step, Launch)]
+        names = [*dict.fromkeys(launch.calls[0].request.name for launch in launches)]
+        self.name = "+".join(names[:3]) + ("+..." if names[3:] else "") or "update"
+        self.site: Site = (launches or steps)[0].site
+
+    def input_slot(self, term: Term) -> int:
+        if term not in self.inputs:
+            self.inputs.append(term)
+        return self.inputs.index(term)
+
+    def output_slot(
+        self, dtype: torch.dtype, sizes: Sizes, contents: Mapping[Trace, View | int]
+    ) -> tuple["Node", int]:
+        output = Output(dtype, sizes, contents)
+        if output not in self.outputs:
+            self.outputs.append(output)
+        return self, self.outputs.index(output)
+
+    def inputs_for(self, outputs: Collection[int]) -> list[int]:
+        passed = (
+            c for o in outputs for c in self.outputs[o].contents.values() if isinstance(c, int)
+        )
+        return sorted(
+            {*passed, *(slot for slots in self.slots.values() for slot in slots.values())}
+        )
+
+
+def dense_port(name: str, dtype: torch.dtype, sizes: Sizes) -> Port:
+    return Port(name, dtype, sizes, contiguous_strides(sizes))
+
+
+def dense_view(dtype: torch.dtype, sizes: Sizes) -> View:
+    return root_view(Buffer(dtype, sizes, tuple(range(len(sizes)))))
+
+
+class NodeOp:
+    """The op for the outputs of a node that are used. Inputs that it updates in place come first.
+
+    A node's inputs are immutable values, so an input that a trace writes either is an in-place
+    output in every trace, or is copied before the first step.
+    """
+
+    def __init__(self, node: Node, used: Collection[int], analysis: Analysis, edges: Edges) -> None:
+        self._node, self._edges = node, edges
+        self._domain: Domain = analysis.job.signature.domain
+        self._in_place: dict[int, int] = {}  # output: input
+        for output in sorted(used):
+            free = (slot for slot in node.inputs_for(used) if slot not in self._in_place.values())
+            slot = next((slot for slot in free if self._can_update(output, slot, used)), None)
+            if slot is not None:
+                self._in_place[output] = slot
+        self.output_slots = [*dict.fromkeys((*self._in_place, *sorted(used)))]
+        self.input_slots = [*dict.fromkeys((*self._in_place.values(), *node.inputs_for(used)))]
+        self.in_place = len(self._in_place)
+        inputs, outputs = [], []
+        for i, slot in enumerate(self.input_slots):
+            port = dense_port(f"in{i}", edges.entering(node.inputs[slot]), node.inputs[slot].sizes)
+            access = Access.Write if i < self.in_place else Access.Read
+            inputs.append(dataclasses.replace(port, access=access, storage=i))
+        for i, slot in enumerate(self.output_slots):
+            port = dense_port(
+                f"out{i}", edges.widened(node.outputs[slot].dtype), node.outputs[slot].sizes
+            )
+            outputs.append(dataclasses.replace(port, view_of=i if i < self.in_place else -1))
+        self.assembly = Assembly(analysis, node.name, inputs, outputs)
+        for trace in node.traces:
+            self.assembly.add(self._variant(trace))
+
+    def _is_all_of_buffer(self, view: View, trace: Trace) -> bool:
+        whole = dense_view(view.dtype, view.sizes)
+        return self._domain.equal(
+            whole.buffer.bytes, view.buffer.bytes, trace.region
+        ) and same_elements(view, whole, self._domain, trace.region)
+
+    def _can_update(self, output: int, slot: int, used: Collection[int]) -> bool:
+        node = self._node
+        wanted, given = node.outputs[output], node.inputs[slot]
+        if self._edges.entering(given) != given.dtype:
+            return False
+        written_somewhere = False
+        for trace in node.traces:
+            buffers = [buffer for buffer, there in node.slots[trace].items() if there == slot]
+            written = any(buffer in node.runs[trace].written for buffer in buffers)
+            written_somewhere |= written
+            passed_on = any(node.outputs[other].contents.get(trace) == slot for other in used)
+            content = wanted.contents.get(trace)
+            if isinstance(content, View):
+                fits = buffers == [content.buffer] and self._is_all_of_buffer(content, trace)
+                fits |= not buffers and not passed_on
+            else:
+                fits = content in (None, slot) or (not buffers and not passed_on)
+            same_size = self._domain.equal(
+                product(wanted.sizes), product(given.sizes), trace.region
+            )
+            if not (fits and same_size) or (written and (len(buffers) > 1 or passed_on)):
+                return False
+        return written_somewhere and wanted.dtype == given.dtype
+
+    def _variant(self, trace: Trace) -> Variant:
+        node, site = self._node, self._node.site
+        run = node.runs.get(trace)
+        places: dict[Buffer, Place] = {}
+        before: list[Step] = []
+        after: list[Step] = []
+
+        def converted(slot: int) -> bool:
+            term = node.inputs[slot]
+            return self._edges.entering(term) != term.dtype and not self._edges.as_bits(term)
+
+        def entering(slot: int, dtype: torch.dtype, sizes: Sizes) -> View:
+            view = dense_view(self._edges.widened(dtype) if converted(slot) else dtype, sizes)
+            places[view.buffer] = Place("input", self.input_slots.index(slot))
+            return view
+
+        for buffer, slot in node.slots[trace].items():
+            written = run and buffer in run.written and slot not in self._in_place.values()
+            if written or converted(slot):
+                flat = (product(buffer.sizes),)
+                target = View(buffer, buffer.dtype, ZERO, flat, contiguous_strides(flat))
+                before.append(Copy(target, entering(slot, buffer.dtype, flat), site))
+            else:
+                places[buffer] = Place("input", self.input_slots.index(slot))
+        for i, slot in enumerate(self.output_slots):
+            output, place = node.outputs[slot], Place("input" if i < self.in_place else "output", i)
+            content = output.contents.get(trace)
+            if content is None or (i < self.in_place and content == self._in_place[slot]):
+                continue
+            view = (
+                content
+                if isinstance(content, View)
+                else entering(content, output.dtype, output.sizes)
+            )
+            dtype = self._edges.widened(view.dtype)
+            elsewhere = places.get(view.buffer, place) != place
+            if elsewhere or dtype != view.dtype or not self._is_all_of_buffer(view, trace):
+                after.append(Copy(target := dense_view(dtype, view.sizes), view, site))
+                view = target
+            places[view.buffer] = place
+        return Variant(
+            trace.region, trace.point, [*before, *(run.steps if run else ()), *after], places
+        )

@@ -1,0 +1,1 @@
+"""Loads ops and calls them on PyTorch's tensors. Nothing here needs Triton."""

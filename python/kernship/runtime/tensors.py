@@ -1,0 +1,126 @@
+"""PyTorch tensors as the runtime sees them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from .. import _native, emulation
+from ..errors import refusal
+
+# DLPack's type codes.
+DTYPES = {
+    torch.int8: (0, 8),
+    torch.int16: (0, 16),
+    torch.int32: (0, 32),
+    torch.int64: (0, 64),
+    torch.uint8: (1, 8),
+    torch.uint16: (1, 16),
+    torch.uint32: (1, 32),
+    torch.uint64: (1, 64),
+    torch.float16: (2, 16),
+    torch.float32: (2, 32),
+    torch.float64: (2, 64),
+    torch.bfloat16: (4, 16),
+    torch.bool: (6, 8),
+    torch.float8_e4m3fn: (10, 8),
+    torch.float8_e5m2: (12, 8),
+}
+TORCH_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
+
+type Described = tuple[int, int, int, int, Sequence[int], Sequence[int]]
+
+
+def dtype_code(dtype: torch.dtype) -> tuple[int, int]:
+    if dtype not in DTYPES:
+        raise refusal(f"tensors of dtype {dtype} are not supported")
+    return DTYPES[dtype]
+
+
+def _dtypes(tensors: Sequence[_native.Input | _native.Output], subject: str) -> list[torch.dtype]:
+    codes = [(tensor.dtype_code, tensor.dtype_bits) for tensor in tensors]
+    for code in set(codes) - TORCH_DTYPES.keys():
+        raise refusal(f"{subject} {_native.dtype_name(*code)}, which is not supported")
+    return [TORCH_DTYPES[code] for code in codes]
+
+
+def input_dtypes(op: _native.OpData) -> dict[str, torch.dtype]:
+    names = (tensor.name for tensor in op.inputs)
+    return dict(zip(names, _dtypes(op.inputs, f"op {op.name} takes"), strict=True))
+
+
+def output_dtypes(op: _native.OpData) -> list[torch.dtype]:
+    return _dtypes(op.outputs, f"op {op.name} returns")
+
+
+def check_plain(tensors: Sequence[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested:
+            raise refusal("sparse, nested and lazily negated tensors are not supported")
+        dtype_code(tensor.dtype)
+
+
+def described(tensors: Sequence[torch.Tensor]) -> list[Described]:
+    check_plain(tensors)
+    return [(t.data_ptr(), *DTYPES[t.dtype], t.get_device(), t.shape, t.stride()) for t in tensors]
+
+
+def device_of(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torch.device:
+    """The one device that a call runs on: a GPU, or the CPU under emulation."""
+    emulated = emulation.active_arch() is not None
+    if not tensors:
+        if not emulated and not torch.cuda.is_available():
+            raise refusal("there is no GPU; to run without one, use `with kernship.emulate():`")
+        return torch.device("cpu") if emulated else torch.device(torch.cuda.current_device())
+    device = tensors[0].device
+    for name, tensor in zip(names, tensors, strict=True):
+        if emulated and not tensor.is_cpu:
+            raise refusal(f"{name} is on device {tensor.device}; emulation takes CPU tensors")
+        if not emulated and not tensor.is_cuda:
+            raise refusal(
+                f"{name} is on device {tensor.device}, and must be on a CUDA device; "
+                "to run without a GPU, use `with kernship.emulate():`"
+            )
+        if tensor.device != device:
+            raise refusal(f"{name} is on device {tensor.device}, and {names[0]} is on {device}")
+    return device
+
+
+def arch_of(gpu: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(gpu)
+    return major * 10 + minor
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses of a tensor's first byte and of the one past its last."""
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()
+
+
+def overlapping[Key](tensors: Mapping[Key, torch.Tensor]) -> Iterator[tuple[Key, Key]]:
+    """The pairs of tensors whose extents in memory intersect."""
+    extents = {key: _extent(tensor) for key, tensor in tensors.items()}
+    open_ones: list[Key] = []
+    for key in sorted(extents, key=extents.__getitem__):
+        start, end = extents[key]
+        if start < end:
+            open_ones = [other for other in open_ones if extents[other][1] > start]
+            yield from ((other, key) for other in open_ones)
+            open_ones.append(key)
+
+
+def scratch_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Copies on `device` with the same strides, alignment and sharing of memory."""
+    storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
+    copies: dict[int, torch.Tensor] = {}
+    for tensor in tensors:
+        source = tensor.untyped_storage()
+        key = (tensor.device, source.data_ptr())
+        if key not in storages:
+            storages[key] = torch.UntypedStorage(source.nbytes(), device=device).copy_(source)
+        copies[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device=device).set_(
+            storages[key], tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+    return [copies[id(tensor)] for tensor in tensors]

@@ -1,0 +1,1 @@
+"""General utilities: logging, settings, files, the cache, patching, trees and GPU models."""

@@ -1,0 +1,1 @@
+"""The conformance suite, and the harness for the kernel library."""

@@ -1,0 +1,37 @@
+"""What an exception from a module, a baseline or the GPU means for a run."""
+
+import re
+import traceback
+
+import torch
+
+from ...errors import Error, is_user_file
+from ...support import log
+
+_MAX_LENGTH = 500
+
+
+def describe(failure: BaseException) -> str:
+    """In one line, with the last place in the module's code."""
+    log.detail("".join(traceback.format_exception(failure)))
+    text = " ".join(str(failure).split())
+    text = text if len(text) <= _MAX_LENGTH else f"{text[:_MAX_LENGTH]}..."
+    if isinstance(failure, Error):
+        return text
+    frames = [f for f in traceback.extract_tb(failure.__traceback__) if is_user_file(f.filename)]
+    where = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+    return where + type(failure).__name__ + (f": {text}" if text else "")
+
+
+def is_out_of_memory(description: str) -> bool:
+    return bool(re.search(r"out.?of.?memory|ALLOC_FAILED", description, re.IGNORECASE))
+
+
+def context_is_lost() -> bool:
+    """After a fault such as a bad address, every CUDA call in the process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False

@@ -1,0 +1,103 @@
+"""Calls kernels and baselines, with arguments bound by name."""
+
+import ast
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ...api.jit.jitted import jit
+from ...errors import Error
+from ...frontends.plugins import as_function
+from ...runtime import callee, calling
+from ...runtime.op import Op
+
+type Data = dict[str, Any]
+
+_Parameter = inspect.Parameter
+
+
+class Step:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise Error(f"expected a wrapper or an op, got {type(function).__name__}")
+        self.function = function
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        parameters = _op_parameters(function) if isinstance(function, Op) else _of(function)
+        rest = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
+        self._named = [p for p in parameters if p.kind not in rest]
+        self._takes_all = not self._named and any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def takes(self, name: str) -> bool:
+        return self._takes_all or any(parameter.name == name for parameter in self._named)
+
+    def arguments(self, data: Mapping[str, Any]) -> Data:
+        """The entries that this step takes, in the order of its parameters."""
+        for parameter in self._named:
+            if parameter.name not in data and parameter.default is _Parameter.empty:
+                raise Error(
+                    f"{self.name} takes {parameter.name!r}, and prepare_data and earlier results "
+                    f"give only {', '.join(data) or 'nothing'}"
+                )
+        if self._takes_all:
+            return dict(data)
+        return {p.name: data[p.name] for p in self._named if p.name in data}
+
+    def positional(self, data: Mapping[str, Any]) -> list[Any]:
+        return [data.get(p.name, p.default) for p in self._named if p.kind is p.POSITIONAL_ONLY]
+
+    def __call__(self, data: Mapping[str, Any]) -> Any:
+        args = self.positional(data)
+        by_position = {parameter.name for parameter in self._named[: len(args)]}
+        keywords = {n: value for n, value in self.arguments(data).items() if n not in by_position}
+        return self.function(*args, **keywords)
+
+
+def _of(function: Callable[..., Any]) -> list[_Parameter]:
+    target = function.forward if isinstance(function, torch.nn.Module) else function
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        raise Error(f"the parameters of {function!r} have no names; wrap it in a def") from None
+    inner = inspect.unwrap(target)
+    fixed = inner.keywords if isinstance(inner, functools.partial) else {}
+    return [parameter for parameter in parameters if parameter.name not in fixed]
+
+
+def _op_parameters(op: Op) -> list[_Parameter]:
+    parameters = []
+    for name, tree in callee.convention(op._data)[0].items():
+        default = _Parameter.empty
+        with contextlib.suppress(KeyError, ValueError, SyntaxError):
+            default = ast.literal_eval(tree["constant"])
+        parameters.append(_Parameter(name, _Parameter.POSITIONAL_ONLY, default=default))
+    return parameters
+
+
+def steps_of(given: Any) -> list[Step]:
+    wrappers = [(item, as_function(item)) for item in calling.leaves(given)]
+    steps = [Step(item if item is wrapper else jit(wrapper)) for item, wrapper in wrappers]
+    if not steps:
+        raise Error("expected a wrapper or an op, got an empty list")
+    return steps
+
+
+def with_results(data: Mapping[str, Any], result: Any) -> Data:
+    """A result takes its name, and what had that name moves to `previous_<name>`."""
+    if isinstance(result, Mapping):
+        named = dict(result)
+    elif isinstance(result, tuple | list):
+        named = {f"out{index}": item for index, item in enumerate(result)}
+    else:
+        named = {} if result is None else {"out": result}
+    displaced = {f"previous_{n}": data[n] for n in named if data.get(n, named[n]) is not named[n]}
+    return {**data, **displaced, **named}
+
+
+def run(steps: Sequence[Step], data: Data) -> Data:
+    for step in steps:
+        data = with_results(data, step(data))
+    return data
