@@ -24,12 +24,12 @@ demo: .venv/installed
 test: .venv/installed cpp sanitize $(SIDE_ENVIRONMENTS) .venv/cuda
 	$(BIN)/ctest --test-dir build/cpp --output-on-failure -j $(JOBS)
 	$(BIN)/python -m pytest -n $(JOBS)
-	.venv/languages/bin/python -m pytest -n $(JOBS) --dist loadfile tests/frontends/languages
-	CUDA_PATH="$(CURDIR)/.venv/cuda" .venv/tirx/bin/python -m pytest -n $(JOBS) tests/frontends/tirx
-	.venv/servers/bin/python -m pytest tests/servers
+	.venv/languages/bin/python -m pytest -n $(JOBS) --dist loadfile tests/environments/languages
+	CUDA_PATH="$(CURDIR)/.venv/cuda" .venv/tirx/bin/python -m pytest -n $(JOBS) tests/environments/tirx
+	.venv/servers/bin/python -m pytest tests/environments/servers
 
 packages: .venv/installed cpp
-	$(BIN)/python -m pytest tests/packages
+	$(BIN)/python -m pytest tests/environments/packages
 
 lint: .venv/installed cpp
 	$(BIN)/ruff check .

@@ -74,7 +74,7 @@ def room_for(size):
 def run_script(text, *arguments, **environment):
     script = Path(arguments[0]).parent / "script.py"
     script.write_text(text)
-    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | environment
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | environment
     return subprocess.run([sys.executable, script, *arguments], env=variables).returncode
 
 

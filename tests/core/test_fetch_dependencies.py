@@ -3,7 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-SCRIPT = Path(__file__).parents[1] / "cmake" / "fetch_dependencies.py"
+SCRIPT = Path(__file__).parents[2] / "cmake" / "fetch_dependencies.py"
 CRASHES_AT_SHUTDOWN = """
 import atexit, os, types
 

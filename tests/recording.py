@@ -17,7 +17,7 @@ import kernship as ks
 from kernship import _native, emulation
 from kernship.frontends import launches
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "frontends"
+EXAMPLES = Path(__file__).parents[1] / "examples" / "frontends"
 
 
 class Map(NamedTuple):
