@@ -26,7 +26,7 @@ from report import Row, show
 import kernship as ks
 from kernship.runtime.tensors import device_of
 from kernship.serving import bundle
-from kernship.serving.session import Session
+from kernship.serving.session import OnnxSession
 
 FEW, MANY, ROUNDS, WIDTH = 30, 300, 3, 256
 # Whether an operator separates the launches into nodes, and whether those are all different.
@@ -83,7 +83,7 @@ def load(_: str, __: int, folder: Path) -> dict[str, float]:
 
     def run(name: str) -> None:
         compiled = ks.load(folder / name)
-        kept.append(Session(compiled.onnx_path, device_of([], []), False, False))
+        kept.append(OnnxSession(compiled.onnx_path, device_of([], []), False, False))
 
     with contextlib.nullcontext() if torch.cuda.is_available() else ks.emulate():
         run("first")

@@ -15,7 +15,7 @@ from support import node_ops, output_of
 
 import kernship as ks
 from kernship import _native, emulation
-from kernship.frontends import launches
+from kernship.frontends import requests
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "frontends"
 
@@ -96,14 +96,13 @@ class Recording:
 
 @pytest.fixture
 def driver(monkeypatch):
-    recording, plain = Recording(emulation.handle_launch), launches._Packer.case
+    recording, plain = Recording(emulation.handle_launch), requests.pack
 
-    def case(packer):
-        cubin = packer._launch.kernel.cubin
-        recording.cubins[_native.digest(cubin)] = cubin
-        return plain(packer)
+    def pack(launch, slots):
+        recording.cubins[_native.digest(launch.kernel.cubin)] = launch.kernel.cubin
+        return plain(launch, slots)
 
-    monkeypatch.setattr(launches._Packer, "case", case)
+    monkeypatch.setattr(requests, "pack", pack)
     monkeypatch.setattr(emulation, "handle_launch", recording.handle)
     with ks.emulate():
         yield recording

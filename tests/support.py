@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import kernship as ks
-from kernship.runtime import calling
 from kernship.runtime.tensors import scratch_copies
 from kernship.serving import bundle
+from kernship.support import trees
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,17 +37,17 @@ def export(kind, function, *inputs, **options):
 
 def outcome(function, inputs, device):
     """The results and the inputs afterwards, of a run on copies."""
-    tensors = [leaf for leaf in calling.leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in trees.leaves(inputs) if isinstance(leaf, torch.Tensor)]
     copies = scratch_copies(tensors, torch.device(device))
     remaining = iter(copies)
-    given = calling.substitute(
+    given = trees.map_leaves(
         inputs, lambda leaf: next(remaining) if isinstance(leaf, torch.Tensor) else leaf
     )
     exported = isinstance(function, ks.Op | ks.Compiled | ks.Jitted)
     as_cuda = contextlib.nullcontext() if exported or device != "cpu" else ks.target("sm_90")
     with torch.no_grad(), as_cuda:
         result = function(*given)
-    return [*calling.leaves(result), *copies]
+    return [*trees.leaves(result), *copies]
 
 
 def agree(exported, eager, *inputs, device="cpu", tolerance=1e-5):

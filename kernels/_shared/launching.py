@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 import kernship as ks
-from kernship.errors import refusal, user_site
+from kernship.errors import ArgumentError, ArgumentTypeError, refusal
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -20,9 +20,9 @@ def kernel_beside(module_file: str, entry: str, archs: tuple[str, ...] | None = 
     return ks.cuda(source, entry, include_dirs=[Path(__file__).parent], archs=archs)
 
 
-def refuse(message: str) -> NoReturn:
+def refuse(message: str, kind: type[ks.Error] = ArgumentError) -> NoReturn:
     """At the line that called the library."""
-    raise refusal(message, user_site(outside=Path(__file__).parents[1]))
+    raise refusal(message, kind=kind, outside=Path(__file__).parents[1])
 
 
 def require(holds: Any, message: str) -> None:
@@ -36,7 +36,8 @@ def require_tensor(
     dtypes: torch.dtype | Sequence[torch.dtype] = FLOATS,
     shape: Sequence[Any] | None = None,
 ) -> None:
-    require(isinstance(tensor, torch.Tensor), f"{name} must be a tensor")
+    if not isinstance(tensor, torch.Tensor):
+        refuse(f"{name} must be a tensor", ArgumentTypeError)
     allowed = [dtypes] if isinstance(dtypes, torch.dtype) else dtypes
     if tensor.dtype not in allowed:
         refuse(f"{name} must be {' or '.join(map(str, allowed))}, got {tensor.dtype}")

@@ -6,19 +6,20 @@ Importing this package imports neither torch nor triton; the names that need the
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import errors as errors
 from ._native import version as __version__
+from .api.libraries import cmake_dir, library_path
 from .errors import Error, VerificationError
 from .runtime.op import Op
-from .support.disk import cmake_dir, library_path
 from .support.log import is_verbose, set_verbose
 
 if TYPE_CHECKING:
+    from .api.capture import capture
     from .api.compiled import Compiled, extract_libs, load, run
     from .api.compiler import compile
+    from .api.emulate import emulate
     from .api.jit.jitted import Jitted, jit
     from .api.repository import model_repository
-    from .assembly.function import capture
-    from .emulation import emulate
     from .frontends.cuda import cuda, first_of, strided, tensor_map
     from .runtime.timing import do_bench
     from .tracing.device import multiprocessors
@@ -27,11 +28,11 @@ if TYPE_CHECKING:
 _LAZY = {
     "Compiled": ".api.compiled",
     "Jitted": ".api.jit.jitted",
-    "capture": ".assembly.function",
+    "capture": ".api.capture",
     "compile": ".api.compiler",
     "cuda": ".frontends.cuda",
     "do_bench": ".runtime.timing",
-    "emulate": ".emulation",
+    "emulate": ".api.emulate",
     "extract_libs": ".api.compiled",
     "first_of": ".frontends.cuda",
     "jit": ".api.jit.jitted",

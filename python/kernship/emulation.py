@@ -1,4 +1,8 @@
-"""Run ops with no GPU: the production runtime over a driver whose memory is the host's."""
+"""Runs ops without a GPU: the real runtime, on an emulated CUDA driver that uses CPU memory.
+
+The emulated driver passes each launch to `handle_launch`, which runs the Python function that was
+registered for the kernel's binary.
+"""
 
 import contextlib
 import ctypes
@@ -7,13 +11,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from . import _native
-from .errors import Error, summary
+from .errors import Error, UnavailableError, summary
 from .support import patching
 from .support.archs import ARCHS, parse_arch
 
-type Kernel = Callable[[_native.EmulatedLaunch], None]
+type Runner = Callable[[_native.EmulatedLaunch], None]
 
-_kernels: dict[str, Kernel] = {}
+_kernels: dict[str, Runner] = {}
 _arch: int | None = None
 
 
@@ -22,34 +26,33 @@ def active_arch() -> int | None:
     return _arch
 
 
-def register(image: bytes, kernel: Kernel) -> None:
-    """Say how to run a cubin or PTX on the host."""
+def register(image: bytes, kernel: Runner) -> None:
+    """Register the function that emulates launches of this cubin or PTX on the CPU."""
     _kernels[_native.digest(image)] = kernel
 
 
 @dataclass(frozen=True)
 class Opaque:
-    """A kernel that cannot run on the host. Its code is kept for the tests' PTX simulator."""
+    """A kernel that cannot run on the CPU. Its code is kept for the tests' PTX simulator."""
 
     name: str
     cubin: bytes
     ptx: str
 
     def __call__(self, _: _native.EmulatedLaunch) -> None:
-        raise Error(f"{self.name} needs a GPU; only Triton kernels can be emulated")
+        raise UnavailableError(f"{self.name} needs a GPU; only Triton kernels can be emulated")
 
 
 def register_opaque(image: bytes, kernel: Opaque) -> None:
-    """Say that a cubin or PTX cannot run on the host."""
+    """Mark a cubin or PTX as unable to run on the CPU, unless it is already registered."""
     _kernels.setdefault(_native.digest(image), kernel)
 
 
-def knows(image: bytes) -> bool:
-    return _native.digest(image) in _kernels
-
-
 def handle_launch(launch: _native.EmulatedLaunch) -> str | None:
-    """Called by the emulated driver, from any thread. Returns the text of a failure."""
+    """Run one launch for the emulated driver, which may call from any thread.
+
+    Returns an error message, or None on success.
+    """
     if launch.digest not in _kernels:
         return f"{launch.entry} was not captured in this process, so its source is not at hand"
     try:
@@ -61,21 +64,15 @@ def handle_launch(launch: _native.EmulatedLaunch) -> str | None:
 
 
 @contextlib.contextmanager
-def emulate(arch: str | None = None) -> Iterator[None]:
-    """Within this block ops, exported models and eager Triton launches run on CPU tensors.
-
-    Kernels run in Triton's interpreter, so only those captured in this process can. The emulated
-    GPU is `arch`, by default sm_90. Emulation applies to every thread, and is far too slow to time.
-    """
-    from .frontends.triton import interpreted_launches
-
+def emulated_driver(arch: str | None) -> Iterator[None]:
+    """Within this block, all of kernship's native libraries use the emulated driver."""
     outer = _arch
-    # The host libraries find the emulated driver among the process's global symbols.
+    # Each host's library (such as the one for ONNX Runtime) has its own copy of the runtime, which
+    # looks for the emulated driver among the process's global symbols.
     ctypes.CDLL(_native.__file__, mode=os.RTLD_GLOBAL | os.RTLD_NOW)
     _switch(parse_arch(arch) if arch else outer or 90)
     try:
-        with interpreted_launches():
-            yield
+        yield
     finally:
         _switch(outer)
 

@@ -1,11 +1,14 @@
-"""Refusals, and the user's line that they point at."""
+"""The errors that kernship raises, and the user's line that they point at."""
 
+import contextlib
 import functools
 import sys
 import sysconfig
+import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from errno import ENOENT
 from pathlib import Path
 from types import FrameType
 
@@ -16,15 +19,96 @@ _STDLIB = Path(sysconfig.get_path("stdlib"))
 
 
 class Error(Exception):
-    """kernship refuses: it could not be sure of the right result."""
+    """The base of every error that kernship raises."""
+
+
+class UnsupportedError(Error):
+    """The code may be right, but kernship cannot be sure of capturing or running it faithfully."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that is not allowed."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument has the wrong type, or the number of arguments is wrong."""
+
+
+class GuardError(ArgumentError):
+    """A call is outside what its op was built for, such as a size beyond the declared range."""
+
+
+class UserCodeError(Error):
+    """The user's own code raised while kernship ran it. That exception is the `__cause__`."""
+
+
+class CompileError(Error):
+    """A kernel does not compile, or does not fit the GPU."""
+
+
+class UnavailableError(Error):
+    """This machine lacks something: a GPU, its driver, a package or a compiler."""
+
+
+class ExecutionError(Error):
+    """The CUDA driver, ONNX Runtime or TensorRT reported a failure."""
+
+
+class FileError(Error, OSError):
+    """A file cannot be read or written."""
+
+    errno: int | None = None  # an ordinary attribute, which unlike OSError's own survives pickling
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """There is no such file, folder or export."""
+
+    errno: int | None = ENOENT
+
+
+class FormatError(Error):
+    """A file is damaged, is of another kind, or was written by a later release."""
 
 
 class VerificationError(Error):
     """An export disagrees with the eager model."""
 
 
+class _WithheldError(Error):
+    """Stands for an error of the class `kind` while it passes through traced code."""
+
+    kind: type[Error]
+
+
+class _Thread(threading.local):
+    withholding = False
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def withholding_builtin_classes() -> Iterator[None]:
+    """Within this block a refusal is no ValueError, TypeError or OSError. It is once it leaves.
+
+    A trace's fake tensors are refused where real ones are not. If the user's code caught that, as
+    it may catch Python's own errors, the trace would follow a branch that no real call takes.
+    """
+    outer, _thread.withholding = _thread.withholding, True
+    try:
+        yield
+    except _WithheldError as error:
+        if outer:
+            raise
+        raise error.kind(str(error)).with_traceback(error.__traceback__) from error.__cause__
+    finally:
+        _thread.withholding = outer
+
+
 @dataclass(frozen=True)
 class Site:
+    """A line of source code, usually the user's, that an error or a traced event points at."""
+
     file: str
     line: int
 
@@ -33,7 +117,7 @@ class Site:
 
     @property
     def short(self) -> str:
-        """Without the folder, for text that is stored in an op."""
+        """The text "file:line" without the folder, for text that is stored in an op."""
         return f"{Path(self.file).name}:{self.line}"
 
 
@@ -42,7 +126,10 @@ UNKNOWN_SITE = Site("<unknown>", 0)
 
 @functools.cache
 def is_user_file(file: str) -> bool:
-    """Whether code in this file is a model's or a kernel library's, not a framework's or ours."""
+    """Whether a file holds model or kernel code, as opposed to a framework or kernship itself.
+
+    The kernel library and the conformance cases inside kernship count as the user's code.
+    """
     path = Path(file)
     if file.startswith("<frozen ") or path.suffix in _COMPILED:
         return False
@@ -60,13 +147,14 @@ def is_user_file(file: str) -> bool:
 
 
 def add_frameworks(packages: Iterable[str]) -> None:
+    """Treat these packages as frameworks, so that errors do not point at lines inside them."""
     if not _FRAMEWORKS.issuperset(packages):
         _FRAMEWORKS.update(packages)
         is_user_file.cache_clear()
 
 
 def user_site(outside: Path | None = None) -> Site:
-    """The innermost line of the user's code on the stack; with `outside`, not in that folder."""
+    """The innermost line of the user's code on the stack, skipping files under `outside`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
@@ -82,8 +170,37 @@ def site_of(error: BaseException) -> Site:
     return next((site for site in reversed(sites) if is_user_file(site.file)), None) or user_site()
 
 
-def refusal(message: str, site: Site | None = None) -> Error:
-    return Error(f"{site or user_site()}: {message}")
+def refusal(
+    message: str,
+    site: Site | None = None,
+    *,
+    kind: type[Error] = UnsupportedError,
+    outside: Path | None = None,
+) -> Error:
+    """An error of class `kind` whose text starts with `site`, by default the user's current line.
+
+    A library of kernels passes its own folder as `outside`, to name the line that called it.
+    """
+    text = f"{site or user_site(outside)}: {message}"
+    if _thread.withholding and issubclass(kind, ValueError | TypeError | OSError):
+        withheld = _WithheldError(text)
+        withheld.kind = kind
+        return withheld
+    return kind(text)
+
+
+def located(error: Error, site: Site | None = None) -> Error:
+    """The same error, with the user's line in front of its text."""
+    kind = error.kind if isinstance(error, _WithheldError) else type(error)
+    return refusal(str(error), site, kind=kind)
+
+
+def file_error(doing: str, cause: OSError) -> FileError:
+    """A `FileError` with the text "cannot {doing}: {reason}" and the errno of `cause`."""
+    kind = MissingFileError if isinstance(cause, FileNotFoundError) else FileError
+    error = kind(f"cannot {doing}: {cause.strerror or cause}")
+    error.errno = cause.errno
+    return error
 
 
 def root_cause(error: BaseException) -> BaseException:

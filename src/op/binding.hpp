@@ -50,7 +50,9 @@ class Binding {
   // Changes whenever the expressions were evaluated anew.
   [[nodiscard]] uint64_t generation() const { return generation_; }
 
-  // The index of the first variant whose guard holds.
+  // The index of the first variant whose guard holds, or the number of variants if there is none.
+  [[nodiscard]] size_t first_that_holds() const;
+  // The same, but throws if there is no such variant or if it refuses the call.
   [[nodiscard]] size_t variant() const;
   [[nodiscard]] ks_layout output_layout(size_t index) const;
   // From a tensor's first element to the end of its last; `buffer` is an input or an output.
@@ -61,6 +63,7 @@ class Binding {
     return varies(expr) || !values_[expr].valid ? std::nullopt : std::optional(values_[expr].bits);
   }
   [[nodiscard]] bool holds(uint32_t guard) const { return values_[guard].holds(); }
+  [[nodiscard]] bool defined(uint32_t expr) const { return values_[expr].valid; }
   [[nodiscard]] Value value(uint32_t expr) const {
     if (!values_[expr].valid) refuse_undefined(expr);
     return values_[expr];
@@ -139,7 +142,6 @@ class Binding {
   [[noreturn, gnu::cold]] void refuse_type(const Tensor& declared, const DLTensor& given) const;
   // True if the tensor differs only where no element is reached.
   [[gnu::cold]] bool review_layout(const Tensor& declared, const DLTensor& given, bool loud) const;
-  [[nodiscard]] size_t first_that_holds() const;
   [[nodiscard]] static int64_t measure(const Tensor& tensor);
   [[nodiscard]] std::string where() const;
 

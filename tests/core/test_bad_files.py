@@ -18,7 +18,7 @@ from kernship import _native
 from kernship.cli import main
 from kernship.serving import bundle
 from kernship.tensorrt import builder
-from kernship.tensorrt.recipe import Recipe
+from kernship.tensorrt.recipe import EngineRecipe
 from kernship.testing.conformance.kernels import add_one, affine
 
 X = torch.arange(4.0)
@@ -95,7 +95,7 @@ def test_onnx_runtime_refuses_a_damaged_node(emulated):
 
 def test_the_tensorrt_plugin_refuses_a_damaged_node(emulated, tensorrt, plugin_api, tmp_path):
     path = ks.compile(add_one, (X,), backends=["onnx"]).onnx_path
-    recipe = Recipe(path, torch.device("cpu"))
+    recipe = EngineRecipe(path, torch.device("cpu"))
     for cause in with_each_damaged_node(path):
         with pytest.raises(ks.Error, match=cause):
             ks.load(path).run((X,), backend="tensorrt")

@@ -157,13 +157,9 @@ def test_a_stock_session_checks_every_input(emulated):
 
 def test_fifty_sessions_outlive_their_options_and_each_other(emulated):
     compiled = export("model", add_one, torch.ones(4), dynamic_shapes=ROWS)
-    gc.freeze()  # or each collection would walk all of PyTorch
-    try:
-        for count in range(1, 51):
-            (result,) = stock_session(compiled).run(None, {"x": np.ones(count, np.float32)})
-            assert result.tolist() == [2] * count
-    finally:
-        gc.unfreeze()
+    for count in range(1, 51):
+        (result,) = stock_session(compiled).run(None, {"x": np.ones(count, np.float32)})
+        assert result.tolist() == [2] * count
 
 
 def test_emulation_is_never_entered_silently():

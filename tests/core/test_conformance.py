@@ -1,6 +1,6 @@
 import pytest
 
-from kernship.testing.conformance import BACKENDS, CASES, Case, run_case
+from kernship.testing.conformance import BACKENDS, CASES, ConformanceCase, run_case
 from kernship.testing.conformance.kernels import add_one
 
 
@@ -14,7 +14,7 @@ def test_case(device, backend, name):
 
 
 def test_a_wrong_result_fails_its_case(emulated):
-    @Case
+    @ConformanceCase
     def wrong(t):
         x = t.randn(5)
         t.agrees(t.export(add_one, x), add_one, lambda x: x + 2, x)

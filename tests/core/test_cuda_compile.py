@@ -14,10 +14,12 @@ from support import ROOT, refused_at
 
 import kernship as ks
 from kernship import _native
+from kernship.assembly.analysis import analyse
+from kernship.assembly.function import op_options
 from kernship.frontends.cuda import binaries, toolkit
 from kernship.support import settings
 from kernship.testing.conformance import kernels as triton_kernels
-from kernship.tracing.driver import analyse
+from kernship.tracing.declared import DeclaredSizes
 
 # ruff: noqa: F811
 
@@ -179,6 +181,7 @@ def test_only_portable_code_carries_ptx(driver):
     assert len(driver.launches) == 1
 
 
+@pytest.mark.cold_cache
 def test_a_change_to_anything_shows_through_a_warm_cache(tmp_path, compilations, monkeypatch):
     first, second, file = tmp_path / "first", tmp_path / "second", tmp_path / "k.cu"
     first.mkdir()
@@ -209,7 +212,9 @@ def test_a_change_to_anything_shows_through_a_warm_cache(tmp_path, compilations,
 
 
 def files_of(kernel):
-    with analyse(lambda x: kernel[1, 1](x), (X,), None, ["sm_90"], None) as analysis:
+    with analyse(
+        lambda x: kernel[1, 1](x), (X,), op_options(DeclaredSizes(None), "sm_90")
+    ) as analysis:
         return analysis.kernels.files()
 
 
@@ -221,6 +226,7 @@ def test_capture_lists_the_headers(tmp_path):
     assert any(path.endswith("/cuda_fp16.hpp") and digest for path, digest in files.items())
 
 
+@pytest.mark.cold_cache
 def test_a_header_named_by_a_macro_is_never_cached(tmp_path):
     kernel = ks.cuda(f'#define H "value.h"\n#include H\n{STORE}', "k", include_dirs=[tmp_path])
     for value in ("12345", "54321"):
@@ -241,6 +247,7 @@ def test_making_a_kernel_again_sees_an_edited_header(tmp_path, driver):
     assert [launch("one"), launch("another")] == ["one", "another"]
 
 
+@pytest.mark.cold_cache
 def test_repeated_eager_calls_compile_and_build_once(driver, compilations):
     kernel = ks.cuda("__global__ void once(int* x, int n) {}", "once")
     for n in range(1, 20):
@@ -266,6 +273,7 @@ def test_the_fingerprint_tells_kernels_apart_without_compiling(compilations, mon
     assert not compilations
 
 
+@pytest.mark.cold_cache
 def test_a_damaged_or_unwritable_cache_costs_only_a_compilation(
     compilations, tmp_path, monkeypatch
 ):
@@ -282,16 +290,20 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_compilation(
     assert len(compilations) == 5
 
 
+@pytest.mark.cold_cache
 def test_concurrent_writers_leave_one_whole_entry(compilations):
     program = ks.cuda(STORE, "k", defines={"VALUE": 9}).program
     with ThreadPoolExecutor(8) as pool:
-        made = set(pool.map(lambda _: binaries.submit(program, (), 90).result().binary, range(16)))
+        made = set(
+            pool.map(lambda _: binaries.submit(program, (), 90).result().kernel.binary, range(16))
+        )
     before = len(compilations)
-    assert made == {binaries.submit(program, (), 90).result().binary}
+    assert made == {binaries.submit(program, (), 90).result().kernel.binary}
     assert len(compilations) == before
     assert len([*(settings.cache_dir() / "cuda").iterdir()]) == 1
 
 
+@pytest.mark.cold_cache
 def test_the_example_exports_with_no_gpu_and_no_compiler_and_then_compiles_nothing(tmp_path):
     bare = {"PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "", "KERNSHIP_DEBUG": "1"}
     command = [sys.executable, ROOT / "examples/cuda_kernels.py", "--out", tmp_path]
@@ -365,6 +377,7 @@ def test_an_op_lists_source_ptx_and_sass():
         op.source("sass", "sm_100")
 
 
+@pytest.mark.cold_cache
 def test_a_triton_op_lists_ptx_from_the_cache(tmp_path, monkeypatch):
     op = ks.capture(triton_kernels.add_one, (torch.zeros(8),), archs=["sm_90"])
     assert ".target sm_90a" in op.source("ptx")

@@ -293,6 +293,18 @@ def test_the_limits_of_a_case_do_not_bind_calls_that_pass_it_by(driver, prepare)
     assert [seen.grid[0] for seen in driver.launches] == [1, 2]
 
 
+def test_a_case_that_is_passed_by_may_hold_any_tensor(driver):
+    kernel, odd = declared("void* x"), torch.zeros(2, dtype=torch.complex64)
+    ks.first_of(kernel[1, 1].case(odd, assume=False), kernel[2, 1].case(torch.zeros(2)))
+    assert [seen.grid[0] for seen in driver.launches] == [2]
+
+
+def test_the_least_integer_is_taken_on_the_first_call(driver):
+    driver.expect("q")
+    declared("long long least")[1, 1](-(2**63))
+    assert driver.values == (-(2**63),)
+
+
 SIZED = 'template <int N, bool EVEN> __global__ void k() { static_assert(N < 64, "too wide"); }'
 
 

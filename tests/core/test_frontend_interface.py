@@ -13,9 +13,10 @@ from recording import EXAMPLES, Map
 from support import ROWS, dim, export, refused_at
 
 import kernship as ks
-from kernship.frontends import current_recorder, host, plugins
+from kernship.frontends import host, plugins
 from kernship.frontends.cuda import toolkit
 from kernship.frontends.launches import Address, Kernel, Launch, Number, Struct, Tiles, record
+from kernship.frontends.recorder import current_recorder
 
 
 @pytest.fixture

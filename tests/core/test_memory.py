@@ -8,9 +8,11 @@ from packaging.version import Version
 from support import ROWS, agree, dim, export, node_ops, node_types, refused_at
 
 import kernship as ks
-from kernship.onnx.torchlib import OnnxHost
+from kernship.assembly.analysis import analyse
+from kernship.onnx.model import onnx_options
 from kernship.testing.conformance.kernels import add_one, affine_into, row_sum
-from kernship.tracing.driver import analyse, may_be_written
+from kernship.tracing.declared import DeclaredSizes
+from kernship.tracing.driver import may_be_written
 
 
 @triton.jit
@@ -286,7 +288,7 @@ def test_tuning_would_run_on_a_copy_of_a_written_parameter(emulated):
     def model(x):
         return increment(written) * x * read
 
-    with analyse(model, (torch.ones(4),), None, None, OnnxHost()) as analysis:
+    with analyse(model, (torch.ones(4),), onnx_options(DeclaredSizes(None))) as analysis:
         assert [*map(id, may_be_written(analysis.job, analysis.paths))] == [id(written)]
 
 

@@ -34,6 +34,7 @@ def test_the_keys_of_arguments_and_results(emulated, kind, tmp_path):
 
 
 @pytest.mark.parametrize("name", ODD)
+@pytest.mark.cold_cache
 def test_the_name_of_a_jitted_function_reaches_no_path_or_schema(emulated, tmp_path, name):
     def function(x):
         return add_one(x)

@@ -11,6 +11,7 @@ from support import ROWS, agree, dim, export, refused_at
 
 import kernship as ks
 from kernship.frontends.triton import binaries, tuning
+from kernship.support import cache
 from kernship.testing.conformance.kernels import add_one, affine, affine_into, affine_kernel
 
 
@@ -170,7 +171,7 @@ def test_nothing_is_frozen(emulated, kind, wrapper, cause):
 
 
 def test_an_address_is_no_scalar(emulated):
-    with pytest.raises(ks.Error, match=r"kernels\.py:\d+: shift has type Address"):
+    with pytest.raises(ks.Error, match=r"kernels\.py:\d+: shift has type DataPointer"):
         ks.capture(pointer_as_scalar, (torch.ones(4),))
 
 
@@ -309,7 +310,7 @@ def test_stored_winners_serve_an_export_with_no_gpu(emulated, monkeypatch, capsy
     position = tuning.Winners.position
 
     def spy(winners, question, arch):
-        asked[winners._file(question.identity, arch)] = question.key["n"]
+        asked[cache.TUNING.path(tuning._cache_key(question.identity, arch))] = question.key["n"]
         return position(winners, question, arch)
 
     monkeypatch.setattr(tuning.Winners, "position", spy)
@@ -324,6 +325,46 @@ def test_stored_winners_serve_an_export_with_no_gpu(emulated, monkeypatch, capsy
     assert "was not tuned" not in capsys.readouterr().err
     blocks = {1: 32, 16: 32, 17: 256, 1024: 256, 1025: 2048}
     assert {n: op(torch.ones(n)).tolist() for n in blocks} == {n: [n, b] for n, b in blocks.items()}
+
+
+@triton.jit
+def number_blocks(out, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + i, BLOCK, i < n)
+
+
+def test_each_config_is_read_before_the_hooks_of_the_next_run(emulated, monkeypatch):
+    monkeypatch.setattr(tuning.Winners, "position", lambda _, q, arch: int(q.key["n"] > 16))
+    shared = {}
+
+    def count_blocks(args):
+        shared["blocks"] = triton.cdiv(args["n"], args["BLOCK"])
+        return args["BLOCK"]
+
+    configs = [triton.Config({"BLOCK": block}) for block in (4, 64)]
+    kernel = triton.autotune(configs, ["n"])(
+        triton.heuristics({"BLOCK": count_blocks})(number_blocks)
+    )
+
+    def wrapper(x):
+        out = torch.zeros_like(x)
+        kernel[lambda _: (shared["blocks"],)](out, len(x))
+        return out
+
+    op = ks.capture(wrapper, (torch.ones(100),), LONG)
+    assert [op(torch.ones(n)).tolist() for n in (16, 100)] == [[4] * 16, [64] * 100]
+
+
+def test_reading_a_kernels_metadata_does_not_call_its_grid_again(emulated):
+    def wrapper(x):
+        def grid(_):
+            x.zero_()
+            return (1,)
+
+        assert number_blocks[grid](x, 4, BLOCK=4).metadata.num_warps == 4
+        return x
+
+    assert ks.capture(wrapper, (torch.ones(4),))(torch.ones(4)).tolist() == [4] * 4
 
 
 @pytest.mark.gpu

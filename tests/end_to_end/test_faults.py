@@ -74,7 +74,7 @@ def room_for(size):
 def run_script(text, *arguments, **environment):
     script = Path(arguments[0]).parent / "script.py"
     script.write_text(text)
-    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | environment
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
     return subprocess.run([sys.executable, script, *arguments], env=variables).returncode
 
 
@@ -89,6 +89,7 @@ def test_a_full_disk_at_each_file_of_an_export(tmp_path):
     assert factor_in(folder) == 1
 
 
+@pytest.mark.cold_cache
 def test_a_full_disk_under_a_saved_op_and_the_cache(tmp_path, capsys):
     op, path = ks.capture(add_one, (X,)), tmp_path / "ops" / "op.ksop"
     op.save(path)
@@ -183,7 +184,7 @@ def test_without_locks_another_writers_files_are_left_alone(tmp_path, monkeypatc
     assert suffixes(folder) == ["", ".data", *ONE_EXPORT]
 
 
-@pytest.mark.parametrize(("module", "reader"), [(compiler, "Compiled"), (compiled, "Session")])
+@pytest.mark.parametrize(("module", "reader"), [(compiler, "Compiled"), (compiled, "OnnxSession")])
 def test_an_export_that_another_overtakes_never_runs_as_that_one(
     tmp_path, monkeypatch, module, reader
 ):
@@ -234,6 +235,7 @@ while waiting:
 """
 
 
+@pytest.mark.cold_cache
 def test_eight_processes_share_one_cache(tmp_path):
     cache = settings.cache_dir()
     assert run_script(RACING, cache) == 0

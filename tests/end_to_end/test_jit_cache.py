@@ -14,9 +14,13 @@ import triton.language as tl
 
 import kernship as ks
 from kernship import emulation
+from kernship.api.jit import cache
 from kernship.frontends.cuda import binaries as cuda_binaries
+from kernship.frontends.triton import binaries as triton_binaries
 from kernship.support import settings
 from kernship.testing.conformance.kernels import affine
+
+pytestmark = pytest.mark.cold_cache
 
 HELPER = """
 import triton
@@ -128,7 +132,6 @@ def test_an_edited_header_misses(tmp_path, monkeypatch, emulated):
     header, launched = tmp_path / "value.cuh", []
     source = '#include "value.cuh"\n__global__ void put(float* y) { *y = kValue; }'
     monkeypatch.setattr(emulation, "handle_launch", lambda launch: launched.append(launch.digest))
-    monkeypatch.setattr(emulation, "knows", lambda image: True)
     submit, submitted = cuda_binaries.submit, []
     monkeypatch.setattr(cuda_binaries, "submit", lambda *a: submitted.append(a) or submit(*a))
     for value in (1, 1, 2):
@@ -137,6 +140,22 @@ def test_an_edited_header_misses(tmp_path, monkeypatch, emulated):
         ks.jit(wrapper)(torch.ones(1))
     assert launched[0] == launched[1] != launched[2]
     assert len(submitted) == 2
+
+
+def test_a_cubin_known_from_an_aligned_call_does_not_refuse_a_cached_op(emulated, monkeypatch):
+    def result(offset):
+        """With two elements there are no vector loads, so alignment does not change the cubin."""
+
+        def wrapper(x):
+            return affine(affine(x, 2.0, 0.0)[offset : offset + 2], 1.0, 0.0)
+
+        return ks.jit(wrapper)(torch.ones(8))[0].item()
+
+    assert result(1) == 2
+    # Forget what was compiled, as a new process would.
+    monkeypatch.setattr(triton_binaries, "_assumed", {})
+    monkeypatch.setattr(cache, "_compiled_here", set())
+    assert (result(0), result(1)) == (2, 2)
 
 
 def test_damage_or_a_folder_that_cannot_be_written_costs_only_time(emulated, capfd, monkeypatch):
@@ -171,7 +190,7 @@ if role == "killed":
 if role == "warm":
     triton.compile = None
     # The emulator cannot run what this process has not compiled.
-    emulation.knows, emulation.handle_launch = (lambda image: True), (lambda launch: None)
+    cache.can_emulate, emulation.handle_launch = (lambda op: True), (lambda launch: None)
 fast = ks.jit(lambda x: affine(x[::2].contiguous(), 2.0, 1.0))
 if on_gpu:
     assert fast(torch.ones(10 if role == "warm" else 8, device="cuda")).unique().tolist() == [3]

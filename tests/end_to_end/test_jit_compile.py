@@ -3,6 +3,7 @@
 import pytest
 import torch
 from test_jit import one_block_sum
+from torch._inductor import config
 
 import kernship as ks
 from kernship.testing.conformance.kernels import affine, affine_into
@@ -11,6 +12,9 @@ from kernship.testing.conformance.kernels import affine, affine_into
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
+    # Inductor takes half a minute to find out which vector instructions this CPU has.
+    with config.patch({"cpp.vec_isa_ok": False}):
+        yield
 
 
 @pytest.fixture

@@ -14,9 +14,8 @@ from test_library_timer import SimulatedClock
 import kernship as ks
 from kernship.cli import kernels as command
 from kernship.cli import main
-from kernship.testing.library import checking, data, plot, registry, report, schedule
-from kernship.testing.library import stages as steps
-from kernship.testing.library.tasks import Outcome, Settings, Task
+from kernship.testing.library import checking, data, plot, registry, report, schedule, stages
+from kernship.testing.library.tasks import Settings, Task, TaskOutcome
 
 MODULE = """
 import functools, os, time, unittest
@@ -303,10 +302,10 @@ def test_a_run_in_which_nothing_passes_fails(add, cli):
 
 def test_results_are_named():
     given = {"x": 1, "out": 2}
-    assert steps.with_results(given, None) == given
-    assert steps.with_results(given, 3) == {"x": 1, "previous_out": 2, "out": 3}
-    assert steps.with_results(given, (3, 4)) == given | {"out0": 3, "out1": 4}
-    assert steps.with_results(given, {"y": 3, "x": 1}) == given | {"y": 3}
+    assert stages.with_results(given, None) == given
+    assert stages.with_results(given, 3) == {"x": 1, "previous_out": 2, "out": 3}
+    assert stages.with_results(given, (3, 4)) == given | {"out0": 3, "out1": 4}
+    assert stages.with_results(given, {"y": 3, "x": 1}) == given | {"y": 3}
 
 
 def test_data_is_seeded_and_keeps_its_layout(add, device):
@@ -335,7 +334,7 @@ def test_build_writes_ops_that_run(add, cli, emulated, kind):
     assert row["paths"] == [f"out/mine/{name}" for name in names]
     ops, x = [*map(ks.Op.load, row["paths"])], torch.randn(5)
     assert all(op.archs == ["sm_80", "sm_90"] for op in ops)
-    outputs = steps.run(steps.steps_of(ops), {"x": x, "scale": 2.0, "shift": 1.0})
+    outputs = stages.run(stages.stages_of(ops), {"x": x, "scale": 2.0, "shift": 1.0})
     torch.testing.assert_close(outputs["out"], x * 2 + 1)
 
 
@@ -503,9 +502,9 @@ def test_timing_has_the_gpu_alone_and_what_lacks_memory_gets_less_company(monkey
                 assert not running and not self.company
                 assert task.action == "ceilings" or (self, task.label) in warmed
             elif task.label == "3" and self.company:
-                return Outcome(task, "failed", "OutOfMemoryError: CUDA out of memory")
+                return TaskOutcome(task, "failed", "OutOfMemoryError: CUDA out of memory")
             warmed.add((self, task.label))
-            return Outcome(task, "passed")
+            return TaskOutcome(task, "passed")
 
     monkeypatch.setattr(schedule, "Worker", Scripted)
     monkeypatch.setattr(schedule.connection, "wait", lambda *_: None)

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernship.support import disk as paths
+from kernship.support.installation import LIB_DIR
 from kernship.tensorrt import headers, plugin
 
 HERE = Path(__file__).parent
@@ -62,7 +62,7 @@ def built():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not host.exists():
             flags = ["-std=c++20", "-shared", "-fPIC", "-Wno-deprecated-declarations"]
-            flags += ["-I", paths.LIB_DIR / "tensorrt", "-isystem", include_dir()]
+            flags += ["-I", LIB_DIR / "tensorrt", "-isystem", include_dir()]
             units = [path for path in sources if path.suffix == ".cpp"]
             subprocess.run(["g++", *flags, *units, "-ldl", "-o", folder / "partial"], check=True)
             (folder / "partial").replace(host)

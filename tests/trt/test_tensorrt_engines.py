@@ -254,10 +254,11 @@ def test_a_library_that_does_not_register_is_refused(monkeypatch):
         process.Process(sys.modules["tensorrt"])
 
 
+@pytest.mark.cold_cache
 def test_timings_that_cannot_be_kept_are_no_failure(tmp_path, monkeypatch, capsys):
     (tmp_path / "cache").write_text("a file")
     agree(export(out_dir=tmp_path / "out"), add_one, X)
-    assert "timings are not kept" in capsys.readouterr().err
+    assert "what TensorRT has timed is not cached" in capsys.readouterr().err
     monkeypatch.setattr(standin.IBuilderConfig, "set_timing_cache", lambda *_: False)
     agree(export(out_dir=tmp_path / "out"), add_one, X)
 

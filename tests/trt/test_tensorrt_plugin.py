@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from support import ROWS, agree, dim, node_types
 from tensorrt_host import native, standin
-from workloads.test_tensor_cores import halves, matmul
+from test_tensor_cores import halves, matmul
 
 import kernship as ks
 from kernship.serving import bundle

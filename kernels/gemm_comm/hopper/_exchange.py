@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 import kernship as ks
-from kernship.frontends import current_recorder
+from kernship.frontends.launches import may_copy_tensors
 
 from ..._shared.hopper import matmul
 from ..._shared.launching import require, require_tensor
@@ -54,9 +54,8 @@ def group_of(buffers: Any, rank: Any, multiprocessors: Any, timeout_us: Any) -> 
     require(all(a is not b for a, b in pairs), "each rank needs a buffer of its own")
     if rank is not None:
         _require_integer("rank", rank, 0, group.ranks - 1, "one less than the number of buffers")
-        recorder = current_recorder()
         require(
-            recorder is None or not recorder.in_model,
+            not may_copy_tensors(),
             "a model may copy the buffers, which other ranks are using; export with ks.capture",
         )
     _require_integer("timeout_us", timeout_us, 1, 2**31 - 1, "2^31 - 1")

@@ -9,12 +9,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _native, emulation
-from ..errors import Error, refusal
+from ..errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Error,
+    FileError,
+    GuardError,
+    MissingFileError,
+    UnsupportedError,
+    located,
+    refusal,
+)
 from ..runtime import calling
 from ..runtime.tensors import described, device_of, input_dtypes, output_dtypes, overlapping
 from ..serving import bundle
 from ..serving.scalars import shapes
-from ..serving.session import Session
+from ..serving.session import OnnxSession
 from ..support import settings
 from ..tensorrt import plugin
 from ..tensorrt.engine import Engine
@@ -28,11 +38,14 @@ BACKENDS = ("onnx", "tensorrt")
 
 def check_backend(backend: object) -> None:
     if backend not in BACKENDS:
-        raise refusal(f"unknown back end {backend!r}; use 'onnx' or 'tensorrt'")
+        raise refusal(f"unknown back end {backend!r}; use 'onnx' or 'tensorrt'", kind=ArgumentError)
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    """Two files can have one time, since the clock of a file system is coarse."""
+    """A file's inode and modification time, which show whether it has been replaced.
+
+    The time alone is not enough, since the clock of a file system is coarse.
+    """
     try:
         status = path.stat()
     except OSError:
@@ -41,21 +54,22 @@ def _identity(path: Path) -> tuple[int, int] | None:
 
 
 class Compiled:
-    """What `kernship.compile` and `kernship.load` return."""
+    """An exported model that can be run; `kernship.compile` and `kernship.load` return one."""
 
     def __init__(self, path: Path, reference: "Reference | None" = None) -> None:
         self.onnx_path, self._reference = path, reference
-        self._identity = _identity(path)  # first, so that no replacement goes unseen
+        self._identity = _identity(path)  # before reading, so that no replacement goes unseen
         model, self.manifest = bundle.read(path)
         self._only_ops = all(node.domain == bundle.DOMAIN for node in model.graph.node)
         bundle.check_files(path, self.manifest)
         signature = self.manifest.signature_op()
         self._binding = _native.Binding(signature)
         data = signature.data()
+        self._convention = calling.Convention(self.manifest.arguments, self.manifest.result, data)
         self._dtypes = output_dtypes(data)
         self.input_dtypes = input_dtypes(data)
-        """Of the tensors among the arguments, in order and by name."""
-        self._sessions: dict[tuple[torch.device, int | None, bool], Session] = {}
+        """The dtype of each tensor argument, by name and in order."""
+        self._sessions: dict[tuple[torch.device, int | None, bool], OnnxSession] = {}
         self._engines: dict[tuple[torch.device, int | None], Engine] = {}
         self._lock = threading.Lock()
         self.state: dict[str, torch.Tensor] = {}
@@ -72,7 +86,7 @@ class Compiled:
 
     @property
     def notes(self) -> list[str]:
-        """Assumed ranges, sizes that cannot run, and copies of state."""
+        """The export's remarks on ranges it assumed, sizes that cannot run, and state it copies."""
         return self.manifest.notes
 
     def __repr__(self) -> str:
@@ -84,10 +98,10 @@ class Compiled:
         self.state = {name: bundle.read_buffer(self.out_dir / file) for name, file in files.items()}
 
     def run(self, inputs: Any, backend: str | None = None, cuda_graph: bool = False) -> Any:
-        """Run in order with the current stream, by default on the export's first back end.
+        """Run the model, ordered with the current stream; by default on its first back end.
 
-        Contiguous tensors are used where they lie; others are copied. With `cuda_graph`, a call
-        with the shapes and addresses of an earlier one replays that one's graph.
+        Contiguous tensors are used in place; others are copied. With `cuda_graph`, a call with the
+        same shapes and addresses as an earlier call replays that call's CUDA graph.
         """
         return self._run(inputs, self.state, self._backend(backend), cuda_graph)
 
@@ -108,16 +122,18 @@ class Compiled:
         self, inputs: Any, buffers: dict[str, torch.Tensor], backend: str, cuda_graph: bool
     ) -> Any:
         manifest = self.manifest
-        tensors, scalars = calling.flatten(
-            manifest.arguments, inputs if isinstance(inputs, tuple | list) else (inputs,)
+        tensors, scalars = self._convention.flatten(
+            inputs if isinstance(inputs, tuple | list) else (inputs,)
         )
         device = device_of(manifest.inputs, tensors)
         given = dict(zip(manifest.inputs, tensors, strict=True))
         for first, second in overlapping(given) if manifest.state else ():
             if first in manifest.state or second in manifest.state:
-                raise refusal(f"{first} and {second} overlap in memory, and one is written")
+                raise refusal(
+                    f"{first} and {second} overlap in memory, and one is written", kind=GuardError
+                )
         if cuda_graph and backend != "onnx":
-            raise refusal("cuda_graph=True is for the back end 'onnx'")
+            raise refusal("cuda_graph=True is for the back end 'onnx'", kind=ArgumentError)
         bound = {name: self._usable(name, tensor) for name, tensor in given.items()}
         try:
             layouts = self._binding.infer(described([*bound.values()]), scalars)
@@ -140,25 +156,26 @@ class Compiled:
                 bound, shapes(manifest.scalars, scalars), outputs | state, [*state.values()]
             )
         except Error as error:
-            raise refusal(str(error)) from None
+            raise located(error) from None
         written = [name for name in manifest.state if name in given]
         for name in written:
             if bound[name] is not given[name]:
                 given[name].detach().copy_(bound[name])
             outputs[manifest.state[name]] = given[name]
         torch.autograd.graph.increment_version(given[name] for name in written)
-        return calling.unflatten(manifest.result, [outputs[name] for name in manifest.outputs])
+        return self._convention.result([outputs[name] for name in manifest.outputs])
 
     def _usable(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor, or a copy if it is not contiguous or lacks an alignment that it needs."""
         if tensor.data_ptr() % 16 and name in self.manifest.aligned:
             return tensor.detach().clone(memory_format=torch.contiguous_format)
         return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
 
-    def _session(self, device: torch.device, cuda_graph: bool) -> Session:
+    def _session(self, device: torch.device, cuda_graph: bool) -> OnnxSession:
         key = (device, emulation.active_arch(), cuda_graph and device.type == "cuda")
         with self._lock:
             if key not in self._sessions:
-                self._sessions[key] = self._open(Session, device, key[2], self._only_ops)
+                self._sessions[key] = self._open(OnnxSession, device, key[2], self._only_ops)
             return self._sessions[key]
 
     def _engine(self, device: torch.device) -> Engine:
@@ -169,7 +186,11 @@ class Compiled:
             return self._engines[key]
 
     def _open[Host](self, host: Callable[..., Host], *arguments: object) -> Host:
-        """The host reads the file again, and another process may export while it does."""
+        """Create an ONNX Runtime session or a TensorRT engine for this export.
+
+        The host reads the .onnx file again, and another process may replace the file meanwhile. So
+        the file is checked both before and after.
+        """
         self._check_unchanged()
         try:
             return host(self.onnx_path, *arguments)
@@ -178,7 +199,7 @@ class Compiled:
 
     def _check_unchanged(self) -> None:
         if _identity(self.onnx_path) != self._identity:
-            raise Error(f"{self.onnx_path} was replaced or removed; load the export again")
+            raise FileError(f"{self.onnx_path} was replaced or removed; load the export again")
 
     def verify(
         self,
@@ -188,20 +209,21 @@ class Compiled:
         backend: str | None = None,
         tolerance: float | None = None,
     ) -> "Report":
-        """Compare with the eager model at the edges of every variant; raises VerificationError.
+        """Compare with the eager model at the boundary sizes of every variant.
 
-        After `load`, pass the arguments that were given to `compile`. Neither the model's state nor
-        this object's changes.
+        Raises VerificationError if they differ. For an export from `load`, pass the arguments that
+        were given to `compile`. Neither the model's state nor this object's changes.
         """
         chosen = self._backend(backend)
         reference = self._reference
         if model is not None and inputs is not None:
-            from .compiler import reference_for
+            from .verify import reference_for
 
             reference = reference_for(model, inputs, dynamic_shapes, self.manifest)
         elif reference is None or model is not None or inputs is not None:
             raise refusal(
-                "verify needs both the eager model and example inputs: verify(model, inputs)"
+                "verify needs both the eager model and example inputs: verify(model, inputs)",
+                kind=ArgumentTypeError,
             )
         return reference.verify(
             lambda args, state: self._run(args, state, chosen, False), tolerance
@@ -209,7 +231,7 @@ class Compiled:
 
     def _verify_rows(self) -> None:
         if self._reference is None:
-            raise Error("an export that was loaded has no example inputs")
+            raise UnsupportedError("an export that was loaded has no example inputs")
         self._reference.verify_rows(lambda args, state: self._run(args, state, "onnx", False))
 
 
@@ -219,7 +241,10 @@ def load(name_or_dir: str | os.PathLike[str]) -> Compiled:
     cached = settings.cache_dir() / given
     exported = given.is_file() or (given / "manifest.json").exists()
     if not exported and not cached.exists() and not given.exists():
-        raise refusal(f"there is no export at {given}, nor of that name in {settings.cache_dir()}")
+        raise refusal(
+            f"there is no export at {given}, nor of that name in {settings.cache_dir()}",
+            kind=MissingFileError,
+        )
     return Compiled(bundle.find(cached if not exported and cached.exists() else given).absolute())
 
 
@@ -233,7 +258,7 @@ def extract_libs(
     dest_dir: str | os.PathLike[str],
     libs: Sequence[str] | None = None,
 ) -> list[str]:
-    """Copy all that serves an export into another folder, and return the new files' paths."""
+    """Copy the files needed to serve an export to another folder, and return the new paths."""
     for backend in set(libs or ()) - {"all"}:
         check_backend(backend)
     model = compiled_model if isinstance(compiled_model, Compiled) else load(compiled_model)

@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import refusal
+from ..assembly.analysis import Analysis, analyse
+from ..errors import ArgumentError, FileError, refusal
 from ..frontends.plugins import as_function
-from ..onnx.model import Exported, ModelBuilder
+from ..onnx.model import Exported, ModelBuilder, onnx_options
 from ..onnx.tactics import add_tactics
-from ..onnx.torchlib import OnnxHost
 from ..serving import bundle
-from ..serving.bundle import Manifest
 from ..support import log, settings
-from ..tracing.driver import Analysis, analyse
+from ..tracing.declared import DeclaredSizes
 from .compiled import Compiled, check_backend
 from .engines import TensorRTExport
 from .verify import Reference
@@ -38,12 +37,13 @@ def compile(
     """Export a module or function, with the kernels that it launches, to a folder.
 
     `inputs` are example arguments; CPU tensors will do. `dynamic_shapes` is what torch.export
-    takes, or True for each input's leading dimension; `dynamic_max` replaces the default for
-    missing upper bounds. `archs` defaults to this GPU, and `out_dir` to `name` under the cache. If
-    the export fails, an earlier one in that folder stays whole.
+    takes, or True for each input's leading dimension. `dynamic_max` is the upper bound for
+    dimensions that declare none, in place of the default. `archs` defaults to this GPU, and
+    `out_dir` to the folder `name` in the cache. If the export fails, an earlier export in that
+    folder stays intact.
 
-    `backends` defaults to "onnx", and "tensorrt" if that is installed. `tactics` keeps so many of
-    each autotuner's configs for TensorRT to time when it builds an engine.
+    `backends` defaults to "onnx", and also "tensorrt" if that is installed. `tactics` is how many
+    of each autotuner's configs to keep for TensorRT to time when it builds an engine.
     """
     model = as_function(model)
     name = (
@@ -54,21 +54,23 @@ def compile(
     if not isinstance(name, str) or not bundle.is_name(name):
         raise refusal(
             f"the name {name!r} must be at most {bundle.MAX_NAME_BYTES} bytes of "
-            "letters, digits, spaces, '_', '.' and '-'"
+            "letters, digits, spaces, '_', '.' and '-'",
+            kind=ArgumentError,
         )
     named = [backends] if isinstance(backends, str) else backends
     for backend in () if named is None else named or [""]:
         check_backend(backend)
     if type(tactics) is not int or tactics < 0:
-        raise refusal(f"tactics must be a count, got {tactics!r}")
+        raise refusal(f"tactics must be a count, got {tactics!r}", kind=ArgumentError)
     folder = settings.cache_dir() / name if out_dir is None else Path(out_dir)
     bundle.check_folder(folder)
     with log.verbosely(verbose):
         tensorrt = TensorRTExport(named, plugin_api)
+        options = onnx_options(DeclaredSizes(dynamic_shapes, dynamic_max), archs)
 
         @contextlib.contextmanager
         def build() -> Iterator[tuple[Analysis, Exported]]:
-            with analyse(model, inputs, dynamic_shapes, archs, OnnxHost(), dynamic_max) as analysis:
+            with analyse(model, inputs, options) as analysis:
                 yield analysis, ModelBuilder(analysis, name, tensorrt.wanted).build()
 
         with build() as (analysis, exported):
@@ -84,14 +86,7 @@ def compile(
     log.detail(f"wrote {path}")
     compiled = Compiled(path, reference)
     if compiled.manifest.id != manifest.id:
-        raise refusal(f"{path} was replaced by another export as soon as it was written")
+        raise refusal(
+            f"{path} was replaced by another export as soon as it was written", kind=FileError
+        )
     return compiled
-
-
-def reference_for(
-    model: Callable[..., Any], inputs: tuple[Any, ...], dynamic_shapes: Any, manifest: Manifest
-) -> Reference:
-    """Capture the model again, to verify an export that was loaded."""
-    with analyse(model, inputs, dynamic_shapes, manifest.archs, OnnxHost()) as analysis:
-        builder = ModelBuilder(analysis, "reference", "tensorrt" in manifest.backends)
-        return Reference(analysis, builder.build().buffers)

@@ -1,4 +1,4 @@
-"""TensorRT's part in an export."""
+"""Adds the TensorRT plugin and an engine to an export."""
 
 import contextlib
 import importlib.util
@@ -9,19 +9,20 @@ from pathlib import Path
 import torch
 
 from .. import emulation
-from ..errors import Error, refusal
+from ..errors import Error, located
 from ..runtime.tensors import arch_of, device_of
 from ..serving import bundle
 from ..support import log
 from ..tensorrt import builder, plugin
-from ..tensorrt.recipe import Recipe, check_types
+from ..tensorrt.recipe import EngineRecipe, check_types
 from ..tensorrt.release import check_api, installed
 
 
 class TensorRTExport:
-    """Refuses when constructed if TensorRT cannot be used, so that no work is wasted.
+    """The TensorRT steps of one `kernship.compile` call. `wanted` says whether they will run.
 
-    If the back ends were left to their default, a note takes the place of each refusal.
+    The constructor raises if TensorRT cannot be used, so that no export work is wasted. If the user
+    did not name the back ends, TensorRT is optional, and each error is only logged as a note.
     """
 
     def __init__(self, backends: Sequence[str] | None, plugin_api: str | None) -> None:
@@ -36,11 +37,12 @@ class TensorRTExport:
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[None]:
+        """Pass on an error from the block if TensorRT is required, and otherwise log it."""
         try:
             yield
         except Error as error:
             if self._required:
-                raise refusal(str(error)) from None
+                raise located(error) from None
             log.note(f"there will be no TensorRT engine: {error}")
 
     def complete(self, path: Path) -> None:
@@ -55,7 +57,7 @@ class TensorRTExport:
             has_gpu = torch.cuda.is_available()
             arch = emulation.active_arch() or (has_gpu and arch_of(device_of([], [])))
             if f"sm_{arch}" in manifest.archs:
-                recipe = Recipe(path, device_of([], []))
+                recipe = EngineRecipe(path, device_of([], []))
                 builder.build(recipe, path.with_name(recipe.file_name))
             else:
                 log.note("no GPU of these archs is at hand; the first run builds the engine")

@@ -10,10 +10,10 @@ import torch
 from google.protobuf import text_encoding
 
 from .. import emulation
-from ..errors import Error, VerificationError, refusal
+from ..errors import ArgumentError, Error, VerificationError, refusal
 from ..serving import bundle
-from ..support import disk as paths
-from ..support import log
+from ..support import disk, log
+from ..support.installation import ONNXRUNTIME_LIBRARY
 from .compiled import Compiled
 
 BATCHING = ("auto", "on", "off")
@@ -27,7 +27,7 @@ _TYPES = {
     "FLOAT": "FP32",
     "DOUBLE": "FP64",
 }
-# A request waits this long for others to share its batch.
+# The longest that the server holds a request while it waits for others to batch with it.
 _DELAY_MICROSECONDS = 100
 
 
@@ -44,10 +44,15 @@ def model_repository(
     requests share a batch only if a trial shows that rows do not affect each other.
     """
     if batching not in BATCHING:
-        raise refusal(f"batching is one of {', '.join(BATCHING)}, got {batching!r}")
+        raise refusal(
+            f"batching is one of {', '.join(BATCHING)}, got {batching!r}", kind=ArgumentError
+        )
     root = PurePosixPath(served_at or Path(folder).absolute())
     if not root.is_absolute():
-        raise refusal(f"the server needs an absolute path to its repository, got {served_at!r}")
+        raise refusal(
+            f"the server needs an absolute path to its repository, got {served_at!r}",
+            kind=ArgumentError,
+        )
     model, manifest = bundle.read(compiled.onnx_path)
     _check_servable(manifest, [*model.graph.input, *model.graph.output])
     most = 0
@@ -60,10 +65,10 @@ def model_repository(
             log.note(f"{manifest.name}: requests will not share a batch: {obstacle}")
         else:
             most = manifest.ranges[manifest.inputs[0]][2][0]
-    library = root / manifest.name / _VERSION / Path(paths.library_path("onnxruntime")).name
+    library = root / manifest.name / _VERSION / ONNXRUNTIME_LIBRARY.name
     config = Path(folder) / manifest.name / "config.pbtxt"
     bundle.copy(compiled.onnx_path, manifest, config.with_name(_VERSION), [])
-    paths.write_bytes(config, "\n".join(_config(model.graph, manifest, library, most)).encode())
+    disk.write_bytes(config, "\n".join(_config(model.graph, manifest, library, most)).encode())
     return config
 
 
@@ -92,7 +97,10 @@ def _check_servable(manifest: bundle.Manifest, values: Sequence[onnx.ValueInfoPr
 
 
 def _shapes_obstacle(graph: onnx.GraphProto, manifest: bundle.Manifest) -> str | None:
-    """The server joins requests along the first dimension, and cuts the results up again."""
+    """Why the model's shapes rule out batching, or None if they allow it.
+
+    The server concatenates requests along the first dimension, and splits the results along it.
+    """
     if not manifest.inputs:
         return "the model has no inputs"
     rows = _sizes(graph.input[0])[:1]
@@ -109,11 +117,12 @@ def _shapes_obstacle(graph: onnx.GraphProto, manifest: bundle.Manifest) -> str |
 
 
 def _rows_obstacle(compiled: Compiled) -> str | None:
+    """Why a trial run did not show that a batch's rows are independent, or None if it did."""
+    from .emulate import emulate  # needs Triton, which the rest of this module does not
+
     emulated = not torch.cuda.is_available() and not emulation.active_arch()
     try:
-        with (
-            emulation.emulate(compiled.manifest.archs[-1]) if emulated else contextlib.nullcontext()
-        ):
+        with emulate(compiled.manifest.archs[-1]) if emulated else contextlib.nullcontext():
             compiled._verify_rows()
     except VerificationError as error:
         return f"rows affect each other: {error}"
@@ -127,6 +136,7 @@ def _quoted(text: object) -> str:
 
 
 def _port(kind: str, value: onnx.ValueInfoProto, batched: bool) -> str:
+    """The line of config.pbtxt that declares one input or output."""
     dims = [size if isinstance(size, int) else -1 for size in _sizes(value)[batched:]]
     # The server has no tensors of rank 0.
     shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
@@ -138,6 +148,7 @@ def _port(kind: str, value: onnx.ValueInfoProto, batched: bool) -> str:
 def _config(
     graph: onnx.GraphProto, manifest: bundle.Manifest, library: PurePosixPath, most: int
 ) -> Iterator[str]:
+    """The lines of config.pbtxt. `most` is the largest batch size, or 0 for no batching."""
     yield f"name: {_quoted(manifest.name)}"
     yield 'backend: "onnxruntime"'
     yield f"default_model_filename: {_quoted(f'{manifest.name}.onnx')}"

@@ -1,4 +1,4 @@
-"""Compares an export with the eager model at the edges of every variant."""
+"""Compares an export with the eager model at the boundary sizes of every variant."""
 
 import contextlib
 import math
@@ -10,18 +10,20 @@ import sympy
 import torch
 
 from .. import emulation
-from ..errors import Error, VerificationError, site_of, summary
-from ..ir.events import Launch
-from ..runtime import calling
+from ..assembly.analysis import Analysis, analyse
+from ..errors import UnsupportedError, UserCodeError, VerificationError, site_of, summary
+from ..ir.events import LaunchEvent
+from ..onnx.model import ModelBuilder, onnx_options
 from ..runtime.tensors import device_of, scratch_copies
-from ..support import log
+from ..serving.bundle import Manifest
+from ..support import log, trees
 from ..symbolic.domain import Point
 from ..symbolic.functions import at_most, divisible, product
 from ..tracing import eager
-from ..tracing.driver import Analysis
+from ..tracing.declared import DeclaredSizes
 from ..tracing.rerun import edges
 
-# Allowed error, as a share of each element plus the tensor's root mean square.
+# An element may be off by tolerance * (its magnitude + the root mean square of its tensor).
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 5e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FP8_TOLERANCE = 0.25
 _MAX_ELEMENTS, _MAX_EMULATED_ELEMENTS, _MAX_EMULATED_PROGRAMS = 2**28, 2**21, 600
@@ -29,7 +31,11 @@ _MAX_ELEMENTS, _MAX_EMULATED_ELEMENTS, _MAX_EMULATED_PROGRAMS = 2**28, 2**21, 60
 
 @dataclass
 class Report:
-    """`checked` maps sizes to their error, as a share of what is allowed; `skipped`, to why."""
+    """The result of `Compiled.verify`.
+
+    `checked` maps each set of sizes that was tried to its largest error, as a fraction of the
+    allowed error. `skipped` maps each set that was left out to the reason.
+    """
 
     emulated: bool
     checked: dict[str, float] = field(default_factory=dict)
@@ -43,13 +49,14 @@ class Report:
 
 
 class Reference:
-    """The eager model, and the sizes that are worth trying."""
+    """Runs the eager model to check an export, at sizes that it chooses from the model's traces."""
 
     def __init__(self, analysis: Analysis, buffers: Mapping[str, torch.Tensor]) -> None:
         self._analysis, self._buffers = analysis, buffers
         self._signature, self._domain = analysis.job.signature, analysis.job.signature.domain
 
     def _points(self) -> Iterator[Point]:
+        """The sizes to try: the example, each trace's extremes, and each specialised kernel's."""
         domain, kernels = self._domain, self._analysis.kernels
         sizes = domain.integers()
         runnable = [sympy.Not(gap.region[0]) for gap in self._analysis.gaps]
@@ -57,11 +64,12 @@ class Reference:
         for trace in self._analysis.paths.traces:
             region = (*trace.region, *runnable)
             found = [*edges(domain, region), *(domain.corner(region, [size]) for size in sizes)]
-            # Odd sizes past one block of most kernels, then each specialisation.
+            # Also try each size at an odd value of 17 or more, which exceeds one block of most
+            # kernels, and sizes that satisfy the guard of each specialised kernel.
             wishes = {(w,) for s in sizes for w in [at_most(17, s) & sympy.Not(divisible(s, 2))]}
             for event in trace.events:
-                for call in event.calls if isinstance(event, Launch) else ():
-                    wishes |= {a.guard for a in kernels.alternatives(call.request)}
+                if isinstance(event, LaunchEvent):
+                    wishes |= {a.guard for a in kernels.alternatives(event.request)}
             for wish in sorted(wishes, key=str):
                 found.append(domain.find([*region, *wish]) and domain.typical([*region, *wish]))
             yield from ({**self._signature.example, **point} for point in found if point)
@@ -81,14 +89,14 @@ class Reference:
                 view.buffer.sizes
                 for view in (
                     *trace.inputs,
-                    *(view for action in trace.actions for _, view in action.results),
+                    *(view for entry in trace.journal for _, view in entry.results),
                 )
                 if view.buffer.source is None or view.buffer.source.is_input
             }
         )
         if not emulated:
             return elements > _MAX_ELEMENTS
-        launches = (e.calls[0].request for e in trace.events if isinstance(e, Launch))
+        launches = (e.request for e in trace.events if isinstance(e, LaunchEvent))
         programs = sum(
             count(a.grid) for r in launches for a in self._analysis.kernels.alternatives(r)[:1]
         )
@@ -97,7 +105,10 @@ class Reference:
     def verify(
         self, run: Callable[[Any, dict[str, torch.Tensor]], Any], tolerance: float | None
     ) -> Report:
-        """`run` runs the export on arguments and on the model's own state, given by name."""
+        """Compare the export with the eager model; raises VerificationError if they differ.
+
+        `run(arguments, state)` runs the export. `state` holds the model's own buffers, by name.
+        """
         device, progress = device_of([], []), log.Progress()
         report = Report(emulated=device.type == "cpu")
         for point in self._points():
@@ -113,7 +124,7 @@ class Reference:
                 expected = self._eager(tensors, point, device)
             except Exception as failure:
                 if point is self._signature.example:
-                    raise Error(
+                    raise UserCodeError(
                         f"{site_of(failure)}: the eager model fails: {summary(failure)}"
                     ) from failure
                 report.skipped[at] = f"the eager model fails: {summary(failure)}"
@@ -135,24 +146,28 @@ class Reference:
         return report
 
     def verify_rows(self, run: Callable[[Any, dict[str, torch.Tensor]], Any]) -> None:
-        """That each row comes out in a batch as it does alone. All tensors must lead with rows."""
+        """Check that each row gives the same result in a batch as it does alone.
+
+        The first dimension of every tensor must be the batch.
+        """
         signature, device = self._signature, device_of([], [])
         rows = signature.tensors[0].sizes[0]
         count = min(3, self._domain.variables[rows].high)
         point = {**signature.example, rows: count}
         if not any(self._domain.contains(t.region, point) for t in self._analysis.paths.traces):
-            raise Error(f"the model cannot run {count} rows")
+            raise UnsupportedError(f"the model cannot run {count} rows")
         if self._too_large(point, device.type == "cpu"):
-            raise Error(
+            raise UnsupportedError(
                 "the example is too large for one" + " without a GPU" * (device.type == "cpu")
             )
-        # Integers repeat the example, and equal rows could hide their effect on each other.
+        # Integer inputs are made by repeating the example, and equal rows could hide their effect
+        # on each other. Rotate each row by a different amount.
         batch = [
             torch.stack([row.flatten().roll(at).view_as(row) for at, row in enumerate(tensor)])
             for tensor in eager.inputs_at(signature, point)
         ]
         if all((tensor == tensor[0]).all() for tensor in batch):
-            raise Error("the example's integers are all the same")
+            raise UnsupportedError("the example's integers are all the same")
 
         def outcome(part: slice) -> dict[str, torch.Tensor]:
             given = [tensor[part].to(device, copy=True) for tensor in batch]
@@ -169,7 +184,8 @@ class Reference:
     def _named(
         self, result: Any, inputs: list[torch.Tensor], state: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        outputs = [leaf for leaf in calling.leaves(result) if isinstance(leaf, torch.Tensor)]
+        """The tensors to compare after a run (outputs, inputs and state), named for messages."""
+        outputs = [leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor)]
         named = {f"output {i}": tensor for i, tensor in enumerate(outputs)}
         named |= {
             f"input {s.name} afterwards": t
@@ -192,10 +208,20 @@ class Reference:
             return self._named(result, given, self._buffers)
 
 
+def reference_for(
+    model: Callable[..., Any], inputs: tuple[Any, ...], dynamic_shapes: Any, manifest: Manifest
+) -> Reference:
+    """Capture the model again, to verify an export that was loaded."""
+    options = onnx_options(DeclaredSizes(dynamic_shapes), manifest.archs)
+    with analyse(model, inputs, options) as analysis:
+        builder = ModelBuilder(analysis, "reference", "tensorrt" in manifest.backends)
+        return Reference(analysis, builder.build().buffers)
+
+
 def _compare(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: float | None, what: str
 ) -> float:
-    """The largest error as a share of the allowed one; raises beyond 1."""
+    """Return the largest error as a fraction of the allowed error; raise if that exceeds 1."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise VerificationError(
             f"{what} is {actual.dtype} {[*actual.shape]} in the export, "

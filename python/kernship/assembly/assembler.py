@@ -1,55 +1,66 @@
 """Gathers the steps of several traces into the variants of one op."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import sympy
 
 from .. import _native
-from ..ir.events import Buffer, Launch, Step
-from ..ir.writer import Body, Place, Placed, Port, Writer
-from ..lowering import transfers
-from ..lowering.transfers import Dense
+from .._native import SymbolKind
+from ..errors import refusal
+from ..ir import writer
+from ..ir.events import Buffer, Event, LaunchEvent
+from ..ir.ops import OpSpec, Place, Port, Variant
+from ..lowering.steps import Step, lower
 from ..symbolic.domain import Point, Region
-from ..symbolic.functions import TRUE, Expr, maximum
-from ..tracing.driver import Analysis
+from ..symbolic.functions import TRUE, Expr, at_most, free_symbols, maximum
 from ..tracing.explore import Gap
+from .analysis import Analysis
+from .variants import Body, Placed, VariantBuilder
 
 
 @dataclass
-class Variant:
-    """Buffers that have no entry in `places` become temporaries."""
+class TracedVariant:
+    """The events of one trace that are to become a variant, which runs for calls in `region`.
+
+    `point` is a typical such call. `places` maps buffers to the op's inputs and outputs, and all
+    other buffers become temporaries.
+    """
 
     region: Region
     point: Point
-    steps: Sequence[Step]
+    events: Sequence[Event]
     places: Mapping[Buffer, Place]
 
 
 @dataclass
 class Assembly:
-    """Add the variants of all ops before finishing any, so that copy kernels compile at once."""
+    """Builds one op: `add` each traced variant, then call `finish`.
+
+    Variants that lower to the same steps are merged. When building several ops, add the variants of
+    all of them before finishing any, so that their copy kernels compile in parallel.
+    """
 
     analysis: Analysis
     name: str
     inputs: list[Port]
     outputs: list[Port]
     gaps: Sequence[Gap] = ()
-    takes_scalars: bool = False  # they are passed as one list, so an op takes all or none
+    # Run-time scalars are passed as one list, so an op takes either all of them or none.
+    takes_scalars: bool = False
     _bodies: dict[object, tuple[Body, list[Region]]] = field(default_factory=dict)
 
-    def add(self, variant: Variant) -> None:
+    def add(self, variant: TracedVariant) -> None:
         domain, kernels = self.analysis.job.signature.domain, self.analysis.kernels
-        steps: list[tuple[Dense | Launch, Region | None]] = []
-        for step in _live(variant):
-            if isinstance(step, Launch):
-                steps.append((step, None))
-                continue
-            lowered = transfers.lower(step, domain, variant.region, variant.point)
-            # Compiled for all sizes, a copy kernel is shared with other variants and ops.
-            if isinstance(lowered, Launch):
-                kernels.start(lowered.calls[0].request, (TRUE,), step.site)
-            steps.append((lowered, (TRUE,)))
+        lowered = lower(variant.events, variant.places, domain, variant.region, variant.point)
+        steps: list[tuple[Step, Region | None]] = []
+        for event, step in lowered:
+            # A launch that lowering has made is compiled for all sizes, so that other variants and
+            # ops can share it. The user's own launches are being compiled already.
+            region = None if step is event else (TRUE,)
+            if region and isinstance(step, LaunchEvent):
+                kernels.start(step.request, region, step.site)
+            steps.append((step, region))
         places, temporaries = _share_temporaries([step for step, _ in steps], variant.places)
         placed = [
             Placed(s, region, tuple(places[v.buffer] for v in s.views)) for s, region in steps
@@ -58,38 +69,75 @@ class Assembly:
         self._bodies.setdefault(key, (Body(placed, temporaries), []))[1].append(variant.region)
 
     def finish(self, carriers: Sequence[Port] = (), metadata: str = "") -> _native.Op:
-        """Those of `carriers` that give a needed size its value are appended to `inputs`."""
+        """Write the op.
+
+        An op learns its sizes from its inputs' shapes. `carriers` are spare inputs that can be
+        passed only for their shapes: if the op uses a size that no input has, a carrier that has
+        the size is appended to `inputs`.
+        """
+        signature = self.analysis.job.signature
+        domain = signature.domain
+        self._check_ports()
+        spec = OpSpec(
+            self.name,
+            signature.archs,
+            domain.variables,
+            (),
+            self.inputs,
+            self.outputs,
+            self._variants(),
+            metadata,
+        )
+        used = writer.symbols_used(spec)
+        while missing := used.intersection(domain.of_kind(SymbolKind.Size)) - self._bound_sizes():
+            self.inputs.append(carrier := next(p for p in carriers if missing & set(p.sizes)))
+            used |= free_symbols((*carrier.sizes, *carrier.strides))
+        self.takes_scalars |= not used.isdisjoint(signature.scalars)
+        too_many = []
+        for count in used.intersection(domain.of_kind(SymbolKind.Multiprocessors)):
+            most = domain.variables[count].high
+            reason = f"it was exported for GPUs of up to {most} multiprocessors"
+            too_many.append(Variant(sympy.Not(at_most(count, most)), refusal=reason))
+        scalars = signature.scalars if self.takes_scalars else ()
+        variants = [*too_many, *spec.variants]
+        return writer.write(replace(spec, inputs=self.inputs, scalars=scalars, variants=variants))
+
+    def _variants(self) -> list[Variant]:
+        """The op's variants. Refusals of gaps come first, so later guards need not exclude gaps."""
         domain = self.analysis.job.signature.domain
-        allowed = [sympy.Not(sympy.And(*gap.region)) for gap in self.gaps]
+        gaps = [
+            Variant(sympy.And(*gap.region), refusal=f"{gap.site.short}: {gap.reason}")
+            for gap in self.gaps
+        ]
+        allowed = [sympy.Not(gap.guard) for gap in gaps]
         bodies = [
             (body, domain.simplified(regions, allowed)) for body, regions in self._bodies.values()
         ]
-        self.takes_scalars |= bool(metadata)
-        while True:
-            writer = Writer(self.analysis, self.inputs, self.outputs, self.takes_scalars)
-            data = writer.write(self.name, self.gaps, bodies, metadata)
-            if missing := writer.unbound_sizes():
-                self.inputs.append(next(port for port in carriers if missing & set(port.sizes)))
-            elif writer.uses_scalars() and not self.takes_scalars:
-                self.takes_scalars = True
-            else:
-                return _native.Op.build(data)
+        return [*gaps, *VariantBuilder(domain, self.analysis.kernels).variants(bodies)]
 
+    def _bound_sizes(self) -> set[Expr]:
+        """The sizes and strides that the op can read from its inputs."""
+        return {size for port in self.inputs for size in (*port.sizes, *port.strides)}
 
-def _live(variant: Variant) -> list[Step]:
-    """Without the fills and copies into temporaries that nothing goes on to use."""
-    used, kept = set(variant.places), []
-    for step in reversed(variant.steps):
-        if isinstance(step, Launch) or step.target.buffer in used:
-            used.update(view.buffer for view in step.views)
-            kept.append(step)
-    return kept[::-1]
+    def _check_ports(self) -> None:
+        job = self.analysis.job
+        counts = job.signature.domain.of_kind(SymbolKind.Multiprocessors)
+        for port in (*self.inputs, *self.outputs):
+            if not free_symbols((*port.sizes, *port.strides, port.offset)).isdisjoint(counts):
+                raise refusal(
+                    "the shape of a result depends on kernship.multiprocessors(), which may size "
+                    "only grids, arguments and tensors that stay among the kernels",
+                    job.site,
+                )
 
 
 def _share_temporaries(
-    steps: Sequence[Dense | Launch], given: Mapping[Buffer, Place]
+    steps: Sequence[Step], given: Mapping[Buffer, Place]
 ) -> tuple[dict[Buffer, Place], list[Expr]]:
-    """Buffers that are never alive together share a temporary."""
+    """Assign a temporary to each buffer not in `given`, reusing it once the buffer is dead.
+
+    Returns the place of every buffer, and the size in bytes of each temporary.
+    """
     last = {view.buffer: i for i, step in enumerate(steps) for view in step.views}
     places, sizes, busy_until = dict(given), list[Expr](), list[int]()
     for i, step in enumerate(steps):

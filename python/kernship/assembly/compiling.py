@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import sympy
 
 from .._native import ParamKind
-from ..errors import Error, Site, refusal
-from ..frontends import Alternative, Built, Files, Request, joined
-from ..ir.events import Buffer, Call, Copy, Fill, Launch, Step, Trace
+from ..errors import Error, GuardError, Site, located, refusal
+from ..ir.events import Buffer, Copy, Event, Fill, LaunchEvent, Trace
+from ..ir.launches import Alternative, Built, Failure, Files, Request, joined
 from ..support.archs import ARCHS
 from ..support.log import Progress
 from ..symbolic.domain import Domain, Region
@@ -19,7 +19,12 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 
 
 class Kernels:
-    """Starts compiling when constructed. A request that many traces make is compiled once."""
+    """The compiled kernels of a capture, for each target architecture.
+
+    Compilation starts on construction, and a launch that several traces request is compiled once.
+    After `wait`, `gaps` holds the sizes that no binary can serve, and `notes` says where a slower
+    binary has to run.
+    """
 
     def __init__(self, signature: Signature, traces: Sequence[Trace], progress: Progress) -> None:
         self._signature, self._domain, self._progress = signature, signature.domain, progress
@@ -31,26 +36,29 @@ class Kernels:
         reached: dict[Request, tuple[dict[Region, None], Site]] = {}
         for trace in traces:
             for event in trace.events:
-                for call in event.calls if isinstance(event, Launch) else ():
-                    regions, _ = reached.setdefault(call.request, ({}, event.site))
-                    regions[(*trace.region, call.condition)] = None
+                if isinstance(event, LaunchEvent):
+                    regions, _ = reached.setdefault(event.request, ({}, event.site))
+                    regions[trace.region] = None
         for request, (regions, site) in reached.items():
             self._regions[request] = (self._domain.simplified([*regions]),)
             self.start(request, self._regions[request], site)
 
     def start(self, request: Request, region: Region, site: Site) -> None:
+        """Start compiling `request` for the calls in `region`, unless that was already done."""
         for arch in self._signature.archs:
             key, here = (request, region, arch), (*region, self.on(arch))
             if key not in self._pending and key not in self._built and self._domain.possible(*here):
                 try:
                     self._pending[key] = (request.build(self._domain, here, arch), site)
                 except Error as error:
-                    raise refusal(str(error), site) from None
+                    raise located(error, site) from None
 
     def on(self, arch: int) -> Expr:
+        """The condition that the op runs on `arch`."""
         return equal(self._signature.arch, sympy.Integer(arch))
 
     def wait(self) -> None:
+        """Finish compiling, and collect gaps and notes. Raises if the example itself cannot run."""
         total = len(self._built) + len(self._pending)
         while self._pending:
             key = request, region, arch = next(iter(self._pending))
@@ -61,22 +69,23 @@ class Kernels:
             try:
                 built = self._built[key] = finish()
             except Error as error:
-                raise refusal(str(error), site) from None
+                raise located(error, site) from None
             here = (*region, self.on(arch))
             uncovered = [sympy.Not(sympy.And(*a.guard)) for a in built.alternatives]
-            problems = [(f.region, f.reason, uncovered) for f in built.failures]
-            for where, reason, lost in (
-                *problems,
-                *((*limit, []) for limit in self._limits(built)),
-            ):
-                self._report(Gap((*here, *where), site, f"{request.name}: {reason}"), lost, arch)
+            problems = [(failure, uncovered) for failure in built.failures]
+            problems += [(Failure(*limit, GuardError), []) for limit in self._limits(built)]
+            for failure, lost in problems:
+                gap = Gap((*here, *failure.region), site, f"{request.name}: {failure.reason}")
+                example = {**self._signature.example, self._signature.arch: arch}
+                if self._domain.contains(gap.region, example):
+                    raise refusal(gap.reason, site, kind=failure.kind)
+                self._report(gap, lost)
 
-    def _report(self, problem: Gap, lost: Sequence[Expr], arch: int) -> None:
-        """`lost` narrows a problem to the sizes that no other alternative serves."""
-        if self._domain.contains(
-            problem.region, {**self._signature.example, self._signature.arch: arch}
-        ):
-            raise refusal(problem.reason, problem.site)
+    def _report(self, problem: Gap, lost: Sequence[Expr]) -> None:
+        """Record a problem as a gap, or as a note if another alternative serves all of its sizes.
+
+        `lost` holds the conditions under which no alternative can run.
+        """
         if self._domain.possible(*problem.region, *lost):
             self.gaps.append(Gap((*problem.region, *lost), problem.site, problem.reason))
         elif self._domain.possible(*problem.region):
@@ -86,9 +95,11 @@ class Kernels:
             )
 
     def _limits(self, built: Built) -> Iterator[tuple[Region, str]]:
-        """Sizes at which the runtime will refuse a launch."""
+        """The regions in which a launch would exceed a limit, each with the reason."""
         limits: dict[tuple[Expr, str], list[Region]] = {}
-        own: set[tuple[Expr, str]] = set()  # only a gap enforces these, so doubt counts as one
+        # Limits stated by the front end. The runtime does not check these itself, so they become
+        # gaps unless the solver proves that they are never exceeded.
+        own: set[tuple[Expr, str]] = set()
         for alternative in built.alternatives:
             stated = [(x.beyond, x.reason) for x in alternative.limits if not x.on_floats]
             own.update(stated)
@@ -102,27 +113,31 @@ class Kernels:
                 yield region, reason
 
     def alternatives(self, request: Request, region: Region | None = None) -> list[Alternative]:
-        """For all architectures. `region` is the one given to `start`, if that was needed."""
+        """The compiled alternatives of a launch, for all architectures.
+
+        For a launch that is not from a trace, pass the `region` that was given to `start`.
+        """
         self.wait()
         keys = ((request, region or self._regions[request], a) for a in self._signature.archs)
         return [a for key in keys if key in self._built for a in self._built[key].alternatives]
 
     def files(self) -> Files | None:
-        """What the compilers read besides Python code, or None if that cannot be known."""
+        """The files that the compilers read, other than Python code; None if not all are known."""
         self.wait()
         return joined(built.files for built in self._built.values())
 
-    def _written_by(self, call: Call) -> set[Buffer]:
-        slots = {slot for a in self.alternatives(call.request) for slot in a.written}
-        return {call.views[slot].buffer for slot in slots}
-
-    def written(self, step: Step) -> set[Buffer]:
-        if isinstance(step, Fill | Copy):
-            return {step.target.buffer}
-        return set().union(*map(self._written_by, step.calls))
+    def written(self, event: Event) -> set[Buffer]:
+        """The buffers that an event may write."""
+        if isinstance(event, LaunchEvent):
+            slots = {slot for a in self.alternatives(event.request) for slot in a.written}
+            return {event.views[slot].buffer for slot in slots}
+        if isinstance(event, Fill | Copy):
+            return {event.target.buffer}
+        return {view.buffer for view in event.results if view}
 
 
 def _beyond_limits(alternative: Alternative, domain: Domain) -> Iterator[tuple[Expr, str]]:
+    """For each of CUDA's limits on a launch, the condition that exceeds it, and a message."""
     launched = sympy.And(*(sympy.Not(equal(n, sympy.Integer(0))) for n in alternative.grid))
     for axis, extent, limit in zip("xyz", alternative.grid, _MAX_GRID, strict=True):
         yield (

@@ -1,57 +1,42 @@
-"""`kernship.capture`: a whole wrapper as one op."""
+"""Assembles a whole function as one op."""
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._native import Access, SymbolKind
 from ..errors import refusal
-from ..frontends.plugins import as_function
-from ..ir.events import Buffer, Compute, Copy, Step, Trace, View
-from ..ir.writer import Place, Port
+from ..ir.events import Buffer, Copy, Event, Trace, View
+from ..ir.ops import Place, Port
 from ..lowering.transfers import same_elements
 from ..runtime.op import Op
-from ..support import log
 from ..symbolic.domain import Domain
 from ..symbolic.functions import ZERO, Sizes, free_symbols
-from ..tracing.driver import Analysis, analyse
 from ..tracing.memory import strides_in
-from .assembler import Assembly, Variant
+from ..tracing.options import AS_GIVEN, NoOperators, SizeRule, TraceOptions
+from .analysis import Analysis
+from .assembler import Assembly, TracedVariant
 from .merging import common_result, merge_sizes
 
 
-def capture(
-    wrapper: Callable[..., Any],
-    inputs: tuple[Any, ...],
-    dynamic_shapes: Any = None,
-    archs: Sequence[str] | None = None,
-    name: str | None = None,
-) -> Op:
-    """Trace a function that allocates, views, fills, copies and launches kernels into one op.
-
-    `inputs` are example arguments; CPU tensors will do. Floats among them may change between calls,
-    and so may the sizes and integers that `dynamic_shapes` declares. `archs` defaults to this GPU.
-    """
-    wrapper = as_function(wrapper)
-    with analyse(wrapper, inputs, dynamic_shapes, archs, host=None) as analysis:
-        title = name or getattr(wrapper, "__name__", type(wrapper).__name__)
-        op = assemble(analysis, title)
-        for note in analysis.notes():
-            log.note(f"{title}: {note}")
-    return op
+def op_options(sizes: SizeRule, archs: Any = None) -> TraceOptions:
+    """The options for tracing a function that `assemble` will turn into one op."""
+    return TraceOptions(NoOperators(), sizes, AS_GIVEN, archs)
 
 
 def assemble(analysis: Analysis, name: str) -> Op:
-    return _Capture(analysis, name).op()
+    return _FunctionAssembler(analysis, name).op()
 
 
-class _Capture:
+class _FunctionAssembler:
+    """Works out the inputs, outputs and variants of a standalone op from a function's traces."""
+
     def __init__(self, analysis: Analysis, name: str) -> None:
         self._analysis, self._name = analysis, name
         self._signature, self._traces = analysis.job.signature, analysis.paths.traces
         self._domain: Domain = self._signature.domain
-        self._steps = {trace: self._steps_of(trace) for trace in self._traces}
+        self._events = {trace: self._events_of(trace) for trace in self._traces}
         self._places: dict[Trace, dict[Buffer, Place]] = {
             trace: {
                 view.buffer: Place("input", i) for i, view in reversed([*enumerate(trace.inputs)])
@@ -59,9 +44,9 @@ class _Capture:
             for trace in self._traces
         }
 
-    def _steps_of(self, trace: Trace) -> list[Step]:
-        steps = [event for event in trace.events if not isinstance(event, Compute)]
-        uses = [(view, step.site) for step in steps for view in step.views]
+    def _events_of(self, trace: Trace) -> list[Event]:
+        """A copy of the trace's events. Refuses a trace that uses tensors held by the model."""
+        uses = [(view, event.site) for event in trace.events for view in event.views]
         for view, site in (*uses, *((view, self._analysis.job.site) for view in trace.outputs)):
             if view.buffer.source and not view.buffer.source.is_input:
                 raise refusal(
@@ -69,16 +54,16 @@ class _Capture:
                     "pass it as an input, or export a model with kernship.compile",
                     site,
                 )
-        return steps
+        return [*trace.events]
 
     def op(self) -> Op:
         analysis, signature = self._analysis, self._signature
         result = common_result(self._traces, self._domain, analysis.job.site)
         written = {
             buffer.source.index
-            for steps in self._steps.values()
-            for step in steps
-            for buffer in analysis.kernels.written(step)
+            for events in self._events.values()
+            for event in events
+            for buffer in analysis.kernels.written(event)
             if buffer.source
         }
         inputs = [
@@ -88,15 +73,18 @@ class _Capture:
         for index in written:
             inputs[index] = dataclasses.replace(inputs[index], access=Access.Write)
         outputs = [self._output(index) for index in range(len(self._traces[0].outputs))]
-        assembly = Assembly(analysis, self._name, inputs, outputs, analysis.refusals())
+        assembly = Assembly(
+            analysis, self._name, inputs, outputs, analysis.refusals(), takes_scalars=True
+        )
         for trace in self._traces:
             assembly.add(
-                Variant(trace.region, trace.point, self._steps[trace], self._places[trace])
+                TracedVariant(trace.region, trace.point, self._events[trace], self._places[trace])
             )
         metadata = json.dumps({"arguments": signature.trees, "result": result})
         return Op(assembly.finish(metadata=metadata).serialize())
 
     def _merged(self, exprs: Sequence[Sizes]) -> Sizes:
+        """Merge one tuple of sizes per trace into one tuple that is right for every trace."""
         merged = merge_sizes(dict(zip(self._traces, exprs, strict=True)), self._domain)
         if free_symbols(merged) & set(self._domain.of_kind(SymbolKind.Arch)):
             raise refusal(
@@ -105,6 +93,11 @@ class _Capture:
         return merged
 
     def _output(self, index: int) -> Port:
+        """Describe output `index`, as a view of an input if it is one in every trace.
+
+        Otherwise the output is a new tensor. A trace writes straight into it if the layouts match,
+        and else gets a final copy appended to its events.
+        """
         views = [trace.outputs[index] for trace in self._traces]
         lead, name = views[0], f"out{index}"
         sizes = self._merged([view.sizes for view in views])
@@ -112,7 +105,8 @@ class _Capture:
             layout = self._merged([(view.offset, *view.strides) for view in views])
             source = lead.buffer.source.index
             return Port(name, lead.dtype, sizes, layout[1:], view_of=source, offset=layout[0])
-        # A new output has no gaps, and lies in the order that the typical trace gave it.
+        # A new output is dense, with its dimensions in the same memory order as in the first, most
+        # typical trace.
         steps = [self._domain.value(stride, self._traces[0].point) or 0 for stride in lead.strides]
         order = sorted(range(len(sizes)), key=lambda dim: 0 if 0 in steps else -steps[dim])
         strides = strides_in(order, sizes)
@@ -124,7 +118,7 @@ class _Capture:
                 view.buffer.bytes, buffer.bytes, trace.region
             )
             if not (fills_it and same_elements(view, final, self._domain, trace.region)):
-                self._steps[trace].append(Copy(final, view, self._analysis.job.site))
+                self._events[trace].append(Copy(final, view, self._analysis.job.site))
                 view = final
             places[view.buffer] = Place("output", index)
         return Port(name, lead.dtype, sizes, strides)

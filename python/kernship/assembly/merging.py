@@ -1,4 +1,4 @@
-"""Finds one expression for what different traces computed in different ways."""
+"""Merges the sizes and results of several traces into one description that fits them all."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,7 +12,7 @@ from ..symbolic.functions import TRUE, Expr, Sizes
 
 
 def common_size(exprs: Mapping[Trace, Expr], domain: Domain) -> Expr | None:
-    """One of the expressions that equals each trace's own wherever that trace is taken."""
+    """Pick one of `exprs` that equals every trace's expression in that trace's region, or None."""
     for candidate in dict.fromkeys(exprs.values()):
         if all(domain.equal(candidate, expr, trace.region) for trace, expr in exprs.items()):
             return candidate
@@ -20,6 +20,7 @@ def common_size(exprs: Mapping[Trace, Expr], domain: Domain) -> Expr | None:
 
 
 def merge_size(exprs: Mapping[Trace, Expr], domain: Domain) -> Expr:
+    """One expression for all traces: a common one if there is any, or else a piecewise one."""
     common = common_size(exprs, domain)
     if common is not None:
         return common
@@ -36,11 +37,11 @@ def merge_sizes(sizes: Mapping[Trace, Sizes], domain: Domain) -> Sizes:
 
 
 def common_result(traces: Sequence[Trace], domain: Domain, site: Site) -> calling.Tree:
-    """The structure of the result, which like its ranks and dtypes must not depend on sizes."""
+    """The structure of the result. Refuses if it, or any rank or dtype, differs between traces."""
 
     def form(trace: Trace) -> str:
         kinds = [f"{view.dtype} of rank {len(view.sizes)}" for view in trace.outputs]
-        return str(calling.unflatten(trace.result, kinds))
+        return str(calling.filled(calling.decode(trace.result), kinds))
 
     for trace in traces:
         if form(trace) != form(traces[0]):

@@ -6,7 +6,7 @@ import io
 import itertools
 from collections.abc import Collection, Sequence
 
-from ..errors import Error
+from ..errors import ArgumentError
 from ..support import log
 from ..tensorrt import plugin
 from ..tensorrt.release import installed
@@ -17,7 +17,7 @@ from .result import Result
 def _chosen(kind: str, names: Sequence[str] | None, known: Collection[str]) -> Sequence[str]:
     for name in items(names) or ():
         if name not in known:
-            raise Error(f"there is no {kind} {name!r}; choose from {', '.join(known)}")
+            raise ArgumentError(f"there is no {kind} {name!r}; choose from {', '.join(known)}")
     return items(names) or [*known]
 
 
@@ -34,13 +34,13 @@ def run(options: argparse.Namespace) -> Result:
         release = installed()
         api = release.choose_api("auto")
         plugin.libraries()
-        log.note(f"TensorRT {release}, with plugin API {api}")
+        log.status(f"TensorRT {release}, with plugin API {api}")
     import torch
 
     # Unlike a user's model, the suite has nothing to lose by emulation; the summary says so.
     emulated = options.emulate or not torch.cuda.is_available()
     where = "emulated" if emulated else f"on {torch.cuda.get_device_name()}"
-    log.note(f"running {len(cases)} cases {where}")
+    log.status(f"running {len(cases)} cases {where}")
     outcomes = []
     with machine(emulated):
         for backend, name in itertools.product(backends, cases):

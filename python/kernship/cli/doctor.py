@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from .. import _native
-from ..errors import Error, summary
-from ..support import disk as paths
+from ..api.libraries import cmake_dir, library_path
+from ..errors import Error, UnavailableError, summary
 from ..support import settings
 from ..tensorrt import headers, plugin
 from ..tensorrt.release import import_tensorrt, installed
@@ -26,8 +26,8 @@ class Finding:
 
 def _libraries() -> str:
     for kind in ("runtime", "onnxruntime"):
-        ctypes.CDLL(paths.library_path(kind))
-    return f"{paths.library_path('runtime')}; CMake package in {paths.cmake_dir()}"
+        ctypes.CDLL(library_path(kind))
+    return f"{library_path('runtime')}; CMake package in {cmake_dir()}"
 
 
 def _version(module: str) -> Callable[[], str]:
@@ -51,7 +51,9 @@ def _gpu() -> str:
     try:
         name, arch, multiprocessors, _ = _native.device_info(0)
     except Error as error:
-        raise Error(f"{error}. Export with archs=[...], and test with kernship.emulate()") from None
+        raise UnavailableError(
+            f"{error}. Export with archs=[...], and test with kernship.emulate()"
+        ) from None
     return f"{name}, sm_{arch}, {multiprocessors} multiprocessors"
 
 
@@ -59,7 +61,7 @@ def _onnxruntime() -> str:
     from ..serving.session import import_onnxruntime
 
     ort = import_onnxruntime()
-    ort.SessionOptions().register_custom_ops_library(paths.library_path("onnxruntime"))
+    ort.SessionOptions().register_custom_ops_library(library_path("onnxruntime"))
     return f"{ort.__version__}, and it accepts kernship's library"
 
 
@@ -67,7 +69,9 @@ def _cuda_provider() -> str:
     from ..serving.session import import_onnxruntime
 
     if "CUDAExecutionProvider" not in import_onnxruntime().get_available_providers():
-        raise Error("absent; to run models on a GPU, replace onnxruntime with onnxruntime-gpu")
+        raise UnavailableError(
+            "absent; to run models on a GPU, replace onnxruntime with onnxruntime-gpu"
+        )
     return "present"
 
 

@@ -3,7 +3,7 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import Error
+from ..errors import ArgumentError
 from .options import build_model, items
 from .result import Result
 
@@ -15,7 +15,7 @@ def run(options: argparse.Namespace) -> Result:
     if options.layout == "model-repository":
         return _repository(options)
     if options.served_at or options.batching:
-        raise Error("--served-at and --batching go with --layout model-repository")
+        raise ArgumentError("--served-at and --batching go with --layout model-repository")
     if options.out and options.out.endswith(".ksop"):
         return _op(options)
     compiled = _compile(options, items(options.backend), options.out)
@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> Result:
 
 def _op(options: argparse.Namespace) -> Result:
     model, inputs, dynamic_shapes = build_model(options.model, options.dynamic)
-    from ..assembly.function import capture
+    from ..api.capture import capture
 
     op = capture(model, inputs, dynamic_shapes, items(options.arch), options.name)
     op.save(options.out)
@@ -50,9 +50,11 @@ def _compile(options: argparse.Namespace, backends: list[str] | None, folder: st
 
 def _repository(options: argparse.Namespace) -> Result:
     if not options.out or options.out.endswith(".ksop"):
-        raise Error("--layout model-repository needs the repository's folder as --out")
+        raise ArgumentError("--layout model-repository needs the repository's folder as --out")
     if items(options.backend) not in (None, ["onnx"]):
-        raise Error("a model repository is written for the server's ONNX Runtime back end only")
+        raise ArgumentError(
+            "a model repository is written for the server's ONNX Runtime back end only"
+        )
     from ..api.repository import model_repository
     from ..serving.bundle import check_folder
 

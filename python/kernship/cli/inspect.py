@@ -3,7 +3,7 @@ import collections
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error
+from ..errors import FormatError
 from ..runtime.op import Op
 from .result import Result
 
@@ -30,7 +30,7 @@ def _inspect_model(path: Path) -> Result:
     def tensor(value: onnx.ValueInfoProto) -> dict[str, Any]:
         kind = value.type.tensor_type
         if kind.elem_type not in onnx.helper.get_all_tensor_dtypes():
-            raise Error(f"{path} is damaged: {value.name!r} has an unknown type")
+            raise FormatError(f"{path} is damaged: {value.name!r} has an unknown type")
         dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name
         return {
             "name": value.name,

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import Error
+from ..errors import ArgumentError, Error, UnavailableError
 from ..support import log
 from ..support.disk import refusing_os_errors
 from .options import items, machine
 from .result import Result
 
 if TYPE_CHECKING:
-    from ..testing.library.protocol import Kernel
+    from ..testing.library.protocol import KernelModule
     from ..testing.library.report import Row
-    from ..testing.library.tasks import Action, Outcome, Settings
+    from ..testing.library.tasks import Action, Settings, TaskOutcome
 
 
 def _positive[T: (int, float)](kind: type[T]) -> Callable[[str], T]:
@@ -83,12 +83,12 @@ def run(options: argparse.Namespace) -> Result:
     return {"list": _list, "test": _test, "bench": _bench, "build": _build}[options.action](options)
 
 
-def _select(options: argparse.Namespace) -> tuple[list["Kernel"], int]:
+def _select(options: argparse.Namespace) -> tuple[list["KernelModule"], int]:
     """The kernels, and the count of broken modules that might have been among them."""
     from ..testing.library import registry
 
     if options.cc is not None and options.cc >= 30:
-        raise Error(f"--cc is a major version such as 9, got {options.cc}")
+        raise ArgumentError(f"--cc is a major version such as 9, got {options.cc}")
     found = registry.discover()
     for problem in found.problems:
         log.note(f"warning: {problem}")
@@ -127,14 +127,14 @@ class _Run:
 
         kernels, self._broken = _select(options)
         if not kernels:
-            raise Error("no kernel fits these options")
+            raise ArgumentError("no kernel fits these options")
         cases = [case for kernel in kernels for case in kernel.cases(bench=action == "warm")]
         cases = registry.labelled(cases, items(options.config))
         self._options, self._tasks = options, [Task.of(action, case) for case in cases]
         self._order = {(task.kernel, task.label): i for i, task in enumerate(self._tasks)}
         self.counts = collections.Counter[str]()
 
-    def outcomes(self, settings: "Settings") -> Iterator["Outcome"]:
+    def outcomes(self, settings: "Settings") -> Iterator["TaskOutcome"]:
         from ..testing.library import schedule
 
         options = self._options
@@ -158,7 +158,7 @@ class _Run:
         return ", ".join(parts + [f"{self._broken} could not be loaded"] * bool(self._broken))
 
 
-def _line(outcome: "Outcome") -> str:
+def _line(outcome: "TaskOutcome") -> str:
     task, detail = outcome.task, outcome.detail or " ".join(outcome.data.get("paths", ()))
     name = f"{task.kernel} {task.label}" if task.kernel else task.action
     return f"{outcome.status:8}{name:48}{outcome.seconds:6.1f} s  {detail}".rstrip()
@@ -201,7 +201,7 @@ def _build(options: argparse.Namespace) -> Result:
     try:
         numbers = parse_archs(wanted) if wanted else ()
     except Error as error:
-        raise Error(str(error).partition(": ")[2]) from None  # no line of code is to blame
+        raise ArgumentError(str(error).partition(": ")[2]) from None  # no line of code is to blame
     run, archs = _Run(options, "build"), tuple(f"sm_{number}" for number in numbers)
     with refusing_os_errors(f"make the folder {options.out}"):
         options.out.mkdir(parents=True, exist_ok=True)
@@ -217,7 +217,7 @@ def _bench_settings(options: argparse.Namespace) -> "Settings":
     from ..testing.library.tasks import Settings
 
     if emulation.active_arch() is not None or not torch.cuda.is_available():
-        raise Error("there is no GPU, and bench needs one; emulation is never timed")
+        raise UnavailableError("there is no GPU, and bench needs one; emulation is never timed")
     return Settings(torch.cuda.get_device_capability()[0], rep_ms=options.rep_ms)
 
 
@@ -229,7 +229,7 @@ def _bench(options: argparse.Namespace) -> Result:
         plot.require(options.plot)
     if options.load:
         if any((options.kernel, options.config, options.category, options.cc, options.save)):
-            raise Error("--load shows a whole saved run; it goes with --compare and --plot")
+            raise ArgumentError("--load shows a whole saved run; it goes with --compare and --plot")
         rows = [report.compared(row, saved) for row in report.load(options.load)]
         lines, ok = list[str](), True
     else:
@@ -262,7 +262,7 @@ def _timed_rows(
             names = {"kernel": outcome.task.kernel, "config": outcome.task.label}
             row = report.compared(names | outcome.data | ceilings, saved)
             rows = run.in_order([*rows, row])
-            log.note(" ".join(filter(None, report.cells(row).values())))
+            log.status(" ".join(filter(None, report.cells(row).values())))
             if file:
                 report.save(rows, file)
     return rows, [*lines, str(run)]

@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error, site_of, summary
+from ..errors import (
+    ArgumentError,
+    Error,
+    MissingFileError,
+    UnavailableError,
+    UserCodeError,
+    site_of,
+    summary,
+)
 
 
 def items(values: Sequence[str] | None) -> list[str] | None:
@@ -16,14 +24,14 @@ def items(values: Sequence[str] | None) -> list[str] | None:
     return None if values is None else [item for value in values for item in value.split(",")]
 
 
-def machine(emulate: bool) -> contextlib.AbstractContextManager[None]:
+def machine(emulated: bool) -> contextlib.AbstractContextManager[None]:
     import torch
 
-    from .. import emulation
+    from ..api.emulate import emulate
 
-    if not emulate and not torch.cuda.is_available():
-        raise Error("there is no GPU; pass --emulate to run without one")
-    return emulation.emulate() if emulate else contextlib.nullcontext()
+    if not emulated and not torch.cuda.is_available():
+        raise UnavailableError("there is no GPU; pass --emulate to run without one")
+    return emulate() if emulated else contextlib.nullcontext()
 
 
 def _import(source: str) -> Any:
@@ -44,20 +52,24 @@ def build_model(reference: str, dynamic: bool) -> tuple[Any, Any, Any]:
     """The model, example inputs and dynamic shapes that FILE.py:NAME or MODULE:NAME returns."""
     source, _, name = reference.rpartition(":")
     if not source or not name:
-        raise Error(f"name the model as FILE.py:FUNCTION or MODULE:FUNCTION, got {reference!r}")
+        raise ArgumentError(
+            f"name the model as FILE.py:FUNCTION or MODULE:FUNCTION, got {reference!r}"
+        )
     if source.endswith(".py") and not Path(source).is_file():
-        raise Error(f"there is no file {source}")
+        raise MissingFileError(f"there is no file {source}")
     try:
         function = getattr(_import(source), name, None)
         if not callable(function):
-            raise Error(f"{source} has no function {name}")
+            raise ArgumentError(f"{source} has no function {name}")
         built = function()
     except Error:
         raise
     except Exception as failure:
         site = site_of(failure)
         where = f" at {site}" if site.line and Path(site.file).suffix == ".py" else ""
-        raise Error(f"{reference} failed{where}: {summary(failure)}") from failure
+        raise UserCodeError(f"{reference} failed{where}: {summary(failure)}") from failure
     if not isinstance(built, tuple) or len(built) not in (2, 3):
-        raise Error(f"{reference} must return (model, inputs) or (model, inputs, dynamic_shapes)")
+        raise ArgumentError(
+            f"{reference} must return (model, inputs) or (model, inputs, dynamic_shapes)"
+        )
     return built[0], built[1], built[2] if len(built) == 3 else dynamic or None

@@ -2,7 +2,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from ..errors import Error, VerificationError
+from ..errors import Error, MissingFileError, VerificationError
 from ..runtime.op import Op
 from .inspect import is_op_file
 from .options import build_model, machine
@@ -26,7 +26,7 @@ def _check_files(path: Path) -> int:
 def run(options: argparse.Namespace) -> Result:
     path = Path(options.path)
     if not path.exists():
-        raise Error(f"there is no file or folder {path}")
+        raise MissingFileError(f"there is no file or folder {path}")
     try:
         count = _check_files(path)
     except Error as error:
@@ -38,14 +38,17 @@ def run(options: argparse.Namespace) -> Result:
         )
     from ..api.compiled import load
     from ..api.verify import Reference
-    from ..assembly.function import assemble
-    from ..tracing.driver import analyse
+    from ..assembly.analysis import analyse
+    from ..assembly.function import assemble, op_options
+    from ..tracing.declared import DeclaredSizes
 
     model, inputs, dynamic_shapes = build_model(options.model, options.dynamic)
     with machine(options.emulate):
         if is_op_file(path):
             op = Op.load(path)
-            with analyse(model, inputs, dynamic_shapes, op.archs, None) as analysis:
+            with analyse(
+                model, inputs, op_options(DeclaredSizes(dynamic_shapes), op.archs)
+            ) as analysis:
                 assemble(analysis, op.name)  # compiles the copy kernels, which emulation needs
                 reference = Reference(analysis, {})
             report = reference.verify(lambda arguments, _: op(*arguments), options.tolerance)

@@ -9,7 +9,8 @@ import torch
 from .._native import ParamKind
 from ..symbolic.functions import FALSE, ONE, Expr, FMul, equal, real
 
-# Lowering goes by these names. As opaque functions, sympy does not try to reason about NaN.
+# Expressions are encoded for the runtime by these function names. The functions are opaque, so that
+# sympy does not try to reason about NaN.
 _select, _less, _same, _both, _max, _power, _log2, _floor, _round, _to_float = map(
     sympy.Function,
     (
@@ -21,9 +22,11 @@ _INFINITY = real(math.inf)
 
 
 class _Format(NamedTuple):
-    digits: int  # after the point
+    """A floating-point format."""
+
+    digits: int  # bits of the significand after the binary point
     least_exponent: int
-    greatest: float  # that still rounds to a finite value
+    greatest: float  # the largest number that still rounds to a finite value
 
 
 def _ieee(digits: int, exponent: int) -> _Format:
@@ -45,7 +48,10 @@ def _magnitude(value: Expr) -> Expr:
 
 
 def overflows(value: Expr, dtype: torch.dtype) -> Expr:
-    """That the value is finite and would not stay so, or is an infinity that the dtype lacks."""
+    """The condition that `value` is too large for `dtype`.
+
+    That is a finite value which would not stay finite, or an infinity if the dtype has none.
+    """
     if dtype not in _FORMATS:
         return FALSE
     magnitude = _magnitude(_to_float(value))
@@ -56,7 +62,11 @@ def overflows(value: Expr, dtype: torch.dtype) -> Expr:
 
 
 def packed(value: Expr, dtype: torch.dtype) -> tuple[ParamKind, Expr]:
-    """The runtime rounds to half, float and double, truncates to bfloat16, and has no fp8."""
+    """The parameter kind and the expression with which to pass `value` as `dtype`.
+
+    The runtime itself rounds to half, float and double. It only truncates to bfloat16, so the
+    expression rounds first. It has no fp8, so the expression computes the bits as an integer.
+    """
     if dtype in (torch.float16, torch.float32, torch.float64):
         return ParamKind.Float, value
     value, (digits, least, _) = _to_float(value), _FORMATS[dtype]

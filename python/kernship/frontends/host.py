@@ -1,4 +1,8 @@
-"""A launcher's integer arithmetic, over numbers that may be symbolic."""
+"""The arithmetic of a kernel's CPU-side launcher, over numbers that may be symbolic.
+
+Where they can, these functions build a symbolic result instead of branching on a condition, because
+each branch costs another trace.
+"""
 
 from typing import Any
 
@@ -8,7 +12,10 @@ from ..errors import refusal
 
 
 def plain(value: Any) -> Any:
-    """A symbolic number's value, which ties the trace to it. Anything else stays as it is."""
+    """The concrete value of a symbolic number. Any other value is returned unchanged.
+
+    The trace then holds only for calls in which the number has that value.
+    """
     kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}.get(type(value))
     return kind(value) if kind else value
 
@@ -22,6 +29,7 @@ def either(a: Any, b: Any) -> Any:
 
 
 def select(condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`. A symbolic condition makes the trace branch only for floats."""
     if not isinstance(condition, torch.SymBool):
         return a if condition else b
     if isinstance(a, bool | torch.SymBool):
@@ -36,7 +44,7 @@ def as_integer(value: Any) -> Any:
 
 
 def truncated_div(a: Any, b: Any) -> Any:
-    """As in C."""
+    """Integer division that rounds toward zero, as in C."""
     if not isinstance(b, torch.SymInt) and b == 0:
         raise refusal("the kernel's launcher divides by zero")
     return select(either(both(a >= 0, b > 0), both(a <= 0, b < 0)), a // b, -(-a // b))
@@ -47,7 +55,10 @@ def truncated_mod(a: Any, b: Any) -> Any:
 
 
 def fits(value: Any, bits: int, signed: bool = True) -> Any:
-    """That a launcher which computes in this width gets the same value."""
+    """The condition that `value` fits an integer of `bits` bits.
+
+    Where it holds, a launcher that computes in that width gets the same value.
+    """
     low, high = (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if signed else (0, 2**bits - 1)
     if bits >= 64:  # the runtime checks this width itself
         return signed or value >= 0

@@ -1,46 +1,33 @@
-"""What a CUDA compiler gives, and its cache on disk."""
+"""The output of a CUDA compiler, and its cache on disk."""
 
 import base64
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 from .. import _native
-from ..errors import Error
-from ..support import disk as paths
-from ..support import log, settings
+from ..support import cache
 
 
 @dataclass(frozen=True)
-class Output:
+class CompilerOutput:
     cubin: bytes
     ptx: str
-    symbols: tuple[str, ...] = ()  # one for each name expression
+    symbols: tuple[str, ...] = ()  # the mangled name for each of NVRTC's name expressions
     log: str = ""
 
 
-def file_for(identity: object) -> Path:
-    key = _native.digest(repr((_native.version, identity)).encode())
-    return settings.cache_dir() / "cuda" / f"{key}.json"
+def key_for(identity: object) -> str:
+    """The cache key of a compilation. The repr of `identity` must tell it from every other."""
+    return _native.digest(repr((_native.version, identity)).encode())
 
 
-def load(file: Path) -> Output | None:
-    """None unless the entry is there and whole."""
-    try:
-        digest, _, body = file.read_bytes().partition(b"\n")
-    except OSError:
+def load(key: str) -> CompilerOutput | None:
+    if (entry := cache.CUBINS.load(key)) is None:
         return None
-    if digest != _native.digest(body).encode():
-        return None
-    cubin, ptx, symbols = json.loads(body)
-    return Output(base64.b64decode(cubin), ptx, tuple(symbols))
+    cubin, ptx, symbols = json.loads(entry)
+    return CompilerOutput(base64.b64decode(cubin), ptx, tuple(symbols))
 
 
-def store(file: Path, output: Output) -> None:
-    body = json.dumps(
-        [base64.b64encode(output.cubin).decode(), output.ptx, output.symbols]
-    ).encode()
-    try:
-        paths.write_bytes(file, _native.digest(body).encode() + b"\n" + body)
-    except Error as error:
-        log.detail(f"not cached: {error}")
+def store(key: str, output: CompilerOutput) -> None:
+    entry = json.dumps([base64.b64encode(output.cubin).decode(), output.ptx, output.symbols])
+    cache.CUBINS.store(key, entry.encode(), "a compiled kernel")

@@ -1,4 +1,4 @@
-"""Reads from a kernel's PTX what it does through its parameters."""
+"""Finds from a kernel's PTX what it may write through, and how wide its memory accesses are."""
 
 import collections
 import re
@@ -16,7 +16,7 @@ VECTOR = 16  # the bytes of an access whose width is not known
 
 
 class Span(NamedTuple):
-    """Bytes of a parameter."""
+    """A range of bytes within the kernel parameter at `position`."""
 
     position: int
     start: int = 0
@@ -30,19 +30,22 @@ class Span(NamedTuple):
 
 
 class Uses(NamedTuple):
-    written: frozenset[Span]  # these reach a store, as its address or its value, or a call
-    widest: dict[Span, int]  # in bytes, the accesses through each
+    """What a kernel does through its parameters."""
+
+    written: frozenset[Span]  # these reach a call, or a store as its address or its value
+    widest: dict[Span, int]  # the widest memory access through each span, in bytes
 
 
 def is_portable(ptx: str) -> bool:
-    """Whether later architectures can run it."""
+    """Whether later architectures can run this PTX: its target has no suffix, as sm_90a has."""
     return bool(re.search(r"^\s*\.target\s+sm_\d+\b", ptx, re.M))
 
 
 def uses(ptx: str, entry: str) -> Uses | None:
-    """None if the entry cannot be read.
+    """Analyse the kernel `entry`. Returns None if it is not found in the PTX.
 
-    Order is ignored and unknown instructions count as stores, so this errs towards writes.
+    The order of instructions is ignored, and an unknown instruction with a memory operand counts as
+    a store, so this errs towards writes.
     """
     found = re.search(
         rf"\.entry\s+{re.escape(entry)}\s*\(([^)]*)\)[^{{;]*\{{", text := _NOISE.sub("", ptx)
@@ -61,6 +64,7 @@ def uses(ptx: str, entry: str) -> Uses | None:
 
 
 def _body(text: str, start: int) -> str:
+    """The text from `start`, which is just after an opening brace, to the matching brace."""
     depth = 1
     for brace in re.compile(r"[{}]").finditer(text, start):
         depth += 1 if brace[0] == "{" else -1
@@ -70,6 +74,12 @@ def _body(text: str, start: int) -> str:
 
 
 class _Flow:
+    """A data-flow graph of a kernel's registers, which follows parameters to stores and calls.
+
+    Seeds are the names that start out holding a parameter or its address. An edge leads from an
+    instruction's input to its output. Sinks are the names that a store or a call uses.
+    """
+
     def __init__(self, parameters: list[str]) -> None:
         self._positions = {name: position for position, name in enumerate(parameters)}
         self._seeds = [(name, Span(at, by_address=True)) for name, at in self._positions.items()]
@@ -101,7 +111,8 @@ class _Flow:
             r"(?:ldu?|st|atom|red)\..*?(?:v(\d)\.)?b?[bsuf](\d+)(?:x(\d))?", opcode
         )
         width = int(plain[1] or 1) * int(plain[2]) * int(plain[3] or 1) // 8 if plain else VECTOR
-        stores = opcode.startswith(("st.", "call"))  # a pointer among the values is lost to view
+        # A pointer that is stored or passed to a call cannot be followed, so it gets width VECTOR.
+        stores = opcode.startswith(("st.", "call"))
         for operand in operands:
             if operand[0] == "[" or stores:
                 for name in _NAME.findall(operand):
@@ -113,7 +124,7 @@ class _Flow:
             self._edges[source].update((target, is_load) for target in targets)
 
     def _loaded(self, opcode: str, operands: list[str]) -> Iterator[tuple[str, Span]]:
-        """For a load straight from a parameter, each register with its bytes."""
+        """For a load straight from a parameter, each register and the bytes that it receives."""
         place = re.fullmatch(r"\[\s*([\w$]+)\s*(?:\+\s*(\d+)\s*)?\]", operands[-1].strip())
         bits = re.search(r"\.[bsuf](\d+)$", opcode)
         if place and bits and place[1] in self._positions:
@@ -127,7 +138,8 @@ class _Flow:
         while pending:
             name, span = pending.pop()
             for target, is_load in self._edges.get(name, ()):
-                # What a pointer points to is data; what a parameter's address points to is not.
+                # A load through a pointer gives plain data, which is not followed. A load through a
+                # parameter's own address gives the parameter's contents, which are.
                 item = (target, Span(span.position) if is_load else span)
                 if (span.by_address or not is_load) and item not in held:
                     held.add(item)

@@ -1,4 +1,4 @@
-"""What a trace records: buffers, views of them, and what was done to those, in order."""
+"""What a trace records: buffers, views of them, and the events that use those views, in order."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..errors import Site
-from ..frontends import Request
 from ..symbolic.domain import Point, Region
 from ..symbolic.functions import Expr, Sizes, product
+from .launches import Request
 
 
 @dataclass(frozen=True)
@@ -16,18 +16,24 @@ class Source:
     """A tensor that existed before the call: an argument, or one that the model holds."""
 
     is_input: bool
-    index: int
+    index: int  # among the input tensors if `is_input`, and otherwise among the held tensors
 
 
 @dataclass(eq=False)
 class Buffer:
-    """One allocation. Unless a lone op's input, it is dense, with `order` outermost first."""
+    """One allocation, which any number of views may share.
+
+    It is dense, and `order` lists its dimensions from outermost to innermost in memory. Only an
+    input of a standalone op may have other strides.
+    """
 
     dtype: torch.dtype
     sizes: Sizes
     order: tuple[int, ...]
-    source: Source | None = None
-    alignment: int = 1  # that the code has tested for, and was told that the buffer has
+    source: Source | None = None  # None if the traced code allocated the buffer
+    # In bytes. The user's code tested the address for this alignment and was told that it holds,
+    # so calls must provide it.
+    alignment: int = 1
 
     @property
     def bytes(self) -> Expr:
@@ -36,11 +42,15 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Derivation:
-    """How a view's values follow from its parent's.
+    """The view operation that made a view from its parent.
 
-    reshape and expand: by its sizes. permute: `dims`. slice: `dims` = (dim,), `numbers` = (start,
-    step). select: `dims` = (dim,), `numbers` = (index,). bitcast: by its dtype. strided: by its
-    offset and strides within the buffer.
+    Each `kind` takes its parameters from a different place:
+    - reshape, expand: the view's own sizes.
+    - permute: `dims`.
+    - slice: `dims` = (dim,) and `numbers` = (start, step).
+    - select: `dims` = (dim,) and `numbers` = (index,).
+    - bitcast: the view's own dtype.
+    - strided: the view's own offset and strides within the buffer.
     """
 
     kind: str
@@ -51,6 +61,8 @@ class Derivation:
 
 @dataclass(frozen=True)
 class View:
+    """A tensor in a trace: a dtype and a symbolic layout over a buffer."""
+
     buffer: Buffer
     dtype: torch.dtype
     offset: Expr  # in bytes
@@ -60,32 +72,24 @@ class View:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it reaches each element of its buffer once."""
+        """Whether the view is known to cover each element of its buffer exactly once."""
         step = self.derivation
         return step is None or (step.kind in ("reshape", "permute") and step.parent.is_whole)
 
 
 @dataclass(frozen=True)
-class Call:
-    """A request with its tensors, for the calls where `condition` holds."""
+class LaunchEvent:
+    """A kernel launch, with the tensors that were passed to it."""
 
-    condition: Expr
     request: Request
-    views: tuple[View, ...]
-
-
-@dataclass(frozen=True)
-class Launch:
-    calls: tuple[Call, ...]
+    views: tuple[View, ...]  # the tensor in each slot of the request
     site: Site
-
-    @property
-    def views(self) -> tuple[View, ...]:
-        return tuple(view for call in self.calls for view in call.views)
 
 
 @dataclass(frozen=True)
 class Fill:
+    """Sets every element of `target` to `value`."""
+
     target: View
     value: Expr
     site: Site
@@ -97,7 +101,7 @@ class Fill:
 
 @dataclass(frozen=True)
 class Copy:
-    """Both sides have the same sizes; the dtypes may differ."""
+    """Copies `source` into `target`. Both have the same sizes; the dtypes may differ."""
 
     target: View
     source: View
@@ -109,8 +113,8 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Slot:
-    """Stands for a tensor or a number in an operator's arguments."""
+class Operand:
+    """A placeholder in `Compute.arguments`: an index into the event's `views` or `numbers`."""
 
     is_tensor: bool
     index: int
@@ -118,7 +122,11 @@ class Slot:
 
 @dataclass(frozen=True)
 class Compute:
-    """An ordinary operator. It reads `views` and returns new buffers."""
+    """A call of an ordinary PyTorch operator, which reads `views` and returns new buffers.
+
+    `arguments` holds the positional arguments and the (name, value) pairs of the keyword arguments,
+    with an `Operand` in place of each tensor and number.
+    """
 
     operator: Any
     arguments: tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]
@@ -129,28 +137,34 @@ class Compute:
 
 
 @dataclass(frozen=True)
-class Action:
-    """A call that the user's code made, with the name and view of each tensor that came back."""
+class JournalEntry:
+    """One call that the user's code made to PyTorch or to a kernel.
+
+    The journal is the list of these calls. A rerun of the code with plain integers must make the
+    same ones, which shows that the symbolic sizes did not change what the code does.
+    """
 
     name: str
     operands: dict[str, object]
-    results: tuple[tuple[object, View], ...]
+    results: tuple[tuple[object, View], ...]  # each returned tensor's name in the journal, and view
 
 
-type Step = Launch | Fill | Copy
-type Event = Step | Compute
+# The events that write into existing buffers, as opposed to returning new ones.
+type MemoryEvent = LaunchEvent | Fill | Copy
+type Event = MemoryEvent | Compute
 
 
 @dataclass(eq=False)
 class Trace:
-    """One path through the user's code, taken by every call in `region`."""
+    """The record of one path through the user's code, which every call in `region` takes."""
 
-    point: Point
+    point: Point  # the sizes and scalars at which the code was run
     region: Region = ()
     events: list[Event] = field(default_factory=list)
     inputs: list[View] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
-    result: dict[str, Any] = field(default_factory=dict)  # the tree of `outputs`
-    actions: list[Action] = field(default_factory=list)
+    result: dict[str, Any] = field(default_factory=dict)  # how `outputs` nest: a `calling.Tree`
+    journal: list[JournalEntry] = field(default_factory=list)
+    # Free choices made while tracing, such as autotuning picks, which a rerun must repeat.
     settled: list[Any] = field(default_factory=list)
     asks_gradient_flags: bool = False  # the code reads some tensor's requires_grad

@@ -1,4 +1,4 @@
-"""Strided and converting copies and fills, as launches of two small kernels."""
+"""Two small Triton kernels, for the copies and fills that a memcpy or memset cannot do."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..frontends.triton import internals
-from ..frontends.triton.call import Argument, Constant, Role, TritonRequest
+from ..frontends.triton.call import Constexpr, Role, TritonArgument, TritonCall
 from ..symbolic.functions import ONE, ZERO, Expr, Sizes, floor_div, product
 
 _BLOCK = 1024
@@ -46,10 +46,13 @@ def raw_dtype(dtype: torch.dtype) -> torch.dtype:
     return {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[dtype.itemsize]
 
 
-def copy_request(
+def copy_call(
     sizes: Sizes, target: tuple[torch.dtype, Expr, Sizes], source: tuple[torch.dtype, Expr, Sizes]
-) -> TritonRequest:
-    """Each side is a dtype, an offset in bytes and strides. Slot 0 is the target, 1 the source."""
+) -> TritonCall:
+    """A launch of the copy kernel, with the target in tensor slot 0 and the source in slot 1.
+
+    `target` and `source` are each a dtype, an offset in bytes, and strides.
+    """
     dtypes = [target[0], source[0]]
     if dtypes[0] == dtypes[1]:
         dtypes = [raw_dtype(dtypes[0])] * 2
@@ -57,26 +60,32 @@ def copy_request(
         _pointer("target", 0, dtypes[0], target[1]),
         _pointer("source", 1, dtypes[1], source[1]),
     ]
-    return _request(kernship_copy, first, sizes, [target[2], source[2]])
+    return _call(kernship_copy, first, sizes, [target[2], source[2]])
 
 
-def fill_request(
+def fill_call(
     sizes: Sizes, target: tuple[torch.dtype, Expr, Sizes], value: Expr, is_float: bool
-) -> TritonRequest:
+) -> TritonCall:
+    """A launch of the fill kernel. `target` is a dtype, an offset in bytes, and strides."""
     role, kind = (Role.FLOAT, "fp64") if is_float else (Role.INT, "i64")
-    number = Argument("value", (1,), role, value, kind, specialise=False, align=False)
-    return _request(kernship_fill, [_pointer("target", 0, *target[:2]), number], sizes, [target[2]])
+    number = TritonArgument("value", (1,), role, value, kind, specialise=False, align=False)
+    return _call(kernship_fill, [_pointer("target", 0, *target[:2]), number], sizes, [target[2]])
 
 
-def _pointer(name: str, slot: int, dtype: torch.dtype, offset: Expr) -> Argument:
-    return Argument(name, (slot,), Role.POINTER, offset, f"*{internals.element_type(dtype)}", slot)
+def _pointer(name: str, slot: int, dtype: torch.dtype, offset: Expr) -> TritonArgument:
+    return TritonArgument(
+        name, (slot,), Role.POINTER, offset, f"*{internals.element_type(dtype)}", slot
+    )
 
 
-def _request(
-    kernel: object, first: list[Argument], sizes: Sizes, strides: Sequence[Sizes]
-) -> TritonRequest:
-    """`sizes` run from the target's innermost dimension outwards."""
-    arguments = [*first, Argument("count", (2,), Role.INT, product(sizes), "i64")]
+def _call(
+    kernel: object, first: list[TritonArgument], sizes: Sizes, strides: Sequence[Sizes]
+) -> TritonCall:
+    """A launch of `kernel`, whose first two arguments are `first`.
+
+    `sizes`, and each tensor's `strides`, run from the target's innermost dimension outwards.
+    """
+    arguments = [*first, TritonArgument("count", (2,), Role.INT, product(sizes), "i64")]
     structure: list[object] = [0, 1, 2]
     lists = [sizes or (ONE,), *(side or (ZERO,) for side in strides)]
     for position, (name, values) in enumerate(zip(("sizes", "to", "from"), lists, strict=False), 3):
@@ -84,10 +93,12 @@ def _request(
         for dim, value in enumerate(values):
             label, path = f"{name}.{dim}", (position, dim)
             if value.is_Integer:
-                arguments.append(Argument(label, path, Role.CONSTANT, Constant(int(value))))
+                arguments.append(TritonArgument(label, path, Role.CONSTANT, Constexpr(int(value))))
             else:
-                arguments.append(Argument(label, path, Role.INT, value, "i64"))
+                arguments.append(TritonArgument(label, path, Role.INT, value, "i64"))
     structure.append(len(arguments))
-    arguments.append(Argument("BLOCK", (len(structure) - 1,), Role.CONSTANT, Constant(_BLOCK)))
+    arguments.append(
+        TritonArgument("BLOCK", (len(structure) - 1,), Role.CONSTANT, Constexpr(_BLOCK))
+    )
     grid = (floor_div(product(sizes) + _BLOCK - 1, sympy.Integer(_BLOCK)), ONE, ONE)
-    return TritonRequest(Constant(kernel), tuple(arguments), tuple(structure), grid)
+    return TritonCall(Constexpr(kernel), tuple(arguments), tuple(structure), grid)

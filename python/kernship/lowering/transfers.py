@@ -1,4 +1,4 @@
-"""Turns a fill or a copy into a dense step where the layouts allow, and into a launch otherwise."""
+"""Lowers a fill or copy to a memset or memcpy where layouts allow, and otherwise to a launch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,16 +7,17 @@ import sympy
 import torch
 
 from ..errors import Site
-from ..frontends import triton
-from ..ir.events import Call, Copy, Fill, Launch, View
+from ..frontends.requests import LaunchRequest
+from ..frontends.triton.launch import TritonCase
+from ..ir.events import Copy, Fill, LaunchEvent, View
 from ..symbolic.domain import Domain, Point, Region
-from ..symbolic.functions import ONE, TRUE, ZERO, Expr, Sizes, equal, product
-from .copy_kernels import raw_dtype
+from ..symbolic.functions import ONE, ZERO, Expr, Sizes, equal, product
+from .copy_kernels import copy_call, fill_call, raw_dtype
 
 
 @dataclass(frozen=True)
-class Dense:
-    """A memcpy if there is a source, and otherwise a memset."""
+class DenseTransfer:
+    """A memcpy of contiguous bytes if there is a source, and otherwise a memset with `pattern`."""
 
     target: View
     source: View | None
@@ -29,7 +30,9 @@ class Dense:
         return (self.target,) if self.source is None else (self.target, self.source)
 
 
-def lower(step: Fill | Copy, domain: Domain, region: Region, point: Point) -> Dense | Launch:
+def lower(
+    step: Fill | Copy, domain: Domain, region: Region, point: Point
+) -> DenseTransfer | LaunchEvent:
     target = step.target
     sizes, strides = _collapse(step.views, domain, region, point)
     dense = len(sizes) <= 1 and all(domain.equal(s, ONE, region) for side in strides for s in side)
@@ -37,15 +40,15 @@ def lower(step: Fill | Copy, domain: Domain, region: Region, point: Point) -> De
     if isinstance(step, Copy):
         source = step.source
         if dense and source.dtype == target.dtype:
-            return Dense(target, source, count, b"\0", step.site)
-        request = triton.copy_request(
+            return DenseTransfer(target, source, count, b"\0", step.site)
+        call = copy_call(
             sizes,
             (target.dtype, target.offset, strides[0]),
             (source.dtype, source.offset, strides[1]),
         )
     elif step.value.free_symbols:
         where = (target.dtype, target.offset, strides[0])
-        request = triton.fill_request(sizes, where, step.value, domain.is_float(step.value))
+        call = fill_call(sizes, where, step.value, domain.is_float(step.value))
     else:
         value = domain.value(step.value, point)
         assert value is not None
@@ -54,17 +57,20 @@ def lower(step: Fill | Copy, domain: Domain, region: Region, point: Point) -> De
         while len(pattern) > 1 and pattern == pattern[: len(pattern) // 2] * 2:
             pattern = pattern[: len(pattern) // 2]
         if dense and len(pattern) <= 4:
-            return Dense(target, None, count, pattern, step.site)
+            return DenseTransfer(target, None, count, pattern, step.site)
         raw = element.view(raw_dtype(target.dtype))
         where = (raw.dtype, target.offset, strides[0])
-        request = triton.fill_request(sizes, where, sympy.Integer(raw.item()), False)
-    return Launch((Call(TRUE, request, step.views),), step.site)
+        call = fill_call(sizes, where, sympy.Integer(raw.item()), False)
+    return LaunchEvent(LaunchRequest((TritonCase(call),)), step.views, step.site)
 
 
 def _collapse(
     views: Sequence[View], domain: Domain, region: Region, point: Point
 ) -> tuple[Sizes, list[Sizes]]:
-    """Sizes and each view's strides, innermost first, with dimensions joined wherever all allow."""
+    """Merge adjacent dimensions that are contiguous in all views, and drop those of size 1.
+
+    Returns the remaining sizes and each view's strides, innermost dimension first.
+    """
     sizes = views[0].sizes
     filled = (*region, *(sympy.Not(equal(size, ZERO)) for size in sizes))
     dims = [dim for dim in range(len(sizes)) if not domain.equal(sizes[dim], ONE, region)]

@@ -13,9 +13,16 @@ from . import torchlib
 
 @dataclass(frozen=True)
 class Carrier:
+    """The graph inputs that pass one run-time scalar (an int or float argument) to the model.
+
+    Each input is an empty tensor of shape [0, n], since a host can read a shape without waiting for
+    the GPU. An integer takes one input, with n = value - `origin`. A float takes three, each with a
+    part of its bits. See `serving.scalars`.
+    """
+
     values: list[Any]
     origin: int
-    extents: list[tuple[int, int, int]]  # of each value: the least, the example's, the greatest
+    extents: list[tuple[int, int, int]]  # each input's n: smallest, in the example, largest
 
 
 def carriers(signature: Signature) -> dict[sympy.Symbol, Carrier]:

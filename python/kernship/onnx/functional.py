@@ -1,8 +1,9 @@
-"""Rewrites one trace, with its views and writes, as values and the nodes between them.
+"""Rewrites one trace, with its views and in-place writes, as immutable values (terms) and nodes.
 
-Operators split a trace into runs of steps. In each run, everything from the first to the last step
-that needs memory (a launch, or a write to part of a buffer) becomes a node. Whole copies and fills
-outside of that are only values.
+Ordinary PyTorch operators split a trace into stretches of launches, copies and fills. Some of those
+steps need real memory: a launch, or a write to part of a buffer. In each stretch, everything from
+the first such step to the last becomes one kernship node. A copy or fill of a whole buffer outside
+that range needs no node, and only gives the buffer a new value.
 """
 
 import itertools
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 
 from ..assembly.compiling import Kernels
 from ..errors import Site
-from ..ir.events import Buffer, Compute, Copy, Fill, Launch, Step, Trace, View
+from ..ir.events import Buffer, Compute, Copy, Fill, LaunchEvent, MemoryEvent, Trace, View
 from ..symbolic.functions import floor_div, product
 from ..tracing.memory import root_view
 from .terms import Term, Terms, inverse
@@ -19,22 +20,28 @@ from .terms import Term, Terms, inverse
 
 @dataclass
 class Run:
-    """A node as one trace sees it."""
+    """One trace's part of a kernship node: its steps, and the buffers that they read and write."""
 
-    steps: list[Step] = field(default_factory=list)
-    inputs: dict[Buffer, Term] = field(default_factory=dict)  # in memory order
+    steps: list[MemoryEvent] = field(default_factory=list)
+    inputs: dict[Buffer, Term] = field(default_factory=dict)  # dimensions in memory order
     written: set[Buffer] = field(default_factory=set)
 
 
-class Program:
+class ValueProgram:
+    """A trace in functional form.
+
+    `outputs` holds the term of each result, and `state` the final term of each input or constant
+    that the trace writes. `computes` and `sites` have an entry for each ordinary operator.
+    """
+
     def __init__(self, trace: Trace, terms: Terms, kernels: Kernels) -> None:
         self.trace, self._terms, self._kernels = trace, terms, kernels
-        self.runs: dict[int, Run] = {}  # by the number of operators before them
+        self.runs: dict[int, Run] = {}  # by the number of operators before the run
         self.computes: list[Term] = []
-        self.items: dict[Hashable, Term] = {}  # by an operator's position and its result's
+        self.items: dict[Hashable, Term] = {}  # by (operator's position, result's index)
         self.sites: list[Site] = []
         self._contents: dict[Buffer, Term] = {}
-        steps: list[Step] = []
+        steps: list[MemoryEvent] = []
         for event in trace.events:
             if isinstance(event, Compute):
                 self._add_run(steps)
@@ -56,9 +63,11 @@ class Program:
         return self._terms.make(kind, buffer.dtype, buffer.sizes, detail=buffer.source)
 
     def _in_memory(self, buffer: Buffer) -> Term:
+        """The buffer's current value, with its dimensions permuted into memory order."""
         return self._terms.permute(self._read(root_view(buffer)), buffer.order)
 
     def _read(self, view: View) -> Term:
+        """The current value of a view, as a term."""
         step, terms = view.derivation, self._terms
         if step is None:
             return self._contents.get(view.buffer) or self._initial(view.buffer)
@@ -84,6 +93,7 @@ class Program:
         return terms.derive(step.kind, parent, view.sizes, step.dims, step.numbers)
 
     def _write_whole(self, view: View, value: Term) -> None:
+        """Assign to a view that covers its whole buffer, by undoing its reshapes and permutes."""
         while step := view.derivation:
             view = step.parent
             if step.kind == "permute":
@@ -110,7 +120,8 @@ class Program:
                 item = self._terms.make("item", view.dtype, view.sizes, [call], index)
                 self._contents[view.buffer] = self.items[position, index] = item
 
-    def _add_run(self, steps: list[Step]) -> None:
+    def _add_run(self, steps: list[MemoryEvent]) -> None:
+        """Add the steps that lie between two operators, as values and at most one node."""
         anchors = [i for i, step in enumerate(steps) if _needs_memory(step)]
         first, end = (anchors[0], anchors[-1] + 1) if anchors else (len(steps), len(steps))
         for step in steps[:first]:
@@ -120,8 +131,9 @@ class Program:
         for step in steps[end:]:
             self._add_value(step)
 
-    def _add_value(self, step: Step) -> None:
-        assert not isinstance(step, Launch)
+    def _add_value(self, step: MemoryEvent) -> None:
+        """Add a copy or fill of a whole buffer, which only replaces the buffer's term."""
+        assert not isinstance(step, LaunchEvent)
         target = step.target
         if isinstance(step, Copy):
             value = self._terms.cast(self._read(step.source), target.dtype)
@@ -129,7 +141,7 @@ class Program:
             value = self._terms.make("full", target.dtype, target.sizes, numbers=(step.value,))
         self._write_whole(target, value)
 
-    def _add_node(self, steps: list[Step]) -> None:
+    def _add_node(self, steps: list[MemoryEvent]) -> None:
         position = len(self.computes)
         run = self.runs[position] = Run()
         first_uses = {view.buffer: step for step in reversed(steps) for view in step.views}
@@ -154,10 +166,11 @@ class Program:
             self._contents[buffer] = self._terms.permute(result, inverse(buffer.order))
 
 
-def _needs_memory(step: Step) -> bool:
-    if isinstance(step, Launch):
+def _needs_memory(step: MemoryEvent) -> bool:
+    """Whether the step must run inside a kernship node, instead of becoming a term."""
+    if isinstance(step, LaunchEvent):
         return True
-    # ONNX Runtime cannot reinterpret bits.
+    # A copy from a view with another dtype counts too, since ONNX Runtime cannot reinterpret bits.
     return not step.target.is_whole or (
         isinstance(step, Copy) and step.source.dtype != step.source.buffer.dtype
     )

@@ -12,18 +12,18 @@ import torch
 
 from .. import _native
 from .._native import Access
-from ..assembly.assembler import Assembly, Variant
-from ..errors import Error, refusal, root_cause, summary
+from ..assembly.analysis import Analysis
+from ..assembly.assembler import Assembly, TracedVariant
+from ..errors import Error, located, refusal, root_cause, summary
 from ..ir.events import Source
-from ..ir.writer import Port
+from ..ir.ops import Port
 from ..serving.bundle import DOMAIN, MAX_IN_PLACE
 from ..symbolic.domain import Region
-from ..tracing.driver import Analysis
 from . import torchlib
 from .carriers import Carrier
-from .functional import Program
-from .node_dtypes import Edges, bits, cast
-from .nodes import Node, NodeOp, dense_port
+from .functional import ValueProgram
+from .node_dtypes import NodeDtypes, bits, cast
+from .nodes import NodeOp, OpNode, dense_port
 from .sizes import SizeGraph
 from .terms import Term
 from .torchlib import opset as op
@@ -32,19 +32,20 @@ from .translate import Translator, describe
 
 @dataclass
 class Branch:
-    """Traces that share one graph."""
+    """Traces that share one graph. A model with several branches chooses among them by If nodes."""
 
-    programs: Sequence[Program]
+    programs: Sequence[ValueProgram]
     results: Sequence[Term]  # the outputs, then the final state
 
 
-def _node_of(term: Term) -> tuple[Node, int]:
-    node: tuple[Node, int] = term.detail[1]
+def _node_of(term: Term) -> tuple[OpNode, int]:
+    """The node that makes a merged "result" term, and the slot of that output."""
+    node: tuple[OpNode, int] = term.detail[1]
     return node
 
 
 def _in_order(roots: Sequence[Term]) -> Iterator[Term]:
-    """What the roots need, children first. A node's inputs come before its results."""
+    """All terms that `roots` depend on, children first. A node's inputs come before its results."""
     done: set[Term] = set()
     pending = [(root, False) for root in reversed(roots)]
     while pending:
@@ -60,24 +61,27 @@ def _in_order(roots: Sequence[Term]) -> Iterator[Term]:
 
 
 class GraphWriter:
-    """`sources` are the graph's inputs and initializers."""
+    """Writes the ONNX nodes for a model's branches.
+
+    `sources` holds the ONNX values of the graph's inputs and initializers.
+    """
 
     def __init__(
         self,
         analysis: Analysis,
         sources: Mapping[Source, Any],
         scalars: Mapping[sympy.Symbol, Carrier],
-        edges: Edges,
+        node_dtypes: NodeDtypes,
     ) -> None:
         self._analysis, self._sources = analysis, sources
-        self._scalars, self._edges = scalars, edges
+        self._scalars, self._node_dtypes = scalars, node_dtypes
         signature = analysis.job.signature
         self._domain = signature.domain
         self._casts: list[ir.Node] = []
         self._inputs: dict[Port, Any] = {}
         self._origins: dict[sympy.Symbol, tuple[Any, int]] = {}
         for i, spec in enumerate(signature.tensors):
-            value, dtype = sources[Source(True, i)], edges.widened(spec.dtype)
+            value, dtype = sources[Source(True, i)], node_dtypes.widened(spec.dtype)
             sized = {size: (value, dim) for dim, size in enumerate(spec.sizes) if size.is_Symbol}
             self._origins = sized | self._origins
             if dtype != spec.dtype:
@@ -91,16 +95,24 @@ class GraphWriter:
         self._count = 0
 
     def check_nodes(self, name: str) -> list[ir.Node]:
-        """The last refuses inputs outside the declared ranges. Every other node waits for it."""
+        """The check node, which refuses inputs outside the declared ranges, after its input casts.
+
+        Every other kernship node waits for the check node.
+        """
         assembly = Assembly(
             self._analysis, name, [*self._inputs], [], self._analysis.refusals(), takes_scalars=True
         )
-        assembly.add(Variant((), self._analysis.job.signature.example, [], {}))
+        assembly.add(TracedVariant((), self._analysis.job.signature.example, [], {}))
         return [*self._casts, self.node(assembly, [], name="check")]
 
     def node(
         self, assembly: Assembly, inputs: Sequence[Any], in_place: int = 0, name: str = ""
     ) -> ir.Node:
+        """Finish an op, and wrap it in an ONNX node of kernship's domain.
+
+        The first `in_place` inputs are updated in place. After `inputs`, the node also takes any
+        graph inputs that the op needs only for their shapes, to learn sizes and scalars.
+        """
         built: _native.Op = assembly.finish(carriers=[*self._inputs])
         carriers = [self._inputs[port] for port in assembly.inputs[len(inputs) :]]
         self._count += 1
@@ -131,8 +143,12 @@ class GraphWriter:
     def write(
         self, branches: Sequence[Branch], checked: Any, given: Region = ()
     ) -> tuple[list[ir.Node], list[Any]]:
-        """The nodes, and a distinct value for each result."""
-        recorder = torchlib.Recorder()
+        """Return the branches' ONNX nodes, and a distinct ONNX value for each result.
+
+        `checked` is the check node's output. `given` holds the conditions that the enclosing If
+        nodes have established.
+        """
+        recorder = torchlib.NodeRecorder()
         sizes = SizeGraph(self._domain, self._origins, self._scalars)
         with recorder.active():
             if len(branches) == 1:
@@ -152,16 +168,17 @@ class GraphWriter:
         branches: Sequence[Branch],
         checked: Any,
         given: Region,
-        recorder: torchlib.Recorder,
+        recorder: torchlib.NodeRecorder,
         sizes: SizeGraph,
     ) -> list[Any]:
+        """Write an If node that chooses between the first branch and all the others."""
         taken = self._domain.simplified(
             [program.trace.region for program in branches[0].programs], given
         )
         try:
             condition = sizes.condition(taken)
         except Error as error:
-            raise refusal(str(error), self._analysis.job.site) from None
+            raise located(error, self._analysis.job.site) from None
         sides = {
             "then_branch": (branches[:1], given),
             "else_branch": (branches[1:], (*given, sympy.Not(taken))),
@@ -180,24 +197,25 @@ class GraphWriter:
         return outputs
 
     def _write_terms(
-        self, branch: Branch, checked: Any, recorder: torchlib.Recorder, translate: Translator
+        self, branch: Branch, checked: Any, recorder: torchlib.NodeRecorder, translate: Translator
     ) -> list[Any]:
         terms = [*_in_order(branch.results)]
-        used: dict[Node, set[int]] = {}
+        used: dict[OpNode, set[int]] = {}
         for node, slot in (_node_of(term) for term in terms if term.kind == "result"):
             used.setdefault(node, set()).add(slot)
         ops = {
-            node: NodeOp(node, slots, self._analysis, self._edges) for node, slots in used.items()
+            node: NodeOp(node, slots, self._analysis, self._node_dtypes)
+            for node, slots in used.items()
         }
         values: dict[Term, Any] = {}
-        written: dict[Node, ir.Node] = {}
-        passed: dict[Term, Any] = {}  # in the dtypes that nodes take and give
+        written: dict[OpNode, ir.Node] = {}
+        passed: dict[Term, Any] = {}  # values in the dtypes that `Edges` chose for them
         sites = branch.programs[0].sites
 
         def entering(term: Term) -> Any:
-            dtype = self._edges.entering(term)
+            dtype = self._node_dtypes.entering(term)
             if term not in passed and dtype != term.dtype:
-                convert = bits if self._edges.as_bits(term) else cast
+                convert = bits if self._node_dtypes.as_bits(term) else cast
                 recorder.nodes.append(convert(values[term], dtype))
                 passed[term] = recorder.nodes[-1].outputs[0]
             return passed.get(term, values[term])
@@ -214,7 +232,7 @@ class GraphWriter:
                     wait_for(written[node], [checked])
                     recorder.nodes.append(written[node])
                 values[term] = written[node].outputs[ops[node].output_slots.index(slot)]
-                if self._edges.widened(term.dtype) != term.dtype:
+                if self._node_dtypes.widened(term.dtype) != term.dtype:
                     passed[term] = values[term]
                     recorder.nodes.append(cast(values[term], term.dtype))
                     values[term] = recorder.nodes[-1].outputs[0]
@@ -230,7 +248,7 @@ class GraphWriter:
         return [values[term] for term in branch.results]
 
     def _user_of(self, term: Term, terms: Sequence[Term], sites: Sequence[Any]) -> Any:
-        """The line of the first operator that needs a view."""
+        """The source line of the first operator that depends on `term`, for an error message."""
         tainted = {term}
         for later in terms:
             if tainted.intersection(later.children):
@@ -241,7 +259,7 @@ class GraphWriter:
 
 
 def wait_for(node: ir.Node, values: Sequence[Any]) -> None:
-    """Add inputs that only order the node; its op ignores those past its own."""
+    """Make `node` run after the producers of `values`, by adding inputs that its op ignores."""
     for value in values:
         if value not in node.inputs:
             node.resize_inputs(len(node.inputs) + 1)

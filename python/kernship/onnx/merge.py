@@ -1,8 +1,9 @@
-"""Merges the programs of several traces into one graph, comparing them by value.
+"""Merges the `ValueProgram`s of several traces into one graph, by comparing their terms.
 
-Traces differ in the copies they make, in the shapes of their buffers and in what their nodes do.
-Wherever their values stop having the same structure, the difference is pushed into a node, which
-has a variant for each trace. If no node can absorb it, the traces cannot share a graph.
+Traces differ in the copies that they make, in the shapes of their buffers and in what their
+kernship nodes do. Where the terms for one value differ in structure, the difference is moved into a
+kernship node, whose op has a variant for each trace. If no node can absorb the difference, the
+traces cannot share a graph.
 """
 
 import collections
@@ -18,11 +19,11 @@ from ..ir.events import Buffer, Trace, View
 from ..symbolic.domain import Domain, any_of
 from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, contiguous_strides, equal, product
 from ..tracing.memory import is_packed
-from .functional import Program
-from .nodes import Node
+from .functional import ValueProgram
+from .nodes import OpNode
 from .terms import VIEW_KINDS, Term, Terms
 
-type Versions = Mapping[Trace, Term]  # one value, of equal rank, as each trace has it
+type Versions = Mapping[Trace, Term]  # each trace's term for the same value; all of equal rank
 
 
 class MismatchError(Exception):
@@ -30,26 +31,36 @@ class MismatchError(Exception):
 
 
 class Merger:
-    def __init__(self, programs: Sequence[Program], terms: Terms, domain: Domain) -> None:
+    """Merges terms across traces, and builds the `OpNode`s that the merged terms refer to.
+
+    The "lead" is the first of a value's versions. The others are made to match it.
+    """
+
+    def __init__(self, programs: Sequence[ValueProgram], terms: Terms, domain: Domain) -> None:
         self.programs = {program.trace: program for program in programs}
         self._terms, self._domain = terms, domain
         self._everywhere = (any_of(trace.region for trace in self.programs),)
         self._merged: dict[Hashable, Term | None] = {}
-        self.nodes: dict[int, Node] = {}
-        # In order of execution, which keeps the recursion shallow.
+        self.nodes: dict[int, OpNode] = {}
+        # Merging in order of execution keeps the recursion shallow: earlier values are cached.
         for position in range(len(programs[0].computes) + 1):
             if runs := {p.trace: p.runs[position] for p in programs if position in p.runs}:
-                self.nodes[position] = Node(position, runs, [*self.programs])
+                self.nodes[position] = OpNode(position, runs, [*self.programs])
                 self._connect(self.nodes[position])
             if position < len(programs[0].computes):
-                with contextlib.suppress(MismatchError):  # unless something needs its result
+                # A mismatch matters only if the result is needed, and is raised again then.
+                with contextlib.suppress(MismatchError):
                     self.merge(self._compute_at(position))
 
     def _compute_at(self, position: int) -> Versions:
         return {trace: program.computes[position] for trace, program in self.programs.items()}
 
-    def _connect(self, node: Node) -> None:
-        """Pair up the buffers that the traces read; those without a partner enter on their own."""
+    def _connect(self, node: OpNode) -> None:
+        """Give the node its inputs.
+
+        Buffers of different traces share an input if their contents have the same origin and can be
+        merged. Every other buffer gets an input of its own.
+        """
         groups: dict[Hashable, dict[Trace, Buffer]] = {}
         for trace, run in node.runs.items():
             seen = collections.Counter[Hashable]()
@@ -64,7 +75,8 @@ class Merger:
                 for trace, buffer in group.items():
                     self._feed(node, {trace: buffer})
 
-    def _feed(self, node: Node, buffers: Mapping[Trace, Buffer]) -> None:
+    def _feed(self, node: OpNode, buffers: Mapping[Trace, Buffer]) -> None:
+        """Merge the contents of one buffer per trace into one input of the node."""
         terms = {trace: _flat(node.runs[trace].inputs[buffer]) for trace, buffer in buffers.items()}
         lead = next(iter(terms.values()))
         for trace, term in terms.items():
@@ -100,7 +112,7 @@ class Merger:
         return merge_sizes(sizes, self._domain)
 
     def _alike(self, versions: Versions) -> Term:
-        """All versions are the same operation, on children that merge."""
+        """Merge versions that are all the same operation, by merging their children."""
         lead = next(iter(versions.values()))
         if lead.kind == "result" or not all(_same_head(term, lead) for term in versions.values()):
             raise MismatchError
@@ -138,7 +150,7 @@ class Merger:
         )
 
     def _follow_lead(self, versions: Versions) -> Term:
-        """Give the first version's operation to the traces in which it would move no element."""
+        """Merge by adding the lead's view operation to the traces in which it moves no element."""
         lead = next(iter(versions.values()))
         if lead.kind not in VIEW_KINDS:
             raise MismatchError
@@ -160,7 +172,7 @@ class Merger:
         return self._alike(followed)
 
     def _simplify_others(self, versions: Versions) -> Term:
-        """Drop from the other versions the operations that move no element in their traces."""
+        """Merge by removing, from all versions but the lead, the views that move no element."""
         lead, simplified = next(iter(versions.values())), dict(versions)
         for trace, term in itertools.islice(versions.items(), 1, None):
             core = term
@@ -190,7 +202,7 @@ class Merger:
         return self._domain.proves(claim, trace.region)
 
     def _through_node(self, versions: Versions) -> Term:
-        """Make the value an output of the last node that any version comes from."""
+        """Merge by making the value an output of the last node that any version comes from."""
         made = [term.root.time // 2 for term in versions.values() if term.root.kind == "result"]
         if not made:
             raise MismatchError
@@ -209,7 +221,7 @@ class Merger:
         return self._terms.make("result", dtype, sizes, detail=detail, time=2 * node.position)
 
     def _locate(self, term: Term, trace: Trace, position: int) -> View:
-        """Where a value lies in the buffers of the node at `position`."""
+        """The view that holds `term`, within a buffer that the node at `position` writes."""
         sizes, packed = term.sizes, contiguous_strides(term.sizes)
         if term.kind == "result" and term.time == 2 * position:
             return View(term.detail[1], term.dtype, ZERO, sizes, packed)
@@ -239,15 +251,17 @@ class Merger:
 
 
 def _flat(term: Term) -> Term:
-    """A node sees only memory, so the shape that it comes in does not matter."""
+    """Strip an outer reshape. A node sees only memory, so an input's shape does not matter."""
     return term.child if term.kind == "reshape" else term
 
 
 def _origin(root: Term) -> Hashable:
+    """A key for where a value comes from, which can be compared between traces."""
     return root.kind, root.time, root.detail if root.kind in ("source", "item") else None
 
 
 def _same_head(a: Term, b: Term) -> bool:
+    """Whether two terms are the same operation, whatever their sizes and children are."""
     return (a.kind, a.detail, len(a.children), len(a.numbers)) == (
         b.kind,
         b.detail,
@@ -257,7 +271,7 @@ def _same_head(a: Term, b: Term) -> bool:
 
 
 def _defined(term: Term) -> Expr:
-    """Where ONNX computes a term with the sizes that it claims, given defined children."""
+    """The condition under which ONNX gives a term its stated sizes, if its children have theirs."""
     sizes = term.sizes
     if term.kind in ("source", "permute", "cast"):
         return sympy.true

@@ -11,40 +11,56 @@ import sympy
 import torch
 
 from .. import _native
-from ..assembly.assembler import Assembly, Variant
+from ..assembly.analysis import Analysis
+from ..assembly.assembler import Assembly, TracedVariant
 from ..assembly.merging import common_result, merge_sizes
 from ..errors import refusal
-from ..ir.events import Copy, Launch, Source
-from ..ir.writer import Place
+from ..ir.events import Copy, LaunchEvent, Source
+from ..ir.ops import Place
 from ..runtime.tensors import overlapping
 from ..serving import precision
 from ..serving.bundle import DOMAIN, Manifest
-from ..tracing.driver import Analysis
+from ..tracing.options import DENSE, SizeRule, TraceOptions
 from . import state, torchlib
 from .carriers import carriers
-from .functional import Program
+from .functional import ValueProgram
 from .graph import Branch, GraphWriter
 from .merge import Merger, MismatchError
-from .node_dtypes import Edges
+from .node_dtypes import NodeDtypes
 from .nodes import dense_port, dense_view
 from .terms import Term, Terms
 from .translate import describe
 
 
+def onnx_options(sizes: SizeRule, archs: Any = None) -> TraceOptions:
+    """How to trace a model for a `ModelBuilder`."""
+    return TraceOptions(torchlib.OnnxOperators(), sizes, DENSE, archs)
+
+
 @dataclass
 class Exported:
+    """An exported model in memory, before it is saved to a folder."""
+
     model: ir.Model
     manifest: Manifest
-    buffers: dict[str, torch.Tensor]  # the model's own state, by the name of its input
+    buffers: dict[str, torch.Tensor]  # the model's own tensors that it updates, by input name
 
 
 class ModelBuilder:
+    """Turns the analysed traces of one model into an `Exported`.
+
+    The model's "state" is every argument or tensor of its own that it writes. Each becomes a graph
+    input, and a graph output "<name>.new" that holds the value after the run.
+    """
+
     def __init__(self, analysis: Analysis, name: str, for_tensorrt: bool = False) -> None:
         self._analysis, self._name, self._job = analysis, name, analysis.job
         self._signature, self._domain = self._job.signature, self._job.signature.domain
         self._traces = analysis.paths.traces
         self._terms = Terms()
-        self._programs = [Program(trace, self._terms, analysis.kernels) for trace in self._traces]
+        self._programs = [
+            ValueProgram(trace, self._terms, analysis.kernels) for trace in self._traces
+        ]
         changed = {source for program in self._programs for source in program.state}
         self._state = sorted(changed, key=lambda source: (not source.is_input, source.index))
         self._notes: list[str] = []
@@ -52,7 +68,7 @@ class ModelBuilder:
         self._carriers = [value for scalar in self._scalars.values() for value in scalar.values]
         self._names = self._name_sources()
         constants = {s for s in self._names if not s.is_input and s not in self._state}
-        self._edges = Edges(for_tensorrt, constants)
+        self._node_dtypes = NodeDtypes(for_tensorrt, constants)
 
     def _tensor(self, source: Source) -> torch.Tensor:
         return (self._signature.examples if source.is_input else self._job.constants.tensors)[
@@ -60,6 +76,7 @@ class ModelBuilder:
         ]
 
     def _initial(self, source: Source) -> Term:
+        """The term for the value that an input or constant has when a run starts."""
         tensor = self._tensor(source)
         sizes = (
             self._signature.tensors[source.index].sizes
@@ -69,6 +86,7 @@ class ModelBuilder:
         return self._terms.make("source", tensor.dtype, tuple(sizes), detail=source)
 
     def _name_sources(self) -> dict[Source, str]:
+        """A unique ONNX name for each input and constant, from its argument or module attribute."""
         model = getattr(self._job.function, "__self__", self._job.function)
         known: dict[int, str] = {}
         for prefix, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
@@ -91,6 +109,7 @@ class ModelBuilder:
         return names
 
     def _check_state(self) -> None:
+        """Refuse a written tensor that Python also reads, or that shares memory with another."""
         site = self._job.site
         for source in self._state:
             name = self._names[source]
@@ -107,7 +126,8 @@ class ModelBuilder:
                     site,
                 )
 
-    def _merge(self, programs: Sequence[Program]) -> Branch | None:
+    def _merge(self, programs: Sequence[ValueProgram]) -> Branch | None:
+        """Merge the programs into one branch, or return None if they cannot share a graph."""
         if len({program.operators() for program in programs}) > 1:
             return None
         columns = [
@@ -125,6 +145,7 @@ class ModelBuilder:
             return None
 
     def _branches(self) -> list[Branch]:
+        """One branch for all traces if possible; otherwise each joins the first that it fits."""
         if together := self._merge(self._programs):
             return [together]
         branches: list[Branch] = []
@@ -155,14 +176,15 @@ class ModelBuilder:
         branches = self._branches()
         values = {source: self._source_value(source) for source in self._names}
         self._analysis.progress("writing ONNX")
-        writer = GraphWriter(self._analysis, values, self._scalars, self._edges)
+        writer = GraphWriter(self._analysis, values, self._scalars, self._node_dtypes)
         *casts, check = writer.check_nodes(self._name)
         nodes, results = writer.write(branches, check.outputs[0])
         returned = self._returned_state()
         outputs = [value for i, value in enumerate(results) if i not in returned]
         graph = ir.Graph(
             [*(v for v in values.values() if v.const_value is None), *self._carriers],
-            # The optimiser would drop a check that no node waits for.
+            # The optimiser would drop the check node if no other node waits for it, so its result
+            # is a graph output until the graph has been simplified.
             [*outputs, check.outputs[0]],
             nodes=[*casts, check, *nodes],
             initializers=[value for value in values.values() if value.const_value is not None],
@@ -189,7 +211,7 @@ class ModelBuilder:
         copied = state.protect(
             graph, pairs, lambda i, new: self._commit(writer, self._state[i], new)
         )
-        self._edges.widen_ordering_inputs(graph)
+        self._node_dtypes.widen_ordering_inputs(graph)
         self._notes += [
             f"each run copies the whole of {self._names[source]}, "
             "because no kernel updates it last and in place"
@@ -201,6 +223,7 @@ class ModelBuilder:
         return exported
 
     def _ranges(self) -> dict[str, list[list[int]]]:
+        """The smallest, the example's and the largest shape of each dynamic graph input."""
         variables = self._domain.variables
         points = (
             {symbol: variable.low for symbol, variable in variables.items()},
@@ -221,6 +244,7 @@ class ModelBuilder:
         return ranges
 
     def _source_value(self, source: Source) -> Any:
+        """The ONNX value of a source: an initializer for an unwritten constant, else an input."""
         term = self._initial(source)
         value = describe(
             torchlib.new_value(self._names[source]), term.dtype, term.sizes, self._domain
@@ -232,7 +256,7 @@ class ModelBuilder:
         return value
 
     def _returned_state(self) -> dict[int, Source]:
-        """The outputs that are a written input itself."""
+        """The outputs, by position, that are an input tensor which the model wrote and returned."""
         returned = {}
         for index in range(len(self._traces[0].outputs)):
             source = self._traces[0].outputs[index].buffer.source
@@ -248,13 +272,16 @@ class ModelBuilder:
         return returned
 
     def _commit(self, writer: GraphWriter, source: Source, new: ir.Value) -> ir.Node:
+        """A kernship node that copies `new`, a value of the state `source`, into its output."""
         term = self._initial(source)
         inputs, outputs = [[dense_port(name, term.dtype, term.sizes)] for name in ("in0", "out0")]
         assembly = Assembly(self._analysis, "commit", inputs, outputs)
         target, origin = (dense_view(term.dtype, term.sizes) for _ in range(2))
         places = {origin.buffer: Place("input", 0), target.buffer: Place("output", 0)}
         assembly.add(
-            Variant((), self._signature.example, [Copy(target, origin, self._job.site)], places)
+            TracedVariant(
+                (), self._signature.example, [Copy(target, origin, self._job.site)], places
+            )
         )
         return writer.node(assembly, [new])
 
@@ -265,6 +292,7 @@ class ModelBuilder:
         returned: dict[int, Source],
         values: dict[Source, Any],
     ) -> Exported:
+        """Name and type the graph's outputs, and build the manifest."""
         lead = self._traces[0].outputs
         outputs = []
         for index, view in enumerate(lead):
@@ -298,11 +326,11 @@ class ModelBuilder:
             self._analysis.refusals(),
             takes_scalars=True,
         )
-        signature.add(Variant((), self._signature.example, [], {}))
+        signature.add(TracedVariant((), self._signature.example, [], {}))
         aligned = [
             v.name for v in model.graph.inputs if any(n.domain != DOMAIN for n in state.readers(v))
         ]
-        launches = (e for trace in self._traces for e in trace.events if isinstance(e, Launch))
+        launches = (e for trace in self._traces for e in trace.events if isinstance(e, LaunchEvent))
         if any(view.buffer.alignment > 1 for launch in launches for view in launch.views):
             aligned = [value.name for value in model.graph.inputs]
         manifest = Manifest(

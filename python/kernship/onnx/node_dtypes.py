@@ -1,7 +1,8 @@
 """The dtypes in which tensors enter and leave kernship nodes.
 
-TensorRT cannot pass every dtype to a plugin. A constant then enters as its bits, in a dtype of the
-same width, at no cost. Any other bool or uint8 is cast around the node and converted inside it.
+TensorRT cannot pass every dtype to a plugin. A constant of such a dtype is reinterpreted as a
+supported dtype of the same width, which costs nothing at run time. Any other bool or uint8 tensor
+is cast to a wider dtype outside the node, and converted back inside it.
 """
 
 from collections.abc import Collection
@@ -25,8 +26,11 @@ _SAME_WIDTH = {
 }
 
 
-class Edges:
-    """Unless `for_tensorrt`, every tensor keeps its dtype."""
+class NodeDtypes:
+    """Chooses the dtype of each edge, which is an input or output of a kernship node.
+
+    Unless `for_tensorrt` is set, every tensor keeps its dtype.
+    """
 
     def __init__(self, for_tensorrt: bool, constants: Collection[Source]) -> None:
         self._wider = _WIDER if for_tensorrt else {}
@@ -36,13 +40,16 @@ class Edges:
         return self._wider.get(dtype, dtype)
 
     def as_bits(self, term: Term) -> bool:
+        """Whether the term is a constant that enters nodes reinterpreted as another dtype."""
         constant = term.kind == "source" and term.detail in self._constants
         return constant and term.dtype in _SAME_WIDTH
 
     def entering(self, term: Term) -> torch.dtype:
+        """The dtype in which the term is passed to a node."""
         return _SAME_WIDTH[term.dtype] if self.as_bits(term) else self.widened(term.dtype)
 
     def widen_ordering_inputs(self, graph: ir.Graph) -> None:
+        """Also cast the inputs whose data a node does not read, such as those from `wait_for`."""
         wider = {torchlib.onnx_dtype(narrow): wide for narrow, wide in self._wider.items()}
         for node in [node for node in graph if node.domain == DOMAIN]:
             for index, value in [*enumerate(node.inputs)][node.meta["reads"] :]:
@@ -58,6 +65,7 @@ def cast(value: Any, dtype: torch.dtype) -> ir.Node:
 
 
 def bits(constant: Any, dtype: torch.dtype) -> ir.Node:
+    """A Constant node with the bytes of `constant`, reinterpreted as `dtype`."""
     result = torchlib.new_value(f"{constant.name}.bits")
     onnx_dtype = torchlib.onnx_dtype(dtype)
     result.dtype, result.shape = onnx_dtype, constant.shape

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 import torch
 
 from .._native import Access
-from ..assembly.assembler import Assembly, Variant
+from ..assembly.analysis import Analysis
+from ..assembly.assembler import Assembly, TracedVariant
 from ..errors import Site
-from ..ir.events import Buffer, Copy, Launch, Step, Trace, View
-from ..ir.writer import Place, Port
+from ..ir.events import Buffer, Copy, LaunchEvent, MemoryEvent, Trace, View
+from ..ir.ops import Place, Port
 from ..lowering.transfers import same_elements
 from ..symbolic.domain import Domain
 from ..symbolic.functions import ZERO, Sizes, contiguous_strides, product
-from ..tracing.driver import Analysis
 from ..tracing.memory import root_view
-from .node_dtypes import Edges
+from .node_dtypes import NodeDtypes
 from .terms import Term
 
 if TYPE_CHECKING:
@@ -25,39 +25,52 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Output:
+class NodeOutput:
+    """One output of an `OpNode`."""
+
     dtype: torch.dtype
     sizes: Sizes
-    # What each trace puts there: a view of one of its buffers, or an input as it came in.
+    # The output's value in each trace: a view of one of the trace's buffers, or the slot of a node
+    # input that is passed through unchanged.
     contents: Mapping[Trace, View | int]
 
 
-class Node:
+class OpNode:
+    """A kernship node: the launches of all traces between the same two ordinary operators.
+
+    `position` is the number of operators before the node, and `runs` holds the steps of each trace
+    that has any there. A slot is an index into `inputs` or `outputs`. For each trace, `slots` says
+    which input provides the initial contents of each buffer.
+    """
+
     def __init__(self, position: int, runs: Mapping[Trace, "Run"], traces: Sequence[Trace]) -> None:
         self.position, self.runs, self.traces = position, runs, traces
         self.inputs: list[Term] = []
-        self.outputs: list[Output] = []
+        self.outputs: list[NodeOutput] = []
         self.slots: dict[Trace, dict[Buffer, int]] = {trace: {} for trace in traces}
         steps = [step for run in runs.values() for step in run.steps]
-        launches = [step for step in steps if isinstance(step, Launch)]
-        names = [*dict.fromkeys(launch.calls[0].request.name for launch in launches)]
+        launches = [step for step in steps if isinstance(step, LaunchEvent)]
+        names = [*dict.fromkeys(launch.request.name for launch in launches)]
         self.name = "+".join(names[:3]) + ("+..." if names[3:] else "") or "update"
         self.site: Site = (launches or steps)[0].site
 
     def input_slot(self, term: Term) -> int:
+        """The slot of this input, which is added if the node does not have it yet."""
         if term not in self.inputs:
             self.inputs.append(term)
         return self.inputs.index(term)
 
     def output_slot(
         self, dtype: torch.dtype, sizes: Sizes, contents: Mapping[Trace, View | int]
-    ) -> tuple["Node", int]:
-        output = Output(dtype, sizes, contents)
+    ) -> tuple["OpNode", int]:
+        """This node and the slot of the output, which is added if the node does not have it yet."""
+        output = NodeOutput(dtype, sizes, contents)
         if output not in self.outputs:
             self.outputs.append(output)
         return self, self.outputs.index(output)
 
     def inputs_for(self, outputs: Collection[int]) -> list[int]:
+        """The input slots that the steps read, and those that these outputs pass through."""
         passed = (
             c for o in outputs for c in self.outputs[o].contents.values() if isinstance(c, int)
         )
@@ -75,16 +88,19 @@ def dense_view(dtype: torch.dtype, sizes: Sizes) -> View:
 
 
 class NodeOp:
-    """The op for the outputs of a node that are used. Inputs that it updates in place come first.
+    """The op that computes the `used` outputs of an `OpNode`, with a variant for each trace.
 
-    A node's inputs are immutable values, so an input that a trace writes either is an in-place
-    output in every trace, or is copied before the first step.
+    A node's inputs are immutable values. So an input that any trace writes must either be an
+    in-place output in every trace, or be copied before the first step. The op lists the in-place
+    inputs and outputs first; `in_place` is their count.
     """
 
-    def __init__(self, node: Node, used: Collection[int], analysis: Analysis, edges: Edges) -> None:
-        self._node, self._edges = node, edges
+    def __init__(
+        self, node: OpNode, used: Collection[int], analysis: Analysis, node_dtypes: NodeDtypes
+    ) -> None:
+        self._node, self._node_dtypes = node, node_dtypes
         self._domain: Domain = analysis.job.signature.domain
-        self._in_place: dict[int, int] = {}  # output: input
+        self._in_place: dict[int, int] = {}  # from output slot to input slot
         for output in sorted(used):
             free = (slot for slot in node.inputs_for(used) if slot not in self._in_place.values())
             slot = next((slot for slot in free if self._can_update(output, slot, used)), None)
@@ -95,12 +111,14 @@ class NodeOp:
         self.in_place = len(self._in_place)
         inputs, outputs = [], []
         for i, slot in enumerate(self.input_slots):
-            port = dense_port(f"in{i}", edges.entering(node.inputs[slot]), node.inputs[slot].sizes)
+            port = dense_port(
+                f"in{i}", node_dtypes.entering(node.inputs[slot]), node.inputs[slot].sizes
+            )
             access = Access.Write if i < self.in_place else Access.Read
             inputs.append(dataclasses.replace(port, access=access, storage=i))
         for i, slot in enumerate(self.output_slots):
             port = dense_port(
-                f"out{i}", edges.widened(node.outputs[slot].dtype), node.outputs[slot].sizes
+                f"out{i}", node_dtypes.widened(node.outputs[slot].dtype), node.outputs[slot].sizes
             )
             outputs.append(dataclasses.replace(port, view_of=i if i < self.in_place else -1))
         self.assembly = Assembly(analysis, node.name, inputs, outputs)
@@ -114,9 +132,10 @@ class NodeOp:
         ) and same_elements(view, whole, self._domain, trace.region)
 
     def _can_update(self, output: int, slot: int, used: Collection[int]) -> bool:
+        """Whether `output` can reuse the memory of the input in `slot`, in every trace."""
         node = self._node
         wanted, given = node.outputs[output], node.inputs[slot]
-        if self._edges.entering(given) != given.dtype:
+        if self._node_dtypes.entering(given) != given.dtype:
             return False
         written_somewhere = False
         for trace in node.traces:
@@ -137,19 +156,22 @@ class NodeOp:
                 return False
         return written_somewhere and wanted.dtype == given.dtype
 
-    def _variant(self, trace: Trace) -> Variant:
+    def _variant(self, trace: Trace) -> TracedVariant:
+        """The trace's steps, between the copies that fit its buffers to the node's ports."""
         node, site = self._node, self._node.site
         run = node.runs.get(trace)
         places: dict[Buffer, Place] = {}
-        before: list[Step] = []
-        after: list[Step] = []
+        before: list[MemoryEvent] = []
+        after: list[MemoryEvent] = []
 
         def converted(slot: int) -> bool:
             term = node.inputs[slot]
-            return self._edges.entering(term) != term.dtype and not self._edges.as_bits(term)
+            return self._node_dtypes.entering(term) != term.dtype and not self._node_dtypes.as_bits(
+                term
+            )
 
         def entering(slot: int, dtype: torch.dtype, sizes: Sizes) -> View:
-            view = dense_view(self._edges.widened(dtype) if converted(slot) else dtype, sizes)
+            view = dense_view(self._node_dtypes.widened(dtype) if converted(slot) else dtype, sizes)
             places[view.buffer] = Place("input", self.input_slots.index(slot))
             return view
 
@@ -171,12 +193,12 @@ class NodeOp:
                 if isinstance(content, View)
                 else entering(content, output.dtype, output.sizes)
             )
-            dtype = self._edges.widened(view.dtype)
+            dtype = self._node_dtypes.widened(view.dtype)
             elsewhere = places.get(view.buffer, place) != place
             if elsewhere or dtype != view.dtype or not self._is_all_of_buffer(view, trace):
                 after.append(Copy(target := dense_view(dtype, view.sizes), view, site))
                 view = target
             places[view.buffer] = place
-        return Variant(
+        return TracedVariant(
             trace.region, trace.point, [*before, *(run.steps if run else ()), *after], places
         )

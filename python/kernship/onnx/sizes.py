@@ -10,15 +10,16 @@ import onnx_ir as ir
 import sympy
 
 from .._native import ExprKind as Kind
-from ..errors import Error
+from ..errors import UnsupportedError
 from ..symbolic.domain import Domain
-from ..symbolic.encoding import Lowering
+from ..symbolic.encoding import Encoder
 from ..symbolic.functions import Expr
 from .carriers import Carrier
 from .torchlib import opset as op
 
-# The conditions, with their values, under which a result is used. None is for a part of a compound
-# condition, whose other parts decide it wherever that one is undefined.
+# When an expression's result is used: each enclosing condition (by its index in the expression
+# pool) with the value that it must have. () means always. None marks an operand of a compound
+# condition: wherever that operand is undefined, the other operands decide the result.
 type Needed = tuple[tuple[int, int], ...] | None
 
 _DIVISIONS = (Kind.FloorDiv, Kind.Mod)
@@ -50,7 +51,10 @@ def constant(value: Any, dtype: ir.DataType = _INT) -> Any:
 
 
 class SizeGraph:
-    """`origins` gives each size's graph input and dimension."""
+    """Emits the ONNX nodes that evaluate size expressions, and reuses common subexpressions.
+
+    `origins` gives, for each size symbol, the graph input and the dimension to read it from.
+    """
 
     def __init__(
         self,
@@ -60,20 +64,20 @@ class SizeGraph:
     ) -> None:
         self._domain, self._origins, self._scalars = domain, origins, scalars
         self._symbols: list[sympy.Symbol] = []
-        self._lower = Lowering(self._declare)
+        self._lower = Encoder(self._declare)
         self._values: dict[tuple[int, Needed], Any] = {}
         self._divides = functools.cache(self._has_dynamic_divisor)
 
     def _declare(self, symbol: sympy.Symbol) -> Any:
         if symbol not in self._origins and symbol not in self._scalars:
-            raise Error(
+            raise UnsupportedError(
                 f"an ONNX operator would depend on the GPU's {self._domain.variables[symbol].name}"
             )
         self._symbols.append(symbol)
         return self._domain.variables[symbol].declaration()
 
     def scalar(self, expr: Expr) -> Any:
-        """A 0-d int64 or double."""
+        """The expression's value, as a 0-d int64 or double tensor."""
         value = self._emit(self._lower(expr))
         value.dtype, value.shape = _REAL if self._domain.is_float(expr) else _INT, ir.Shape(())
         return value
@@ -96,7 +100,11 @@ class SizeGraph:
         return self._values[key]
 
     def _compute(self, expr: Any, needed: Needed) -> Any:
-        """ONNX computes both sides of a choice, so the unused one may not divide by zero."""
+        """Emit one expression and its operands.
+
+        ONNX evaluates both sides of a conditional, so the unused side must not divide by zero. A
+        zero divisor is therefore replaced by 1 wherever the quotient is not `needed`.
+        """
         contexts = [None if expr.kind in (Kind.And, Kind.Or) else needed for _ in expr.operands]
         if expr.kind == Kind.Select and needed is not None:
             contexts[1:] = ((*needed, (expr.operands[0], truth)) for truth in (1, 0))
@@ -136,7 +144,7 @@ class SizeGraph:
                 return constant(struct.unpack("<d", struct.pack("<q", value))[0], _REAL)
             case Kind.Symbol, ():
                 return self._symbol(self._symbols[value])
-            case Kind.FloorDiv, (a, b):  # ONNX's Div rounds toward zero, its Mod as Python's does
+            case Kind.FloorDiv, (a, b):  # ONNX's Div rounds toward zero; its Mod matches Python's %
                 return op.Div(op.Sub(a, op.Mod(a, b)), b)
             case Kind.Not, (a,):
                 return op.Sub(constant(1), a)
@@ -149,7 +157,7 @@ class SizeGraph:
                 return op.Gather(powers, _count(op.Less(powers, a)))
             case Kind.BitLength, (a,):
                 return _count(op.LessOrEqual(constant([2**i for i in range(63)]), op.Abs(a)))
-        raise Error(f"{kind.name} of a dynamic size has no exact ONNX form")
+        raise UnsupportedError(f"{kind.name} of a dynamic size has no exact ONNX form")
 
 
 def _extent(value: Any, dim: int) -> Any:
@@ -157,7 +165,10 @@ def _extent(value: Any, dim: int) -> Any:
 
 
 def _float_of(head: Any, high: Any, low: Any) -> Any:
-    """The double with these words. Each step is exact, and stays in range in float32 too."""
+    """Rebuild a double from the three integers that `float_words` splits it into.
+
+    Each step is exact, and stays in range even if it is computed in float32.
+    """
 
     def real(value: Any) -> Any:
         return op.Cast(value, to=_REAL)
@@ -171,7 +182,7 @@ def _float_of(head: Any, high: Any, low: Any) -> Any:
     power = op.Pow(constant(2, _REAL), real(op.Sub(op.Max(exponent, constant(1)), constant(1023))))
     size = op.Mul(op.Add(real(op.Min(exponent, constant(1))), fraction), power)
     is_nan = op.Greater(op.Add(exponent, op.Min(op.Add(high, low), constant(1))), constant(2047))
-    # Where would lose the sign of a zero, so the sign comes last.
+    # The Where operator would lose the sign of a zero, so the sign is applied last.
     sign = real(op.Sub(constant(1), op.Add(negative, negative)))
     return op.Mul(op.Where(is_nan, constant(np.nan, _REAL), size), sign)
 

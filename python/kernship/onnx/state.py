@@ -1,7 +1,8 @@
 """Makes it safe to bind a state's input and output to one buffer.
 
-ONNX Runtime does not know that the two are one, so every reader of the old value has to be ordered
-before the node that writes the new one.
+A state is a tensor that the model writes; the graph takes its old value and returns its new one.
+ONNX Runtime does not know that the two share memory, so every reader of the old value has to be
+ordered before the node that writes the new one.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,8 @@ import onnx_ir as ir
 from ..serving.bundle import DOMAIN
 from .graph import wait_for
 
-# ONNX Runtime may run these as aliases, or remove them, which makes their users readers too.
+# ONNX Runtime may remove these operators, or make their output an alias of their input. A node
+# that reads their output may therefore be reading the input's memory.
 _TRANSPARENT = {
     *("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Transpose", "Cast", "CastLike"),
     *("Expand", "Slice", "Dropout", "Concat", "Pad", "Gather", "Split"),
@@ -23,6 +25,7 @@ _NEUTRAL_WITH_CONSTANT = {"Add", "Sub", "Mul", "Div"}
 def _closure(
     start: Iterable[ir.Node], step: Callable[[ir.Node], Iterable[ir.Node]]
 ) -> set[ir.Node]:
+    """The nodes in `start`, and all that can be reached from them by repeating `step`."""
     found, pending = set(start), list(start)
     while pending:
         fresh = set(step(pending.pop())) - found
@@ -51,6 +54,7 @@ def readers(value: ir.Value) -> set[ir.Node]:
 
 
 def _updates_in_place(old: ir.Value, new: ir.Value) -> bool:
+    """Whether a kernship node turns `old` into `new` in place, and reads no alias of `old`."""
     node, index = new.producer(), new.index()
     if node is None or index is None or node.domain != DOMAIN or index >= node.meta["in_place"]:
         return False
@@ -64,9 +68,11 @@ def protect(
     state: Sequence[tuple[ir.Value, int]],
     commit: Callable[[int, ir.Value], ir.Node],
 ) -> list[bool]:
-    """`state` pairs inputs with positions among the outputs. Returns which need a final copy.
+    """Order each state's write after its readers, adding a final copy where that is not enough.
 
-    `commit` makes the node that copies the new value of a state into its output.
+    `state` pairs each state's graph input with the position of its new value among the outputs.
+    `commit(i, value)` makes a node that copies a value of state `i` into its output. Returns, for
+    each state, whether it needed that copy.
     """
     copied = []
     for old, position in state:
@@ -88,7 +94,8 @@ def protect(
         if not copied[index]:
             continue
         new = results[position]
-        # A value that may be another state's old memory is first moved out of harm's way.
+        # The new value may alias a state's old memory, which one of the final copies could
+        # overwrite before it is read. Copy such a value to a temporary first.
         if any(
             new.producer() in readers(old) and _is_transparent(new.producer()) for old, _ in state
         ):

@@ -13,17 +13,24 @@ VIEW_KINDS = ("reshape", "permute", "slice", "select", "expand")
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`kind` is one of
+    """An immutable tensor value, described by the operation that makes it from its `children`.
+
+    `kind` is one of:
 
     source   a model input or constant; `detail` is its Source
     empty    uninitialised memory
-    full     `numbers` = (value,)
-    compute  all results of an operator; `detail` is (its position, the operator, its arguments)
+    full     one repeated value; `numbers` is (value,)
+    compute  all results of an ordinary operator; `detail` is (position, operator, arguments)
     item     result number `detail` of a compute
-    result   a buffer that a node wrote, in memory order; `detail` is (the node's position, a key)
-    cast     to `dtype`
-    or the kind of a Derivation, with its `dims` as `detail`. The child of "strided" is flat, and
-    its `numbers` are the offset and strides.
+    result   a buffer that a kernship node wrote, with its dimensions in memory order; `detail` is
+             (the node's position, the Buffer), or after merging (position, (OpNode, output slot))
+    cast     the child, converted to `dtype`
+
+    It can also be the kind of a `Derivation` (a view), whose `dims` are then the `detail`. The
+    child of "strided" is one-dimensional, and its `numbers` are the offset and the strides.
+
+    `time` says which node or operator the value waits for last. The node at position k counts as
+    2k, and the operator after it as 2k + 1. A value that waits for neither has -1.
     """
 
     kind: str
@@ -32,7 +39,7 @@ class Term:
     children: tuple["Term", ...]
     detail: Any
     numbers: Sizes
-    time: int  # of what it waits for last: node k counts as 2k, the operator after it as 2k + 1
+    time: int
 
     @property
     def child(self) -> "Term":
@@ -40,11 +47,12 @@ class Term:
 
     @property
     def root(self) -> "Term":
+        """The term that this one is a view of, through any number of views."""
         return self.child.root if self.kind in VIEW_KINDS else self
 
 
 class Terms:
-    """Makes terms, such that equal ones are one object."""
+    """Creates and interns terms, so that equal terms are the same object."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Term] = {}
@@ -86,6 +94,7 @@ class Terms:
     def derive(
         self, kind: str, term: Term, sizes: Sizes, dims: tuple[int, ...], numbers: Sizes
     ) -> Term:
+        """The view of `term` that a `Derivation` describes, or `term` if that changes nothing."""
         if kind == "reshape":
             return self.reshape(term, sizes)
         if kind == "permute":

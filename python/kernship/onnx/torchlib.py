@@ -1,4 +1,7 @@
-"""ONNX forms of PyTorch operators. The private names of torch.onnx and ONNX Script are here."""
+"""Translates PyTorch operators with torchlib, ONNX Script's library of ONNX implementations.
+
+All uses of private names from torch.onnx and ONNX Script are confined to this module.
+"""
 
 import contextlib
 import functools
@@ -27,7 +30,10 @@ def _registry() -> Any:
 
 
 def optimize(model: ir.Model) -> None:
-    """Without the rules for several nodes, whose matcher scans the whole graph for each node."""
+    """Run ONNX Script's optimiser, without the rewrite rules that have several output nodes.
+
+    The matcher for those rules scans the whole graph for each node.
+    """
     rules = [r for r in rewriter._DEFAULT_REWRITE_RULES if r._target_pattern.has_single_output_node]
     with Patches() as patches:
         patches.set(rewriter, "_DEFAULT_REWRITE_RULES", rules)
@@ -43,20 +49,28 @@ _promotions = functools.cache(TypePromotionTable)
 
 
 def function_for(operator: Any) -> Any:
+    """The torchlib function that implements an operator for real numbers, or None."""
     real = (entry for entry in _registry().get_decomps(operator) if not entry.is_complex)
     return next((entry.onnx_function for entry in real), None)
 
 
-class OnnxHost:
+class OnnxOperators:
+    """The `OperatorSet` of an ONNX model."""
+
+    takes_decompositions = True
+
     def supports(self, operator: Any) -> bool:
         return function_for(operator) is not None
 
     def takes_variable(self, operator: Any, position: int | str) -> bool:
         return position in getattr(_rule(operator), "promote_args_positions", ())
 
+    def why_not(self, called: Any, operator: Any) -> str:
+        return f"{called} has no ONNX form ({operator} is unsupported)"
+
 
 def promoted_dtypes(operator: Any, args: Any, kwargs: Any) -> dict[int | str, torch.dtype]:
-    """The dtype that each argument is converted to first. Tensors may be on the meta device."""
+    """The dtype that type promotion converts each argument to. Tensors may be meta tensors."""
     rule = _rule(operator)
     if rule is None:
         return {}
@@ -77,6 +91,7 @@ def onnx_dtype(dtype: torch.dtype) -> ir.DataType:
 
 
 def plain_argument(name: int | str, value: Any) -> Any:
+    """Convert a device, layout, memory format or dtype to the form that torchlib takes."""
     if isinstance(value, torch.device | torch.memory_format | torch.layout):
         return str(value)
     if isinstance(value, torch.dtype):
@@ -85,15 +100,15 @@ def plain_argument(name: int | str, value: Any) -> Any:
 
 
 def new_value(name: str | None = None) -> ir.Value:
-    """A value that the operators' ONNX forms can work with."""
+    """A new ONNX value, of the subclass that torchlib's functions take as a tensor."""
     return _tensors.SymbolicTensor(opset, name=name)
 
 
 _OpRecorder: Any = _building.OpRecorder
 
 
-class Recorder(_OpRecorder):
-    """Collects in `nodes` what calls of `opset` and of ONNX forms make while it is active."""
+class NodeRecorder(_OpRecorder):
+    """While active, collects in `nodes` the ONNX nodes that `opset` and torchlib calls create."""
 
     def __init__(self) -> None:
         super().__init__(opset, {})

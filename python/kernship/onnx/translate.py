@@ -6,8 +6,9 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ..errors import Error
-from ..ir.events import Slot
+from ..errors import UnsupportedError
+from ..ir.events import Operand
+from ..support import trees
 from ..symbolic.domain import Domain
 from ..symbolic.functions import ONE, ZERO, Expr
 from . import torchlib
@@ -23,13 +24,18 @@ _ARITHMETIC = {
 
 
 def describe(value: Any, dtype: torch.dtype, sizes: Sequence[Expr], domain: Domain) -> Any:
-    """A dynamic dimension is named by its expression, so that equal names are equal sizes."""
+    """Set the dtype and shape of an ONNX value, and return the value.
+
+    A dynamic dimension is named by its expression, so that equal names mean equal sizes.
+    """
     value.dtype = onnx_dtype(dtype)
     value.shape = ir.Shape([int(size) if size.is_Integer else domain.text(size) for size in sizes])
     return value
 
 
 class Translator:
+    """Called with a term and the ONNX values of its children, returns the term's ONNX value."""
+
     def __init__(self, domain: Domain, sizes: SizeGraph) -> None:
         self._domain, self._sizes = domain, sizes
 
@@ -45,7 +51,8 @@ class Translator:
             case "item":
                 result = child[term.detail]
                 known = result.dtype is not None and result.dtype != onnx_dtype(term.dtype)
-                # A value that the operator only passed through keeps its own description.
+                # The result may be the operator's own input. Identity makes a new value, so that
+                # `describe` does not overwrite that input's dtype and shape.
                 return op.Cast(result, to=onnx_dtype(term.dtype)) if known else op.Identity(result)
             case "reshape":
                 return op.Reshape(child, vector(term.sizes), allowzero=1)
@@ -54,7 +61,7 @@ class Translator:
             case "expand":
                 return op.Expand(child, vector(term.sizes))
             case "select":
-                # Unlike Gather, Slice takes its index from the host, where sizes are computed.
+                # Unlike Gather, Slice reads its index from CPU memory, where sizes are computed.
                 bounds = (vector([numbers[0] + step]) for step in (0, 1))
                 return op.Squeeze(op.Slice(child, *bounds, constant(dims)), constant(dims))
             case "slice":
@@ -76,13 +83,16 @@ class Translator:
                         op.Unsqueeze(index, [-1]), op.Mul(steps, self._sizes.scalar(stride))
                     )
                 return op.Gather(child, index, axis=0)
-        raise Error(f"ONNX cannot view {term.child.dtype} as {term.dtype}; clone() the view first")
+        raise UnsupportedError(
+            f"ONNX cannot view {term.child.dtype} as {term.dtype}; clone() the view first"
+        )
 
     def _number(self, expr: Expr, dtype: torch.dtype) -> Any:
         if expr.free_symbols:
             value = self._sizes.scalar(expr)
             if not self._domain.is_float(expr):
-                # Range brings a size to the GPU without a copy, which would rule out CUDA graphs.
+                # Copying a size from the CPU to the GPU would rule out CUDA graphs. Range creates
+                # the value on the GPU without a copy.
                 value = op.Squeeze(op.Range(value, self._sizes.scalar(expr + 1), constant(1)))
             return describe(op.Cast(value, to=onnx_dtype(dtype)), dtype, (), self._domain)
         plain = self._domain.value(expr, {})
@@ -92,15 +102,17 @@ class Translator:
         return describe(op.Constant(value=ir.tensor(exact.to(dtype))), dtype, (), self._domain)
 
     def _compute(self, term: Term, tensors: Sequence[Any]) -> Sequence[Any]:
+        """Call an operator's torchlib function, after applying PyTorch's type promotion."""
         _, operator, (args, kwargs) = term.detail
         slots = {**dict(enumerate(args)), **dict(kwargs)}
 
-        def fill(item: Any, tensor: Any, number: Any) -> Any:
-            if isinstance(item, tuple):
-                return [fill(entry, tensor, number) for entry in item]
-            if not isinstance(item, Slot):
-                return item
-            return tensor(item.index) if item.is_tensor else number(term.numbers[item.index])
+        def fill(argument: Any, tensor: Any, number: Any) -> Any:
+            def value(item: Any, _: trees.KeyPath) -> Any:
+                if not isinstance(item, Operand):
+                    return item
+                return tensor(item.index) if item.is_tensor else number(term.numbers[item.index])
+
+            return trees.fold(argument, value, lambda _, items: [*items.values()])
 
         def example(index: int) -> torch.Tensor:
             child = term.children[index]
@@ -152,7 +164,11 @@ class Translator:
         return results
 
     def _fits(self, number: Expr, dtype: torch.dtype) -> bool:
-        """Beside a half tensor PyTorch keeps a scalar in float32; ONNX would round it."""
+        """Whether a scalar operand is known to be within the range of a 16-bit float `dtype`.
+
+        PyTorch keeps the scalar operand of such a tensor in float32, whereas ONNX would round it to
+        the tensor's dtype. Always true for other dtypes.
+        """
         if dtype not in _HALVES:
             return True
         value = None if number.free_symbols else self._domain.value(number, {})

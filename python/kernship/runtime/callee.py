@@ -1,44 +1,36 @@
-"""Sets up the extension to call an op on PyTorch's tensors."""
+"""Builds a `_native.Callee`: the C++ object that runs one op on one device's PyTorch tensors."""
 
 import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from .. import _native
-from ..errors import Error, refusal
-from . import calling, internals
+from ..errors import ArgumentTypeError, Error, GuardError, located, refusal
+from . import internals
+from .calling import Convention
 from .tensors import check_plain, output_dtypes
 
 
 @functools.cache
 def framework() -> _native.Framework:
+    """The extension's access to PyTorch: its tensors, its grad mode and its autocast state."""
     made = _native.Framework(torch.Tensor, torch.is_grad_enabled, internals.any_autocast_enabled)
     made.unwrap(*internals.unwrapped_functions())
     return made
 
 
 def admit(tensors: Sequence[torch.Tensor]) -> None:
-    """Refuse tensors that a kernel cannot read, and let the extension read the others."""
+    """Refuse tensors that a kernel cannot read; register the others' types with the extension."""
     check_plain(tensors)
     for tensor in tensors:
         if internals.has_dispatch(tensor):
-            raise refusal(f"a {type(tensor).__name__} has no plain data that a kernel could read")
+            raise refusal(
+                f"a {type(tensor).__name__} has no plain data that a kernel could read",
+                kind=ArgumentTypeError,
+            )
         framework().admit(type(tensor))
-
-
-def convention(data: _native.OpData) -> tuple[dict[str, calling.Tree], calling.Tree]:
-    """The trees of an op's Python arguments and of its result."""
-    if not data.metadata:
-        raise refusal(f"op {data.name} is part of a model, and has no Python signature")
-    try:
-        trees = json.loads(data.metadata)
-        calling.check_trees(trees["arguments"], trees["result"], data)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise refusal(f"the Python signature of op {data.name} is damaged: {error}") from None
-    return trees["arguments"], trees["result"]
 
 
 def written_inputs(data: _native.OpData) -> list[int]:
@@ -54,7 +46,15 @@ def make_callee(
     same_objects: Sequence[int] = (),
     new_views: Sequence[bool] = (),
 ) -> _native.Callee:
-    """Autograd is told of each call's change to the inputs in `versioned`."""
+    """Prepare `op` to be called on `device`.
+
+    - `versioned`: the inputs whose version counter each call bumps, so autograd sees the write.
+    - `avoids_autocast`: the dispatcher skips this callee while autocast is enabled.
+    - `gradient_flags`: the `requires_grad` that each input must have; empty allows any.
+    - `same_objects`: for each input, the first input that must be the same Python object.
+    - `new_views`: for each output, whether it must be a new tensor object even where it views the
+      whole of an input.
+    """
     data, on_gpu = op.data(), device.type == "cuda"
 
     def anywhere(sizes: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -70,7 +70,7 @@ def make_callee(
         op,
         framework(),
         allocator,
-        result=calling.unflatten(convention(data)[1], [_native.Leaf.Tensor] * len(data.outputs)),
+        result=Convention.of(data).result([_native.Leaf.Tensor] * len(data.outputs)),
         dtypes=[*output_dtypes(data), torch.uint8],
         view=_view,
         versioned=versioned,
@@ -86,15 +86,18 @@ def call(callee: _native.Callee, tensors: list[torch.Tensor], scalars: list[Any]
     try:
         return callee.call(tensors, scalars)
     except Error as error:
-        raise refusal(str(error)) from None
+        raise located(error) from None
 
 
 def _view(
     base: torch.Tensor, dtype: torch.dtype, sizes: Any, strides: Any, offset: int
 ) -> torch.Tensor:
+    """Make an output that is a view of the input `base`, `offset` bytes from its first element."""
     start, rest = divmod(int(base.storage_offset()) * base.element_size() + offset, dtype.itemsize)
     if rest:
-        raise refusal(f"an input is not aligned well enough to be viewed as {dtype}")
+        raise refusal(
+            f"an input is not aligned well enough to be viewed as {dtype}", kind=GuardError
+        )
     if dtype == base.dtype:
         return base.detach().as_strided(sizes, strides, start)
     return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, sizes, strides)

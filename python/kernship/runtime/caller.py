@@ -1,4 +1,4 @@
-"""Calls a lone op with the arguments of the wrapper that it was captured from."""
+"""Calls a standalone op with the arguments of the function that it was captured from."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 
 from .. import _native, emulation
 from .._native import Leaf, SymbolKind
+from ..support import trees
 from . import callee, calling
 from .tensors import device_of
 
@@ -13,33 +14,42 @@ _LEAVES = {SymbolKind.IntScalar: Leaf.Int, SymbolKind.FloatScalar: Leaf.Float}
 
 
 class Caller:
+    """Runs one op on Python arguments.
+
+    A call goes first to the dispatcher in the C++ extension, which matches the arguments and runs
+    the op without returning to Python. A call that it cannot handle takes the slow path in
+    `__call__`.
+    """
+
     def __init__(self, op: _native.Op) -> None:
         data = op.data()
         self._op = op
         self._names = [item.name for item in data.inputs]
         self._written = callee.written_inputs(data)
-        self._trees = callee.convention(data)[0]
+        self._convention = calling.Convention.of(data)
         self._scalars = [_LEAVES[s.kind] for s in data.symbols if s.kind in _LEAVES]
         self._callees: dict[tuple[torch.device, int | None], _native.Callee] = {}
         self._dispatcher = _native.Dispatcher(callee.framework(), refuses_gradients=False)
-        self._form = self._dispatcher.add_form(tuple(map(self._model, self._trees.values())), ())
+        pattern = trees.map_leaves(tuple(self._convention.arguments.values()), self._pattern)
+        self._form = self._dispatcher.add_form(pattern, ())
 
-    def _model(self, tree: calling.Tree) -> Any:
-        ((kind, content),) = tree.items()
-        if kind in ("tensor", "scalar"):
-            return Leaf.Tensor if kind == "tensor" else self._scalars[content]
-        if kind == "constant":
-            return _constant(content)
-        if kind == "dict":
-            return {key: self._model(item) for key, item in content.items()}
-        return (list if kind == "list" else tuple)(map(self._model, content))
+    def _pattern(self, leaf: calling.StoredLeaf) -> object:
+        """The pattern that the dispatcher matches an argument against: a kind, or a constant."""
+        if leaf.kind == "constant":
+            return _constant(leaf.content)
+        return Leaf.Tensor if leaf.kind == "tensor" else self._scalars[leaf.content]
+
+    def attempt(self, args: tuple[Any, ...]) -> Any:
+        """Try only the C++ fast path. Returns NotImplemented if the call needs the slow path."""
+        return self._dispatcher.call(args, ())
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
         result = self._dispatcher.call(args, ())
         if result is not NotImplemented:
             return result
-        # A first call on this device, one spelled unlike the example, or one to refuse.
-        tensors, scalars = calling.flatten(self._trees, args)
+        # The slow path: this is the first call on its device, or its arguments are valid but have
+        # other Python types than the example's, or it is invalid and needs an error message.
+        tensors, scalars = self._convention.flatten(args)
         device = device_of(self._names, tensors)
         callee.admit(tensors)
         key = (device, emulation.active_arch())
@@ -51,7 +61,7 @@ class Caller:
 
 
 def _constant(text: str) -> object:
-    """The value with this repr, or else one that no argument equals."""
+    """The value whose repr is `text`. If it cannot be parsed, an object that equals nothing."""
     try:
         return calling.literal(text)
     except ValueError:

@@ -1,17 +1,20 @@
 """How Python arguments and results map onto an op's flat lists of tensors and scalars.
 
-A tree is JSON: {"tensor": i}, {"scalar": i}, {"constant": text}, {"tuple": [...]}, {"list": [...]}
-or {"dict": {...}}.
+Ops and manifests store the structure of each as a `Tree`, which is JSON: {"tensor": index},
+{"scalar": index}, {"constant": repr}, {"tuple": [...]}, {"list": [...]} or {"dict": {...}}.
 """
 
 import ast
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from .. import _native
-from ..errors import refusal
+from ..errors import ArgumentError, ArgumentTypeError, FormatError, GuardError, refusal
+from ..support import trees
 
 type Tree = dict[str, Any]
 
@@ -27,17 +30,35 @@ _CONTENTS = {
 }
 
 
-def tree_of(value: object, name: str, leaf: Callable[[Any, str], Tree], depth: int = 0) -> Tree:
-    if depth > MAX_DEPTH:
-        raise refusal(f"{name} is nested more than {MAX_DEPTH} deep")
-    if isinstance(value, Mapping):
-        if not all(isinstance(key, str) for key in value):
-            raise refusal(f"the keys of {name} must be strings")
-        return {"dict": {k: tree_of(v, f"{name}.{k}", leaf, depth + 1) for k, v in value.items()}}
-    if isinstance(value, tuple | list):
-        items = [tree_of(item, f"{name}.{i}", leaf, depth + 1) for i, item in enumerate(value)]
-        return {"list" if isinstance(value, list) else "tuple": items}
-    return leaf(value, name)
+def check_nesting(value: object, name: str) -> None:
+    """Refuse a value whose structure a `Tree` cannot describe."""
+    for path, node in trees.walk(value):
+        where = trees.name_of((name, *path))
+        if len(path) > MAX_DEPTH:
+            raise refusal(f"{where} is nested more than {MAX_DEPTH} deep", kind=ArgumentError)
+        if isinstance(node, Mapping) and not all(isinstance(key, str) for key in node):
+            raise refusal(f"the keys of {where} must be strings", kind=ArgumentError)
+
+
+def tree_of(value: object, name: str, leaf: Callable[[Any, str], Tree]) -> Tree:
+    """Describe a nested value as a `Tree`.
+
+    `leaf` describes each leaf, given its value and a name such as "cache.0".
+    """
+
+    def branch(container: object, items: dict[Any, Tree]) -> Tree:
+        kind = _kind_of(container)
+        return {kind: items if kind == "dict" else [*items.values()]}
+
+    check_nesting(value, name)
+    tree: Tree = trees.fold(value, lambda x, path: leaf(x, trees.name_of((name, *path))), branch)
+    return tree
+
+
+def _kind_of(container: object) -> str:
+    if isinstance(container, Mapping):
+        return "dict"
+    return "list" if isinstance(container, list) else "tuple"
 
 
 def constant(value: object) -> Tree:
@@ -52,25 +73,19 @@ def literal(text: str) -> object:
         raise ValueError(f"{text[:80]!r} is not a literal") from None
 
 
-def check_trees(arguments: object, result: object, signature: _native.OpData) -> None:
-    """Raises ValueError unless trees that were read from a file describe calls of `signature`."""
-    if not isinstance(arguments, dict):
-        raise ValueError("the arguments have no names")
-    given = [leaf for tree in arguments.values() for leaf in _leaves_of(tree)]
-    kinds = (_native.SymbolKind.IntScalar, _native.SymbolKind.FloatScalar)
-    scalars = sum(symbol.kind in kinds for symbol in signature.symbols)
-    for wanted, count in (("tensor", len(signature.inputs)), ("scalar", scalars)):
-        if [content for kind, content in given if kind == wanted] != [*range(count)]:
-            raise ValueError(f"the arguments are not the {count} {wanted}s of the signature")
-    outputs = range(len(signature.outputs))
-    for kind, content in _leaves_of(result):
-        if kind == "constant":
-            literal(content)
-        elif kind != "tensor" or content not in outputs:
-            raise ValueError("the result is not made of the signature's outputs")
+@dataclass(frozen=True)
+class StoredLeaf:
+    """A leaf of a decoded `Tree`."""
+
+    kind: str  # "tensor", "scalar" or "constant"
+    content: Any  # an index, or a constant's repr
 
 
-def _leaves_of(tree: object, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def decode(tree: object, depth: int = 0) -> Any:
+    """The nested value that a `Tree` describes, with a `StoredLeaf` for each leaf.
+
+    Raises ValueError for anything that is not a `Tree`, as a damaged file may hold.
+    """
     if depth > MAX_DEPTH:
         raise ValueError(f"a value is nested more than {MAX_DEPTH} deep")
     if not isinstance(tree, dict) or len(tree) != 1:
@@ -78,76 +93,120 @@ def _leaves_of(tree: object, depth: int = 0) -> Iterator[tuple[str, Any]]:
     ((kind, content),) = tree.items()
     if type(content) is not _CONTENTS.get(kind):
         raise ValueError(f"a value of the kind {kind[:80]!r} cannot be read")
-    if not isinstance(content, list | dict):
-        yield kind, content
-        return
-    for item in content.values() if isinstance(content, dict) else content:
-        yield from _leaves_of(item, depth + 1)
+    items = trees.children(content)
+    if items is None:
+        return StoredLeaf(kind, content)
+    decoded = {key: decode(item, depth + 1) for key, item in items.items()}
+    return trees.rebuild(() if kind == "tuple" else content, decoded)
 
 
-def flatten(trees: Mapping[str, Tree], args: Sequence[object]) -> tuple[list[Any], list[Any]]:
-    """The tensors and scalars in a call, checked against the arguments at capture."""
-    if len(args) != len(trees):
-        raise refusal(f"expected {len(trees)} arguments ({', '.join(trees)}), got {len(args)}")
-    tensors: list[Any] = []
-    scalars: list[Any] = []
-
-    def visit(tree: Tree, value: Any, name: str) -> None:
-        ((kind, content),) = tree.items()
-        if kind == "tensor" and isinstance(value, torch.Tensor):
-            tensors.append(value)
-        elif kind == "scalar" and isinstance(value, int | float) and not isinstance(value, bool):
-            if isinstance(value, int) and abs(value) >= 2**63:
-                raise refusal(f"{name} is {value}, which does not fit 64 bits")
-            scalars.append(value)
-        elif kind == "constant":
-            if not isinstance(value, CONSTANTS) or repr(value) != content:
-                given = repr(value) if isinstance(value, CONSTANTS) else type(value).__name__
-                raise refusal(
-                    f"{name} was fixed to {content} at capture, got {given}. An integer can vary "
-                    "if it is declared in dynamic_shapes"
-                )
-        elif kind == "dict" and isinstance(value, Mapping) and value.keys() == content.keys():
-            for key, item in content.items():
-                visit(item, value[key], f"{name}.{key}")
-        elif kind in ("tuple", "list") and isinstance(value, tuple | list):
-            if len(value) != len(content):
-                raise refusal(f"{name} must have {len(content)} items, got {len(value)}")
-            for i, item in enumerate(content):
-                visit(item, value[i], f"{name}.{i}")
-        else:
-            wanted = f"dict with the keys {list(content)}" if kind == "dict" else kind
-            raise refusal(f"{name} must be a {wanted}, got {type(value).__name__}")
-
-    for (name, tree), value in zip(trees.items(), args, strict=True):
-        visit(tree, value, name)
-    return tensors, scalars
+def filled(result: Any, tensors: Sequence[object]) -> Any:
+    """Replace the leaves of a decoded result with the given tensors and the stored constants."""
+    return trees.map_leaves(
+        result, lambda x: tensors[x.content] if x.kind == "tensor" else literal(x.content)
+    )
 
 
-def unflatten(tree: Tree, tensors: Sequence[object]) -> Any:
-    ((kind, content),) = tree.items()
-    if kind == "tensor":
-        return tensors[content]
-    if kind == "constant":
-        return literal(content)
-    if kind == "dict":
-        return {key: unflatten(item, tensors) for key, item in content.items()}
-    return (list if kind == "list" else tuple)(unflatten(item, tensors) for item in content)
+class Convention:
+    """A calling convention: how the Python arguments and result of an op or export are nested.
+
+    It flattens a call's arguments into tensors and scalars, and nests the outputs into the result.
+    """
+
+    def __init__(self, arguments: object, result: object, signature: _native.OpData) -> None:
+        """`arguments` maps names to `Tree`s, and `result` is a `Tree`.
+
+        Raises ValueError unless they match the inputs, scalars and outputs of `signature`.
+        """
+        if not isinstance(arguments, dict):
+            raise ValueError("the arguments have no names")
+        self.arguments = {name: decode(tree) for name, tree in arguments.items()}
+        self._result = decode(result)
+        given = trees.leaves(self.arguments)
+        kinds = (_native.SymbolKind.IntScalar, _native.SymbolKind.FloatScalar)
+        scalars = sum(symbol.kind in kinds for symbol in signature.symbols)
+        for wanted, count in (("tensor", len(signature.inputs)), ("scalar", scalars)):
+            if [leaf.content for leaf in given if leaf.kind == wanted] != [*range(count)]:
+                raise ValueError(f"the arguments are not the {count} {wanted}s of the signature")
+        for leaf in trees.leaves(self._result):
+            if leaf.kind == "constant":
+                literal(leaf.content)
+            elif leaf.kind != "tensor" or leaf.content not in range(len(signature.outputs)):
+                raise ValueError("the result is not made of the signature's outputs")
+        self._nodes = [*trees.walk(self.arguments)][1:]
+
+    @classmethod
+    def of(cls, op: _native.OpData) -> "Convention":
+        """The convention that is stored in an op's metadata."""
+        if not op.metadata:
+            raise refusal(f"op {op.name} is part of a model, and has no Python signature")
+        try:
+            stored = json.loads(op.metadata)
+            return cls(stored["arguments"], stored["result"], op)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise refusal(
+                f"the Python signature of op {op.name} is damaged: {error}", kind=FormatError
+            ) from None
+
+    def result(self, tensors: Sequence[object]) -> Any:
+        return filled(self._result, tensors)
+
+    def flatten(self, args: Sequence[object]) -> tuple[list[Any], list[Any]]:
+        """A call's tensors and scalars. Its structure and constants must match the example's."""
+        if len(args) != len(self.arguments):
+            names = ", ".join(self.arguments)
+            raise refusal(
+                f"expected {len(self.arguments)} arguments ({names}), got {len(args)}",
+                kind=ArgumentTypeError,
+            )
+        found: dict[str, list[Any]] = {"tensor": [], "scalar": [], "constant": []}
+        containers: dict[trees.KeyPath, Any] = {(): dict(zip(self.arguments, args, strict=True))}
+        for path, expected in self._nodes:
+            value = containers[path[:-1]][path[-1]]
+            if isinstance(expected, StoredLeaf):
+                _check_leaf(expected, value, path)
+                found[expected.kind].append(value)
+            else:
+                _check_container(expected, value, path)
+                containers[path] = value
+        return found["tensor"], found["scalar"]
 
 
-def substitute(value: Any, replace: Callable[[Any], Any]) -> Any:
-    """A copy of nested arguments with each leaf replaced, in the order of `tree_of`."""
-    if isinstance(value, Mapping):
-        return {key: substitute(item, replace) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [substitute(item, replace) for item in value]
-        if hasattr(value, "_fields"):
-            return type(value)(*items)
-        return items if isinstance(value, list) else tuple(items)
-    return replace(value)
+def _check_leaf(expected: StoredLeaf, value: object, path: trees.KeyPath) -> None:
+    if expected.kind == "constant":
+        if not isinstance(value, CONSTANTS) or repr(value) != expected.content:
+            given = repr(value) if isinstance(value, CONSTANTS) else type(value).__name__
+            raise refusal(
+                f"{trees.name_of(path)} was fixed to {expected.content} at capture, got {given}. "
+                "An integer can vary if it is declared in dynamic_shapes",
+                kind=GuardError,
+            )
+    elif expected.kind == "tensor":
+        if not isinstance(value, torch.Tensor):
+            raise _wrong_type("tensor", value, path)
+    elif not isinstance(value, int | float) or isinstance(value, bool):
+        raise _wrong_type("scalar", value, path)
+    elif isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise refusal(
+            f"{trees.name_of(path)} is {value}, which does not fit 64 bits", kind=ArgumentError
+        )
 
 
-def leaves(value: object) -> list[Any]:
-    found: list[Any] = []
-    substitute(value, found.append)
-    return found
+def _check_container(expected: Any, value: object, path: trees.KeyPath) -> None:
+    if isinstance(expected, dict):
+        if not isinstance(value, Mapping) or value.keys() != expected.keys():
+            raise _wrong_type(f"dict with the keys {[*expected]}", value, path)
+    elif not isinstance(value, tuple | list):
+        raise _wrong_type(_kind_of(expected), value, path)
+    elif len(value) != len(expected):
+        raise refusal(
+            f"{trees.name_of(path)} must have {len(expected)} items, got {len(value)}",
+            kind=GuardError,
+        )
+
+
+def _wrong_type(wanted: str, value: object, path: trees.KeyPath) -> Exception:
+    return refusal(
+        f"{trees.name_of(path)} must be a {wanted}, got {type(value).__name__}",
+        kind=ArgumentTypeError,
+    )

@@ -1,10 +1,12 @@
-"""Every use of a private PyTorch name that calling makes."""
+"""Every use of PyTorch's private API that is needed to call an op."""
 
 import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from ..symbolic.numbers import SYMBOLIC
 
 _CPU = torch.device("cpu")
 
@@ -22,9 +24,11 @@ def bare_allocator(device: torch.device) -> Callable[..., torch.Tensor]:
 
 
 def unwrapped_functions() -> tuple[int, int]:
-    """The addresses of at::toDLPackNonOwning and TensorImpl::requires_grad; zeros if in doubt.
+    """The addresses of at::toDLPackNonOwning and TensorImpl::requires_grad, or (0, 0).
 
-    Their names spell out their parameters, so only the place of a tensor's handle needs checking.
+    The extension calls these C++ functions directly, to avoid the cost of their wrappers. Their
+    mangled names encode their parameter types, so the only other thing to check is where a Python
+    tensor object keeps its C++ handle. Zeros are returned if either check fails.
     """
     library, sample = ctypes.CDLL(torch._C.__file__), bare_allocator(_CPU)((1,), (1,), torch.int8)
     reader = "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor"
@@ -47,14 +51,15 @@ def current_gpu() -> Callable[[], int]:
 
 
 def has_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is of a subclass that overrides `__torch_dispatch__`."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
-    """Whether it stands for a tensor in one of PyTorch's own traces."""
+    """Whether this is a fake tensor, such as PyTorch's own tracers use."""
     return has_dispatch(tensor) and torch._subclasses.fake_tensor.is_fake(tensor)
 
 
-def hint(number: Any) -> Any:
+def hint_of(number: Any) -> Any:
     """The value of a symbolic number in the call being traced; None if data decides it."""
-    return number.node.hint if isinstance(number, torch.SymInt) else number
+    return number.node.hint if isinstance(number, SYMBOLIC) else number

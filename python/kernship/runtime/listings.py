@@ -1,6 +1,7 @@
 """An op's kernels as source, PTX or SASS, for a person to read."""
 
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
@@ -9,19 +10,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import _native
-from ..errors import Error, refusal
-from ..support import disk as paths
-from ..support import log, settings
+from ..errors import ArgumentError, UnavailableError, refusal
+from ..support import cache
 from ..support.archs import parse_arch
 
 
 def text_of(binaries: Sequence[_native.Binary], kind: str, arch: str | int | None) -> str:
     if kind not in ("source", "ptx", "sass"):
-        raise refusal(f"there is no {kind!r} listing; choose from 'source', 'ptx' and 'sass'")
+        raise refusal(
+            f"there is no {kind!r} listing; choose from 'source', 'ptx' and 'sass'",
+            kind=ArgumentError,
+        )
     chosen = [b for b in binaries if arch is None or b.arch == parse_arch(arch)]
     if binaries and not chosen:
         built = ", ".join(f"sm_{a}" for a in sorted({b.arch for b in binaries}))
-        raise refusal(f"the op has no binary for {arch}, only for {built}")
+        raise refusal(f"the op has no binary for {arch}, only for {built}", kind=ArgumentError)
     if kind == "source":
         return "\n".join(dict.fromkeys(b.source for b in chosen if b.source))
     read = _ptx if kind == "ptx" else _sass
@@ -32,31 +35,30 @@ def text_of(binaries: Sequence[_native.Binary], kind: str, arch: str | int | Non
     )
 
 
-def _ptx_file(cubin: bytes) -> Path:
-    return settings.cache_dir() / "ptx" / f"{_native.digest(cubin)}.ptx"
-
-
 def keep_ptx(cubin: bytes, ptx: str) -> None:
-    """PTX that no later GPU could run would only swell an op, so the cache holds it instead."""
-    try:
-        if ptx and not _ptx_file(cubin).exists():
-            paths.write_bytes(_ptx_file(cubin), ptx.encode())
-    except (Error, OSError) as error:
-        log.detail(f"PTX is not kept: {error}")
+    """Save a cubin's PTX in the disk cache, where listings can find it.
+
+    This is for PTX that no later GPU could run. Storing it in the op would only make the op larger.
+    """
+    key = _native.digest(cubin)
+    if ptx and not os.access(cache.PTX.path(key), os.F_OK):
+        cache.PTX.store(key, ptx.encode(), "a kernel's PTX")
 
 
 def _ptx(binary: _native.Binary) -> str:
-    try:
-        return binary.ptx or _ptx_file(binary.cubin).read_text()
-    except OSError:
+    if binary.ptx:
+        return binary.ptx
+    if (cached := cache.PTX.load(_native.digest(binary.cubin))) is None:
         raise refusal(
             f"{binary.entry} runs only on sm_{binary.arch}, so the op holds no PTX for it, and the "
-            "cache has none; ask where it was compiled, or for 'sass'"
-        ) from None
+            "cache has none; ask where it was compiled, or for 'sass'",
+            kind=UnavailableError,
+        )
+    return cached.decode()
 
 
 def _disassembler() -> str:
-    """From the PATH, NVIDIA's package, or Triton's, which is the oldest."""
+    """Find nvdisasm: on the PATH, in NVIDIA's package, or last in Triton's, the oldest copy."""
     found = [shutil.which("nvdisasm")]
     for package, pattern in (
         ("nvidia", "*/bin/nvdisasm"),
@@ -67,7 +69,10 @@ def _disassembler() -> str:
             found += map(str, Path(root).glob(pattern))
     for path in filter(None, found):
         return path
-    raise refusal("SASS needs nvdisasm; install it with: pip install nvidia-cuda-nvdisasm")
+    raise refusal(
+        "SASS needs nvdisasm; install it with: pip install nvidia-cuda-nvdisasm",
+        kind=UnavailableError,
+    )
 
 
 def _sass(binary: _native.Binary) -> str:
@@ -82,6 +87,7 @@ def _sass(binary: _native.Binary) -> str:
     if done.returncode or section is None:
         raise refusal(
             f"{command[0]} cannot read {binary.entry} ({done.stderr.strip()}); "
-            "for a newer one: pip install --upgrade nvidia-cuda-nvdisasm"
+            "for a newer one: pip install --upgrade nvidia-cuda-nvdisasm",
+            kind=UnavailableError,
         )
     return section[1].rstrip() + "\n"

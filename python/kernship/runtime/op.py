@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
-from ..errors import Error
-from ..support import disk as paths
+from ..errors import ArgumentError
+from ..support import disk
 from . import listings
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Op:
-    """What `kernship.capture` returns. Call it as you called the wrapper."""
+    """What `kernship.capture` returns. Call it as you called the captured function."""
 
     def __init__(self, data: bytes) -> None:
         self._native = _native.Op.parse(data)
@@ -23,13 +23,15 @@ class Op:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Op":
         if b"\0" in (name := os.fsencode(path)):
-            raise Error(f"cannot read {os.fspath(path)!r}: a path has no null character")
+            raise ArgumentError(f"cannot read {os.fspath(path)!r}: a path has no null character")
+        with disk.refusing_os_errors(f"read {os.fsdecode(path)}"):
+            Path(path).stat()  # tells a missing file from one that cannot be read
         op = cls.__new__(cls)
         op._native = _native.Op.load(name)
         return op
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        paths.write_bytes(Path(path), bytes(self))
+        disk.write_bytes(Path(path), bytes(self))
 
     def __bytes__(self) -> bytes:
         return self._native.serialize()

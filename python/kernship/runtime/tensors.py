@@ -5,35 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from .. import _native, emulation
-from ..errors import refusal
+from ..errors import ArgumentError, UnavailableError, refusal
+from ..ir.dtypes import DTYPES, TORCH_DTYPES, dtype_code
 
-# DLPack's type codes.
-DTYPES = {
-    torch.int8: (0, 8),
-    torch.int16: (0, 16),
-    torch.int32: (0, 32),
-    torch.int64: (0, 64),
-    torch.uint8: (1, 8),
-    torch.uint16: (1, 16),
-    torch.uint32: (1, 32),
-    torch.uint64: (1, 64),
-    torch.float16: (2, 16),
-    torch.float32: (2, 32),
-    torch.float64: (2, 64),
-    torch.bfloat16: (4, 16),
-    torch.bool: (6, 8),
-    torch.float8_e4m3fn: (10, 8),
-    torch.float8_e5m2: (12, 8),
-}
-TORCH_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
-
+# A tensor for the native extension: (address, dtype code, dtype bits, device, sizes, strides).
 type Described = tuple[int, int, int, int, Sequence[int], Sequence[int]]
-
-
-def dtype_code(dtype: torch.dtype) -> tuple[int, int]:
-    if dtype not in DTYPES:
-        raise refusal(f"tensors of dtype {dtype} are not supported")
-    return DTYPES[dtype]
 
 
 def _dtypes(tensors: Sequence[_native.Input | _native.Output], subject: str) -> list[torch.dtype]:
@@ -53,6 +29,7 @@ def output_dtypes(op: _native.OpData) -> list[torch.dtype]:
 
 
 def check_plain(tensors: Sequence[torch.Tensor]) -> None:
+    """Refuse tensors that are not ordinary strided memory of a supported dtype."""
     for tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested:
             raise refusal("sparse, nested and lazily negated tensors are not supported")
@@ -69,19 +46,29 @@ def device_of(names: Sequence[str], tensors: Sequence[torch.Tensor]) -> torch.de
     emulated = emulation.active_arch() is not None
     if not tensors:
         if not emulated and not torch.cuda.is_available():
-            raise refusal("there is no GPU; to run without one, use `with kernship.emulate():`")
+            raise refusal(
+                "there is no GPU; to run without one, use `with kernship.emulate():`",
+                kind=UnavailableError,
+            )
         return torch.device("cpu") if emulated else torch.device(torch.cuda.current_device())
     device = tensors[0].device
     for name, tensor in zip(names, tensors, strict=True):
         if emulated and not tensor.is_cpu:
-            raise refusal(f"{name} is on device {tensor.device}; emulation takes CPU tensors")
+            raise refusal(
+                f"{name} is on device {tensor.device}; emulation takes CPU tensors",
+                kind=ArgumentError,
+            )
         if not emulated and not tensor.is_cuda:
             raise refusal(
                 f"{name} is on device {tensor.device}, and must be on a CUDA device; "
-                "to run without a GPU, use `with kernship.emulate():`"
+                "to run without a GPU, use `with kernship.emulate():`",
+                kind=ArgumentError,
             )
         if tensor.device != device:
-            raise refusal(f"{name} is on device {tensor.device}, and {names[0]} is on {device}")
+            raise refusal(
+                f"{name} is on device {tensor.device}, and {names[0]} is on {device}",
+                kind=ArgumentError,
+            )
     return device
 
 
@@ -112,7 +99,7 @@ def overlapping[Key](tensors: Mapping[Key, torch.Tensor]) -> Iterator[tuple[Key,
 
 
 def scratch_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    """Copies on `device` with the same strides, alignment and sharing of memory."""
+    """Copy tensors to `device`, keeping their strides, alignment and sharing of memory."""
     storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
     copies: dict[int, torch.Tensor] = {}
     for tensor in tensors:

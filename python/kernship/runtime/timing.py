@@ -1,4 +1,4 @@
-"""The device time of calls: `kernship.do_bench`, and the timer that it shares with the library."""
+"""Measures the GPU time of calls, for `kernship.do_bench` and the kernel library's benchmarks."""
 
 import statistics
 import time
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from .. import emulation
-from ..errors import refusal
+from ..errors import ArgumentError, ArgumentTypeError, UnavailableError, refusal
 
 _MIN_FLUSH_BYTES = 256 << 20
 _MIN_RUNS, _MAX_RUNS, _TRIAL_RUNS = 5, 1000, 2
@@ -17,7 +17,7 @@ _MAX_FLUSHES = 256
 
 
 class Clock(Protocol):
-    """A queue of device work, and the host that feeds it. Times are in microseconds."""
+    """A queue of GPU work and the CPU that feeds it. Times are in microseconds."""
 
     def flush(self) -> object:
         """Enqueue work that fills the L2 cache with other data."""
@@ -32,18 +32,19 @@ class Clock(Protocol):
 
 
 class CudaClock:
-    """Events on the current stream."""
+    """A `Clock` that uses CUDA events on the current stream."""
 
     def __init__(self) -> None:
         if emulation.active_arch() is not None or not torch.cuda.is_available():
-            raise refusal("timing needs a GPU; emulation is never timed")
+            raise refusal("timing needs a GPU; emulation is never timed", kind=UnavailableError)
         if torch.cuda.is_current_stream_capturing():
             raise refusal("nothing can be timed while the stream is captured into a graph")
         cache_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
         self._other = torch.zeros(max(_MIN_FLUSH_BYTES, 4 * cache_bytes) // 4, device="cuda")
 
     def flush(self) -> object:
-        # Reading leaves clean lines. After a fill, the call would pay for writing dirty ones back.
+        # Flush by reading, which leaves clean cache lines. Writing would leave dirty ones, and the
+        # timed call would pay for writing them back.
         return self._other.sum()
 
     def mark(self) -> Any:
@@ -68,21 +69,23 @@ class CudaClock:
 class Timing:
     us: float  # the median
     runs: int
-    counts_host: bool  # the call waits for the device, so the host's time could not be hidden
+    counts_host: bool  # `us` includes CPU time, because the call waits for the GPU
 
 
 @dataclass(frozen=True)
 class _Sample:
     device_us: float
-    host_us: float
-    late: bool  # the device began before the host had enqueued all of the call
+    host_us: float  # the CPU time taken to enqueue the call and one flush
+    late: bool  # the GPU began before the CPU had enqueued all of the call, so it may have idled
 
 
 @dataclass(frozen=True)
 class _Entry:
+    """A function to time, and how to run it."""
+
     fn: Callable[[], object]
-    flushes: int  # they keep the device busy while the host enqueues `fn`
-    cost_us: float = 0.0
+    flushes: int  # L2 flushes before each run, which keep the GPU busy while the CPU enqueues `fn`
+    cost_us: float = 0.0  # the estimated GPU time of one run, including its flushes
 
 
 def do_bench(fn: Callable[[], object], *, warmup_ms: float = 25, rep_ms: float = 100) -> float:
@@ -92,11 +95,17 @@ def do_bench(fn: Callable[[], object], *, warmup_ms: float = 25, rep_ms: float =
     the L2 cache is filled with other data.
     """
     if not callable(fn):
-        raise refusal(f"do_bench takes a function of no arguments, got {type(fn).__name__}")
+        raise refusal(
+            f"do_bench takes a function of no arguments, got {type(fn).__name__}",
+            kind=ArgumentTypeError,
+        )
     if not all(
         isinstance(ms, int | float) and 0 <= ms < float("inf") for ms in (warmup_ms, rep_ms)
     ):
-        raise refusal(f"warmup_ms and rep_ms must be durations, got {warmup_ms!r} and {rep_ms!r}")
+        raise refusal(
+            f"warmup_ms and rep_ms must be durations, got {warmup_ms!r} and {rep_ms!r}",
+            kind=ArgumentError,
+        )
     return measure({"fn": fn}, CudaClock(), warmup_ms, rep_ms)["fn"].us
 
 
@@ -105,7 +114,7 @@ def measure[Name](
 ) -> dict[Name, Timing]:
     """Time functions in turns, so that a drift in the GPU's speed affects them alike.
 
-    They share the time equally: a slow one sits out some of the turns.
+    Each function gets an equal share of the time, so a slow one runs less often.
     """
     for fn in (*fns.values(), clock.flush):
         fn()  # may compile
@@ -122,6 +131,7 @@ def measure[Name](
 
 
 def _calibrated(fn: Callable[[], object], clock: Clock, flush_us: float) -> _Entry:
+    """Find how many flushes must precede `fn` to hide the CPU time of enqueueing it."""
     trials = _run([_Entry(fn, 1)] * _TRIAL_RUNS, clock)
     device_us, host_us = min(s.device_us for s in trials), min(s.host_us for s in trials)
     for margin in (1.5, 4):
@@ -134,7 +144,7 @@ def _calibrated(fn: Callable[[], object], clock: Clock, flush_us: float) -> _Ent
 
 
 def _turns(entries: Sequence[_Entry], total_ms: float, least: int) -> list[int]:
-    """Indices of entries, with the runs of each spread evenly over the whole."""
+    """The order in which to run entries, as indices, with each entry's runs spread evenly."""
     share_us = 1e3 * total_ms / len(entries)
     counts = [min(max(int(share_us / entry.cost_us), least), _MAX_RUNS) for entry in entries]
     slots = (((run + 0.5) / n, index) for index, n in enumerate(counts) for run in range(n))
@@ -157,6 +167,7 @@ def _run(entries: Sequence[_Entry], clock: Clock) -> list[_Sample]:
 
 
 def _median(samples: Sequence[_Sample]) -> Timing:
+    """The median of the samples that were not late, or of all samples if too few were on time."""
     timely = [sample for sample in samples if not sample.late]
     counts_host = len(timely) <= _MIN_RUNS // 2
     kept = samples if counts_host else timely

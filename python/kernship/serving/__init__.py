@@ -1,1 +1,1 @@
-"""Running ops and exported models from Python. Nothing here needs Triton."""
+"""Saves and loads exported models, and runs them in ONNX Runtime. Nothing here needs Triton."""

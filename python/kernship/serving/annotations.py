@@ -5,7 +5,7 @@ from typing import Any
 
 
 def fits(value: object, hint: Any) -> bool:
-    """For plain types, and for lists, dicts and typed dicts of them."""
+    """Whether `value` has the type `hint`: a plain type, or a list, dict or TypedDict of such."""
     if isinstance(hint, typing.TypeAliasType):
         return fits(value, hint.__value__)
     if typing.is_typeddict(hint):

@@ -1,6 +1,6 @@
-"""An export's folder. docs/format.md describes it.
+"""Writes and reads the folder of an exported model. docs/format.md describes its files.
 
-The .onnx file holds the manifest and names its data files, which are new with each export.
+The .onnx file holds the manifest and refers to data files whose names are unique to each export.
 Replacing that one file therefore switches from one whole export to the next.
 """
 
@@ -28,16 +28,17 @@ import torch
 from google.protobuf.message import DecodeError
 
 from .. import _native
-from ..errors import Error
+from ..errors import Error, FileError, FormatError, MissingFileError
 from ..runtime import calling
 from ..runtime.calling import Tree
 from ..runtime.op import Op
-from ..support import disk as paths
+from ..support import disk
+from ..support.installation import ONNXRUNTIME_LIBRARY
 from .annotations import fits
-from .scalars import FLOAT_WORD_BITS, Scalar
+from .scalars import FLOAT_WORD_BITS, ScalarInputs
 
 DOMAIN = "kernship"
-MAX_IN_PLACE = 8
+MAX_IN_PLACE = 8  # the largest n of the node types Op<n>, which update n tensors in place
 FORMAT = 1
 MAX_NAME_BYTES = 128  # leaves room for the rest of an engine's file name
 _MANIFEST = "manifest.json"
@@ -54,42 +55,44 @@ _GRAPH = "graph"
 
 @dataclass
 class Manifest:
+    """What a host needs to know to call an exported model. Stored as JSON in the .onnx file."""
+
     name: str
     archs: list[str]
     arguments: dict[str, Tree]
     result: Tree
     inputs: list[str]  # graph inputs, in the order of the arguments' tensors
-    scalars: dict[str, Scalar]  # in the order of the arguments
-    ranges: dict[str, list[list[int]]]  # of dynamic inputs: the least, example and greatest shape
+    scalars: dict[str, ScalarInputs]  # in the order of the arguments
+    ranges: dict[str, list[list[int]]]  # per dynamic input: its least, example and greatest shape
     outputs: list[str]  # graph outputs, in the order of the result's tensors
-    state: dict[str, str]  # inputs, and the outputs to bind to the same buffers
+    state: dict[str, str]  # each input that the model updates, and the output to bind to it
     aligned: list[str]  # inputs whose address must be a multiple of 16
     notes: list[str]
     signature: str  # an op without steps, in base64, that checks a call and infers its shapes
     buffers: dict[str, str] = field(
         default_factory=dict
-    )  # the model's own state: files of first values
+    )  # for each state tensor that the model owns, the file with its initial value
     files: dict[str, int] = field(
         default_factory=dict
-    )  # what the model needs beside it, with sizes
-    digests: dict[str, str] = field(default_factory=dict)  # of each of those, and of the graph
+    )  # the data files that must be beside the .onnx file, with their sizes in bytes
+    digests: dict[str, str] = field(default_factory=dict)  # of each data file, and of the graph
     backends: list[str] = field(default_factory=lambda: ["onnx"])  # the first is the default
     plugin_api: str = "auto"
-    has_float64: bool = False  # among the results of ordinary operators
+    has_float64: bool = False  # whether any ordinary operator has a float64 result
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     format: int = FORMAT
     kernship: str = _native.version
 
     @property
     def stem(self) -> str:
-        """How the names of this export's own files begin."""
+        """The prefix of the names of this export's data files and engines."""
         return f"{self.name}.{self.id}"
 
     def signature_op(self) -> _native.Op:
         return _native.Op.parse(decode(self.signature))
 
     def check(self) -> None:
-        """Raises ValueError unless a manifest that was read from a file can be relied on."""
+        """Validate a manifest that was read from a file. Raises ValueError if it is malformed."""
         for name, hint in typing.get_type_hints(Manifest).items():
             if not fits(getattr(self, name), hint):
                 raise ValueError(f"its {name} has the wrong type")
@@ -98,7 +101,7 @@ class Manifest:
         if not named or not all(map(data.fullmatch, (*self.files, *self.buffers.values()))):
             raise ValueError("it names a file that is not the export's own")
         signature = self.signature_op().data()
-        calling.check_trees(self.arguments, self.result, signature)
+        calling.Convention(self.arguments, self.result, signature)
         words = {
             _native.SymbolKind.IntScalar: 1,
             _native.SymbolKind.FloatScalar: len(FLOAT_WORD_BITS),
@@ -117,30 +120,37 @@ class Manifest:
 
 
 def is_name(name: str) -> bool:
+    """Whether `name` is allowed for an export, and so is safe to use in file names."""
     return bool(re.fullmatch(r"\w[\w. -]*", name)) and len(name.encode()) <= MAX_NAME_BYTES
 
 
 def check_folder(folder: Path) -> None:
-    """Fail before any long work."""
+    """Check that `folder` can be written or created, so that an export fails before long work."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise Error(f"cannot export to {folder}: {existing} is not a folder that can be written")
+        raise FileError(
+            f"cannot export to {folder}: {existing} is not a folder that can be written"
+        )
 
 
 @contextlib.contextmanager
 def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
-    """Yields where to write the .onnx file and its data; on success they move into `folder`."""
-    with paths.refusing_os_errors(f"export to {folder}"):
+    """Yield a temporary path for the .onnx file; its data files go beside it.
+
+    If the block succeeds, the files move into `folder`, with the .onnx file and the manifest last.
+    The files of earlier exports of the same name are then deleted.
+    """
+    with disk.refusing_os_errors(f"export to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
-        with paths.locked(folder) as alone:
+        with disk.locked(folder) as alone:
             outdated = _outdated(folder, manifest, alone)
-            # What a killed export has left may be what fills the disk.
+            # First delete the staging folders of killed exports, which may be filling the disk.
             for abandoned in folder.glob(f"{_STAGING}*") if alone else ():
                 shutil.rmtree(abandoned, ignore_errors=True)
             with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
                 staging = Path(name)
                 yield (staged := staging / f"{manifest.name}.onnx")
-                shutil.copy(paths.library_path("onnxruntime"), staging)
+                shutil.copy(ONNXRUNTIME_LIBRARY, staging)
                 (staging / _MANIFEST).write_text(json.dumps(dataclasses.asdict(manifest), indent=1))
                 last = [staged, staging / _MANIFEST]
                 for path in (*(set(staging.iterdir()) - set(last)), *last):
@@ -150,7 +160,11 @@ def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
 
 
 def _outdated(folder: Path, manifest: Manifest, alone: bool) -> list[Path]:
-    """The files of other exports of this name. Unless `alone`, only of the one that is replaced."""
+    """The data files and engines of other exports with this name.
+
+    `alone` means that the folder is locked. Without the lock another export may be under way, so
+    only the files of the export that is being replaced are listed.
+    """
     ids = _ID
     if not alone:
         try:
@@ -176,7 +190,11 @@ def save(
     buffers: Mapping[str, torch.Tensor],
     complete: Callable[[Path], None],
 ) -> Path:
-    """`complete` may add files beside the .onnx file that it is given, or fail the export."""
+    """Write an export into `folder`, and return the path of its .onnx file.
+
+    `complete` is called with the staged .onnx file before it is published. It may add files beside
+    that file, or raise to cancel the export.
+    """
     with _publishing(folder, manifest) as staged:
         _stage(staged, model, manifest, buffers)
         complete(staged)
@@ -184,11 +202,12 @@ def save(
 
 
 def copy(path: Path, manifest: Manifest, folder: Path, more: Sequence[Path]) -> list[Path]:
+    """Copy the export at `path` and the files in `more` into `folder`. Returns the new paths."""
     files = [path, *map(path.with_name, manifest.files), *more]
     with _publishing(folder, manifest) as staged:
         for file in files:
             shutil.copy(file, staged.with_name(file.name) if file != path else staged)
-    library = Path(paths.library_path("onnxruntime")).name
+    library = ONNXRUNTIME_LIBRARY.name
     names = (staged.name, *(file.name for file in files[1:]), library, _MANIFEST)
     return [folder / name for name in names]
 
@@ -196,6 +215,7 @@ def copy(path: Path, manifest: Manifest, folder: Path, more: Sequence[Path]) -> 
 def _stage(
     path: Path, model: ir.Model, manifest: Manifest, buffers: Mapping[str, torch.Tensor]
 ) -> None:
+    """Write the model, its weights and its state, and record those files in `manifest`."""
     stem = manifest.stem
     for index, (name, tensor) in enumerate(buffers.items()):
         manifest.buffers[name] = f"{stem}.state{index}.pb"
@@ -223,33 +243,33 @@ def _digests(path: Path, model: onnx.ModelProto, manifest: Manifest) -> dict[str
 
 
 def find(path: Path) -> Path:
-    """The .onnx file of an export, from its folder or itself."""
+    """The .onnx file of an export, given either the export's folder or that file."""
     if not path.is_dir():
         return path
     if not (path / _MANIFEST).exists():
-        raise Error(f"{path} holds no export: it has no {_MANIFEST}")
+        raise MissingFileError(f"{path} holds no export: it has no {_MANIFEST}")
     try:
-        name = json.loads(paths.read_bytes(path / _MANIFEST))["name"]
+        name = json.loads(disk.read_bytes(path / _MANIFEST))["name"]
         if not is_name(name):
             raise ValueError("it names a file that is not the export's own")
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise Error(f"{path / _MANIFEST} is damaged: {error}") from None
+        raise FormatError(f"{path / _MANIFEST} is damaged: {error}") from None
     return path / f"{name}.onnx"
 
 
 def read(path: Path) -> tuple[onnx.ModelProto, Manifest]:
     """The model without its external weights, and its manifest."""
-    with paths.refusing_os_errors(f"read {path}"):
+    with disk.refusing_os_errors(f"read {path}"):
         status = path.stat()
     if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_ONNX_BYTES:
-        raise Error(f"{path} is not an ONNX file, which is a plain file of less than 2 GiB")
+        raise FormatError(f"{path} is not an ONNX file, which is a plain file of less than 2 GiB")
     try:
-        model = onnx.ModelProto.FromString(paths.read_bytes(path))
+        model = onnx.ModelProto.FromString(disk.read_bytes(path))
     except DecodeError:
-        raise Error(f"{path} is not a whole ONNX file") from None
+        raise FormatError(f"{path} is not a whole ONNX file") from None
     text = next((entry.value for entry in model.metadata_props if entry.key == _METADATA_KEY), None)
     if text is None:
-        raise Error(
+        raise FormatError(
             f"{path} has no kernship manifest: it is truncated, or kernship did not write it"
         )
     try:
@@ -258,9 +278,9 @@ def read(path: Path) -> tuple[onnx.ModelProto, Manifest]:
             manifest = Manifest(**fields)
             manifest.check()
     except (ValueError, KeyError, TypeError, RecursionError, Error) as error:
-        raise Error(f"the manifest in {path} is damaged: {error}") from None
+        raise FormatError(f"the manifest in {path} is damaged: {error}") from None
     if version != FORMAT:
-        raise Error(
+        raise FormatError(
             f"{path} has format {version!r}, and kernship {_native.version} reads {FORMAT}"
             + "; upgrade kernship" * (isinstance(version, int) and version > FORMAT)
         )
@@ -268,26 +288,31 @@ def read(path: Path) -> tuple[onnx.ModelProto, Manifest]:
 
 
 def check_files(path: Path, manifest: Manifest) -> None:
+    """Check that each data file exists and has the size that the manifest gives."""
     for name, size in manifest.files.items():
-        with paths.refusing_os_errors(f"read {path.with_name(name)}"):
+        with disk.refusing_os_errors(f"read {path.with_name(name)}"):
             actual = path.with_name(name).stat().st_size
         if actual != size:
-            raise Error(f"{path.with_name(name)} has {actual} bytes instead of {size}")
+            raise FormatError(f"{path.with_name(name)} has {actual} bytes instead of {size}")
 
 
 def check_contents(path: Path, model: onnx.ModelProto, manifest: Manifest) -> None:
-    """Reads every weight, which loading leaves to the host."""
-    with paths.refusing_os_errors(f"read the files of {path}"):
+    """Verify the checksums of the graph and the data files.
+
+    This reads every weight, which an ordinary load leaves to ONNX Runtime or TensorRT.
+    """
+    with disk.refusing_os_errors(f"read the files of {path}"):
         digests = _digests(path, model, manifest)
     for name, digest in digests.items():
         if manifest.digests.get(name) != digest:
             file = path if name == _GRAPH else path.with_name(name)
-            raise Error(f"{file} is corrupted or was edited: its checksum does not match")
+            raise FormatError(f"{file} is corrupted or was edited: its checksum does not match")
 
 
 def read_buffer(path: Path) -> torch.Tensor:
+    """Read the initial value of a state tensor from its .pb file."""
     try:
-        proto = onnx.TensorProto.FromString(paths.read_bytes(path))
+        proto = onnx.TensorProto.FromString(disk.read_bytes(path))
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             raise ValueError("it refers to another file")
         tensor = ir.serde.deserialize_tensor(proto)
@@ -295,17 +320,18 @@ def read_buffer(path: Path) -> torch.Tensor:
         data = torch.frombuffer(bytearray(tensor.tobytes()) or bytearray(8), dtype=dtype)
         return data[: tensor.size].reshape(tensor.shape.numpy())
     except (DecodeError, ValueError, TypeError, RuntimeError) as error:
-        raise Error(f"{path} is damaged: {error}") from None
+        raise FormatError(f"{path} is damaged: {error}") from None
 
 
 def decode(text: str | bytes) -> bytes:
     try:
         return base64.b64decode(text, validate=True)
     except ValueError:
-        raise Error("an op in the model is damaged: it is not base64") from None
+        raise FormatError("an op in the model is damaged: it is not base64") from None
 
 
 def nodes(graph: onnx.GraphProto) -> Iterator[Any]:
+    """Every node of a graph, including those in subgraphs."""
     for node in graph.node:
         yield node
         for attribute in node.attribute:
@@ -314,7 +340,7 @@ def nodes(graph: onnx.GraphProto) -> Iterator[Any]:
 
 
 def op_of(node: onnx.NodeProto) -> bytes:
-    """Without the tactics that may follow it."""
+    """The serialised op in a node's "op" attribute, without any TensorRT tactics after it."""
     text = b"".join(attribute.s for attribute in node.attribute if attribute.name == "op")
     return decode(text.partition(b",")[0])
 

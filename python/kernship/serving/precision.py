@@ -1,4 +1,4 @@
-"""Runs in float32, between casts, the bfloat16 operators that a provider has no kernel for."""
+"""Works around ONNX Runtime's missing bfloat16 kernels by casting to float32 and back."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,10 +8,11 @@ from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 
 _BF16, _F32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
 
-# Every provider takes bfloat16 here, or removes the node.
+# For these operators, every execution provider either accepts bfloat16 or removes the node.
 _ANYWHERE = {"Cast", "Constant", "If"}
-# What the providers have in bfloat16 at opset 18. Anything else is widened to be safe. Asking for
-# the list crashes ONNX Runtime's GPU build on a machine without a driver.
+# The operators that each provider implements in bfloat16 at opset 18. Any other is widened to
+# float32, to be safe. The lists are written out because asking ONNX Runtime for them crashes its
+# GPU build on a machine without a driver.
 _ON_CPU = {
     *("Concat", "Flatten", "Gather", "Identity", "Reshape", "Shape", "Slice", "Split", "Squeeze"),
     *("Transpose", "Unsqueeze"),
@@ -36,7 +37,10 @@ def _cast(value: ir.Value, to: ir.DataType) -> ir.Node:
 
 
 def widen(model: ir.Model, has_kernel: Callable[[str], bool]) -> list[str]:
-    """Returns the types of the operators that it had to change."""
+    """Put casts around each standard bfloat16 operator for which `has_kernel` is false.
+
+    Changes `model` in place, so that those operators run in float32, and returns their types.
+    """
     nodes = [*model.graph.all_nodes()]
     if not any(_is_bf16(value) for node in nodes for value in (*node.inputs, *node.outputs)):
         return []

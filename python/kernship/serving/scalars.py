@@ -1,19 +1,22 @@
-"""Run-time scalars reach a model as the extents of empty inputs, of shape [0, n].
+"""Run-time scalars reach a model in the shapes of empty input tensors, called *carriers*.
 
-An extent is the one number that every host knows without waiting for the GPU.
+A carrier has the shape [0, n], and its extent n holds the value. A shape is the only kind of number
+that every host knows without waiting for the GPU.
 """
 
 import struct
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-# A double's sign and exponent, then the halves of its fraction.
+# A double is split over three carriers: its sign and exponent, then the halves of its fraction.
 FLOAT_WORD_BITS = (12, 26, 26)
 
 
-class Scalar(TypedDict):
-    inputs: list[str]  # one for an integer, and one per word for a float
-    origin: int  # what an extent of zero stands for, in an integer
+class ScalarInputs(TypedDict):
+    """The carriers of one scalar, as the manifest lists them."""
+
+    inputs: list[str]  # their names: one for an integer, and one per word for a float
+    origin: int  # an integer's value is `origin` plus the carrier's extent
 
 
 def float_words(value: float) -> list[int]:
@@ -24,7 +27,9 @@ def float_words(value: float) -> list[int]:
     return words[::-1]
 
 
-def shapes(scalars: Mapping[str, Scalar], values: Sequence[float]) -> dict[str, tuple[int, int]]:
+def shapes(
+    scalars: Mapping[str, ScalarInputs], values: Sequence[float]
+) -> dict[str, tuple[int, int]]:
     """The shape of each input that carries a scalar."""
     found: dict[str, tuple[int, int]] = {}
     for scalar, value in zip(scalars.values(), values, strict=True):

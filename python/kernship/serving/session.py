@@ -11,9 +11,9 @@ from typing import Any
 import onnx_ir.tensor_adapters
 import torch
 
-from ..errors import Error
-from ..support import disk as paths
+from ..errors import ExecutionError, UnavailableError, UnsupportedError
 from ..support import log
+from ..support.installation import ONNXRUNTIME_LIBRARY
 from . import precision
 
 MAX_GRAPHS = 32
@@ -23,22 +23,27 @@ def import_onnxruntime() -> Any:
     try:
         import onnxruntime
     except ImportError:
-        raise Error("ONNX Runtime is not installed; pip install 'kernship[ort]'") from None
+        raise UnavailableError(
+            "ONNX Runtime is not installed; pip install 'kernship[ort]'"
+        ) from None
     return onnxruntime
 
 
 @contextlib.contextmanager
 def _refusing() -> Iterator[None]:
+    """Turn ONNX Runtime's exceptions into `ExecutionError`."""
     try:
         yield
     except Exception as error:  # ONNX Runtime's exceptions share no other base
         text = str(error).strip()
         if "cannot use the graph capture feature" in text:
             text += ". The model has an If node or copies a value from the host; omit cuda_graph"
-        raise Error(f"ONNX Runtime: {text}") from None
+        raise ExecutionError(f"ONNX Runtime: {text}") from None
 
 
-class Session:
+class OnnxSession:
+    """Runs an exported model on one device, optionally through ONNX Runtime's CUDA graphs."""
+
     def __init__(self, path: Path, device: torch.device, cuda_graph: bool, only_ops: bool) -> None:
         """`only_ops` says that the model has no nodes but kernship's."""
         self._only_ops = only_ops
@@ -49,10 +54,11 @@ class Session:
         provider: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
         if device.type == "cuda":
             if "CUDAExecutionProvider" not in ort.get_available_providers():
-                raise Error(
+                raise UnavailableError(
                     "this ONNX Runtime has no CUDA provider; replace it with onnxruntime-gpu"
                 )
-            # A session's stream is fixed, so it gets its own, which each run forks to and joins.
+            # A session's stream cannot be changed, so it gets its own. In each run that stream
+            # waits for the caller's, and the caller's then waits for it.
             self._stream = torch.cuda.Stream(device)
             settings = {
                 "device_id": device.index,
@@ -67,7 +73,7 @@ class Session:
         options = ort.SessionOptions()
         options.log_severity_level = 2 if log.is_verbose() else 4
         with _refusing(), tempfile.TemporaryDirectory(prefix="kernship-") as folder:
-            options.register_custom_ops_library(paths.library_path("onnxruntime"))
+            options.register_custom_ops_library(str(ONNXRUNTIME_LIBRARY))
             self._session = ort.InferenceSession(
                 str(path if self._stream else precision.for_cpu(path, Path(folder))),
                 options,
@@ -79,7 +85,7 @@ class Session:
             weakref.finalize(
                 self, lambda stream, _: stream.synchronize(), self._stream, self._session
             )
-        # ONNX Runtime takes a null address for a mistake, even for an empty tensor.
+        # An address for empty tensors: ONNX Runtime treats a null one as an error even for them.
         self._nowhere = torch.empty(16, device=device)
 
     def run(
@@ -89,12 +95,18 @@ class Session:
         outputs: Mapping[str, torch.Tensor],
         state: Sequence[torch.Tensor],
     ) -> None:
-        """All tensors are contiguous; those in `state` are both inputs and outputs."""
+        """Run the model, writing into `outputs`.
+
+        All tensors are contiguous; those in `state` are both inputs and outputs. `carriers` gives
+        the shapes of the empty inputs that carry scalars (see `scalars.py`).
+        """
         if self._stream is None:
             self._enqueue(self._bind(inputs, carriers, outputs), None)
             return
         if torch.cuda.is_current_stream_capturing():
-            raise Error("a session's memory is not safe in your CUDA graph; pass cuda_graph=True")
+            raise UnsupportedError(
+                "a session's memory is not safe in your CUDA graph; pass cuda_graph=True"
+            )
         caller = torch.cuda.current_stream(self._device)
         with self._lock, torch.cuda.device(self._device):
             self._stream.wait_stream(caller)
@@ -102,7 +114,8 @@ class Session:
                 if self._graphs is None:
                     self._enqueue(self._bind(inputs, carriers, outputs), None)
                     return
-                # Replay skips our guards, so a graph serves only the very same call.
+                # Replaying a CUDA graph skips the ops' guards, so a graph is reused only for a call
+                # with the same thread, scalars, addresses and shapes.
                 where = [(t.data_ptr(), t.shape) for t in (*inputs.values(), *outputs.values())]
                 key = (threading.get_ident(), *carriers.values(), *where)
                 if key in self._graphs:
@@ -118,7 +131,7 @@ class Session:
         carriers: Mapping[str, tuple[int, int]],
         outputs: Mapping[str, torch.Tensor],
     ) -> Any:
-        """The binding borrows the memory of the tensors."""
+        """An IO binding that points at the tensors' memory, without copying or owning it."""
         binding, kind, index = (
             self._session.io_binding(),
             self._device.type,
@@ -136,6 +149,7 @@ class Session:
         return binding
 
     def _capture(self, key: Hashable, binding: Any, state: Sequence[torch.Tensor]) -> None:
+        """Record a CUDA graph for this call and run it. Past `MAX_GRAPHS`, run without one."""
         assert self._graphs is not None
         if len(self._graphs) >= MAX_GRAPHS:
             self._enqueue(binding, -1)

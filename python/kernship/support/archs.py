@@ -4,14 +4,16 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..errors import refusal
+from ..errors import ArgumentError, refusal
 
 
 @dataclass(frozen=True)
 class Arch:
-    shared_bytes: int  # per block, after opting in
-    multiprocessors: int  # of the typical card
-    card: str
+    """The properties of one architecture, so that ops can be built without such a GPU."""
+
+    shared_bytes: int  # the most shared memory that a block can opt in to
+    multiprocessors: int  # the SM count of `card`
+    card: str  # a typical GPU of this architecture
 
 
 ARCHS = {
@@ -28,15 +30,16 @@ ARCHS = {
 
 
 def parse_arch(name: object) -> int:
+    """The number in a name such as "sm_90", "sm_90a" or 90. Refuses unknown architectures."""
     match = re.fullmatch(r"(?:sm_?)?(\d+)a?", str(name))
     if match is None or int(match[1]) not in ARCHS:
         known = ", ".join(f"sm_{arch}" for arch in ARCHS)
-        raise refusal(f"unknown architecture {name!r}; choose from {known}")
+        raise refusal(f"unknown architecture {name!r}; choose from {known}", kind=ArgumentError)
     return int(match[1])
 
 
 def parse_archs(names: str | int | Iterable[str | int]) -> tuple[int, ...]:
     archs = {parse_arch(name) for name in ([names] if isinstance(names, str | int) else names)}
     if not archs:
-        raise refusal("archs is empty; name at least one, such as 'sm_90'")
+        raise refusal("archs is empty; name at least one, such as 'sm_90'", kind=ArgumentError)
     return tuple(sorted(archs))

@@ -1,4 +1,4 @@
-"""The installed native files, and writing files safely."""
+"""Reading and writing files, so that a failure leaves earlier files whole."""
 
 import contextlib
 import fcntl
@@ -7,45 +7,26 @@ import secrets
 from collections.abc import Buffer, Iterator
 from pathlib import Path
 
-from .. import _native
-from ..errors import Error
-
-_LIBRARIES = {"runtime": "libkernship.so", "onnxruntime": "libkernship_onnxruntime.so"}
-_PLUGINS = ("tensorrt", "tensorrt-autoload")
-LIB_DIR = Path(_native.__file__).parent / "lib"
-
-
-def library_path(kind: str) -> str:
-    """The shared library for "runtime" (the C interface), "onnxruntime" or "tensorrt".
-
-    The TensorRT plugin is built at first use. Opening "tensorrt-autoload" registers it.
-    """
-    if kind in _PLUGINS:
-        from ..tensorrt import plugin
-
-        return str(plugin.libraries()[_PLUGINS.index(kind)])
-    if kind not in _LIBRARIES:
-        kinds = ", ".join((*_LIBRARIES, *_PLUGINS))
-        raise Error(f"there is no library {kind!r}; choose from {kinds}")
-    return str(LIB_DIR / _LIBRARIES[kind])
-
-
-def cmake_dir() -> str:
-    """The value of kernship_DIR that lets CMake's find_package(kernship) succeed."""
-    return str(LIB_DIR / "cmake" / "kernship")
+from ..errors import Error, file_error
 
 
 @contextlib.contextmanager
 def refusing_os_errors(doing: str) -> Iterator[None]:
+    """Turn an OSError in the block into a `FileError` that reads "cannot {doing}: ..."."""
     try:
         yield
+    except Error:
+        raise  # a FileError from within is an OSError too, and already names its file
     except OSError as error:
-        raise Error(f"cannot {doing}: {error.strerror or error}") from error
+        raise file_error(doing, error) from error
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[bool]:
-    """Waits until no live process holds it. Yields False on a file system without such locks."""
+    """Hold an exclusive lock on a folder, after waiting for any live process that has it.
+
+    Yields True, or False if the file system does not support such locks.
+    """
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     held = False
     try:
@@ -65,7 +46,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def write_bytes(path: Path, data: Buffer) -> None:
-    """Write beside the target and rename, so that a failure leaves an earlier file whole."""
+    """Write to a temporary file and rename it, so that a failure leaves an earlier file intact."""
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     with refusing_os_errors(f"write {path}"):
         try:

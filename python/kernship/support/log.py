@@ -1,6 +1,11 @@
-"""Messages on standard error: notes always, progress on long work, detail when verbose."""
+"""Messages, which go through the `logging` logger "kernship".
+
+Notes are warnings, progress is INFO and details are DEBUG. Until the application gives that logger
+or the root logger a handler, they are printed on standard error.
+"""
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -8,6 +13,7 @@ from collections.abc import Iterator
 from . import settings
 
 _QUIET_SECONDS = 2.0
+_logger = logging.getLogger("kernship")
 _verbose: bool | None = None
 
 
@@ -18,11 +24,32 @@ def set_verbose(verbose: bool = True) -> None:
 
 
 def is_verbose() -> bool:
-    return settings.debug() if _verbose is None else _verbose
+    """Whether details are reported: by `set_verbose`, KERNSHIP_DEBUG or the logger's level."""
+    if _verbose is not None:
+        return _verbose
+    return settings.debug() or _least_level() <= logging.DEBUG
+
+
+def _least_level() -> int:
+    """With logging not set up, progress is shown too, which the root's WARNING would hide."""
+    return _logger.getEffectiveLevel() if _logger.hasHandlers() else _logger.level or logging.INFO
+
+
+def _report(level: int, message: str) -> None:
+    wanted = is_verbose() or level >= max(_least_level(), logging.INFO)
+    if not wanted or level <= _logger.manager.disable:
+        return
+    if not _logger.hasHandlers():
+        print(f"kernship: {message}", file=sys.stderr, flush=True)
+        return
+    # `_logger.log` would drop a detail that `set_verbose` asked for below the logger's level.
+    file, line, function, _ = _logger.findCaller(stacklevel=3)
+    _logger.handle(_logger.makeRecord(_logger.name, level, file, line, message, (), None, function))
 
 
 @contextlib.contextmanager
 def verbosely(on: bool) -> Iterator[None]:
+    """Turn detailed messages on within the block if `on`; otherwise keep the current setting."""
     global _verbose
     outer, _verbose = _verbose, on or _verbose
     try:
@@ -32,12 +59,17 @@ def verbosely(on: bool) -> Iterator[None]:
 
 
 def note(message: str) -> None:
-    print(f"kernship: {message}", file=sys.stderr, flush=True)
+    """Something that the user should know, and may want to act on."""
+    _report(logging.WARNING, message)
+
+
+def status(message: str) -> None:
+    """What kernship is doing, when that takes a while."""
+    _report(logging.INFO, message)
 
 
 def detail(message: str) -> None:
-    if is_verbose():
-        note(message)
+    _report(logging.DEBUG, message)
 
 
 class Progress:
@@ -50,4 +82,4 @@ class Progress:
         now = time.monotonic()
         if is_verbose() or now - self._spoke >= _QUIET_SECONDS:
             self._spoke = now
-            note(f"[{now - self._began:5.1f} s] {message}")
+            status(f"[{now - self._began:5.1f} s] {message}")

@@ -12,7 +12,10 @@ LOCK = threading.RLock()
 
 
 class Patches:
-    """Changes that are undone on exit, and that can be lifted for a while."""
+    """A context manager that replaces attributes or dict items, and restores them on exit.
+
+    `thread` is the id of the thread that `confined` values are meant for.
+    """
 
     def __init__(self, thread: int | None = None) -> None:
         self._thread = thread
@@ -30,13 +33,18 @@ class Patches:
         self._changes.append((owner, name, _swap(owner, name, value)))
 
     def confined(self, ours: object, theirs: Callable[[], object]) -> Any:
-        """Acts as `ours`, but as `theirs()` on threads other than the one given, if one was."""
+        """A replacement that other threads do not notice.
+
+        The result acts as `ours` on the thread given to the constructor, and as `theirs()` on any
+        other. If no thread was given, the result is `ours` itself.
+        """
         if self._thread is None:
             return ours
         return _Chosen(lambda: ours if threading.get_ident() == self._thread else theirs())
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
+        """Restore the original values within the block, and apply the patches again after it."""
         changes, self._changes = self._changes, []
         ours = [(owner, name, _swap(owner, name, old)) for owner, name, old in reversed(changes)]
         try:
@@ -47,6 +55,8 @@ class Patches:
 
 
 class _Chosen:
+    """A proxy that forwards calls, attributes and `isinstance` to whatever `choose()` returns."""
+
     def __init__(self, choose: Callable[[], Any]) -> None:
         self._choose = choose
 
@@ -61,6 +71,7 @@ class _Chosen:
 
 
 def _swap(owner: Any, name: str, value: object) -> object:
+    """Set an attribute or item and return its old value. `_MISSING` stands for an absent one."""
     if isinstance(owner, MutableMapping):
         old = owner.pop(name, _MISSING) if value is _MISSING else owner.get(name, _MISSING)
         if value is not _MISSING:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 
 def setting(name: str) -> str | None:
+    """The variable KERNSHIP_<name>, or else KERNEL_LENS_<name>."""
     return os.environ.get(f"KERNSHIP_{name}") or os.environ.get(f"KERNEL_LENS_{name}")
 
 
 def switch(name: str) -> bool | None:
-    """None if it is not set, or is "auto"."""
+    """An on/off setting. None if it is unset or "auto"."""
     value = (setting(name) or "auto").lower()
     return None if value == "auto" else value not in ("0", "false", "off", "no")
 

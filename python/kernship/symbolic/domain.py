@@ -1,4 +1,8 @@
-"""The declared ranges of a capture's symbols, and questions about conditions over them."""
+"""The symbols of a capture, their declared ranges, and solver queries about them.
+
+A *point* gives a value to each symbol, and so describes one call. A *region* is a tuple of
+conditions, and stands for the calls that meet all of them.
+"""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,29 +12,32 @@ import sympy
 
 from .. import _native
 from .._native import SymbolKind, Verdict
-from ..errors import Error
-from .encoding import Lowering
+from ..errors import UnsupportedError
+from .encoding import Encoder
 from .functions import FALSE, TRUE, Expr, at_most, bits_of, equal, free_symbols, hazards
 
-type Point = Mapping[sympy.Symbol, int | float]
-type Region = tuple[Expr, ...]  # a conjunction
+type Point = Mapping[sympy.Symbol, int | float]  # the symbols' values in one call
+type Region = tuple[Expr, ...]  # conditions that must all hold
 
+# The solver's budgets: how many boxes (sub-ranges of the symbols) its branch and bound may visit.
 _QUICK_BOXES = 20_000
 _THOROUGH_BOXES = 3_000_000
-_PATIENCE = 4  # undecided questions, after which a condition is left as long as it is
+_PATIENCE = 4  # after this many undecided queries, `_simplify` stops shortening a condition
 
 
-class UndecidedError(Error):
-    """The solver could neither find sizes nor rule them out."""
+class UndecidedError(UnsupportedError):
+    """The solver could neither find sizes that meet a condition nor prove that there are none."""
 
 
 @dataclass(frozen=True)
 class Variable:
+    """What a symbol stands for: its display name, its kind and its inclusive range."""
+
     name: str
     kind: SymbolKind
     low: int = 0
     high: int = 0
-    buffer: int = 0  # of an address
+    buffer: int = 0  # for an address symbol, the index of the buffer whose address it is
 
     def declaration(self) -> _native.Symbol:
         return _native.Symbol(
@@ -39,15 +46,22 @@ class Variable:
 
 
 class Domain:
+    """All calls that a capture allows: its symbols, their ranges, and constraints between them.
+
+    Evaluates expressions and answers questions about conditions, with the runtime's own evaluator
+    and solver. Every answer assumes the ranges and the constraints.
+    """
+
     def __init__(self) -> None:
         self.variables: dict[sympy.Symbol, Variable] = {}
-        self.constraints: list[Expr] = []  # hold in every call
-        self._lower = Lowering(lambda symbol: self.variables[symbol].declaration())
+        self.constraints: list[Expr] = []  # conditions that hold in every call
+        self._lower = Encoder(lambda symbol: self.variables[symbol].declaration())
         self._simplified = functools.cache(self._simplify)
         self._answers: dict[tuple[int, int], tuple[Verdict, list[int]]] = {}
 
     def add(self, variable: Variable) -> sympy.Symbol:
-        # PyTorch reads meaning into the first letter of a symbol's name.
+        # PyTorch infers a symbol's kind from the first letter of its name, so the display name
+        # cannot be used here.
         name = f"s{len(self.variables)}"
         if variable.kind == SymbolKind.FloatScalar:
             symbol = sympy.Symbol(name, real=True)
@@ -76,7 +90,7 @@ class Domain:
         return self._lower.pool.is_float(self._lower(expr))
 
     def value(self, expr: Expr, point: Point) -> int | float | None:
-        """None where the expression overflows or is undefined."""
+        """The expression's value at `point`, or None if it overflows or is undefined there."""
         if expr.is_Integer:
             return int(expr)
         values = [point.get(symbol, 0) for symbol in self.variables]
@@ -97,10 +111,14 @@ class Domain:
         return FALSE not in region and self._solve(region, _QUICK_BOXES)[0] != Verdict.Impossible
 
     def proves(self, claim: Expr, region: Sequence[Expr] = ()) -> bool:
+        """Whether the solver shows that no call in `region` makes `claim` false."""
         return claim is TRUE or not self.possible(*region, sympy.Not(claim))
 
     def equal(self, a: Expr, b: Expr, region: Sequence[Expr] = ()) -> bool:
-        """Also in where they are undefined, so that either can stand for the other."""
+        """Whether `a` and `b` are provably interchangeable within `region`.
+
+        They must have the same value, and also be undefined for the same calls.
+        """
         if a == b:
             return True
         same = sympy.expand(a - b) == 0 or self.proves(equal(a, b), region)
@@ -110,7 +128,11 @@ class Domain:
         return not any(self.possible(*region, condition) for condition in conditions)
 
     def find(self, region: Sequence[Expr], thorough: bool = False) -> Point | None:
-        """Small integer values within the region. Only a thorough search raises when undecided."""
+        """A point in `region`, preferring small values, or None. Float scalars are left out.
+
+        If the solver cannot decide, a quick search returns None and a thorough one raises
+        `UndecidedError`.
+        """
         verdict, values = self._solve(region, _THOROUGH_BOXES if thorough else _QUICK_BOXES)
         if verdict == Verdict.Undecided and thorough:
             raise UndecidedError(" and ".join(map(self.text, region)))
@@ -123,7 +145,7 @@ class Domain:
         }
 
     def typical(self, region: Sequence[Expr]) -> Point | None:
-        """A point of the region with as few sizes below 2 as it allows."""
+        """A point in `region` that avoids sizes of 0 and 1 wherever the region allows."""
         if self.find(region, thorough=True) is None:
             return None
         narrowed = [*region]
@@ -133,7 +155,10 @@ class Domain:
         return self.find(narrowed, thorough=True)
 
     def corner(self, region: Sequence[Expr], high: Iterable[sympy.Symbol]) -> Point | None:
-        """A point of the region with the symbols in `high` greatest, and the others least."""
+        """An extreme point of `region`: the symbols in `high` at their largest, others smallest.
+
+        The symbols are fixed one after another, each by binary search.
+        """
         best, narrowed, high = self.find(region), [*region], set(high)
         for symbol in self.integers() if best else ():
             variable, sign = self.variables[symbol], -1 if symbol in high else 1
@@ -149,7 +174,11 @@ class Domain:
     def cases(
         self, exprs: Sequence[Expr], region: Sequence[Expr], limit: int
     ) -> list[tuple[Expr, list[int | float]]] | None:
-        """The values that `exprs` take together, each with its condition; None past `limit`."""
+        """Every combination of values that `exprs` take in `region`, as (condition, values).
+
+        Returns None if there are more than `limit`, or if they cannot be listed: an expression
+        depends on a float scalar or is undefined, or the solver cannot decide.
+        """
         if free_symbols(exprs) & set(self.of_kind(SymbolKind.FloatScalar)):
             return None
         found: list[tuple[Expr, list[int | float]]] = []
@@ -168,10 +197,11 @@ class Domain:
         return None
 
     def simplified(self, regions: Sequence[Sequence[Expr]], given: Sequence[Expr] = ()) -> Expr:
-        """A short condition that, where `given` holds, is true exactly in one of the regions."""
+        """A short condition for "the call is in one of `regions`", assuming that `given` holds."""
         return self._simplified(any_of(regions), tuple(given))
 
     def _simplify(self, whole: Expr, given: Region) -> Expr:
+        """Try each comparison in `whole` alone; failing that, drop the redundant comparisons."""
         if self.proves(whole, given):
             return TRUE
 
@@ -211,12 +241,14 @@ def is_condition(expr: Expr) -> bool:
 
 
 def has_value(expr: Expr, value: int | float) -> Expr:
+    """The condition that `expr`, which may itself be a condition, equals `value`."""
     if is_condition(expr):
         return expr if value else sympy.Not(expr)
     return equal(expr, sympy.sympify(value))
 
 
 def _relations(condition: Expr) -> list[Expr]:
+    """The comparisons within a condition, shortest first."""
     return sorted(
         condition.atoms(sympy.core.relational.Relational),
         key=lambda atom: (len(str(atom)), str(atom)),

@@ -1,4 +1,7 @@
-"""Translates sympy expressions into the op format's, where alone they are evaluated."""
+"""Translates sympy expressions into the op format, where the native evaluator computes them.
+
+Expressions are never evaluated in any other form, so capture and run time agree on their values.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,6 +13,7 @@ from .._native import ExprKind as Kind
 from ..errors import refusal
 from .functions import Expr, bits_of
 
+# These tables are keyed by the class name of a sympy or PyTorch function.
 _DIRECT = {
     "FloorDiv": Kind.FloorDiv,
     "CleanDiv": Kind.FloorDiv,
@@ -24,6 +28,7 @@ _DIRECT = {
     "Not": Kind.Not,
     "ITE": Kind.Select,
 }
+# Operators whose operands are first converted to floats.
 _ON_FLOATS = {
     "FAdd": Kind.FAdd,
     "FSub": Kind.FSub,
@@ -40,7 +45,7 @@ _ON_FLOATS = {
     "TruncToInt": Kind.Trunc,
     "RoundToInt": Kind.Round,
 }
-# The operator for integers, and the one for floats.
+# Operators that are applied pairwise, each as (kind for integers, kind if any operand is a float).
 _FOLDED = {
     "And": (Kind.And, Kind.And),
     "Or": (Kind.Or, Kind.Or),
@@ -54,8 +59,11 @@ _FOLDED = {
 _MIRRORED = {"StrictGreaterThan": "StrictLessThan", "GreaterThan": "LessThan"}
 
 
-class Lowering:
-    """Fills a pool of expressions. `declare` describes a symbol when it is first met."""
+class Encoder:
+    """Adds sympy expressions to a native `ExprPool`. Calling it returns an expression's index.
+
+    `declare` is called once for each symbol, when it is first met, to describe that symbol.
+    """
 
     def __init__(self, declare: Callable[[sympy.Symbol], _native.Symbol]) -> None:
         self.pool = _native.ExprPool()
@@ -68,6 +76,7 @@ class Lowering:
         return self._known[expr]
 
     def real(self, expr: Expr) -> int:
+        """Encode an expression, converted to a float if it is an integer."""
         return self._as_float(self(expr))
 
     def node(self, kind: Kind, *operands: int) -> int:
@@ -99,7 +108,7 @@ class Lowering:
         if expr.is_Number or name == "FloatBits":
             return self._constant(Kind.Float, int(args[0]) if args else bits_of(float(expr)))
         if name in ("Add", "Mul") and expr.is_rational and expr.as_numer_denom()[1] != 1:
-            # Left by sympy's simplification of a division that it found to be exact.
+            # sympy leaves a fraction when it simplifies a division that it found to be exact.
             return self.node(Kind.FloorDiv, *map(self, expr.as_numer_denom()))
         if name in _DIRECT:
             return self.node(_DIRECT[name], *map(self, args))
@@ -144,7 +153,10 @@ class Lowering:
 
 
 def _is_dense(sizes: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
-    """Each stride is the product of the sizes whose strides are smaller."""
+    """The condition that a layout is non-overlapping and dense.
+
+    That is so if each stride is the product of the sizes of the dimensions with smaller strides.
+    """
     conditions = []
     for i, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
         inner = [

@@ -24,7 +24,8 @@ class BitLength(sympy.Function):
     is_nonnegative = True
 
 
-# sympy reorders sums and products, which changes how floats round; these it leaves alone.
+# sympy reorders sums and products, which changes how floats round. Float arithmetic therefore uses
+# these opaque functions, which sympy leaves alone.
 class FAdd(sympy.Function):
     is_real = True
 
@@ -38,7 +39,7 @@ class FMul(sympy.Function):
 
 
 class FloatBits(sympy.Function):
-    """A double by its bits, since sympy has no NaN payload and no negative zero."""
+    """A double constant, stored as its bits because sympy has no NaN payload or negative zero."""
 
     is_real = True
 
@@ -48,11 +49,12 @@ def bits_of(value: float) -> int:
 
 
 def real(value: float) -> Expr:
+    """A float constant as an expression that keeps its exact bits."""
     return FloatBits(bits_of(value))
 
 
 def as_number(value: Expr) -> Expr:
-    """A condition becomes 0 or 1."""
+    """Convert a condition to 0 or 1. A numeric expression is returned unchanged."""
     if isinstance(value, sympy.Expr):
         return value
     return sympy.Piecewise((ONE, value), (ZERO, TRUE), evaluate=False)
@@ -106,9 +108,10 @@ def contiguous_strides(sizes: Sequence[Expr]) -> Sizes:
 
 @functools.lru_cache(maxsize=4096)
 def hazards(expr: Expr) -> tuple[Expr, ...]:
-    """The conditions under which a part of an expression is undefined, innermost first.
+    """The conditions under which part of `expr` is undefined, such as a zero divisor.
 
-    There neither a condition nor its opposite holds, so the solver finds no counterexample.
+    Inner subexpressions come first. Where a condition is undefined, neither it nor its negation
+    holds, so the solver finds no counterexample there and these cases need a separate check.
     """
     found = []
     for part in sympy.postorder_traversal(expr):

@@ -10,11 +10,10 @@ from typing import Any
 import onnx
 import torch
 
-from ..errors import Error
-from ..support import disk as paths
-from ..support import log, settings
+from ..errors import UnsupportedError
+from ..support import cache, disk, log
 from .process import process
-from .recipe import Recipe
+from .recipe import EngineRecipe
 
 
 def on_gpu(device: torch.device) -> bool:
@@ -25,17 +24,18 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if on_gpu(device) else contextlib.nullcontext()
 
 
-def build(recipe: Recipe, target: Path) -> None:
+def build(recipe: EngineRecipe, target: Path) -> None:
     shared = process()
     trt, name = shared.trt, recipe.manifest.name
-    log.note(f"building a TensorRT engine for {name}")
+    log.status(f"building a TensorRT engine for {name}")
     with on_device(recipe.device), shared.reporting() as failure:
         try:
             builder = trt.Builder(shared.logger)
         except TypeError:  # how the bindings report a null builder
             raise failure("cannot start") from None
         network = builder.create_network(_network_flags(trt, recipe))
-        # The network borrows its weights from these two until the engine is built.
+        # The network refers to weights that `parser` and `model` own, so both must stay alive until
+        # the engine is built.
         parser, model = trt.OnnxParser(network, shared.logger), recipe.model.SerializeToString()
         if not parser.parse(model, str(recipe.path)):
             causes = (str(parser.get_error(i)) for i in range(parser.num_errors))
@@ -46,16 +46,16 @@ def build(recipe: Recipe, target: Path) -> None:
             engine = builder.build_serialized_network(network, config)
         if engine is None:
             raise failure(f"cannot build an engine for {name}")
-        paths.write_bytes(target, engine)
+        disk.write_bytes(target, engine)
         timings.save()
 
 
-def _network_flags(trt: Any, recipe: Recipe) -> int:
+def _network_flags(trt: Any, recipe: EngineRecipe) -> int:
     flags = trt.NetworkDefinitionCreationFlag
     return 1 << int(flags.STRONGLY_TYPED if recipe.release.major >= 10 else flags.EXPLICIT_BATCH)
 
 
-def _configure(trt: Any, builder: Any, recipe: Recipe) -> Any:
+def _configure(trt: Any, builder: Any, recipe: EngineRecipe) -> Any:
     config = builder.create_builder_config()
     if not recipe.tf32:
         config.clear_flag(trt.BuilderFlag.TF32)
@@ -69,7 +69,7 @@ def _configure(trt: Any, builder: Any, recipe: Recipe) -> Any:
             try:
                 profile.set_shape(name, *map(tuple, shapes))
             except (RuntimeError, TypeError, ValueError):
-                raise Error(
+                raise UnsupportedError(
                     f"TensorRT {recipe.release} cannot take {name} from {shapes[0]} to "
                     f"{shapes[2]}; declare a narrower range"
                 ) from None
@@ -83,15 +83,11 @@ def _has_half(graph: onnx.GraphProto) -> bool:
 
 
 class _TimingCache:
-    """One for all models, since TensorRT keys its entries by layer."""
+    """TensorRT's kernel timings, cached on disk. All models share them: they are keyed by layer."""
 
-    def __init__(self, config: Any, recipe: Recipe) -> None:
-        self._path = settings.cache_dir() / "tensorrt" / f"{recipe.machine}.timings"
-        try:
-            saved = paths.read_bytes(self._path)
-        except Error:
-            saved = b""
-        for data in (saved, b""):
+    def __init__(self, config: Any, recipe: EngineRecipe) -> None:
+        self._key = f"{recipe.machine}.timings"
+        for data in (cache.TENSORRT.load(self._key) or b"", b""):
             self._cache = config.create_timing_cache(data)
             if self._cache is not None and config.set_timing_cache(self._cache, False):
                 return
@@ -99,15 +95,13 @@ class _TimingCache:
 
     def save(self) -> None:
         if self._cache is not None:
-            try:
-                paths.write_bytes(self._path, self._cache.serialize())
-            except Error as error:
-                log.note(f"TensorRT's timings are not kept: {error}")
+            timings = self._cache.serialize()
+            cache.TENSORRT.store(self._key, timings, "what TensorRT has timed", log.note)
 
 
 @contextlib.contextmanager
 def _progress(trt: Any, config: Any) -> Iterator[None]:
-    """Shows the build's progress and lets Ctrl-C stop it, in the releases that can."""
+    """Show the build's progress and let Ctrl-C stop it, if this TensorRT has progress monitors."""
     if not hasattr(trt, "IProgressMonitor"):
         yield
         return

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from ..errors import Error
-from ..support import log, settings
+from ..errors import UnsupportedError
+from ..support import cache, log
 from . import builder, reading
 from .process import process
-from .recipe import Recipe
+from .recipe import EngineRecipe
 
-# TensorRT asks this of every address on a GPU.
+# TensorRT requires this alignment, in bytes, of every GPU address that it is given.
 _ALIGNMENT = 256
 
 type Shape = tuple[int, ...]
@@ -25,7 +25,7 @@ class Engine:
     """Loads the engine for this GPU and TensorRT, and builds it if there is none that loads."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        recipe = Recipe(path, device)
+        recipe = EngineRecipe(path, device)
         self._process, self._device, self._lock = process(), device, threading.Lock()
         self._state, self._aliased = recipe.manifest.state, recipe.aliased
         self._alignment = _ALIGNMENT if builder.on_gpu(device) else 1
@@ -42,18 +42,19 @@ class Engine:
                 raise failure(f"cannot prepare {recipe.manifest.name} to run")
         self._shapes: dict[str, Shape] = {}
         self._addresses: dict[str, int] = {}
-        # TensorRT takes a null address for one that was never set, even for an empty tensor.
+        # An address for empty tensors: TensorRT treats a null one as never set, even for them.
         self._nowhere = torch.empty(16, device=device)
         self._finished = torch.cuda.Event() if builder.on_gpu(device) else None
         if self._finished is not None:
             # A context must outlive the work that it has enqueued.
             weakref.finalize(self, lambda e, _: e.synchronize(), self._finished, self._context)
 
-    def _load(self, recipe: Recipe) -> tuple[Path, Any]:
+    def _load(self, recipe: EngineRecipe) -> tuple[Path, Any]:
+        """Load the engine from the export's folder or from the cache, or else build it."""
         trt, folder = self._process.trt, recipe.path.parent
         beside, cached = (
             folder / recipe.file_name,
-            settings.cache_dir() / "tensorrt" / recipe.file_name,
+            cache.TENSORRT.path(recipe.file_name),
         )
         for path in filter(Path.is_file, (beside, cached)):
             if (engine := reading.deserialize(trt, self._runtime, path)) is not None:
@@ -70,16 +71,22 @@ class Engine:
         outputs: Mapping[str, torch.Tensor],
         state: Sequence[torch.Tensor],
     ) -> None:
-        """All tensors are contiguous; those in `state` are both inputs and outputs."""
+        """Run the engine, writing into `outputs`. The arguments are as for `OnnxSession.run`.
+
+        All tensors are contiguous; those in `state` are both inputs and outputs.
+        """
         if self._finished is not None and torch.cuda.is_current_stream_capturing():
-            raise Error("an engine's memory is shared between calls, and unsafe in your CUDA graph")
+            raise UnsupportedError(
+                "an engine's memory is shared between calls, and unsafe in your CUDA graph"
+            )
         sources = {
             name: tensor.detach().clone() if tensor.data_ptr() % self._alignment else tensor
             for name, tensor in inputs.items()
         }
         targets = dict(outputs)
         for old, new in self._state.items():
-            # Unless a plugin declares the alias, TensorRT takes inputs and outputs to be apart.
+            # TensorRT assumes that inputs and outputs do not overlap unless a plugin declares the
+            # alias. Any other state is written to a new tensor, and copied back below.
             targets[new] = sources[old] if new in self._aliased else torch.empty_like(sources[old])
         with self._lock, builder.on_device(self._device), self._process.reporting() as failure:
             shapes = {name: tuple(tensor.shape) for name, tensor in sources.items()}
@@ -108,7 +115,7 @@ class Engine:
             if not self._context.set_input_shape(name, shape):
                 raise failure(f"rejects the shape {[*shape]} of {name}")
         for name, tensor in outputs.items():
-            # Were they to differ, TensorRT would write outside the tensor.
+            # If TensorRT inferred another shape than ours, it would write outside the tensor.
             shape = tuple(self._context.get_tensor_shape(name))
             if shape != tensor.shape:
                 raise failure(f"gives {name} the shape {[*shape]} instead of {[*tensor.shape]}")

@@ -9,9 +9,8 @@ import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import Error
-from ..support import disk as paths
-from ..support import log, settings
+from ..errors import UnavailableError
+from ..support import cache, disk, log, settings
 from .release import Release
 
 REPOSITORY = "https://raw.githubusercontent.com/NVIDIA/TensorRT"
@@ -24,7 +23,7 @@ _TIMEOUT_SECONDS = 30
 
 
 def release_of(folder: Path) -> Release | None:
-    """None unless the folder holds TensorRT's headers."""
+    """The release whose headers are in `folder`, or None if it does not hold TensorRT's headers."""
     try:
         text = (folder / _VERSION).read_text(errors="replace")
     except OSError:
@@ -40,7 +39,7 @@ def release_of(folder: Path) -> Release | None:
 
 def _cache() -> Path:
     chosen = settings.setting("HEADER_CACHE")
-    return Path(chosen).expanduser() if chosen else settings.cache_dir() / "tensorrt" / "headers"
+    return Path(chosen).expanduser() if chosen else cache.TENSORRT.path("headers")
 
 
 def _explicit() -> tuple[Path, Release] | None:
@@ -48,7 +47,9 @@ def _explicit() -> tuple[Path, Release] | None:
         return None
     folder = Path(named).expanduser()
     if (release := release_of(folder)) is None:
-        raise Error(f"TENSORRT_INCLUDE_DIR is {folder}, which lacks {_ROOT} or {_VERSION}")
+        raise UnavailableError(
+            f"TENSORRT_INCLUDE_DIR is {folder}, which lacks {_ROOT} or {_VERSION}"
+        )
     return folder, release
 
 
@@ -57,17 +58,20 @@ def _found_in(folders: list[Path]) -> Iterator[tuple[Path, Release]]:
 
 
 def provided() -> Release | None:
-    """The release of the headers that the user or the system has, for those with no bindings."""
+    """The release of the user's or the system's headers, for users without the Python bindings."""
     found = _explicit() or next(_found_in([*map(Path, SYSTEM_FOLDERS)]), None)
     return found[1] if found else None
 
 
 def find(runtime: Release) -> Path | None:
-    """Headers that suit the runtime, without the network. None if `download` may get them."""
+    """A local folder with headers of the same series as `runtime`. Does not use the network.
+
+    Returns None if there is none and `download` may be tried. Raises if downloads are forbidden.
+    """
     if explicit := _explicit():
         folder, release = explicit
         if release.series != runtime.series:
-            raise Error(
+            raise UnavailableError(
                 f"TENSORRT_INCLUDE_DIR is {folder}, with the headers of TensorRT {release}, "
                 f"and the installed TensorRT is {runtime}"
             )
@@ -80,7 +84,7 @@ def find(runtime: Release) -> Path | None:
             return folder
         others.append(f"; {folder} has those of {release}")
     if settings.switch("FETCH_HEADERS") is False:
-        raise Error(
+        raise UnavailableError(
             f"there are no headers for TensorRT {runtime}{''.join(others)}. KERNSHIP_FETCH_HEADERS "
             "forbids downloading them, so set TENSORRT_INCLUDE_DIR to a folder that has them"
         )
@@ -88,9 +92,13 @@ def find(runtime: Release) -> Path | None:
 
 
 def download(runtime: Release) -> Path:
-    """Into the header cache. NVIDIA's repository can lag, so an earlier minor release will do."""
+    """Download the headers into the header cache, and return their folder.
+
+    NVIDIA's repository can lag behind its releases, so earlier minor releases of the same series
+    are tried too.
+    """
     base = (settings.setting("HEADER_URL") or REPOSITORY).rstrip("/")
-    log.note(f"downloading the headers of TensorRT {runtime} from {base}")
+    log.status(f"downloading the headers of TensorRT {runtime} from {base}")
     for minor in range(runtime.minor, -1, -1):
         release = Release(runtime.major, minor)
         if release.series != runtime.series or release < Release(8, 6):
@@ -98,11 +106,13 @@ def download(runtime: Release) -> Path:
         files = _fetch_all(f"{base}/release/{release}/include")
         if files is not None:
             return _publish(files, runtime)
-    raise Error(f"{base} has no headers for TensorRT {runtime}; set TENSORRT_INCLUDE_DIR")
+    raise UnavailableError(
+        f"{base} has no headers for TensorRT {runtime}; set TENSORRT_INCLUDE_DIR"
+    )
 
 
 def _fetch_all(url: str) -> dict[str, bytes] | None:
-    """The headers that the plugin includes. None if there is no such release."""
+    """Download the root headers and all that they include. None if there is no such release."""
     files, pending = {}, [_ROOT, _VERSION]
     while pending:
         name = pending.pop()
@@ -112,7 +122,7 @@ def _fetch_all(url: str) -> dict[str, bytes] | None:
         except (OSError, ValueError, http.client.HTTPException) as error:
             if isinstance(error, urllib.error.HTTPError) and error.code == 404 and not files:
                 return None
-            raise Error(
+            raise UnavailableError(
                 f"cannot download {url}/{name}: {error}; set TENSORRT_INCLUDE_DIR instead"
             ) from None
         included = re.findall(r'^#\s*include "(\w+\.h)"', files[name].decode("latin-1"), re.M)
@@ -121,7 +131,7 @@ def _fetch_all(url: str) -> dict[str, bytes] | None:
 
 
 def _publish(files: dict[str, bytes], runtime: Release) -> Path:
-    with paths.refusing_os_errors(f"write to {_cache()}"):
+    with disk.refusing_os_errors(f"write to {_cache()}"):
         _cache().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=_cache()) as name:
             (staging := Path(name) / "include").mkdir()
@@ -129,10 +139,12 @@ def _publish(files: dict[str, bytes], runtime: Release) -> Path:
                 (staging / file).write_bytes(content)
             release = release_of(staging)
             if release is None or release.series != runtime.series:
-                raise Error(f"what was downloaded is not the headers of TensorRT {runtime}")
+                raise UnavailableError(
+                    f"what was downloaded is not the headers of TensorRT {runtime}"
+                )
             folder = _cache() / str(release)
             folder.mkdir(exist_ok=True)
-            # The version file marks a set as whole, so it comes last.
+            # The version header marks a folder as complete, so it is moved last.
             for file in sorted(files, key=_VERSION.__eq__):
                 (staging / file).replace(folder / file)
     return folder

@@ -1,4 +1,7 @@
-"""The plugin library: built once per series of TensorRT releases, and never per model."""
+"""Finds or builds the TensorRT plugin library, which runs ops inside an engine.
+
+It is built once per series of TensorRT releases (see `Release.series`), and never per model.
+"""
 
 import functools
 import hashlib
@@ -12,14 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import Error
-from ..support import disk as paths
-from ..support import log, settings
+from ..errors import CompileError, UnavailableError
+from ..support import cache, disk, log, settings
+from ..support.installation import LIB_DIR
 from . import headers
 from .release import Release, installed
 
 PREFIX = "libkernship_tensorrt_"
-_INSTALLED, _SOURCES = paths.LIB_DIR, paths.LIB_DIR / "tensorrt"
+_INSTALLED, _SOURCES = LIB_DIR, LIB_DIR / "tensorrt"
 _FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-Wno-deprecated-declarations")
 _LINK_FLAGS = ("-shared", "-Wl,--gc-sections", "-Wl,-z,nodelete", "-Wl,--no-undefined")
 
@@ -30,7 +33,10 @@ class Libraries(NamedTuple):
 
 
 def release() -> Release:
-    """That of the Python bindings or, for those who have only the C++ libraries, the headers."""
+    """The TensorRT release to build for: that of the Python bindings, or else of the headers.
+
+    The headers decide for users who have only the C++ libraries.
+    """
     if importlib.util.find_spec("tensorrt") is None and (provided := headers.provided()):
         return provided.check()
     return installed()
@@ -42,34 +48,40 @@ def _in(folder: Path, runtime: Release) -> Libraries:
 
 @functools.cache
 def _digest() -> str:
-    contents = (paths.read_bytes(path) for path in sorted(_SOURCES.iterdir()))
+    """A digest of the plugin's sources and archives, so that a change to them forces a rebuild."""
+    contents = (disk.read_bytes(path) for path in sorted(_SOURCES.iterdir()))
     return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
 
 
 def _cached(runtime: Release) -> Libraries:
-    return _in(settings.cache_dir() / "tensorrt" / f"plugin-{_digest()}", runtime)
+    return _in(cache.TENSORRT.path(f"plugin-{_digest()}"), runtime)
 
 
 def existing(runtime: Release) -> Libraries | None:
+    """The plugin libraries for this release, if they are installed or in the cache."""
     candidates = (_in(_INSTALLED, runtime), _cached(runtime))
     return next((found for found in candidates if all(path.is_file() for path in found)), None)
 
 
 def libraries() -> Libraries:
+    """The plugin libraries for this machine's TensorRT, built first if necessary."""
     runtime = release()
     return existing(runtime) or _build(runtime)
 
 
 def compiler() -> str:
-    """KERNSHIP_CCBIN may also name a folder, as nvcc's option does."""
+    """The C++ compiler: KERNSHIP_CCBIN, then CXX, then one on the PATH.
+
+    KERNSHIP_CCBIN may also name a folder, as nvcc's -ccbin may.
+    """
     for name, chosen in ("KERNSHIP_CCBIN", settings.setting("CCBIN")), ("CXX", os.getenv("CXX")):
         if chosen:
             if found := shutil.which(Path(chosen) / "g++" if Path(chosen).is_dir() else chosen):
                 return str(found)
-            raise Error(f"{name} is {chosen}, which is not a compiler that can be run")
+            raise UnavailableError(f"{name} is {chosen}, which is not a compiler that can be run")
     if found := shutil.which("g++") or shutil.which("c++") or shutil.which("clang++"):
         return str(found)
-    raise Error(
+    raise UnavailableError(
         "building the TensorRT plugin needs a C++20 compiler, and none is on the PATH; "
         "install g++, or set KERNSHIP_CCBIN"
     )
@@ -78,16 +90,18 @@ def compiler() -> str:
 def _build(runtime: Release) -> Libraries:
     cxx, final = compiler(), _cached(runtime)
     include = headers.find(runtime) or headers.download(runtime)
-    log.note(f"building the plugin for TensorRT {runtime}, once, with the headers in {include}")
+    log.status(f"building the plugin for TensorRT {runtime}, once, with the headers in {include}")
 
     def run(arguments: Sequence[str | Path]) -> None:
         done = subprocess.run([cxx, *arguments], capture_output=True, text=True, errors="replace")
         if done.returncode != 0:
             output = "\n".join(done.stderr.splitlines()[:20])
-            raise Error(f"{cxx} cannot build the plugin with the headers in {include}:\n{output}")
+            raise CompileError(
+                f"{cxx} cannot build the plugin with the headers in {include}:\n{output}"
+            )
 
     folder = final.plugin.parent
-    with paths.refusing_os_errors(f"build the TensorRT plugin in {folder}"):
+    with disk.refusing_os_errors(f"build the TensorRT plugin in {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
             staged = _in(Path(name), runtime)

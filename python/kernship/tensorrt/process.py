@@ -1,4 +1,4 @@
-"""What TensorRT has once per process: a logger, and a registry with our plugin in it."""
+"""TensorRT's process-wide state: a logger, and the plugin registry with our plugin loaded."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import Error
+from ..errors import Error, ExecutionError
 from ..support import log
 from . import plugin
 from .release import import_tensorrt
@@ -16,6 +16,8 @@ _LOCK = threading.Lock()
 
 
 class Process:
+    """Loads the plugin into TensorRT and collects the errors of both. Get it from `process()`."""
+
     def __init__(self, trt: Any) -> None:
         self.trt = trt
         self._listeners: dict[int, list[str]] = {}
@@ -46,18 +48,24 @@ class Process:
         return Logger()
 
     def plugin_error(self) -> str:
-        """The first failure of the plugin on this thread since the last call, if any."""
+        """Return and clear the plugin's first error on this thread since the last call, or ""."""
         text: bytes = self._take_error()
         return text.decode(errors="replace")
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[Any]:
-        """Yields a function that makes an Error from a summary and what went wrong in the block."""
+        """Collect the errors that TensorRT logs within the block.
+
+        Yields `failure(summary, *causes)`, which makes an `ExecutionError` from its arguments, the
+        plugin's error and the logged errors.
+        """
         errors: list[str] = []
 
         def failure(summary: str, *causes: str) -> Error:
             known = dict.fromkeys(filter(None, (self.plugin_error(), *causes, *errors)))
-            return Error(f"TensorRT {summary}: {'; '.join([*known][:4]) or 'it gave no reason'}")
+            return ExecutionError(
+                f"TensorRT {summary}: {'; '.join([*known][:4]) or 'it gave no reason'}"
+            )
 
         self.plugin_error()
         self._listeners[id(errors)] = errors

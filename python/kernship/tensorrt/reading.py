@@ -1,4 +1,4 @@
-"""Reads an engine file, a large one without holding it whole in memory."""
+"""Loads an engine file. A large one is streamed, so that it is never whole in CPU memory."""
 
 import io
 import mmap
@@ -6,16 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..support import disk as paths
-from ..support import settings
+from ..support import disk, settings
 
 STREAM_BYTES = 2**31
 _CHUNK_BYTES = 64 << 20
 
 
 def deserialize(trt: Any, runtime: Any, path: Path) -> Any:
-    """None if TensorRT rejects the file."""
-    with paths.refusing_os_errors(f"read {path}"), path.open("rb") as file:
+    """The engine in the file at `path`, or None if TensorRT rejects the file."""
+    with disk.refusing_os_errors(f"read {path}"), path.open("rb") as file:
         size, forced = os.fstat(file.fileno()).st_size, settings.switch("STREAM_READER")
         if size == 0:
             return None
@@ -35,7 +34,7 @@ def _seeking_reader(trt: Any, file: io.BufferedReader) -> Any:
 
     class Reader(trt.IStreamReaderV2):
         def read(self, size: int, stream: int) -> bytes:
-            """The bindings call again for the rest."""
+            """Reads one chunk at most. TensorRT's bindings call again for the rest."""
             return file.read(min(size, _CHUNK_BYTES))
 
         def seek(self, offset: int, where: Any) -> bool:

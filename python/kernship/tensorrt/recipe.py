@@ -1,4 +1,4 @@
-"""What decides an engine, and whether TensorRT can take a model at all."""
+"""The inputs of an engine build, and checks that TensorRT supports a model's dtypes and ranks."""
 
 import re
 from collections.abc import Iterator
@@ -8,25 +8,30 @@ import onnx
 import torch
 
 from .. import _native, emulation
-from ..errors import Error
+from ..errors import UnavailableError, UnsupportedError
 from ..serving import bundle
 from ..serving.bundle import Manifest
 from .release import Release, import_tensorrt, installed
 
+# The dtypes that a plugin can be given in every supported release.
 _ALWAYS = {"float32", "float16", "int32"}
-# TensorRT 8 would narrow int64 without a word, and takes int8 only as a quantised type.
+# These need TensorRT 10. TensorRT 8 silently narrows int64, and has int8 only as a quantised type.
 _FROM_10 = {"bfloat16", "float8_e4m3fn", "int8", "int64"}
+# These can be a model's inputs and outputs, but must be cast before they reach a plugin.
 _CAST = {"bool", "uint8"}
 _MAX_RANK = 8
 
 
-class Recipe:
-    """`model` is the file's, with the choices that depend on this TensorRT filled in."""
+class EngineRecipe:
+    """All that determines an engine: the export, the GPU, the TensorRT release and the options.
+
+    `model` is the exported model, with the node attributes that depend on this TensorRT filled in.
+    """
 
     def __init__(self, path: Path, device: torch.device) -> None:
         trt, self.release = import_tensorrt(), installed()
         if emulation.active_arch() is not None and not getattr(trt, "emulated", False):
-            raise Error("TensorRT needs a GPU, and cannot run under kernship.emulate()")
+            raise UnavailableError("TensorRT needs a GPU, and cannot run under kernship.emulate()")
         self.path, self.device = path, device
         self.model, self.manifest = bundle.read(path)
         check_types(self.model, self.manifest, self.release)
@@ -35,7 +40,7 @@ class Recipe:
         gpu, arch, _, _ = _native.device_info(device.index or 0)
         self.machine = re.sub(r"[^\w.]+", "-", f"trt{trt.__version__} {gpu} sm_{arch}")
         self.aliased: set[str] = set()
-        """The outputs that TensorRT must be given in their state's own buffer."""
+        """The state outputs that must be bound to the same buffer as their input."""
         for node in _ours(self.model):
             if self.api == "v2" and self.release.major >= 10:
                 node.attribute.append(onnx.helper.make_attribute("plugin_version", "1-v2"))
@@ -47,7 +52,11 @@ class Recipe:
         return f"{self.manifest.stem}.{self.machine}-{self.api}{'-tf32' * self.tf32}.engine"
 
     def _alias_state(self, node: onnx.NodeProto) -> None:
-        """Only state: TensorRT would as gladly let a node overwrite any of the caller's inputs."""
+        """Tell TensorRT which of the node's outputs update a state input in place.
+
+        Only state is aliased, because TensorRT would just as readily let a node overwrite any other
+        input of the caller's.
+        """
         pairs = zip(node.input, node.output, strict=False)
         found = {
             i: new for i, (old, new) in enumerate(pairs) if self.manifest.state.get(old) == new
@@ -55,7 +64,7 @@ class Recipe:
         if not found:
             return
         outputs = _native.Op.parse(bundle.op_of(node)).data().outputs
-        # The parser cuts an integer attribute to 32 bits.
+        # The attribute is a bit mask, and TensorRT's ONNX parser truncates integers to 32 bits.
         kept = [i for i in found if i < 31 and outputs[i].input == i]
         self.aliased |= {found[i] for i in kept}
         for attribute in node.attribute:
@@ -68,22 +77,22 @@ def _ours(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def check_types(model: onnx.ModelProto, manifest: Manifest, release: Release) -> None:
-    """Refuses what TensorRT would reject obscurely, or would narrow silently."""
+    """Refuse dtypes and ranks that TensorRT would reject with an obscure error, or would narrow."""
     passable = _ALWAYS | _FROM_10 if release.major >= 10 else _ALWAYS
 
     def check(what: str, dtype: str, rank: int, allowed: set[str]) -> None:
         if rank > _MAX_RANK:
-            raise Error(f"{what} has {rank} dimensions, and TensorRT allows {_MAX_RANK}")
+            raise UnsupportedError(f"{what} has {rank} dimensions, and TensorRT allows {_MAX_RANK}")
         if dtype in allowed:
             return
         if dtype in _CAST:
             advice = "; export again with 'tensorrt' among the back ends"
-            raise Error(
+            raise UnsupportedError(
                 f"{what} is {dtype}, which TensorRT cannot pass to a plugin"
                 + advice * ("tensorrt" not in manifest.backends)
             )
         lack = "needs TensorRT 10 or later" if dtype in _FROM_10 else "TensorRT does not have"
-        raise Error(f"{what} is {dtype}, which {lack}")
+        raise UnsupportedError(f"{what} is {dtype}, which {lack}")
 
     for value in (*model.graph.input, *model.graph.output):
         kind, is_state = value.type.tensor_type, value.name in manifest.state
@@ -97,4 +106,6 @@ def check_types(model: onnx.ModelProto, manifest: Manifest, release: Release) ->
             dtype = _native.dtype_name(port.dtype_code, port.dtype_bits)
             check(f"{port.name} of node {name}", dtype, len(port.sizes), passable)
     if manifest.has_float64:
-        raise Error("an ordinary operator works in float64, which TensorRT does not have")
+        raise UnsupportedError(
+            "an ordinary operator works in float64, which TensorRT does not have"
+        )

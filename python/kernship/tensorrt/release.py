@@ -1,11 +1,11 @@
-"""Which TensorRT there is, and which plugin interface to use with it."""
+"""Finds the installed TensorRT's version, and chooses the plugin API to use with it."""
 
 import importlib
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import Error, refusal, summary
+from ..errors import ArgumentError, UnavailableError, refusal, summary
 from ..support import settings
 
 APIS = ("auto", "v2", "v3")
@@ -13,6 +13,8 @@ APIS = ("auto", "v2", "v3")
 
 @dataclass(frozen=True, order=True)
 class Release:
+    """A TensorRT version."""
+
     major: int
     minor: int
 
@@ -21,7 +23,11 @@ class Release:
 
     @property
     def series(self) -> str:
-        """Releases of one series share a plugin library. Before 10.3 it cannot offer aliasing."""
+        """The name of the group of releases that can share one plugin library.
+
+        That is the major version, except that 10.0 to 10.2 form their own series, "10.0": a plugin
+        for them cannot alias an output to an input.
+        """
         return "10.0" if self.major == 10 and not self.has_aliasing else str(self.major)
 
     @property
@@ -30,24 +36,24 @@ class Release:
 
     def check(self) -> "Release":
         if not Release(8, 6) <= self < Release(12, 0):
-            raise Error(f"kernship works with TensorRT 8.6 to 11, and this is {self}")
+            raise UnavailableError(f"kernship works with TensorRT 8.6 to 11, and this is {self}")
         return self
 
     def choose_api(self, asked: str) -> str:
-        """The argument decides, unless it is "auto"; then the setting; then the release."""
+        """Use `asked`; if it is "auto", KERNSHIP_PLUGIN_API; then the default for this release."""
         if asked == "auto":
             asked = (settings.setting("PLUGIN_API") or "auto").lower()
             check_api(asked, "KERNSHIP_PLUGIN_API")
         if asked == "v3" and self.major < 10:
-            raise Error(f"plugin API v3 needs TensorRT 10 or later, and this is {self}")
+            raise ArgumentError(f"plugin API v3 needs TensorRT 10 or later, and this is {self}")
         if asked == "v2" and self.major > 10:
-            raise Error(f"plugin API v2 ends with TensorRT 10, and this is {self}; use v3")
+            raise ArgumentError(f"plugin API v2 ends with TensorRT 10, and this is {self}; use v3")
         return asked if asked != "auto" else "v2" if self.major < 10 else "v3"
 
 
 def check_api(api: object, name: str) -> None:
     if api not in APIS:
-        raise refusal(f"{name} must be 'auto', 'v2' or 'v3', got {api!r}")
+        raise refusal(f"{name} must be 'auto', 'v2' or 'v3', got {api!r}", kind=ArgumentError)
 
 
 def import_tensorrt() -> Any:
@@ -55,13 +61,19 @@ def import_tensorrt() -> Any:
         return importlib.import_module("tensorrt")
     except (ImportError, OSError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "tensorrt":
-            raise Error("TensorRT is not installed; pip install 'kernship[trt]'") from None
-        raise Error(f"TensorRT is installed, and fails to load: {summary(error)}") from None
+            raise UnavailableError(
+                "TensorRT is not installed; pip install 'kernship[trt]'"
+            ) from None
+        raise UnavailableError(
+            f"TensorRT is installed, and fails to load: {summary(error)}"
+        ) from None
 
 
 def installed() -> Release:
     version = str(getattr(import_tensorrt(), "__version__", "unknown"))
     match = re.match(r"(\d+)\.(\d+)", version)
     if match is None:
-        raise Error(f"the module 'tensorrt' has the version {version!r}, so it is not TensorRT")
+        raise UnavailableError(
+            f"the module 'tensorrt' has the version {version!r}, so it is not TensorRT"
+        )
     return Release(int(match[1]), int(match[2])).check()

@@ -1,1 +1,1 @@
-"""Capture: run the user's code on fake tensors, and turn what it launches into ops."""
+"""Runs the user's code on fake tensors, and records its launches and operators as traces."""

@@ -1,26 +1,34 @@
-"""Ranges of sizes around one call, for a capture that nobody declared any for."""
+"""Chooses ranges of sizes around one example call, for `ks.jit`, where none are declared."""
 
 import enum
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 _MAX_SIZE = 2**31 - 1
-_ELEMENT_BITS = 44  # of a tensor at the top of all its ranges, which leaves 64 bits some room
+_WIDE_STRIDE = 2**24  # small enough to multiply by a size of 31 bits
+# A tensor with all sizes at their maximum has about 2**44 elements at most, which leaves headroom
+# in 64-bit arithmetic.
+_ELEMENT_BITS = 44
 
 
 class Reach(enum.Enum):
+    """How far from the example's values the ranges extend."""
+
     WIDE = enum.auto()
-    NARROW = enum.auto()  # to about four times the example
+    NARROW = enum.auto()  # up to about four times the example
     NONE = enum.auto()
 
 
 @dataclass(frozen=True)
 class Range:
-    """Dimensions with the same `key` share a symbol, and are fixed together."""
+    """The bounds of a size or an integer argument.
+
+    Ranges with the same `key` share one symbol, so they vary together or become constant together.
+    """
 
     key: str
     low: int
@@ -29,17 +37,23 @@ class Range:
 
 @dataclass(frozen=True)
 class Around:
-    """In place of `dynamic_shapes`: trace the example's path alone, and guard what it assumed.
+    """The `SizeRule` of `kernship.jit`: trace only the example's path, and guard its branches.
 
-    Sizes 0 and 1 are fixed, since code treats them apart and they are equal by chance. Other sizes
-    that are equal in the example are taken to be one.
+    Dimensions of size 0 or 1 are constants, because code treats those sizes specially and two such
+    dimensions are often equal only by chance. Other dimensions that are equal in the example share
+    one symbol.
     """
 
     reach: Reach
     floats_vary: bool
 
-    def declarations(self, arguments: Mapping[str, Any], fixed: Collection[str]) -> dict[str, Any]:
-        """For arguments that are all tensors and numbers."""
+    one_path = True
+    default_max = None
+
+    def declarations(
+        self, function: Callable[..., Any], arguments: Mapping[str, Any], fixed: Collection[str]
+    ) -> dict[str, Any]:
+        """See `SizeRule`. The arguments must be flat: tensors and numbers, not containers."""
         if self.reach is Reach.NONE:
             return {}
         shapes = {n: x.shape for n, x in arguments.items() if isinstance(x, torch.Tensor)}
@@ -53,17 +67,24 @@ class Around:
             taken = math.prod(size for size in shape if size not in highs).bit_length()
             for size in varying:
                 highs[size] = min(highs[size], 2 ** max((_ELEMENT_BITS - taken) // len(varying), 0))
-        ranges = {n: Range(keys[n], 1, self.top(n, high)) for n, high in highs.items()}
+        ranges = {n: Range(keys[n], 1, self._top(n, high)) for n, high in highs.items()}
         declared: dict[str, Any] = {n: [*map(ranges.get, shape)] for n, shape in shapes.items()}
         for name, value in arguments.items():
             if type(value) is int:
-                top = self.top(abs(value), _MAX_SIZE)
+                top = self._top(abs(value), _MAX_SIZE)
                 low, high = (-top, -1) if value < 0 else (min(value, 1), top)
                 declared[name] = Range(name, low, high)
         return declared
 
-    def top(self, example: int, wide: int) -> int:
-        """The same for examples that are alike, so that they find each other's ops in the cache."""
+    def max_stride(self, example: int) -> int:
+        return self._top(example, _WIDE_STRIDE)
+
+    def _top(self, example: int, wide: int) -> int:
+        """The upper bound of a range around `example`. With `Reach.WIDE` it is at least `wide`.
+
+        The bound is rounded so that similar examples get the same range, and can therefore reuse
+        each other's cached ops.
+        """
         near = min(4 << max(example - 1, 15).bit_length(), 2**62)
         near = min(near, _MAX_SIZE) if example <= _MAX_SIZE else near
         return max(near, wide) if self.reach is Reach.WIDE else near

@@ -1,4 +1,4 @@
-"""Makes CPU tensors pass for CUDA ones, and answers device queries for the target."""
+"""Makes CPU tensors look like CUDA tensors, and answers device queries for the target GPU."""
 
 import contextlib
 import functools
@@ -10,8 +10,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import emulation
-from ..errors import refusal
-from ..frontends import current_recorder
+from ..errors import ArgumentError, UnavailableError, refusal
+from ..frontends.recorder import current_recorder
 from ..support.archs import ARCHS
 from ..support.patching import Patches
 
@@ -25,7 +25,7 @@ _ANSWERS = {
 
 
 class PretendCuda(TorchFunctionMode):
-    """So that a wrapper takes the branch that it would take on a GPU."""
+    """Reports CPU tensors as CUDA tensors, so that code takes the branches it would on a GPU."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _ANSWERS:
@@ -58,14 +58,16 @@ def multiprocessors(device: torch.device | str | int | None = None) -> Any:
     if arch := emulation.active_arch():
         return ARCHS[arch].multiprocessors
     if not torch.cuda.is_available():
-        raise refusal("there is no GPU to count the multiprocessors of")
+        raise refusal("there is no GPU to count the multiprocessors of", kind=UnavailableError)
     try:
         return torch.cuda.get_device_properties(device).multi_processor_count
     except (AssertionError, RuntimeError, ValueError):
-        raise refusal(f"{device!r} is not one of this machine's GPUs") from None
+        raise refusal(f"{device!r} is not one of this machine's GPUs", kind=ArgumentError) from None
 
 
 class _DeviceScope(contextlib.nullcontext[None]):
+    """Replaces torch.cuda.device and torch.cuda.device_of, and does nothing."""
+
     def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
 
@@ -73,7 +75,11 @@ class _DeviceScope(contextlib.nullcontext[None]):
 def answer_queries(
     patches: Patches, arch: Callable[[], int], multiprocessors: Callable[[], int]
 ) -> None:
-    """Replace torch.cuda's queries. The callables are asked only for what the user's code reads."""
+    """Patch torch.cuda's query functions to describe the target GPU.
+
+    `arch` and `multiprocessors` are called only when the user's code reads a value that depends on
+    them, because calling them may tie the trace to one architecture.
+    """
 
     class Properties:
         major = property(lambda _: arch() // 10)

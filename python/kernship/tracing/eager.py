@@ -1,11 +1,11 @@
-"""Runs the user's code for real, on copies, so that nothing of theirs changes."""
+"""Helps to run the user's code on real tensors, using copies to keep the originals unchanged."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..frontends import triton
+from ..frontends import plugins
 from ..runtime.tensors import scratch_copies
 from ..support.archs import ARCHS, parse_arch
 from ..support.patching import Patches
@@ -23,7 +23,10 @@ def on_copies(
     written: Sequence[torch.Tensor],
     device: torch.device,
 ) -> Iterator[None]:
-    """For this block, tensors in `held` live on `device`, and those in `written` are copies."""
+    """Temporarily move the `held` tensors to `device`, and give those in `written` copied data.
+
+    On exit, the tensors' data and the model's attributes are restored.
+    """
     moved = [t for t in held if t.device != device or any(t is other for other in written)]
     originals, leaks = [tensor.data for tensor in moved], Leaks(model)
     try:
@@ -40,7 +43,11 @@ def on_copies(
 
 
 def inputs_at(signature: Signature, point: Point) -> list[torch.Tensor]:
-    """Integers repeat the example, so that they stay valid indices; floats are drawn from it."""
+    """Real input tensors with the sizes in `point`, filled with values like the example's.
+
+    Integer tensors tile the example, so that their values stay valid indices. Float tensors are
+    sampled from the example's values, or from a normal distribution if those are all equal.
+    """
     if point is signature.example:
         return [example.detach() for example in signature.examples]
     generator, made = torch.Generator().manual_seed(0), []
@@ -75,6 +82,6 @@ def target(arch: str | int) -> Iterator[None]:
     """
     number = parse_arch(arch)
     with Patches() as patches, pretence.PretendCuda():
-        for answer in (pretence.answer_queries, triton.answer_queries):
-            answer(patches, lambda: number, lambda: ARCHS[number].multiprocessors)
+        pretence.answer_queries(patches, lambda: number, lambda: ARCHS[number].multiprocessors)
+        plugins.answer_queries(patches, number, ARCHS[number].multiprocessors)
         yield

@@ -1,4 +1,4 @@
-"""Traces again and again until every declared size is on some path."""
+"""Traces the user's code repeatedly, until every declared size is covered by some path."""
 
 import collections
 import traceback
@@ -7,28 +7,32 @@ from dataclasses import dataclass, field
 import sympy
 
 from .._native import SymbolKind
-from ..errors import Error, Site, is_user_file, refusal, site_of, summary
+from ..errors import Error, Site, UserCodeError, is_user_file, refusal, site_of, summary
 from ..ir.events import Trace
 from ..support.log import Progress
 from ..symbolic.domain import Point, Region, UndecidedError
 from ..symbolic.functions import ZERO, Expr, equal
 from .path import Guard
-from .tracer import Job, Tracer
+from .tracer import TraceJob, Tracer
 
 MAX_PATHS = 128
 MAX_PINNED_VALUES = 64
 
 
 class NotDynamicError(Exception):
-    """These inputs have to be constants; capture starts again."""
+    """Some inputs cannot stay symbolic. `traced` then retries with them as constants."""
 
     def __init__(self, sites: dict[str, Site]) -> None:
-        self.sites = sites  # by name, the line that depends on it
+        self.sites = sites  # for each input's name, the line that depends on its value
 
 
 @dataclass(frozen=True)
 class Gap:
-    """Declared sizes that cannot run."""
+    """A set of sizes that is within the declared ranges but cannot run.
+
+    For example, the user's code raises there, or a kernel does not compile. The op refuses such
+    calls, and reports `site` and `reason`.
+    """
 
     region: Region
     site: Site
@@ -37,11 +41,18 @@ class Gap:
 
 @dataclass
 class Paths:
+    """One trace for each path through the user's code, and the gaps where the code fails."""
+
     traces: list[Trace] = field(default_factory=list)  # the first is the most typical
     gaps: list[Gap] = field(default_factory=list)
 
 
-def explore(job: Job, progress: Progress) -> Paths:
+def explore(job: TraceJob, progress: Progress) -> Paths:
+    """Trace every path that the declared sizes can take.
+
+    After each trace, the solver looks for sizes that take the other side of each of its branches.
+    Any that it finds are queued to be traced in turn.
+    """
     signature, domain = job.signature, job.signature.domain
     paths, splits = Paths(), collections.Counter[Site]()
     pending: collections.deque[tuple[Region, Point]] = collections.deque([((), _first_point(job))])
@@ -70,7 +81,7 @@ def explore(job: Job, progress: Progress) -> Paths:
             paths.traces.append(trace)
         elif domain.contains(region, signature.example):
             raise refusal(
-                f"the example fails here: {summary(failure)}", site_of(failure)
+                f"the example fails here: {summary(failure)}", site_of(failure), kind=UserCodeError
             ) from failure
         else:
             paths.gaps.append(Gap(region, site_of(failure), summary(failure)))
@@ -83,18 +94,22 @@ def explore(job: Job, progress: Progress) -> Paths:
     return paths
 
 
-def follow_example(job: Job, progress: Progress) -> Paths:
+def follow_example(job: TraceJob, progress: Progress) -> Paths:
     """The one path that the example takes. Every branch on it becomes a guard."""
     signature, domain = job.signature, job.signature.domain
     progress(f"tracing at {domain.point_text(signature.example)}")
     trace, guards, failure = _follow(job, signature.example)
     if failure is not None:
-        raise refusal(f"the call fails here: {summary(failure)}", site_of(failure)) from failure
+        raise refusal(
+            f"the call fails here: {summary(failure)}", site_of(failure), kind=UserCodeError
+        ) from failure
     trace.region = tuple(guard.condition for guard in guards)
     asked = {s: g.site for g in reversed(guards) for s in g.condition.free_symbols}
     floats = domain.of_kind(SymbolKind.FloatScalar)
     on_integers = [c for c in trace.region if c.free_symbols.isdisjoint(floats)]
-    # As constants they cost the solver nothing, and strides made of them are known multiples of 16.
+    # Retry with constants in place of floats that a branch tests, and of integers that the guards
+    # allow only one value. Constants cost the solver nothing, and strides computed from them can be
+    # recognised as multiples of 16.
     constant = {
         name: asked[s]
         for s, name in signature.optional.items()
@@ -106,8 +121,12 @@ def follow_example(job: Job, progress: Progress) -> Paths:
     return Paths([trace])
 
 
-def _first_point(job: Job) -> Point:
-    """The example, moved off sizes 0 and 1, whose layouts would serve other sizes badly."""
+def _first_point(job: TraceJob) -> Point:
+    """The sizes to trace first: the example's, with 0 and 1 raised to 2 where the ranges allow.
+
+    The first trace counts as typical, and the layouts at sizes 0 and 1 would suit other sizes
+    badly.
+    """
     domain, example = job.signature.domain, job.signature.example
     small = [
         s for s in domain.of_kind(SymbolKind.Size) if example[s] < 2 <= domain.variables[s].high
@@ -116,14 +135,16 @@ def _first_point(job: Job) -> Point:
     return point if domain.contains((), point) else example
 
 
-def _follow(job: Job, point: Point) -> tuple[Trace, list[Guard], Exception | None]:
+def _follow(job: TraceJob, point: Point) -> tuple[Trace, list[Guard], Exception | None]:
+    """Trace at `point`. Returns the trace, its guards, and the exception if the code raised one."""
     tracer = Tracer(job, point, symbolic=True)
     try:
         return tracer.run(), [*tracer.path.guards.values()], None
     except Error:
         raise
     except Exception as failure:
-        # PyTorch takes no symbolic bool for a flag such as is_causal.
+        # PyTorch rejects a SymBool for a flag such as is_causal. In that case, trace again with
+        # comparisons in the offending files giving Python bools.
         files = {frame.filename for frame in traceback.extract_tb(failure.__traceback__)}
         files = set(filter(is_user_file, files)) - job.plain_comparisons
         if "SymBool" in str(failure) and files:
@@ -131,7 +152,8 @@ def _follow(job: Job, point: Point) -> tuple[Trace, list[Guard], Exception | Non
             job.plain_comparisons |= {culprit} if culprit in files else files
             return _follow(job, point)
         _require_plain_failure(job, point, failure)
-        # Arithmetic can fail on a zero without any branch having asked for it.
+        # Code can fail at a size of 0 or 1 without branching on it, as in a division by zero. Add
+        # guards for those values, so that the failure is not attributed to all other sizes too.
         sizes = job.signature.domain.integers()
         culprits = [s for s in sizes if point[s] == 0 or isinstance(failure, ArithmeticError)]
         pins = [equal(symbol, ZERO + point[symbol]) for symbol in culprits if point[symbol] < 2]
@@ -142,8 +164,11 @@ def _follow(job: Job, point: Point) -> tuple[Trace, list[Guard], Exception | Non
         return tracer.trace, guards, failure
 
 
-def _require_plain_failure(job: Job, point: Point, failure: Exception) -> None:
-    """Sizes cannot run only if the code fails on them as plain integers too."""
+def _require_plain_failure(job: TraceJob, point: Point, failure: Exception) -> None:
+    """Refuse the export unless the code also fails at `point` with plain integers.
+
+    If it fails only on symbols, the sizes are valid and must not be recorded as a gap.
+    """
     try:
         Tracer(job, point, symbolic=False).run()
     except Exception:
@@ -153,7 +178,8 @@ def _require_plain_failure(job: Job, point: Point, failure: Exception) -> None:
     ) from failure
 
 
-def _check_guard(job: Job, region: Region, guard: Guard) -> None:
+def _check_guard(job: TraceJob, region: Region, guard: Guard) -> None:
+    """Raise if a guard depends on a float, or needs a separate trace for too many values."""
     domain, optional = job.signature.domain, job.signature.optional
     symbols: set[Expr] = guard.condition.free_symbols
     floats = symbols & set(domain.of_kind(SymbolKind.FloatScalar))

@@ -1,4 +1,4 @@
-"""Every use of a private PyTorch name that capture makes."""
+"""Wraps the private PyTorch APIs that tracing uses, to keep them in one file."""
 
 import contextlib
 import logging
@@ -24,9 +24,10 @@ from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..errors import is_user_file
-from ..frontends import SYMBOLIC
+from ..runtime.internals import hint_of
 from ..support.patching import Patches
 from ..symbolic.functions import Expr, FAdd, FMul, FSub, real
+from ..symbolic.numbers import SYMBOLIC
 
 __all__ = ["SYMBOLIC", "FakeTensor"]
 
@@ -35,13 +36,16 @@ type Operator = Any  # an overload such as torch.ops.aten.add.Tensor
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
 
 
-_ShapeEnv: Any = ShapeEnv  # its methods are declared as cache objects, which nothing can override
+# ShapeEnv's methods are typed as cache objects, which a type checker lets no subclass override.
+_ShapeEnv: Any = ShapeEnv
 
 
 class Environment(_ShapeEnv):
-    """Hands every question about a size to us, so PyTorch never specialises or assumes anything.
+    """A ShapeEnv that forwards all questions about sizes, so PyTorch never specialises or assumes.
 
-    `decide` gives an expression's value in this trace; `known` gives it if it is the same in all.
+    `decide` returns an expression's value in this trace, and may record a guard. `known` returns
+    the value if it is the same for all declared sizes, and None otherwise. `hint` returns the value
+    in this trace without recording anything.
     """
 
     def __init__(
@@ -78,6 +82,7 @@ class Environment(_ShapeEnv):
         pass
 
     def number(self, expr: Expr, hint: int | float) -> Any:
+        """Wrap `expr` as a SymFloat or SymInt whose value in this trace is `hint`."""
         if isinstance(hint, float):
             return torch.SymFloat(SymNode(expr, self, float, hint))
         return hint if expr.is_Integer else torch.SymInt(SymNode(expr, self, int, hint))
@@ -91,12 +96,8 @@ def environment_of(number: Any) -> Any:
     return number.node.shape_env
 
 
-def hint_of(number: Any) -> Any:
-    return number.node.hint
-
-
 def keep_float_order(patches: Patches) -> None:
-    """Stop sympy from regrouping float arithmetic."""
+    """Stop sympy from regrouping float arithmetic, which would change its rounding."""
 
     def ordered(original: Any, function: Any, on_hints: Any) -> Any:
         def method(self: Any, other: Any) -> Any:
@@ -124,7 +125,7 @@ def fake_mode(environment: Environment) -> FakeTensorMode:
 
 @contextlib.contextmanager
 def faking(mode: FakeTensorMode) -> Iterator[None]:
-    """Run operators on fake tensors unobserved."""
+    """Run operators on fake tensors without the trace recording them."""
     with (
         torch._C.DisableTorchFunction(),
         torch.utils._python_dispatch._disable_current_modes(),
@@ -136,13 +137,16 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Run operators on real tensors unobserved."""
+    """Run operators on real tensors without the trace recording them."""
     with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
         yield
 
 
 def report_device(patches: Patches, device: torch.device) -> None:
-    """Fake tensors answer `.device` themselves. The user's code is to see this one."""
+    """Make fake tensors report `device` to the user's code, and their true device to other code.
+
+    This needs a patch because FakeTensor implements `.device` itself.
+    """
     actual = vars(FakeTensor)["device"].fget
 
     def seen(tensor: FakeTensor) -> Any:
@@ -152,7 +156,7 @@ def report_device(patches: Patches, device: torch.device) -> None:
 
 
 def report_missing(patches: Patches, report: Callable[[torch.Tensor, str], None]) -> None:
-    """Tell of each attribute that the user's code seeks on a fake tensor in vain."""
+    """Call `report` whenever the user's code looks up an attribute that a fake tensor lacks."""
 
     def missing(tensor: FakeTensor, name: str) -> Any:
         if is_user_file(sys._getframe(1).f_code.co_filename):
@@ -162,19 +166,16 @@ def report_missing(patches: Patches, report: Callable[[torch.Tensor, str], None]
     patches.set(FakeTensor, "__getattr__", missing)
 
 
-@contextlib.contextmanager
-def no_modes() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
-        yield
-
-
 def silence_fake_errors(patches: Patches) -> None:
-    """A failing operator is reported by us, with the user's line, or is retried."""
+    """Turn off PyTorch's log of failing operators. We retry them, or report the user's line."""
     patches.set(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
 
 
 class OperatorHook(TorchDispatchMode):
-    """Under inference mode this sees operators such as linear whole, before they decompose."""
+    """Sends every dispatched operator to `handle`.
+
+    Under inference mode, composite operators such as linear arrive before they are decomposed.
+    """
 
     supports_higher_order_operators = True
 
@@ -236,7 +237,7 @@ def named_arguments(operator: Operator, args: Any, kwargs: Any) -> dict[str, Any
 
 
 def functional_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
-    """For an in-place or out= operator: its functional form, and the targets' names."""
+    """The functional form of an in-place or out= operator, and its written arguments' names."""
     schema = operator._schema
     targets = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
@@ -252,12 +253,12 @@ def functional_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
 
 
 def dim_kind(dim: object) -> str | None:
-    """ "AUTO", "DYNAMIC" or "STATIC" for torch.export.Dim's hints."""
+    """The name of a torch.export.Dim hint (AUTO, DYNAMIC or STATIC), or None for anything else."""
     return dim.type.name if isinstance(dim, torch.export.dynamic_shapes._DimHint) else None
 
 
 def linear_form(dim: Any) -> tuple[Any, int, int]:
-    """A Dim as root * scale + shift."""
+    """Returns (root, scale, shift) such that `dim` is root * scale + shift."""
     if not isinstance(dim, torch.export.dynamic_shapes._DerivedDim):
         return dim, 1, 0
     shift = int(dim.fn(sympy.Integer(0)))

@@ -1,4 +1,4 @@
-"""Keeps a trace from leaving anything behind in the user's objects."""
+"""Keeps a trace from leaving fake tensors or symbolic sizes behind in the user's objects."""
 
 import contextlib
 import gc
@@ -9,13 +9,15 @@ from typing import Any
 import torch
 
 from ..frontends.plugins import Test
-from ..runtime import calling
+from ..support import trees
 from . import internals
 
 type Table = dict[Any, Any]
 
 _MISSING = object()
-_MAX_ENTRIES, _MAX_PARTS = 1024, 32  # beyond which something is taken for data
+# Dicts with more entries, and objects with more references, are assumed to be data rather than
+# caches, and are not searched for entries to hide.
+_MAX_ENTRIES, _MAX_PARTS = 1024, 32
 
 
 def _is_symbolic(leaf: object) -> bool:
@@ -31,7 +33,7 @@ def _hashable(key: object) -> bool:
 
 
 def _parts(value: object, depth: int = 3) -> Iterator[object]:
-    """A cached value, and what it wraps as a tuple, closure or object. Runs none of its code."""
+    """Yield a cached value and the objects that it refers to, without running any of its code."""
     yield value
     parts = gc.get_referents(value) if depth and not issubclass(type(value), type) else ()
     for part in parts if len(parts) <= _MAX_PARTS else ():
@@ -40,7 +42,11 @@ def _parts(value: object, depth: int = 3) -> Iterator[object]:
 
 
 class Leaks:
-    """Attributes of the model are put back as they were; other dicts lose only what was traced."""
+    """Snapshots the user's Python state, so that `restore` can undo what a trace left in it.
+
+    The model's attributes are restored exactly. Other dicts lose only the entries that hold traced
+    objects, such as fake tensors and symbolic sizes.
+    """
 
     def __init__(self, model: object) -> None:
         target = inspect.unwrap(model) if inspect.isfunction(model) else model
@@ -54,7 +60,8 @@ class Leaks:
         self._dicts: dict[int, tuple[Table, Table]] = {}
         self._traced: list[Test] = [_is_symbolic]
         self._stale: list[Test] = []
-        self._lookups: dict[int, tuple[Table, Table]] = {}  # with what is hidden of each
+        # Each dict that may be a cache, paired with the entries that `_hide` has taken out of it.
+        self._lookups: dict[int, tuple[Table, Table]] = {}
         self._lists: list[tuple[list[Any], list[Any]]] = []
         self._caches: dict[int, Callable[[], None]] = {}
         for _, table, _ in self._attributes:
@@ -65,7 +72,7 @@ class Leaks:
                     self._lists.append((value, [*value]))
 
     def teach(self, is_traced: Test, is_stale: Test) -> None:
-        """See `Watch.mind_caches`."""
+        """Add a front end's tests for its own objects. See `Watch.mind_caches`."""
         self._traced.append(is_traced)
         self._stale.append(is_stale)
         for table, hidden in self._lookups.values():
@@ -73,28 +80,32 @@ class Leaks:
 
     def _is_traced(self, value: object) -> bool:
         items = [*value.values(), *value] if isinstance(value, dict) else [value]
-        return any(test(leaf) for leaf in calling.leaves(items) for test in self._traced)
+        return any(test(leaf) for leaf in trees.leaves(items) for test in self._traced)
 
     def watch(self, table: Table) -> None:
-        """The variables of a module or an object."""
+        """Snapshot a dict, such as a module's globals or an object's attributes."""
         if id(table) not in self._dicts:
             self._dicts[id(table)] = (table, dict(table))
 
     def watch_dict(self, table: Table) -> None:
-        """One that the user's code indexes."""
+        """Snapshot a dict that the user's code may use as a cache, and hide its stale entries."""
         self.watch(table)
         if id(table) not in self._lookups:
             self._hide(*self._lookups.setdefault(id(table), (table, {})))
 
     def _hide(self, table: Table, hidden: Table) -> None:
-        """A cache's miss may call PyTorch, and a rerun must make the same calls as its trace."""
+        """Move the entries that a front end calls stale into `hidden`, until `restore`.
+
+        A cache miss may call PyTorch, and a rerun must make the same calls as its trace. Hiding the
+        entries makes both of them miss.
+        """
         for key, value in [*table.items()] if self._stale and len(table) <= _MAX_ENTRIES else ():
             if any(test(part) for part in _parts(value) for test in self._stale):
                 hidden[key] = table.pop(key)
 
     def watch_object(self, owner: object) -> None:
-        """One whose method has started to run."""
-        # It may be half constructed, so none of its own code is run.
+        """Snapshot the attributes of an object, one of whose methods has started to run."""
+        # The object may be half constructed, so avoid running any of its own code.
         with contextlib.suppress(AttributeError, TypeError):
             table = object.__getattribute__(owner, "__dict__")
             if type(table) is dict and not issubclass(type(owner), torch.Tensor):
@@ -104,6 +115,7 @@ class Leaks:
                         self.watch_dict(value)
 
     def watch_cache(self, cached: Any, entry: object) -> None:
+        """Have `restore` clear the lru_cache `cached` if `entry` holds a traced object."""
         if self._is_traced(entry):
             self._caches[id(cached)] = cached.cache_clear
 
@@ -120,7 +132,8 @@ class Leaks:
 
     def restore(self) -> None:
         for table, before in self._dicts.values():
-            # Once the trace is over a size cannot be hashed, not even to delete it.
+            # After the trace a symbolic size cannot be hashed, even to delete it as a key. So keys
+            # are compared by identity, and the dict is rebuilt without them.
             known = {*map(id, before)}
             added = [key for key in table if id(key) not in known]
             if traced := {id(key) for key in added if self._is_traced(key) or not _hashable(key)}:

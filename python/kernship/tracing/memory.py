@@ -1,4 +1,4 @@
-"""Knows which buffer each fake tensor of a trace looks at, and how."""
+"""Tracks the buffer, offset, sizes and strides behind each fake tensor of a trace."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -9,20 +9,24 @@ import sympy
 import torch
 
 from ..errors import refusal
+from ..ir.dtypes import dtype_code
 from ..ir.events import Buffer, Derivation, Source, View
-from ..runtime.tensors import dtype_code
 from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, contiguous_strides, equal
 from . import internals
-from .path import Path
+from .path import TracePath
 from .signature import MAX_RANK, TensorSpec
 
 
 @dataclass
 class Constants:
-    """Tensors that the model holds, numbered alike in all traces."""
+    """Real tensors that the code uses besides its inputs, such as a model's weights.
+
+    Each has the same index in all traces of a capture.
+    """
 
     tensors: list[torch.Tensor] = field(default_factory=list)
-    inspected: set[int] = field(default_factory=set)  # Python code has read their values
+    # Indices of the tensors whose values Python code has read, as with .item().
+    inspected: set[int] = field(default_factory=set)
     _indices: dict[object, int] = field(default_factory=dict)
 
     def index(self, tensor: torch.Tensor, key: object) -> int:
@@ -33,11 +37,13 @@ class Constants:
 
 
 def strides_in(order: Sequence[int], sizes: Sequence[Expr]) -> Sizes:
+    """The strides of a dense tensor whose dimensions lie in `order`, outermost first."""
     by_position = contiguous_strides([sizes[dim] for dim in order])
     return tuple(by_position[order.index(dim)] for dim in range(len(sizes)))
 
 
 def root_view(buffer: Buffer) -> View:
+    """The view of a whole buffer, in the buffer's own shape and layout."""
     return View(buffer, buffer.dtype, ZERO, buffer.sizes, strides_in(buffer.order, buffer.sizes))
 
 
@@ -52,20 +58,24 @@ def is_packed(sizes: Sizes, strides: Sizes, order: Sequence[int]) -> Expr:
 
 
 class Memory:
-    def __init__(self, path: Path, constants: Constants) -> None:
+    """Creates the fake tensors of one trace, and maps each to its `View` of a `Buffer`."""
+
+    def __init__(self, path: TracePath, constants: Constants) -> None:
         self._path, self._constants = path, constants
         self.mode = internals.fake_mode(path.environment)
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
         self._held: dict[int, torch.Tensor] = {}
 
     def fake(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call an operator on fake tensors without recording it."""
         with internals.faking(self.mode):
             return operator(*args, **kwargs)
 
     def run(self, operator: Any, args: Any, kwargs: Any, oblivious: bool = True) -> Any:
+        """Like `fake`, but with `oblivious` first try it under `TracePath.oblivious`."""
         if oblivious and self._path.symbolic:
-            # If this fails, the code may be on a path that works only at size 0 or 1, or PyTorch
-            # has divided by a size that it was told is not 0.
+            # If this fails, retry below with the true sizes. The code may be on a path that works
+            # only at size 0 or 1, or PyTorch may have divided by a size that it was told is not 0.
             failures = (RuntimeError, ValueError, ZeroDivisionError)
             with contextlib.suppress(*failures), self._path.oblivious():
                 return self.fake(operator, *args, **kwargs)
@@ -89,7 +99,7 @@ class Memory:
         )
 
     def constant(self, tensor: torch.Tensor, key: object = None) -> torch.Tensor:
-        """The fake that stands for a real tensor. With gaps or overlap, it becomes contiguous."""
+        """The fake for a real tensor. The fake is contiguous if the real one is not dense."""
         index = self._constants.index(tensor, key or id(tensor))
         if index not in self._held:
             with internals.unobserved():
@@ -105,7 +115,7 @@ class Memory:
         return self._held[index]
 
     def own(self, value: Any) -> Any:
-        """Real tensors become constants; anything else stays."""
+        """Replace a real tensor with its fake from `constant`. Return any other value unchanged."""
         real = isinstance(value, torch.Tensor) and not isinstance(value, internals.FakeTensor)
         return self.constant(value) if real else value
 
@@ -117,6 +127,7 @@ class Memory:
         return self._views[id(tensor)][1]
 
     def _measure(self, tensor: Any, buffer: Buffer, derivation: Derivation | None) -> View:
+        """Read a fake tensor's offset, sizes and strides into a `View` of `buffer`."""
         expr = self._path.expr
         with internals.unobserved():
             dtype = tensor.dtype
@@ -125,7 +136,11 @@ class Memory:
         return View(buffer, dtype, offset, sizes, strides, derivation)
 
     def new(self, tensor: Any) -> Any:
-        """Register an operator's result as a buffer of its own. Returns the tensor to hand on."""
+        """Register an operator's result as a new dense buffer.
+
+        Returns the tensor to use from here on, which is a replacement if the result was not laid
+        out densely or is already registered.
+        """
         view = self._measure(tensor, Buffer(torch.uint8, (), ()), None)
         dtype_code(view.dtype)
         if len(view.sizes) > MAX_RANK:
@@ -137,13 +152,13 @@ class Memory:
         return self._keep(tensor, root_view(Buffer(view.dtype, view.sizes, order)))
 
     def derived(self, tensor: Any, derivation: Derivation) -> Any:
-        """Register a view. Returns the tensor to hand on."""
+        """Register a tensor as a view of `derivation.parent`, and return it."""
         view = self._measure(tensor, derivation.parent.buffer, derivation)
         dtype_code(view.dtype)
         return self._keep(tensor, view)
 
     def like(self, tensor: torch.Tensor, layout: View) -> torch.Tensor:
-        """Another tensor on the same buffer, laid out like another trace's view."""
+        """A new tensor on `tensor`'s buffer, with the layout of a view from another trace."""
         sizes, strides = ([*map(self._path.number, e)] for e in (layout.sizes, layout.strides))
         offset = self._path.number(layout.offset) // layout.dtype.itemsize
         span = offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(sizes, strides, strict=True))
@@ -157,7 +172,7 @@ class Memory:
         )
 
     def become(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
-        """After an in-place change of shape."""
+        """Give `tensor` the layout and view of `other`, for operators that reshape in place."""
         with internals.faking(self.mode), self._path.oblivious():
             tensor.as_strided_(other.shape, other.stride(), other.storage_offset())
         self._views[id(tensor)] = (tensor, self.view(other))
@@ -167,7 +182,10 @@ class Memory:
         return tensor
 
     def _order(self, view: View) -> tuple[int, ...]:
-        """The order in which a new tensor is dense; contiguous if there is none."""
+        """The order of dimensions, outermost first, in which a new tensor is dense.
+
+        If there is no such order, returns the contiguous one.
+        """
         inner, packed = list[int](), ONE
         left = [*reversed(range(len(view.sizes)))]
         filled = [at_most(1, size) for size in view.sizes]

@@ -1,4 +1,4 @@
-"""What a real argument has and its fake lacks: gradients, attributes, and a place in a storage."""
+"""Handles what a real argument has and its fake lacks: gradients, attributes, storage offsets."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import refusal
-from ..runtime import calling
+from ..support import trees
 from .memory import Memory
 
 _TENSOR: Any = torch.Tensor
@@ -17,31 +17,41 @@ REQUIRES_GRAD = _TENSOR.requires_grad.__get__
 
 
 class Objects:
-    """Knows only the inputs that it is told of; those of an export are plain tensors."""
+    """Answers or refuses the user's questions about the real tensors behind the fake inputs.
+
+    Only `ks.jit` registers its inputs, through `stand_for`. An export's inputs are treated as plain
+    tensors, with no gradients or extra attributes.
+    """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
-        self._examples: dict[int, torch.Tensor] = {}  # by fake, which `memory` keeps alive
+        # Real inputs by the id of their fakes. `memory` keeps the fakes alive, so ids stay valid.
+        self._examples: dict[int, torch.Tensor] = {}
         self._flagged: set[int] = set()
         self.asked_flags = False
 
     def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
+        """Register the real example behind each fake input."""
         self._examples = dict(zip(map(id, fakes), examples, strict=True))
         self._flagged = {key for key, example in self._examples.items() if example.requires_grad}
 
     def requires_grad(self, tensor: torch.Tensor) -> bool:
-        """With gradients off, only the inputs that have the flag and their views have it."""
+        """Gradients are off, so this is true only for inputs that require them and their views."""
         self.asked_flags = True
         return id(tensor) in self._flagged
 
     def pass_on_flag(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
+        """Propagate requires_grad from a call's first argument to the results that view it."""
         if args and id(args[0]) in self._flagged and func not in _CUTS:
             view = self._memory.view
-            made = (leaf for leaf in calling.leaves(result) if isinstance(leaf, torch.Tensor))
+            made = (leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor))
             self._flagged.update(id(t) for t in made if view(t).buffer is view(args[0]).buffer)
 
     def check_call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        """Refuse a question whose answer no guard could hold a later call to."""
+        """Refuse to read .grad or an argument's place in its storage.
+
+        A later call could give a different answer, and no guard could detect that.
+        """
         if not self._examples:
             return
         if func == _TENSOR.grad.__get__:
@@ -54,5 +64,6 @@ class Objects:
             )
 
     def check_missing_attribute(self, tensor: torch.Tensor, name: str) -> None:
+        """Refuse to read an attribute that the real input has and its fake lacks."""
         if id(tensor) in self._examples and hasattr(self._examples[id(tensor)], name):
             raise refusal(f"a jitted function cannot read .{name}; pass it as an argument")

@@ -1,20 +1,20 @@
 """Records PyTorch operators as views, fills, copies and computations."""
 
 import contextlib
-import itertools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from ..errors import refusal, user_site
-from ..ir.events import Buffer, Compute, Copy, Event, Fill, Slot, View
-from ..runtime import calling
+from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
+from ..support import trees
 from ..symbolic.functions import Expr
 from . import internals
 from .internals import Operator
 from .memory import Constants, Memory, is_packed
-from .path import Path
+from .options import OperatorSet
+from .path import TracePath
 from .views import VIEW_NAMES, Views
 
 aten = torch.ops.aten
@@ -37,35 +37,30 @@ _FULL = {
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
 
-class Host(Protocol):
-    """What the format that a model is exported to can compute."""
-
-    def supports(self, operator: Operator) -> bool: ...
-
-    def takes_variable(self, operator: Operator, position: int | str) -> bool:
-        """Whether this argument may be a float that is known only at run time."""
-
-
 class Operators:
-    """Without a `host` there are no computations, as in a lone op."""
+    """Records each operator of a trace as events, and refuses those that `target` cannot run.
+
+    A method named `_aten_<name>` handles the ATen operator of that name.
+    """
 
     def __init__(
         self,
-        path: Path,
+        path: TracePath,
         memory: Memory,
         constants: Constants,
         events: list[Event],
-        host: Host | None,
+        target: OperatorSet,
         as_user: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         self._path, self._memory, self._constants = path, memory, constants
-        self._events, self._host, self._as_user = events, host, as_user
+        self._events, self._target, self._as_user = events, target, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
         self._views = Views(path, memory)
         self._outermost: Operator | None = None
         self.hook = internals.OperatorHook(self._enter)
 
     def record(self, event: Event) -> None:
+        """Append an event, and forget the known value of any buffer that it may overwrite."""
         for view in event.views if self._literals and not isinstance(event, Compute) else ():
             self._literals.pop(view.buffer, None)
         self._events.append(event)
@@ -77,7 +72,7 @@ class Operators:
             )
         if operator is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
             return self._literal(args[0])
-        args, kwargs = calling.substitute((args, kwargs), self._memory.own)
+        args, kwargs = trees.map_leaves((args, kwargs), self._memory.own)
         if operator.namespace == "prim":
             return self._memory.fake(operator, *args, **kwargs)
         outer, self._outermost = self._outermost, self._outermost or operator
@@ -105,7 +100,7 @@ class Operators:
             return self._create(name, operator, args, kwargs)
         if internals.is_mutating(operator):
             return self._mutate(name, operator, args, kwargs)
-        supported = self._host is not None and self._host.supports(operator)
+        supported = self._target.supports(operator)
         if internals.is_composite(operator) and (operator.is_view or not supported):
             return self._decompose(operator, args, kwargs)
         return self._compute(operator, args, kwargs, supported)
@@ -115,6 +110,7 @@ class Operators:
             return internals.decompose(operator, args, kwargs)
 
     def call(self, operator: Operator, *args: Any, **kwargs: Any) -> Any:
+        """Run and record an operator as if the user's code had called it."""
         return self._enter(operator, args, kwargs)
 
     # Views where the layout allows, and copies otherwise
@@ -149,6 +145,7 @@ class Operators:
     # New tensors, fills and copies
 
     def _create(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Record an operator that allocates a tensor, and the fill or copy that initialises it."""
         result = self._memory.run(operator, args, kwargs)
         asked = None
         if name in ("empty_strided", "new_empty_strided"):
@@ -156,7 +153,8 @@ class Operators:
         result = self._memory.new(result)
         view = self._memory.view(result)
         if asked and not self._path.decide(is_packed(view.sizes, asked, view.buffer.order)):
-            # Gaps belong to the allocation, so it is a flat buffer that the tensor is a view of.
+            # The requested strides are not dense. Any padding is part of the allocation, so
+            # allocate a flat buffer and return a strided view of it.
             span = 1 + sum((n - 1) * stride for n, stride in zip(*args[-2:], strict=True))
             flat = self.call(aten.empty.memory_format, [torch.sym_max(span, 0)], dtype=view.dtype)
             return self.call(aten.as_strided.default, flat, *args[-2:])
@@ -168,7 +166,7 @@ class Operators:
         return result
 
     def _literal(self, tensor: torch.Tensor) -> Any:
-        """A tensor that the code wrote out, as in torch.tensor([1, 2])."""
+        """Record a tensor whose values are written in the code, as in torch.tensor([1, 2])."""
         with internals.unobserved():
             shape, dtype, count = tensor.shape, tensor.dtype, tensor.numel()
             key = (dtype, shape, tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
@@ -202,6 +200,7 @@ class Operators:
         return target
 
     def _aten__local_scalar_dense(self, tensor: Any) -> Any:
+        """Tensor.item(), which works only for known scalars and for the model's own tensors."""
         view = self._memory.view(tensor)
         source = view.buffer.source
         if any(size != 1 for size in view.sizes if size.is_Integer):
@@ -227,6 +226,7 @@ class Operators:
     # Everything else
 
     def _mutate(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Record an in-place or out= operator as its functional form followed by copies."""
         twin = internals.functional_twin(operator)
         if twin is None or name in ("resize_", "resize_as_", "set_"):
             if internals.is_composite(operator):
@@ -246,23 +246,20 @@ class Operators:
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _compute(self, operator: Operator, args: Any, kwargs: Any, supported: bool) -> Any:
+        """Record an ordinary operator, or its decomposition if the target does not support it."""
         known = operator.namespace in ("aten", "prims")
         result = self._memory.run(operator, args, kwargs) if known or supported else None
-        made = [item for item in calling.leaves(result) if isinstance(item, torch.Tensor)]
+        made = [item for item in trees.leaves(result) if isinstance(item, torch.Tensor)]
         if known and not made:
             return result  # a question about shapes, or an assertion
-        if self._host is None:
-            raise refusal(
-                f"{self._outermost} is not a kernel launch, allocation, view, fill or copy, so it "
-                "cannot be part of one op; export the function as a model with kernship.compile"
-            )
-        given = [item for item in calling.leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
+        given = [item for item in trees.leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
         aliased = {*map(internals.storage_id, given)} & {*map(internals.storage_id, made)}
         if aliased and internals.is_composite(operator):
             return self._decompose(operator, args, kwargs)
         if not supported:
-            if not (decomposition := internals.decomposition(operator)):
-                raise refusal(f"{self._outermost} has no ONNX form ({operator} is unsupported)")
+            decomposition = internals.decomposition(operator)
+            if not (decomposition and self._target.takes_decompositions):
+                raise refusal(self._target.why_not(self._outermost, operator))
             with self.hook, self._path.oblivious():
                 return decomposition(*args, **kwargs)
         items = result if isinstance(result, tuple | list) else [result]
@@ -273,32 +270,28 @@ class Operators:
     def _record_compute(
         self, operator: Operator, args: Any, kwargs: Any, results: list[Any]
     ) -> None:
-        assert self._host is not None
         views: list[View] = []
         numbers: list[Expr] = []
 
-        def slot(value: Any, variable: bool) -> Any:
-            if isinstance(value, tuple | list):
-                return tuple(slot(item, variable) for item in value)
+        def operand(value: Any, path: trees.KeyPath) -> Any:
             if isinstance(value, torch.Tensor):
                 views.append(self._memory.view(value))
-                return Slot(True, len(views) - 1)
+                return Operand(True, len(views) - 1)
             if isinstance(value, torch.SymBool) or (
-                isinstance(value, torch.SymFloat) and not variable
+                isinstance(value, torch.SymFloat)
+                and not self._target.takes_variable(operator, path[0])
             ):
                 value = self._path.plain(value)
             if isinstance(value, bool) or not isinstance(value, (int, float, *internals.SYMBOLIC)):
                 return value
             numbers.append(self._path.expr(value))
-            return Slot(False, len(numbers) - 1)
+            return Operand(False, len(numbers) - 1)
 
-        slots = {
-            position: slot(value, self._host.takes_variable(operator, position))
-            for position, value in itertools.chain(enumerate(args), kwargs.items())
-        }
-        arguments = (
-            tuple(slots[i] for i in range(len(args))),
-            tuple((k, slots[k]) for k in kwargs),
+        # Lists become tuples, so that the event can be hashed.
+        positional, named = (
+            trees.fold(given, operand, lambda _, items: tuple(items.values()))
+            for given in (args, kwargs)
         )
+        arguments = (positional, tuple(zip(kwargs, named, strict=True)))
         made = tuple(None if item is None else self._memory.view(item) for item in results)
         self.record(Compute(operator, arguments, tuple(views), tuple(numbers), made, user_site()))

@@ -19,13 +19,21 @@ from . import internals
 
 @dataclass(frozen=True)
 class Guard:
+    """A condition on sizes or scalars that a trace relied on, and the line that tested it."""
+
     condition: Expr
     site: Site
-    pinned: Expr | None  # the number, if the code needed its plain value
+    # The expression that `condition` fixes to one value, if the code needed it as a plain number.
+    # None for an ordinary branch.
+    pinned: Expr | None
 
 
-class Path:
-    """Answers each question about a size as it comes out at `point`, and remembers the answer."""
+class TracePath:
+    """The path that one trace takes through the user's code.
+
+    Each condition on sizes is evaluated at `point`. If the answer could differ at other declared
+    sizes, it is recorded in `guards`.
+    """
 
     def __init__(self, domain: Domain, point: Point, symbolic: bool) -> None:
         self.domain, self.point, self.symbolic = domain, point, symbolic
@@ -47,6 +55,7 @@ class Path:
         return self.environment.number(expr, value) if self.symbolic else value
 
     def expr(self, number: Any) -> Expr:
+        """The expression for a Python or symbolic number; the inverse of `number`."""
         if isinstance(number, internals.SYMBOLIC):
             if internals.environment_of(number) is not self.environment:
                 raise refusal("this uses a size that was kept from an earlier call")
@@ -58,14 +67,15 @@ class Path:
         return real(float(number))
 
     def decide(self, condition: Expr) -> bool:
+        """Evaluate a condition at `point`, and record a guard if it could go the other way."""
         return bool(self._decide(condition))
 
     def pin(self, expr: Expr) -> None:
-        """Tie this trace to an expression's value."""
+        """Record a guard that `expr` equals its value at `point`."""
         self._decide(expr)
 
     def plain(self, number: Any) -> Any:
-        """A number's value, which ties this trace to it."""
+        """Convert a symbolic number to a Python one, with a guard that fixes its value."""
         if isinstance(number, torch.SymBool):
             return bool(number)
         if isinstance(number, torch.SymFloat):
@@ -74,10 +84,11 @@ class Path:
 
     @contextlib.contextmanager
     def oblivious(self, on: bool = True) -> Iterator[None]:
-        """Answer as if no size were 0 or 1, and record nothing about that.
+        """Answer as if no size were 0 or 1, and record no guard for that assumption.
 
-        For the insides of operators, which test for such sizes only to pick among layouts that
-        hold the same values. The rerun with plain integers checks the resulting shapes.
+        This is for code inside PyTorch's operators, which tests for such sizes only to pick among
+        layouts that hold the same values. The rerun with plain integers checks the resulting
+        shapes.
         """
         outer, self._oblivious = self._oblivious, on
         try:
@@ -92,6 +103,7 @@ class Path:
         return sympy.sympify(bool(value) if is_condition(expr) else value)
 
     def _known(self, expr: Expr, given: Any = ()) -> Expr | None:
+        """The value of `expr` if it is provably the same wherever `given` holds, or else None."""
         if not expr.free_symbols:
             return self._value(expr)
         if not is_condition(expr) or expr.free_symbols & self._floats:
@@ -101,7 +113,11 @@ class Path:
         return None if self.domain.possible(*given, expr) else FALSE
 
     def _asks_about_a_small_size(self, expr: Expr) -> bool:
-        """As min(n, 1) is. Taking it for 1 would let it broadcast where it is not."""
+        """Whether `expr` tests a size such as min(n, 1), which is at most 1 even for large n.
+
+        Such a test must not be answered obliviously. That would take min(n, 1) for 1, and let it
+        broadcast even where it is 0.
+        """
         tests = (t for t in expr.atoms(Relational) if any(side.is_Integer for side in t.args))
         sizes = (side for test in tests for side in test.args if side.free_symbols)
         return any(

@@ -1,17 +1,25 @@
-"""Checks each trace against the user's code run with plain integers at the edges of its region."""
+"""Checks each trace by rerunning the user's code with plain integers at its extreme sizes.
+
+This catches code that behaves differently on symbolic sizes, and operators whose result shapes
+differ at sizes 0 and 1.
+"""
 
 from .._native import SymbolKind
-from ..errors import Error, refusal, site_of, summary
+from ..errors import Error, UnsupportedError, UserCodeError, refusal, site_of, summary
 from ..ir.events import Trace
 from ..support.log import Progress
 from ..symbolic.domain import Domain, Point, Region
 from ..symbolic.functions import at_most
 from .journal import DivergenceError
-from .tracer import Job, Tracer
+from .tracer import TraceJob, Tracer
 
 
 def edges(domain: Domain, region: Region) -> list[Point]:
-    """The least point, the least with no size below 1, then below 2, and the greatest."""
+    """The extreme points of `region`, at which a trace is checked.
+
+    These are the smallest point, the smallest with all sizes at least 1 where possible, the same
+    for 2, and the largest point.
+    """
     sizes = domain.integers()
     points = [domain.corner(region, high=())]
     for least in (1, 2):
@@ -21,27 +29,29 @@ def edges(domain: Domain, region: Region) -> list[Point]:
     return [*{tuple(point.values()): point for point in points if point}.values()]
 
 
-def check(job: Job, trace: Trace, progress: Progress) -> None:
+def check(job: TraceJob, trace: Trace, progress: Progress) -> None:
     for edge in edges(job.signature.domain, trace.region):
         check_at(job, trace, {**trace.point, **edge}, progress)
 
 
-def check_at(job: Job, trace: Trace, point: Point, progress: Progress) -> None:
+def check_at(job: TraceJob, trace: Trace, point: Point, progress: Progress) -> None:
+    """Rerun the code at `point` with plain integers, and raise if it differs from `trace`."""
     domain = job.signature.domain
     at = domain.point_text(point)
     progress(f"checking the trace with plain integers at {at}")
     try:
         Tracer(job, point, symbolic=False, reference=trace).run()
     except DivergenceError as error:
-        raise Error(
+        raise UnsupportedError(
             f"{error}, at {at}. The code treats a symbolic size differently from a plain "
             "integer (as n.__class__ does), or changes from call to call"
         ) from None
     except Error:
         raise
     except Exception as failure:
-        # Such as view(-1) of an empty tensor. There is then no result to differ from.
+        # A failure at size 0 or 1, such as view(-1) of an empty tensor, is tolerated unless it is
+        # the example's: the code then has no result that the op could differ from.
         sizes = domain.of_kind(SymbolKind.Size)
         if point is job.signature.example or all(point[symbol] > 1 for symbol in sizes):
             message = f"at {at} this fails with plain integers: {summary(failure)}"
-            raise refusal(message, site_of(failure)) from failure
+            raise refusal(message, site_of(failure), kind=UserCodeError) from failure

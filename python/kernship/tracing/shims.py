@@ -1,7 +1,8 @@
-"""Lets len, int, isinstance, math and their like pass symbolic sizes through.
+"""Replaces len, int, isinstance, math and the like with versions that keep sizes symbolic.
 
-The replacements go into the globals of the user's modules as their code starts to run, and behave
-like the originals on plain values. The rerun with plain integers checks that they changed nothing.
+The replacements (shims) go into the globals of the user's modules as their code starts to run, and
+behave like the originals on plain values. The rerun with plain integers checks that they changed
+nothing.
 """
 
 import builtins
@@ -17,20 +18,20 @@ from typing import Any
 import torch
 
 from ..errors import is_user_file
-from ..runtime import calling
+from ..support import trees
 from ..support.patching import Patches
-from ..symbolic.functions import BitLength, Expr, NextPow2
+from ..symbolic.functions import BitLength, Expr
 from . import internals
 from .internals import SYMBOLIC
 from .leaks import Leaks
-from .path import Path
+from .path import TracePath
 from .tables import is_table, stand_in
 
 _PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class _LikeBuiltin(type):
-    """For classes that stand in for int and float in comparisons as well as in calls."""
+    """Metaclass that makes a shim act as its built-in type in isinstance, issubclass and ==."""
 
     def __instancecheck__(cls, value: object) -> bool:
         return _isinstance(value, cls.__base__)
@@ -60,7 +61,10 @@ class _Float(float, metaclass=_LikeBuiltin):
 
 
 class _Type(type, metaclass=_LikeBuiltin):
-    """`type(n) is int` must hold whichever `int` the caller's module has by now."""
+    """Replaces `type`, so that `type(n) is int` holds for a symbolic size.
+
+    The result is `_Int` or `_Float` if the calling module currently has that shim installed.
+    """
 
     def __new__(cls, value: Any, *rest: Any, **named: Any) -> Any:
         if rest:
@@ -80,6 +84,8 @@ def _len(value: Any) -> Any:
 
 
 def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    """Build a replacement for min or max that does not branch on symbolic integers."""
+
     def extreme(*values: Any, **named: Any) -> Any:
         integers = all(type(value) in (int, torch.SymInt) for value in values)
         if len(values) > 1 and integers and not named:
@@ -90,7 +96,7 @@ def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callabl
 
 
 def _range(*bounds: Any) -> Any:
-    """Ties the trace to the number of turns only, not to the bounds."""
+    """Replaces range. Fixes only the number of iterations, and leaves the bounds symbolic."""
     if len(bounds) < 2 or not any(isinstance(bound, torch.SymInt) for bound in bounds):
         return range(*bounds)
     start, stop, step = (*bounds, 1)[:3]
@@ -131,13 +137,13 @@ _MATH_MODULE = types.SimpleNamespace(
 
 @functools.cache
 def _called_builtins(code: types.CodeType) -> frozenset[str]:
-    """Those that the code calls, as opposed to naming them as types."""
+    """The names in `_BUILTINS` that `code` calls, as opposed to merely using them as types."""
     loads = (op for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
     return frozenset(op.argval for op in loads if (op.arg or 0) & 1 and op.argval in _BUILTINS)
 
 
 def _deciding(compare: Callable[[Any, Any], Any], files: set[str]) -> Callable[[Any, Any], Any]:
-    """A comparison that gives code in `files` a real bool, at the price of a branch."""
+    """Wrap a SymInt comparison so that code in `files` gets a Python bool, which adds a guard."""
 
     def method(size: Any, other: Any) -> Any:
         result = compare(size, other)
@@ -153,12 +159,20 @@ def _is_user_module(value: object) -> bool:
 
 
 class Shims:
+    """Installs the shims for one trace.
+
+    A `sys.setprofile` hook sees each of the user's functions start, patches the globals that the
+    function uses, and registers its state with `leaks`.
+    """
+
     def __init__(
-        self, path: Path, patches: Patches, leaks: Leaks, plain_comparisons: set[str]
+        self, path: TracePath, patches: Patches, leaks: Leaks, plain_comparisons: set[str]
     ) -> None:
         self._path, self._patches, self._leaks = path, patches, leaks
         self._seen: set[types.CodeType] = set()
-        self.aliases: dict[int, object] = {}  # by id, of what the user may have imported by name
+        # Front ends' replacements, by the id of the original function. They are needed where the
+        # user has imported that function by name.
+        self.aliases: dict[int, object] = {}
         if path.symbolic:
             internals.keep_float_order(patches)
             patches.set(torch.SymInt, "bit_length", lambda n: self._apply(BitLength, n))
@@ -170,9 +184,11 @@ class Shims:
                 patches.set(torch.SymInt, f"__{name}__", _deciding(compare, plain_comparisons))
 
     def pin_where_cheap(self) -> None:
-        """On one path a fixed number costs only another variant, so text and powers fix theirs.
+        """Fix a number's value when the user's code formats it, or uses it as an exponent or shift.
 
-        Text may be the key of a lookup, and a rerun would take minutes over 2 ** (2 ** 31).
+        This is for tracing a single path, where a fixed number costs only another variant.
+        Formatted text may be the key of a lookup, and a rerun would take minutes to compute 2 ** (2
+        ** 31).
         """
 
         def pinning(original: Callable[..., Any], position: int, name: str) -> Callable[..., Any]:
@@ -199,11 +215,10 @@ class Shims:
     def _apply(self, function: Callable[[Expr], Expr], number: Any) -> Any:
         return self._path.number(function(self._path.expr(number)))
 
-    def power_of_2(self, plain: Callable[[int], int]) -> Callable[[Any], Any]:
-        return lambda n: self._apply(NextPow2, n) if isinstance(n, torch.SymInt) else plain(n)
-
     @staticmethod
     def _hash(original: Callable[[Any], int]) -> Callable[[Any], int]:
+        """Make a size hashable in the user's code, as for a dict key, by fixing its value."""
+
         def size_hash(number: Any) -> int:
             by_user = is_user_file(sys._getframe(1).f_code.co_filename)
             return hash(int(number)) if by_user else original(number)
@@ -212,7 +227,7 @@ class Shims:
 
     @contextlib.contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
-        """Watch for code that starts to run. Off inside operators, which are not the user's."""
+        """Turn the profile hook on or off. It is off inside operators, which are not user code."""
         outer = sys.getprofile()
         sys.setprofile(self._on_event if on else None)
         try:
@@ -228,7 +243,8 @@ class Shims:
         scope, file = frame.f_globals, code.co_filename
         if file == "<string>":  # such as a method of a dataclass
             file = scope.get("__file__") or file
-        # A module that is being imported would keep what it binds.
+        # Skip a module's top-level code: names that it binds to shims would keep them after the
+        # trace.
         if code.co_name == "<module>" or not is_user_file(file):
             return
         self._leaks.watch(scope)
@@ -241,12 +257,13 @@ class Shims:
                     self._patches.set(scope, name, _BUILTINS[name])
 
     def _replace(self, scope: dict[str, Any], code: types.CodeType, nested: bool = False) -> None:
+        """Patch the globals that `code` names, in `scope` and in user modules that it names."""
         for name in code.co_names:
             value = scope.get(name)
             if id(value) in self.aliases:
                 self._patches.set(scope, name, self.aliases[id(value)])
             elif isinstance(value, functools._lru_cache_wrapper):
-                self._patches.set(scope, name, self._uncached(value))
+                self._patches.set(scope, name, self._guarded_cache(value))
             elif self._path.symbolic and is_table(value):
                 self._patches.set(scope, name, stand_in(value, self._path))
             elif type(value) is dict:
@@ -257,16 +274,16 @@ class Shims:
             elif not nested and _is_user_module(value):
                 self._replace(vars(value), code, nested=True)
 
-    def _uncached(self, cached: Any) -> Callable[..., Any]:
-        """Keeps fake tensors and symbolic sizes out of the user's caches."""
+    def _guarded_cache(self, cached: Any) -> Callable[..., Any]:
+        """Wrap an lru_cache function so that fake tensors and symbolic sizes do not stay in it."""
 
         @functools.wraps(cached)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if any(isinstance(item, SYMBOLIC) for item in calling.leaves((args, kwargs))):
+            if any(isinstance(item, SYMBOLIC) for item in trees.leaves((args, kwargs))):
                 try:
                     return cached.__wrapped__(*args, **kwargs)
-                except (TypeError, AssertionError):  # such as one that defines a kernel
-                    args, kwargs = calling.substitute((args, kwargs), self._path.plain)
+                except (TypeError, AssertionError):  # it needs plain numbers, as to define a kernel
+                    args, kwargs = trees.map_leaves((args, kwargs), self._path.plain)
             result = cached(*args, **kwargs)
             self._leaks.watch_cache(cached, (args, kwargs, result))
             return result

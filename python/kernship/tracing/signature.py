@@ -11,9 +11,11 @@ import sympy
 import torch
 
 from .._native import SymbolKind
-from ..errors import refusal
+from ..errors import ArgumentError, ArgumentTypeError, refusal
+from ..ir.dtypes import dtype_code
 from ..runtime import calling
-from ..runtime.tensors import dtype_code, overlapping
+from ..runtime.tensors import overlapping
+from ..support import trees
 from ..symbolic.domain import Domain, Variable
 from ..symbolic.functions import (
     ONE,
@@ -26,41 +28,43 @@ from ..symbolic.functions import (
     floor_div,
 )
 from . import internals
-from .around import Around, Range
+from .around import Range
+from .options import TraceOptions
 
 _DEFAULT_MAX = 8192
-_MAX_STRIDE = 2**40
 _MAX_MULTIPROCESSORS = 1024
-_WIDE_STRIDE = 2**24  # goes with sizes of up to 31 bits
 MAX_RANK = 12
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """One tensor input, with its sizes and strides as expressions."""
+
     name: str
     dtype: torch.dtype
     sizes: Sizes
     strides: Sizes
     order: tuple[int, ...]  # of the dimensions in memory, outermost first
-    storage: int  # the first of the inputs that overlaps in the example join it to
+    # Inputs that overlap in the example, directly or through other inputs, form a group. This is
+    # the index of the group's first input.
+    storage: int
     same_as: int  # an earlier input that is the same object, or -1
 
 
 class Signature:
-    """With `dense`, an example that has gaps or overlap stands for a contiguous tensor.
+    """The inputs of a capture, with a symbol for each size and number that may vary.
 
-    `fixed` names the floats and Dim.AUTO sizes that an earlier attempt found to be constants.
+    `fixed` names the floats and sizes, such as those of Dim.AUTO, that an earlier attempt at
+    tracing found must be constants.
     """
 
     def __init__(
         self,
         function: Callable[..., Any],
         inputs: tuple[Any, ...],
-        dynamic_shapes: Any,
+        options: TraceOptions,
         archs: tuple[int, ...],
-        dense: bool,
         fixed: Collection[str],
-        default_max: int | None,
     ) -> None:
         self.inputs, self.archs = inputs, archs
         self.domain = Domain()
@@ -68,9 +72,10 @@ class Signature:
         self.examples: list[torch.Tensor] = []
         self.scalars: list[sympy.Symbol] = []
         self.example: dict[sympy.Symbol, int | float] = {}
-        self.optional: dict[sympy.Symbol, str] = {}  # may be fixed, under these names
+        # Symbols that a later attempt may make constant, each with the name to put in `fixed`.
+        self.optional: dict[sympy.Symbol, str] = {}
         self.notes: list[str] = []
-        self._dense, self._fixed, self._default_max = dense, fixed, default_max
+        self._sizes, self._dense, self._fixed = options.sizes, not options.layouts.strided, fixed
         self._roots: dict[str, tuple[Expr, tuple[Any, Any], int]] = {}
         self._addresses: dict[int, sympy.Symbol] = {}
         self._leading: dict[int, Expr] = {}
@@ -81,15 +86,10 @@ class Signature:
             sympy.Or(*(equal(self.arch, sympy.Integer(a)) for a in archs))
         )
         names = _parameter_names(function, inputs)
-        if hasattr(dynamic_shapes, "dynamic_shapes"):  # ShapesCollection or AdditionalInputs
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(function, inputs)
         arguments = dict(zip(names, inputs, strict=True))
-        self.around = dynamic_shapes if isinstance(dynamic_shapes, Around) else None
-        self._declared = (
-            self.around.declarations(arguments, fixed)
-            if self.around
-            else _declarations(arguments, dynamic_shapes)
-        )
+        for name, value in arguments.items():
+            calling.check_nesting(value, name)
+        self._declared = self._sizes.declarations(function, arguments, fixed)
         self.trees = {
             n: calling.tree_of(v, n, self._leaf) for n, v in zip(names, inputs, strict=True)
         }
@@ -104,20 +104,20 @@ class Signature:
                 return next(remaining)
             return value if leaf is None else scalar(leaf)
 
-        return calling.substitute(self.inputs, replace)
+        return trees.map_leaves(self.inputs, replace)
 
     def address(self, index: int) -> sympy.Symbol:
-        """The address of a tensor input, modulo 256."""
+        """The symbol for a tensor input's address modulo 256, created on first use."""
         if index not in self._addresses:
             name = f"address({self.tensors[index].name})"
             with internals.unobserved():
-                example = self.examples[index].data_ptr() % 256 if self.around else 0
+                example = self.examples[index].data_ptr() % 256 if self._sizes.one_path else 0
             variable = Variable(name, SymbolKind.Address, 0, 255, index)
             self._addresses[index] = self._add(variable, example)
         return self._addresses[index]
 
     def multiprocessors(self, example: int) -> sympy.Symbol:
-        """The count of the GPU that runs the op."""
+        """The symbol for the multiprocessor count of whichever GPU runs the op."""
         if not self.domain.of_kind(SymbolKind.Multiprocessors):
             count = Variable("multiprocessors", SymbolKind.Multiprocessors, 1, _MAX_MULTIPROCESSORS)
             self._add(count, example)
@@ -142,17 +142,20 @@ class Signature:
         if not isinstance(value, calling.CONSTANTS):
             raise refusal(
                 f"input {name} has type {type(value).__name__}; inputs are tensors, numbers, "
-                "strings, dtypes, None, and tuples, lists and dicts of those. Close over the rest"
+                "strings, dtypes, None, and tuples, lists and dicts of those. Close over the rest",
+                kind=ArgumentTypeError,
             )
         symbol = None
-        floats_vary = self.around is None or self.around.floats_vary
-        if isinstance(value, float) and name not in self._fixed and floats_vary:
+        if isinstance(value, float) and name not in self._fixed and self._sizes.floats_vary:
             symbol = self._add(Variable(_identifier(name), SymbolKind.FloatScalar), value)
             self.optional[symbol] = name
         elif type(value) is int and declared is not True:
             symbol = self._size(value, name, _identifier(name), declared, SymbolKind.IntScalar)
         elif declared not in (None, True):
-            raise refusal(f"dynamic_shapes describes {name}, which is neither a tensor nor an int")
+            raise refusal(
+                f"dynamic_shapes describes {name}, which is neither a tensor nor an int",
+                kind=ArgumentError,
+            )
         if symbol is None or symbol.is_Integer:
             self._leaves.append(None)
             return calling.constant(value)
@@ -189,7 +192,8 @@ class Signature:
         if same_as >= 0 and self.tensors[same_as].sizes != tuple(sizes):
             raise refusal(
                 f"{self.tensors[same_as].name} and {name} are one tensor in the example, but are "
-                "declared with different sizes; pass separate tensors"
+                "declared with different sizes; pass separate tensors",
+                kind=ArgumentError,
             )
         order, strides = self._layout(tensor, name, sizes)
         return TensorSpec(name, tensor.dtype, tuple(sizes), strides, order, storage, same_as)
@@ -197,6 +201,7 @@ class Signature:
     def _layout(
         self, tensor: torch.Tensor, name: str, sizes: Sequence[Expr]
     ) -> tuple[tuple[int, ...], Sizes]:
+        """An input's order of dimensions in memory, outermost first, and its strides."""
         dims = range(tensor.dim())
         order = tuple(sorted(dims, key=lambda d: (-tensor.stride()[d], tensor.shape[d] == 1)))
         if tensor.is_contiguous() or (self._dense and not tensor.permute(order).is_contiguous()):
@@ -210,7 +215,7 @@ class Signature:
                 strides[dim] = sympy.Integer(stride)
             else:
                 label = f"{_identifier(name)}_stride{dim}"
-                high = self.around.top(stride, _WIDE_STRIDE) if self.around else _MAX_STRIDE
+                high = self._sizes.max_stride(stride)
                 strides[dim] = self._add(Variable(label, SymbolKind.Size, 0, high), stride)
             if stride != 0:
                 packed, packed_now = strides[dim] * sizes[dim], stride * tensor.shape[dim]
@@ -219,6 +224,10 @@ class Signature:
     def _size(
         self, size: int, where: str, label: str, dim: Any, kind: SymbolKind = SymbolKind.Size
     ) -> Expr:
+        """The symbol or constant for a size declared as `dim`, whose example value is `size`.
+
+        `where` describes the size in messages, and `label` names a new symbol.
+        """
         if isinstance(dim, Range):
             if dim.key not in self._fixed and dim.key not in self.optional.values():
                 self.optional[self._add(Variable(label, kind, dim.low, dim.high), size)] = dim.key
@@ -226,7 +235,9 @@ class Signature:
             return next(symbols, sympy.Integer(size))
         hint = internals.dim_kind(dim)
         if type(dim) is int and dim != size:
-            raise refusal(f"{where} is declared to be {dim}, and is {size} in the example")
+            raise refusal(
+                f"{where} is declared to be {dim}, and is {size} in the example", kind=ArgumentError
+            )
         if dim is None or type(dim) is int or hint == "STATIC" or where in self._fixed:
             return sympy.Integer(size)
         if hint:
@@ -236,29 +247,38 @@ class Signature:
             return symbol
         if not isinstance(dim, torch.export.Dim):
             raise refusal(
-                f"{where} must be declared as a torch.export.Dim, an int or None; got {dim!r}"
+                f"{where} must be declared as a torch.export.Dim, an int or None; got {dim!r}",
+                kind=ArgumentTypeError,
             )
         return self._named(size, where, dim, kind)
 
     def _named(self, size: int, where: str, dim: Any, kind: SymbolKind) -> Expr:
+        """The expression for a size declared with a named or derived Dim, such as 2 * n + 1."""
         root, scale, shift = internals.linear_form(dim)
         bounds = (root.min, root.max if isinstance(root.max, int) else None)
         if (size - shift) % scale:
-            raise refusal(f"{where} is {size} in the example, which is no value of {dim.__name__}")
+            raise refusal(
+                f"{where} is {size} in the example, which is no value of {dim.__name__}",
+                kind=ArgumentError,
+            )
         value, shared = (size - shift) // scale, None
         if root.__name__ in self._roots:
             expr, first_bounds, first_value = self._roots[root.__name__]
             if first_bounds != bounds:
-                raise refusal(f"two Dims named {root.__name__} have different ranges")
+                raise refusal(
+                    f"two Dims named {root.__name__} have different ranges", kind=ArgumentError
+                )
             if first_value != value:
                 raise refusal(
                     f"{where} makes {root.__name__} = {value}, "
-                    f"and an earlier input makes it {first_value}"
+                    f"and an earlier input makes it {first_value}",
+                    kind=ArgumentError,
                 )
             shared = expr * scale + shift
             if kind == SymbolKind.Size and all(s not in self.scalars for s in expr.free_symbols):
                 return shared
-        # The symbol is the value that the call carries; the root follows from it.
+        # The symbol stands for the size that a call actually passes. The root Dim's value is
+        # computed from it.
         low, high = (None if bound is None else bound * scale + shift for bound in bounds)
         symbol = self._ranged(size, where, _identifier(dim.__name__), max(low or 0, 0), high, kind)
         if shared is not None:
@@ -272,12 +292,16 @@ class Signature:
     def _ranged(
         self, size: int, where: str, label: str, low: int | None, high: int | None, kind: SymbolKind
     ) -> Expr:
+        """Add a symbol with these bounds. A missing bound gets a default, with a note."""
         assumed = low is None or high is None
         low = min(1, size) if low is None else low
         if high is None:
-            high = self._default_max or max(_DEFAULT_MAX, 4 * size, low)
+            high = self._sizes.default_max or max(_DEFAULT_MAX, 4 * size, low)
         if not low <= size <= high:
-            raise refusal(f"{where} is {size} in the example, outside its range {low} to {high}")
+            raise refusal(
+                f"{where} is {size} in the example, outside its range {low} to {high}",
+                kind=ArgumentError,
+            )
         symbol = self._add(Variable(label, kind, low, high), size)
         if assumed:
             self.notes.append(f"{where} is taken to range from {low} to {high}")
@@ -297,7 +321,9 @@ def _parameter_names(function: Callable[..., Any], inputs: tuple[Any, ...]) -> l
     try:
         bound = signature.bind(*inputs)
     except TypeError as error:
-        raise refusal(f"the inputs do not fit the parameters {signature}: {error}") from None
+        raise refusal(
+            f"the inputs do not fit the parameters {signature}: {error}", kind=ArgumentTypeError
+        ) from None
     names = []
     for name, value in bound.arguments.items():
         rest = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
@@ -305,55 +331,8 @@ def _parameter_names(function: Callable[..., Any], inputs: tuple[Any, ...]) -> l
     return names
 
 
-def _declarations(arguments: Mapping[str, Any], dynamic_shapes: Any) -> dict[str, Any]:
-    """What `dynamic_shapes` says of each leaf of the arguments, by the leaf's name."""
-    found: dict[str, Any] = {}
-
-    def visit(value: Any, entry: Any, name: str) -> None:
-        if entry is None or entry is False:
-            return
-        if not isinstance(value, Mapping | tuple | list):
-            found[name] = entry
-            return
-        keys = [*value] if isinstance(value, Mapping) else range(len(value))
-        if entry is True:
-            entry = dict.fromkeys(keys, True)
-        elif isinstance(entry, tuple | list) and len(entry) == len(keys):
-            entry = dict(zip(keys, entry, strict=True))
-        if not isinstance(entry, Mapping) or not set(entry) <= set(keys):
-            raise refusal(
-                f"dynamic_shapes must have one entry for each of {[*keys]}"
-                f"{f' in {name}' if name else ''}, got {entry!r}"
-            )
-        for key, item in entry.items():
-            visit(value[key], item, f"{name}.{key}" if name else str(key))
-
-    visit(arguments, _spread(arguments, dynamic_shapes), "")
-    return found
-
-
-def _spread(arguments: Mapping[str, Any], dynamic_shapes: Any) -> Any:
-    """torch.export describes *args as one tuple, under the parameter's name or in its place."""
-    if isinstance(dynamic_shapes, Mapping):
-        spread: dict[str, Any] = {}
-        for name, entry in dynamic_shapes.items():
-            rest = (
-                name not in arguments
-                and f"{name}0" in arguments
-                and isinstance(entry, tuple | list)
-            )
-            spread |= (
-                {f"{name}{i}": item for i, item in enumerate(entry)} if rest else {name: entry}
-            )
-        return spread
-    if isinstance(dynamic_shapes, tuple | list) and 0 < len(dynamic_shapes) < len(arguments):
-        *first, last = dynamic_shapes
-        if isinstance(last, tuple) and [*arguments][len(first)].endswith("0"):
-            return [*first, *last]
-    return dynamic_shapes
-
-
 def _per_dim(tensor: torch.Tensor, name: str, declared: Any) -> list[Any]:
+    """Expand a tensor's declaration to one entry per dimension. True applies to the first only."""
     rank = tensor.dim()
     if declared is None or declared is True:
         return [declared if dim == 0 else None for dim in range(rank)]
@@ -363,4 +342,7 @@ def _per_dim(tensor: torch.Tensor, name: str, declared: Any) -> list[Any]:
         type(d) is int and -rank <= d < rank for d in declared
     ):
         return [declared.get(dim, declared.get(dim - rank)) for dim in range(rank)]
-    raise refusal(f"{name} has {rank} dimensions, and dynamic_shapes describes it as {declared!r}")
+    raise refusal(
+        f"{name} has {rank} dimensions, and dynamic_shapes describes it as {declared!r}",
+        kind=ArgumentError,
+    )

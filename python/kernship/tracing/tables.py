@@ -1,4 +1,8 @@
-"""Lookups of a size in a large table, which branch once per run of equal entries, not per size."""
+"""Lets the user's code index a large table with a symbolic size.
+
+An ordinary lookup would need one trace per size. Here, consecutive keys with equal entries share
+one trace.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -8,14 +12,14 @@ import sympy
 import torch
 
 from ..symbolic.functions import at_most
-from .path import Path
+from .path import TracePath
 
 _MIN_ENTRIES = 16
 _ABSENT = object()
 
 
 def is_table(value: Any) -> bool:
-    """A list, a tuple or a dict by integer, of plain values."""
+    """Whether `value` is a large list, tuple or integer-keyed dict of plain values."""
     if type(value) not in (dict, list, tuple) or len(value) < _MIN_ENTRIES:
         return False
     by_integer = type(value) is not dict or all(type(key) is int for key in value)
@@ -25,8 +29,8 @@ def is_table(value: Any) -> bool:
     )
 
 
-def stand_in(table: Any, path: Path) -> Any:
-    """A copy of the table for one trace."""
+def stand_in(table: Any, path: TracePath) -> Any:
+    """A copy of `table` that accepts symbolic keys, and records its guards in `path`."""
     kind: Any = type(table)
 
     def entry(index: int) -> Any:
@@ -35,7 +39,7 @@ def stand_in(table: Any, path: Path) -> Any:
         return kind.__getitem__(copy, index) if 0 <= index < len(copy) else _ABSENT
 
     def plain(key: Any) -> Any:
-        """A key with the same entry. The trace is tied to the neighbours that share it."""
+        """The key as a plain int, guarded to the range of keys that give the same result."""
         if not isinstance(key, torch.SymInt):
             return key
         size = path.expr(key)
@@ -62,6 +66,8 @@ def stand_in(table: Any, path: Path) -> Any:
 
 
 def _end_of_run(entry: Callable[[int], Any], start: int, step: int) -> int:
+    """The last index of the run of equal entries that goes from `start` in direction `step`."""
+
     def same(index: int) -> bool:
         return type(entry(index)) is type(entry(start)) and bool(entry(index) == entry(start))
 

@@ -12,11 +12,16 @@ from typing import Any
 import sympy
 import torch
 
-from ..errors import Site, is_user_file, refusal, user_site
-from ..frontends import Choice, plugins, recording, triton
-from ..frontends.data_pointer import Address
-from ..ir.events import Call, Launch, Trace
+from ..errors import Site, is_user_file, refusal, user_site, withholding_builtin_classes
+from ..frontends import plugins
+from ..frontends.cases import Deferred, Slots
+from ..frontends.data_pointer import DataPointer
+from ..frontends.launches import Launch
+from ..frontends.recorder import recording
+from ..frontends.requests import LaunchRequest
+from ..ir.events import LaunchEvent, Trace
 from ..runtime import calling
+from ..support import trees
 from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
@@ -26,8 +31,9 @@ from .journal import Journal
 from .leaks import Leaks
 from .memory import Constants, Memory
 from .objects import REQUIRES_GRAD, Objects
-from .operators import Host, Operators
-from .path import Path
+from .operators import Operators
+from .options import TraceOptions
+from .path import TracePath
 from .shims import Shims
 from .signature import Signature
 
@@ -39,46 +45,54 @@ _NEEDS_DATA = (
 
 
 @dataclass
-class Job:
-    """What all traces of one capture share."""
+class TraceJob:
+    """The function to trace, and the state that all traces of one capture share."""
 
     function: Callable[..., Any]
     signature: Signature
-    host: Host | None
-    front_end: triton.Session
-    multiprocessors: dict[int, int]  # by architecture, of the GPU at hand
+    options: TraceOptions
+    sessions: plugins.Sessions
+    multiprocessors: dict[int, int]  # the local GPU's count, keyed by its architecture
     constants: Constants = field(default_factory=Constants)
-    plain_comparisons: set[str] = field(default_factory=set)  # files whose code needs real bools
+    # Source files in which comparing sizes must give a Python bool instead of a SymBool.
+    plain_comparisons: set[str] = field(default_factory=set)
     notes: dict[str, None] = field(default_factory=dict)
 
     @property
     def site(self) -> Site:
-        """Where the function is defined, for faults that belong to no single line."""
+        """Where the function is defined, for errors that belong to no single line."""
         target = getattr(self.function, "forward", self.function)
         code = getattr(getattr(target, "__wrapped__", target), "__code__", None)
         return Site(code.co_filename, code.co_firstlineno) if code else user_site()
 
 
 def _tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """torch.tensor, which would fix a size that it is given."""
+    """Replaces torch.tensor, which would turn a symbolic size into a constant."""
     make = functools.partial(torch.full, ()) if isinstance(data, torch.SymInt) else torch.tensor
     return make(data, *args, **kwargs)
 
 
 class _Functions(device.PretendCuda):
+    """Intercepts the user's PyTorch calls, before they reach PyTorch's dispatcher.
+
+    It refuses calls that cannot be exported, swaps real tensors for fake ones, and writes calls
+    that return tensors or None to the journal.
+    """
+
     def __init__(
         self,
         memory: Memory,
         operators: Operators,
         shims: Shims,
         journal: Journal,
-        address: Callable[[Any], Address],
+        address: Callable[[Any], DataPointer],
         objects: Objects,
     ) -> None:
         super().__init__()
         self._memory, self._shims, self._journal = memory, shims, journal
         self._objects = objects
-        # PyTorch would answer these without asking us, contiguity from a flag that it cached.
+        # PyTorch would handle these calls without consulting the trace. For contiguity it would
+        # read a cached flag.
         self._ours: dict[Any, Callable[..., Any]] = {
             torch.Tensor.is_contiguous: operators.is_contiguous,
             torch.Tensor.contiguous: operators.contiguous,
@@ -101,15 +115,15 @@ class _Functions(device.PretendCuda):
                 raise refusal(
                     f"{func.__name__}() needs a tensor's memory, which cannot be exported"
                 )
-            for item in calling.leaves((args, kwargs)):
-                if isinstance(item, Address):
+            for item in trees.leaves((args, kwargs)):
+                if isinstance(item, DataPointer):
                     item.refuse()
             if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
                 raise refusal("assigning to a tensor's .data cannot be exported; use copy_")
-            if any(self._memory.own(item) is not item for item in calling.leaves((args, kwargs))):
-                args, kwargs = calling.substitute((args, kwargs), self._memory.own)
+            if any(self._memory.own(item) is not item for item in trees.leaves((args, kwargs))):
+                args, kwargs = trees.map_leaves((args, kwargs), self._memory.own)
             result = self._ours.get(func, func)(*args, **kwargs)
-            if result is None or any(isinstance(x, torch.Tensor) for x in calling.leaves(result)):
+            if result is None or any(isinstance(x, torch.Tensor) for x in trees.leaves(result)):
                 return self._journal.call(
                     getattr(func, "__name__", "a call"), (args, kwargs), result
                 )
@@ -117,19 +131,25 @@ class _Functions(device.PretendCuda):
 
 
 class Tracer:
-    """Follows the path that `point` takes. A run with plain numbers is held to `reference`."""
+    """Runs the user's code once, taking the branches that the sizes in `point` lead to.
+
+    With `symbolic`, sizes are SymInts and each branch on them is recorded in `path`. Otherwise they
+    are plain integers. If `reference` is given, the run must make the same calls as that trace.
+
+    To the front ends of kernel languages, a Tracer is the `Recorder`.
+    """
 
     def __init__(
-        self, job: Job, point: Point, symbolic: bool, reference: Trace | None = None
+        self, job: TraceJob, point: Point, symbolic: bool, reference: Trace | None = None
     ) -> None:
         signature = job.signature
         self.domain = signature.domain
         self.example: Point = signature.example
         self.archs, self.arch = signature.archs, signature.arch
-        self.one_path = signature.around is not None
-        self.in_model = job.host is not None
+        self.one_path = job.options.sizes.one_path
+        self.copies_tensors = not job.options.layouts.in_place
         self.trace = Trace(point)
-        self.path = Path(self.domain, point, symbolic)
+        self.path = TracePath(self.domain, point, symbolic)
         self._job, self._reference = job, reference
         self._memory = Memory(self.path, job.constants)
         self._objects = Objects(self._memory)
@@ -146,7 +166,7 @@ class Tracer:
                     self._memory,
                     job.constants,
                     self.trace.events,
-                    job.host,
+                    job.options.operators,
                     self._as_user,
                 )
                 self._functions = _Functions(
@@ -166,8 +186,10 @@ class Tracer:
                 internals.report_device(patches, device.CUDA)
                 device.answer_queries(patches, self.target_arch, self.multiprocessors)
                 with (
-                    job.front_end.watching(self, patches.lifted, patches, self._shims.power_of_2),
-                    plugins.watching(self, patches, self._shims.aliases, aside, leaks.teach),
+                    plugins.watching(
+                        job.sessions, self, patches, self._shims.aliases, aside, leaks.teach
+                    ),
+                    withholding_builtin_classes(),
                     recording(self),
                     self._operators.hook,
                     self._as_user(),
@@ -185,33 +207,35 @@ class Tracer:
 
     @contextlib.contextmanager
     def _as_user(self) -> Iterator[None]:
+        """Turn on the interception that applies while the user's own code runs."""
         with self._functions, self._shims.watching():
             yield
 
     @contextlib.contextmanager
     def _aside(self, patches: Patches) -> Iterator[None]:
+        """Suspend the trace so that a compiler can run. Device queries still see the target."""
         with (
             self._shims.watching(False),
             patches.lifted(),
-            internals.no_modes(),
+            internals.unobserved(),
             recording(None),
             Patches(threading.get_ident()) as answers,
         ):
             device.answer_queries(answers, self.target_arch, self.multiprocessors)
             yield
 
-    def _address(self, tensor: torch.Tensor) -> Address:
+    def _address(self, tensor: torch.Tensor) -> DataPointer:
+        """Replaces Tensor.data_ptr."""
         view, job = self._memory.view(tensor), self._job
         source = view.buffer.source
-        # A lone op gets a variant for each alignment of its inputs. Elsewhere it is required.
-        varies = job.host is None and source is not None and source.is_input
+        varies = job.options.layouts.any_alignment and source is not None and source.is_input
         base = job.signature.address(source.index) if source and varies else None
-        return Address(self.path, view.buffer, base, view.offset, tensor)
+        return DataPointer(self, view.buffer, base, view.offset, tensor)
 
     def _inputs(self) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
         for index, spec in enumerate(self._job.signature.tensors):
-            repeated = spec.same_as >= 0 and self._job.host is None
+            repeated = spec.same_as >= 0 and self._job.options.layouts.shared
             tensors.append(tensors[spec.same_as] if repeated else self._memory.input(index, spec))
         if self.one_path:
             self._objects.stand_for(tensors, self._job.signature.examples)
@@ -231,6 +255,7 @@ class Tracer:
         )
 
     def _check_assignments(self, leaks: Leaks) -> None:
+        """Report Python state that the call changes, since an export cannot repeat the change."""
         read = {id(tensor) for tensor in self._job.constants.tensors}
         for name, old, new in leaks.replaced():
             if id(old) in read and new is not self._memory.own(old):
@@ -244,10 +269,13 @@ class Tracer:
                     f"the call changes {name}; the export keeps behaving as with {name} = {old}"
                 )
 
-    # What front ends see
+    # The `Recorder` protocol, which documents these methods for the front ends
 
     def expr(self, number: Any) -> Expr:
         return self.path.expr(number)
+
+    def number(self, expr: Expr) -> Any:
+        return self.path.number(expr)
 
     def offset(self, tensor: torch.Tensor) -> Expr:
         return self._memory.view(tensor).offset
@@ -301,11 +329,11 @@ class Tracer:
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
-        events, actions = len(self.trace.events), len(self.trace.actions)
+        events, entries = len(self.trace.events), len(self.trace.journal)
         try:
             yield
         finally:
-            del self.trace.events[events:], self.trace.actions[actions:]
+            del self.trace.events[events:], self.trace.journal[entries:]
 
     def settled[T](self, choose: Callable[[], T]) -> T:
         earlier = self._reference.settled[len(self.trace.settled) :] if self._reference else []
@@ -313,14 +341,13 @@ class Tracer:
         self.trace.settled.append(choice)
         return choice
 
-    def launch(self, choices: Sequence[Choice]) -> None:
-        calls = (
-            Call(c.condition, c.request, tuple(map(self._memory.view, c.tensors))) for c in choices
-        )
-        for choice in choices:
-            tensors = {f"tensor {slot}": tensor for slot, tensor in enumerate(choice.tensors)}
-            self._journal.note(choice.request.name, choice.request.operands() | tensors)
-        self._operators.record(Launch(tuple(calls), user_site()))
+    def launch(self, cases: Sequence[Launch | Deferred]) -> None:
+        slots = Slots(self)
+        request = LaunchRequest.of(cases, slots)
+        views = tuple(map(self._memory.view, slots.tensors))
+        tensors = {f"tensor {slot}": tensor for slot, tensor in enumerate(slots.tensors)}
+        self._journal.note(request.name, request.operands() | tensors)
+        self._operators.record(LaunchEvent(request, views, user_site()))
 
     def note(self, message: str) -> None:
         self._job.notes[message] = None

@@ -11,7 +11,7 @@ from ..symbolic.functions import ZERO, at_most, contiguous_strides, equal, floor
 from . import internals
 from .internals import Operator
 from .memory import Memory, is_packed
-from .path import Path
+from .path import TracePath
 
 aten = torch.ops.aten
 
@@ -29,12 +29,15 @@ VIEW_NAMES = {
     "select",
     "expand",
 }
-# Their results' shapes or sharing of memory change at sizes 0 and 1.
+# For these operators, the result's shape or the memory that it shares changes at sizes 0 and 1, so
+# they must not run under `TracePath.oblivious`.
 _SIZE_AWARE = {*_PIECES, *_STRIDED, "squeeze", "slice", "select"}
 
 
 class Views:
-    def __init__(self, path: Path, memory: Memory) -> None:
+    """Runs view operators on fake tensors, and registers each result with its `Derivation`."""
+
+    def __init__(self, path: TracePath, memory: Memory) -> None:
         self._path, self._memory = path, memory
 
     def record(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
@@ -51,9 +54,10 @@ class Views:
         return self._memory.derived(result, self._derivation(name, parent, named))
 
     def _packed_view(self, parent: View, wanted: Sequence[Any]) -> list[list[Any]] | None:
-        """The sizes and strides of a view of a contiguous or empty tensor.
+        """The sizes and strides of `parent.view(wanted)`, if `parent` is contiguous or empty.
 
-        PyTorch finds them by dividing sizes, which branches needlessly and fails at 0.
+        PyTorch computes them by dividing sizes, which adds needless branches and fails at size 0.
+        Returns None to leave any other case, including invalid sizes, to PyTorch.
         """
         path, count = self._path, product(parent.sizes)
         packed = is_packed(parent.sizes, parent.strides, range(len(parent.sizes)))
@@ -71,6 +75,7 @@ class Views:
     def _pieces(
         self, name: str, parent: View, dim: int, parts: Sequence[Any]
     ) -> Iterator[Derivation]:
+        """Describe each result of a split or unbind as a slice or select of `parent`."""
         start = ZERO
         for part in parts:
             if name == "unbind":

@@ -30,7 +30,7 @@ inline nb::bytes bytes_of(std::span<const uint8_t> bytes) {
 // Zero outside emulation. Guarded by the GIL.
 inline uint32_t emulated_arch = 0;
 
-// Sets kernship.Error as the current Python exception.
+// Sets the current Python exception to the subclass of kernship.Error for the failure's status.
 void set_python_error(const Failure& failure);
 
 void bind_format(nb::module_& module);

@@ -134,15 +134,19 @@ bool Callee::has_same_objects(const Call& call) const {
   return true;
 }
 
-nb::object Callee::try_call(const Call& call) {
+bool Callee::is_on_its_device(const Call& call) const {
+  if (emulated_arch_ != emulated_arch) return false;
   const DLDevice device = setup_.allocator.device;
-  if (emulated_arch_ != emulated_arch || !has_gradient_flags(call) || !has_same_objects(call))
-    return {};
   const std::span<const DLTensor> tensors = call.tensors.all();
-  const bool here = tensors.empty() ? setup_.allocator.is_current()
-                                    : tensors[0].device.device_type == device.device_type &&
-                                          tensors[0].device.device_id == device.device_id;
-  if (!here || (setup_.avoids_autocast && framework_->autocast_enabled.is_true())) return {};
+  return tensors.empty() ? setup_.allocator.is_current()
+                         : tensors[0].device.device_type == device.device_type &&
+                               tensors[0].device.device_id == device.device_id;
+}
+
+nb::object Callee::try_call(const Call& call) {
+  if (!is_on_its_device(call) || !has_gradient_flags(call) || !has_same_objects(call)) return {};
+  if (setup_.avoids_autocast && framework_->autocast_enabled.is_true()) return {};
+  const DLDevice device = setup_.allocator.device;
   void* stream = framework_->stream(device);
   try {
     const ContextPool::Lease context = contexts_.claim(device.device_id, stream);
@@ -163,11 +167,15 @@ nb::object Callee::call(const Call& call) {
 }
 
 void Callee::check(const Call& call) {
+  const DLDevice device = setup_.allocator.device;
+  if (!is_on_its_device(call)) {
+    fail(KS_BAD_ARGUMENT, "it runs on ",
+         emulated_arch_ != 0 ? "the emulator" : cat("cuda:", device.device_id));
+  }
   if (!has_same_objects(call)) fail(KS_BAD_ARGUMENT, "other inputs were one object at capture");
   if (!has_gradient_flags(call)) {
     fail(KS_BAD_ARGUMENT, "the code reads requires_grad, and other inputs had it at capture");
   }
-  const DLDevice device = setup_.allocator.device;
   contexts_.claim(device.device_id, framework_->stream(device))->check(call.arguments());
 }
 

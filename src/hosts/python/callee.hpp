@@ -35,6 +35,7 @@ class Callee {
   [[nodiscard]] const Framework& framework() const { return *framework_; }
 
  private:
+  [[nodiscard]] bool is_on_its_device(const Call& call) const;
   [[nodiscard]] bool has_gradient_flags(const Call& call) const;
   [[nodiscard]] bool has_same_objects(const Call& call) const;
   nb::object run(Context& context, const Call& call, size_t workspace_bytes, void* stream) const;

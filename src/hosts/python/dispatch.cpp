@@ -46,15 +46,30 @@ class Dispatcher {
   }
 
   [[nodiscard]] nb::object call(const nb::tuple& arguments, const nb::tuple& keywords) const {
-    if (keywords.size() > arguments.size()) throw nb::value_error("too many keywords");
-    const Scratch<PyObject*> items(arguments.size());
-    std::ranges::transform(arguments, items.all().begin(), &nb::handle::ptr);
+    const Items items(arguments, keywords);
     nb::object result =
         call(items.all().data(), arguments.size() - keywords.size(), keywords.ptr());
     return result.is_valid() ? result : nb::not_implemented();
   }
 
+  // Whether a call has a form's keywords, structure and constants. Nothing runs.
+  [[nodiscard]] bool has_form(size_t index, const nb::tuple& arguments,
+                              const nb::tuple& keywords) const {
+    const std::shared_ptr<const Form> form = forms_.at(index);
+    Call call(form->pattern.num_tensors(), form->pattern.num_scalars());
+    return form->keywords.equal(keywords) &&
+           form->pattern.match(Items(arguments, keywords).all(), *framework_, call);
+  }
+
  private:
+  // A tuple of arguments, laid out as the interpreter passes them.
+  struct Items : Scratch<PyObject*> {
+    Items(const nb::tuple& arguments, const nb::tuple& keywords) : Scratch(arguments.size()) {
+      if (keywords.size() > arguments.size()) throw nb::value_error("too many keywords");
+      std::ranges::transform(arguments, all().begin(), &nb::handle::ptr);
+    }
+  };
+
   struct Form {
     Pattern pattern;
     nb::tuple keywords;
@@ -130,6 +145,7 @@ void bind_dispatch(nb::module_& module) {
   nb::class_<Dispatcher>(module, "Dispatcher")
       .def(nb::init<std::shared_ptr<const Framework>, bool>(), "framework"_a, "refuses_gradients"_a)
       .def("add_form", &Dispatcher::add_form, "model"_a, "keywords"_a)
+      .def("has_form", &Dispatcher::has_form, "form"_a, "arguments"_a, "keywords"_a)
       .def("add_callee", &Dispatcher::add_callee, "form"_a, "callee"_a)
       .def("call",
            nb::overload_cast<const nb::tuple&, const nb::tuple&>(&Dispatcher::call, nb::const_),

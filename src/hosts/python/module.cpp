@@ -1,10 +1,27 @@
 #include "hosts/python/bindings.hpp"
 
+namespace {
+
+// The name of a class in kernship.errors.
+const char* error_class(ks_status status) {
+  switch (status) {
+    case KS_BAD_OP: return "FormatError";
+    case KS_BAD_ARGUMENT: return "GuardError";
+    case KS_UNSUPPORTED: return "UnavailableError";
+    case KS_IO_ERROR: return "FileError";
+    default: return "ExecutionError";
+  }
+}
+
+}  // namespace
+
 void kernship::core::set_python_error(const Failure& failure) {
   // A damaged op can put any bytes into a message.
   const std::string_view text = failure.what();
   const nb::object message = nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace");
-  PyErr_SetObject(nb::module_::import_("kernship.errors").attr("Error").ptr(), message.ptr());
+  const nb::object type =
+      nb::module_::import_("kernship.errors").attr(error_class(failure.status()));
+  PyErr_SetObject(type.ptr(), message.ptr());
 }
 
 NB_MODULE(_native, module) {

@@ -58,12 +58,30 @@ std::vector<LayoutTuple> layouts_of(const Binding& binding) {
 void bind_runtime(nb::module_& module) {
   nb::class_<Binding>(module, "Binding")
       .def(nb::init<std::shared_ptr<const Op>>())
-      .def("infer", [](Binding& binding, std::vector<TensorTuple> tensors,
-                       const std::vector<Number>& scalars) {
-        binding.bind(Call(tensors, scalars).arguments());
-        static_cast<void>(binding.variant());
-        return layouts_of(binding);
-      });
+      .def("infer",
+           [](Binding& binding, std::vector<TensorTuple> tensors,
+              const std::vector<Number>& scalars) {
+             binding.bind(Call(tensors, scalars).arguments());
+             static_cast<void>(binding.variant());
+             return layouts_of(binding);
+           })
+      .def("variant", &Binding::variant,
+           "The index of the variant of the call that was bound last.")
+      .def(
+          "refusal",
+          [](Binding& binding, const std::vector<Number>& scalars) {
+            std::vector<TensorTuple> tensors;
+            binding.bind(Call(tensors, scalars).arguments());
+            return binding.op().variants.at(binding.first_that_holds()).refusal;
+          },
+          "Why an op with no tensors refuses these scalars; empty if it accepts them.")
+      .def(
+          "value",
+          [](const Binding& binding, uint32_t expr) -> std::optional<int64_t> {
+            if (expr >= binding.op().exprs.size()) throw nb::index_error();
+            return binding.defined(expr) ? std::optional(binding.integer(expr)) : std::nullopt;
+          },
+          "An integer expression's value in the call that was bound last; None if undefined.");
   module.def("device_info", [](int ordinal) {
     const Device device = Device::open(ordinal);
     return std::tuple(device.name, device.arch, device.multiprocessors, device.max_shared_bytes);

@@ -23,7 +23,7 @@ from support import ROWS, dim, export, refused_at
 
 import kernship as ks
 from kernship.frontends import plugins
-from kernship.runtime import calling
+from kernship.support import trees
 
 Int = ct.Constant[int]
 
@@ -90,7 +90,7 @@ def compare(driver, run, wrapper, *inputs, same_binary=True, has_temporaries=Fal
     """Returns the op's launches."""
     both = []
     for result, launches in (driver.of(run, *inputs), eager(wrapper, *inputs)):
-        tensors = [t for t in calling.leaves((inputs, result)) if isinstance(t, torch.Tensor)]
+        tensors = [t for t in trees.leaves((inputs, result)) if isinstance(t, torch.Tensor)]
         both.append([placed(seen, tensors, has_temporaries) for seen in launches])
     assert both[1]
     for ours, theirs in zip(*both, strict=True):

@@ -1,1 +1,1 @@
-"""Calls from Python: of an op, and of a function under `kernship.jit`."""
+"""`kernship.jit`: captures an op for each kind of call, and keeps it for later calls."""

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 
 from ..._native import Leaf
-from ...errors import Site, refusal
+from ...errors import ArgumentTypeError, Site, refusal
+from ...support import trees
 
-# None of these can change behind a variant's back, short of editing a function or a class.
+# A variant can hold values of these types as constants, because they cannot change between calls
+# (short of editing a function or a class).
 _IMMUTABLE = (
     *(type(None), bool, int, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size),
     *(torch.memory_format, type, types.FunctionType, types.BuiltinFunctionType),
@@ -28,24 +30,26 @@ def _is_fixed(value: object) -> bool:
     return triton is not None and isinstance(value, triton.language.dtype | triton.KernelInterface)
 
 
-def rebuilt(value: Any, name: str, leaf: Callable[[Any, str], Any]) -> Any:
-    """A copy of nested tuples, lists and dicts, with `leaf` applied to everything else."""
-    kind = type(value)
-    if kind is dict:
-        return {key: rebuilt(item, f"{name}_{key}", leaf) for key, item in value.items()}
-    named = isinstance(value, tuple) and hasattr(kind, "_make")
-    if named or kind in (tuple, list):
-        items = [rebuilt(item, f"{name}_{i}", leaf) for i, item in enumerate(value)]
-        return kind._make(items) if named else kind(items)
-    return leaf(value, name)
+def map_arguments(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """Apply `replace` to each item in nested tuples, named tuples, lists and dicts.
+
+    Any other subclass of a container counts as one item, since it may hold more than its elements.
+    """
+    return trees.map_leaves(value, replace, trees.is_custom)
 
 
 def is_foreign(value: object) -> bool:
+    """Whether the value is an array of another library that supports DLPack, such as CuPy."""
     return hasattr(type(value), "__dlpack__") and not isinstance(value, torch.Tensor)
 
 
 class Arguments:
-    """`leaves` are the tensors and numbers, and `model` is the call with a Leaf in their places."""
+    """The flattened arguments of one call.
+
+    `leaves` are the tensors and numbers, which may vary between calls; `names` and `kinds` describe
+    them. `pattern` is the template of the call: its positional and then its keyword values, with a
+    `Leaf` kind in place of each leaf. Everything else in the template is a constant.
+    """
 
     def __init__(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -56,9 +60,13 @@ class Arguments:
         self.kinds: list[Leaf] = []
         self.labels = [*_positional_names(function, len(args)), *kwargs]
         values = zip((*args, *kwargs.values()), self.labels, strict=True)
-        self.model = tuple(rebuilt(value, name, self._leaf) for value, name in values)
+        self.pattern = tuple(
+            trees.fold(value, self._leaf, is_leaf=trees.is_custom, path=(name,))
+            for value, name in values
+        )
 
-    def _leaf(self, value: Any, name: str) -> Any:
+    def _leaf(self, value: Any, path: trees.KeyPath) -> Any:
+        name = trees.name_of(path, "_")
         value = value.item() if isinstance(value, np.integer | np.floating | np.bool_) else value
         if isinstance(value, torch.Tensor) or is_foreign(value):
             kind = Leaf.Tensor
@@ -72,7 +80,8 @@ class Arguments:
             raise refusal(
                 f"{name} is a {type(value).__name__}, which could change without kernship.jit "
                 "noticing. Pass tensors, numbers, strings, dtypes, enums, functions, None, and "
-                "tuples, lists and dicts of those"
+                "tuples, lists and dicts of those",
+                kind=ArgumentTypeError,
             )
         name = re.sub(r"\W", "_", name)
         while name in self.names or not name.isidentifier():
@@ -88,17 +97,17 @@ class Arguments:
     def filled(self, leaves: Iterable[Any]) -> tuple[Any, ...]:
         """The positional arguments and then the keywords' values, with these leaves."""
         remaining = iter(leaves)
-        values = rebuilt(self.model, "", lambda x, _: next(remaining) if type(x) is Leaf else x)
+        values = map_arguments(self.pattern, lambda x: next(remaining) if type(x) is Leaf else x)
         return tuple(values)
 
     def fixing(self, positions: Collection[int]) -> tuple[Any, ...]:
-        """The model, with the values of some leaves in place."""
+        """`pattern`, with the leaves at `positions` filled in as constants."""
         return self.filled(
             self.leaves[i] if i in positions else kind for i, kind in enumerate(self.kinds)
         )
 
     def apply(self, function: Callable[..., Any], leaves: Iterable[Any]) -> Any:
-        """Call `function` as this call was spelled."""
+        """Call `function` with these leaves, and with this call's nesting and keywords."""
         return self._call(function, self.filled(leaves))
 
     def _call(self, function: Callable[..., Any], values: tuple[Any, ...]) -> Any:
@@ -106,13 +115,13 @@ class Arguments:
         return function(*values[:count], **dict(zip(self.keywords, values[count:], strict=True)))
 
     def flat_function(self) -> Callable[..., Any]:
-        """The wrapper as a function of the leaves."""
+        """The user's function, adapted to take the leaves as its positional arguments."""
 
         def flat(*leaves: Any) -> Any:
             values = self.filled(leaves)
-            before = rebuilt(values, "", lambda x, _: id(x))
+            before = map_arguments(values, id)
             result = self._call(self.function, values)
-            if rebuilt(values, "", lambda x, _: id(x)) != before:
+            if map_arguments(values, id) != before:
                 code = getattr(inspect.unwrap(self.function), "__code__", None)
                 raise refusal(
                     "this changes a list or dict that it is given, which would not happen in later "
@@ -127,23 +136,16 @@ class Arguments:
         )
         return flat
 
-    def text(self, model: tuple[Any, ...]) -> str:
-        """A model of this call, for a person to read."""
-        shown = rebuilt(model, "", lambda x, _: _Text(x.name) if type(x) is Leaf else x)
+    def text(self, pattern: tuple[Any, ...]) -> str:
+        """Format a template of this call, such as the result of `fixing`, for a message."""
+        shown = map_arguments(pattern, lambda x: _Text(x.name) if type(x) is Leaf else x)
         return ", ".join(f"{n}={value!r}" for n, value in zip(self.labels, shown, strict=True))
 
 
 class _Text(str):
+    """A string whose repr has no quotes."""
+
     __repr__ = str.__str__
-
-
-def identity(value: Any) -> object:
-    """Equal for two models exactly when the extension could not tell them apart."""
-    if isinstance(value, dict):
-        return dict, *map(identity, value.items())
-    if isinstance(value, tuple | list):
-        return type(value), *map(identity, value)
-    return type(value), repr(value) if isinstance(value, float) else value
 
 
 def _positional_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -1,7 +1,8 @@
 """The disk cache of jitted ops.
 
-An entry is keyed on the trace itself, with each kernel's code and compiler. Python state can reach
-an op only through its trace, so nothing has to guess which globals, files or settings matter.
+An entry's key is a hash of the trace itself, including each kernel's code and compiler. Python
+state can affect an op only through its trace, so there is no need to guess which globals, files or
+settings matter.
 """
 
 import dataclasses
@@ -16,13 +17,16 @@ import sympy
 import torch
 
 from ... import _native, emulation
-from ...errors import Error, Site
-from ...frontends import Files, triton
+from ...errors import Site
+from ...frontends.triton.internals import compiler_key
 from ...ir.events import Buffer, Trace
+from ...ir.launches import Files
 from ...runtime.op import Op
-from ...support import disk as paths
-from ...support import log, settings
-from ...tracing.tracer import Job
+from ...support import log
+from ...support.cache import OPS
+from ...tracing.tracer import TraceJob
+
+_compiled_here: set[str] = set()  # digests of the ops that this process has stored
 
 
 class _NamelessError(Exception):
@@ -30,6 +34,8 @@ class _NamelessError(Exception):
 
 
 class _Describer:
+    """Converts the parts of a trace to JSON data that is the same in every process."""
+
     def __init__(self) -> None:
         self._buffers: dict[Buffer, int] = {}
 
@@ -62,13 +68,14 @@ class _Describer:
 
 @functools.cache
 def _own_code() -> str:
+    """A digest of kernship's own code, so that any change to it invalidates the cache."""
     files = [*sorted(Path(__file__).parents[2].rglob("*.py")), Path(_native.__file__)]
     return _native.digest(b"".join(file.read_bytes() for file in files))
 
 
-def key_of(name: str, job: Job, trace: Trace, device: torch.device) -> str | None:
-    """None for an op that cannot be cached."""
-    signature, compiler = job.signature, triton.compiler_key(job.signature.archs[0])
+def key_of(name: str, job: TraceJob, trace: Trace, device: torch.device) -> str | None:
+    """The cache key for the op of a trace, or None if the op cannot be cached."""
+    signature, compiler = job.signature, compiler_key(job.signature.archs[0])
     if compiler is None:
         return None
     parts = (
@@ -83,33 +90,37 @@ def key_of(name: str, job: Job, trace: Trace, device: torch.device) -> str | Non
         return None
 
 
-def _file(key: str) -> Path:
-    return settings.cache_dir() / "ops" / key
-
-
 def _digest(path: str) -> str | None:
     return _native.digest(Path(path).read_bytes()) if Path(path).is_file() else None
 
 
 def load(key: str) -> Op | None:
-    """An entry is a line of JSON, with the headers that were compiled in, and then the op."""
+    """The cached op, or None if there is none or it cannot be used.
+
+    An entry is one line of JSON, followed by the op. The JSON holds the digests of the headers that
+    the compilers read, and the entry is stale if any of them has changed.
+    """
+    if (entry := OPS.load(key)) is None:
+        return None
+    line, _, data = entry.partition(b"\n")
     try:
-        line, _, data = _file(key).read_bytes().partition(b"\n")
         if any(_digest(path) != digest for path, digest in json.loads(line).items()):
             return None
-        op = Op(data)
-    except (OSError, ValueError, AttributeError, Error):
+    except OSError:
         return None
-    # The emulator learns a kernel when it is compiled.
-    if emulation.active_arch() and not all(emulation.knows(b.cubin) for b in op._data.binaries):
-        return None
-    return op
+    return None if emulation.active_arch() and not can_emulate(data) else Op(data)
+
+
+def can_emulate(op: bytes) -> bool:
+    """Whether this process compiled the op, which is how the emulator learns of its kernels.
+
+    Having compiled the same cubins for another op is not enough. That op may have assumed more
+    about alignment, and the emulator would hold this one's launches to it.
+    """
+    return _native.digest(op) in _compiled_here
 
 
 def store(key: str, op: Op, files: Files | None) -> None:
-    if files is None:
-        return
-    try:
-        paths.write_bytes(_file(key), json.dumps(files).encode() + b"\n" + bytes(op))
-    except Error as error:
-        log.note(f"{op.name} is not cached: {error}")
+    if files is not None:
+        _compiled_here.add(_native.digest(data := bytes(op)))
+        OPS.store(key, json.dumps(files).encode() + b"\n" + data, op.name, log.note)

@@ -3,29 +3,30 @@
 import functools
 import secrets
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any, cast, overload
 
 import torch
 
 from ... import _native
-from ...errors import refusal
+from ...errors import ArgumentError, ArgumentTypeError, refusal
 from ...frontends.plugins import as_function
 from ...runtime import internals
 from ...runtime.op import Op
 from . import foreign
 from .arguments import Arguments, is_foreign
+from .tokens import by_token
 from .variants import Variants
 
 MAX_VARIANTS = 128
 
-# A graph of torch.compile can hold a string, but not one of these.
-by_token: "weakref.WeakValueDictionary[str, Jitted]" = weakref.WeakValueDictionary()
-
 
 class Jitted:
-    """A wrapper under `kernship.jit`. Calls that fit a captured variant never reach this class."""
+    """A function under `kernship.jit`.
+
+    The native dispatcher runs every call that fits a captured variant. Only other calls reach
+    `__call__`.
+    """
 
     def __init__(self, wrapper: Callable[..., Any], max_variants: int) -> None:
         self.__name__ = self.__qualname__ = type(wrapper).__name__
@@ -36,13 +37,13 @@ class Jitted:
         self.reset()
 
     def reset(self) -> None:
-        """Forget every variant, so that the next call sees the Python state as it then is."""
+        """Forget every variant, so that the next call is traced with the current Python state."""
         self.variants = Variants(self.__name__, self._max_variants)
         self._dispatcher = self.variants.dispatcher
 
     @property
     def ops(self) -> list[Op]:
-        """The variants so far. Each takes the call's tensors and numbers, in order."""
+        """The op of each variant so far. Each takes the call's tensors and numbers, in order."""
         return [variant.op for variant in self.variants.captured]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +72,7 @@ class Jitted:
         return f"<kernship.jit {self.__qualname__}, {len(self.ops)} variants>"
 
 
+# A native subclass whose calls try `_dispatcher` first, and fall back to `Jitted.__call__`.
 _WithShortcut = cast(type[Jitted], _native.with_shortcut(Jitted))
 
 
@@ -79,17 +81,22 @@ def jit(wrapper: Callable[..., Any], *, max_variants: int = ...) -> Jitted: ...
 @overload
 def jit(*, max_variants: int = ...) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(wrapper: Callable[..., Any] | None = None, *, max_variants: int = MAX_VARIANTS) -> Any:
-    """Call a function that allocates, views, fills, copies and launches kernels from C++.
+    """Decorate a function that launches kernels, so that its calls run from C++ instead of Python.
 
-    A call that fits no variant captures one. After `max_variants`, such calls run the function.
+    The function may allocate, view, fill and copy tensors, and launch kernels. A call that fits no
+    existing variant is traced into a new one. Once there are `max_variants`, such calls run the
+    Python function.
     """
     if type(max_variants) is not int or max_variants < 1:
-        raise refusal(f"max_variants must be a positive integer, got {max_variants!r}")
+        raise refusal(
+            f"max_variants must be a positive integer, got {max_variants!r}", kind=ArgumentError
+        )
     if wrapper is None:
         return functools.partial(jit, max_variants=max_variants)
     wrapper = as_function(wrapper)
     if not callable(wrapper) or hasattr(wrapper, "__getitem__"):
         raise refusal(
-            f"kernship.jit takes the function that launches kernels, got {type(wrapper).__name__}"
+            f"kernship.jit takes the function that launches kernels, got {type(wrapper).__name__}",
+            kind=ArgumentTypeError,
         )
     return _WithShortcut(wrapper, max_variants)

@@ -1,7 +1,8 @@
-"""A jitted call on PyTorch's own fake tensors becomes a custom operator in the graph being traced.
+"""Turns a jitted call on PyTorch's fake tensors, as in torch.compile, into a custom operator.
 
-The operator calls the function natively. The variant for the sizes at hand says what it writes and
-what shapes it returns, and its guards become the graph's.
+At run time, the operator calls the function through the native dispatcher. At trace time, the
+variant for the current sizes tells which inputs the operator writes and what shapes it returns, and
+the variant's guards are added to the graph's guards.
 """
 
 import concurrent.futures
@@ -16,11 +17,12 @@ import torch
 from ... import _native
 from ..._native import Leaf
 from ...errors import refusal
+from ...ir.dtypes import TORCH_DTYPES
 from ...runtime import callee, calling, internals
-from ...runtime.tensors import TORCH_DTYPES
+from ...support import trees
 from .arguments import Arguments
 from .shapes import output_layouts
-from .variants import Variant, Variants, refuse_gradients
+from .variants import JitVariant, Variants, refuse_gradients
 
 _operators: dict[str, Callable[..., Any]] = {}
 
@@ -43,10 +45,11 @@ def call_as_operator(variants: Variants, call: Arguments) -> Any:
         next(fresh) if o.input < 0 else _view(tensors[o.input], o, layout, variants.name)
         for o, layout in zip(data.outputs, layouts, strict=True)
     ]
-    return calling.unflatten(callee.convention(data)[1], results)
+    return calling.Convention.of(data).result(results)
 
 
 def _view(base: torch.Tensor, output: _native.Output, layout: Any, name: str) -> torch.Tensor:
+    """Rebuild an output that is a view of the input `base`, with PyTorch's own view operators."""
     sizes, strides, offset = layout
     if TORCH_DTYPES[output.dtype_code, output.dtype_bits] != base.dtype:
         raise refusal(f"{name} returns an input as another dtype, which cannot be compiled")
@@ -64,8 +67,8 @@ def _view(base: torch.Tensor, output: _native.Output, layout: Any, name: str) ->
 
 
 def _dense_order(sizes: Any, strides: Any) -> tuple[list[int] | None, Any]:
-    """The dimensions, outermost first, unless there are gaps; and the number of elements."""
-    order = sorted(range(len(sizes)), key=lambda dim: -internals.hint(strides[dim]))
+    """The dimensions of a dense layout, outermost first, and its element count; else (None, 0)."""
+    order = sorted(range(len(sizes)), key=lambda dim: -internals.hint_of(strides[dim]))
     count = 1
     for dim in reversed(order):
         if sizes[dim] != 1 and strides[dim] != count:
@@ -74,11 +77,11 @@ def _dense_order(sizes: Any, strides: Any) -> tuple[list[int] | None, Any]:
     return order, count
 
 
-def _variant_for(variants: Variants, call: Arguments) -> tuple[Variant, Arguments]:
-    """With a real call like the traced one."""
+def _variant_for(variants: Variants, call: Arguments) -> tuple[JitVariant, Arguments]:
+    """Make a call with real tensors like the traced ones; return its variant and that call."""
 
     def hinted(numbers: Any, name: str) -> list[int]:
-        hints = [*map(internals.hint, numbers)]
+        hints = [*map(internals.hint_of, numbers)]
         if None in hints:
             raise refusal(f"a size of {name} depends on data, so {variants.name} cannot be traced")
         return hints
@@ -90,14 +93,14 @@ def _variant_for(variants: Variants, call: Arguments) -> tuple[Variant, Argument
         for x, name in zip(call.leaves, call.names, strict=True)
     }
 
-    def find() -> tuple[Variant | None, Arguments]:
+    def find() -> tuple[JitVariant | None, Arguments]:
         made = {key: _example(*r) if isinstance(r, tuple) else r for key, r in recipes.items()}
         example = copy.copy(call)
         example.leaves = [made[id(leaf)] for leaf in call.leaves]
         with torch.no_grad():
             return variants.find(example), example
 
-    # A new thread has none of the tracer's modes.
+    # Capture in a new thread, where none of the modes of PyTorch's tracer are active.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         variant, example = pool.submit(contextvars.copy_context().run, find).result()
     if variant is None:
@@ -108,7 +111,10 @@ def _variant_for(variants: Variants, call: Arguments) -> tuple[Variant, Argument
 def _example(
     sizes: list[int], strides: list[int], dtype: torch.dtype, device: torch.device, flagged: bool
 ) -> torch.Tensor:
-    """Only a tuner reads it. Integers are zeros, which are valid as indices."""
+    """A real tensor with this layout, whose contents only an autotuner's runs will read.
+
+    Integer tensors hold zeros, which are valid as indices.
+    """
     span = 1 + sum((n - 1) * stride for n, stride in zip(sizes, strides, strict=True) if n)
     memory = torch.zeros(span, dtype=dtype, device=device)
     if dtype.is_floating_point and dtype.itemsize > 1:
@@ -116,12 +122,17 @@ def _example(
     return memory.as_strided(sizes, strides).requires_grad_(flagged)
 
 
-def _operator(variants: Variants, variant: Variant, call: Arguments) -> Callable[..., Any]:
-    """Named by the op's content, so that PyTorch's caches never serve a graph for another."""
+def _operator(variants: Variants, variant: JitVariant, call: Arguments) -> Callable[..., Any]:
+    """The custom operator for a variant, which is registered on first use.
+
+    Its name includes a digest of the op, so that PyTorch's compile caches never return a graph that
+    was built for a different op.
+    """
     data = variant.op._data
     slots = call.positions(Leaf.Tensor)
     targets = [call.leaves[slots[i]] for i in callee.written_inputs(data)]
-    # The compiler may hand over a copy of what is written, and then must copy its aliases with it.
+    # torch.compile may pass a copy of a written input, and must then copy the input's aliases with
+    # it. So the aliases are declared as written too.
     written = {i for i in slots if any(internals.is_alias(call.leaves[i], t) for t in targets)}
     digest = _native.digest(bytes(variant.op) + f"{variant.form_text} {sorted(written)}".encode())
     label = re.sub(r"[^A-Za-z0-9]+", "_", variants.name).rstrip("_").lstrip("_0123456789")
@@ -141,7 +152,7 @@ def _operator(variants: Variants, variant: Variant, call: Arguments) -> Callable
             actual = copy.copy(form)
             actual.leaves = [*values[:-1]]
             result = variants.run(actual)
-        outputs = [leaf for leaf in calling.leaves(result) if isinstance(leaf, torch.Tensor)]
+        outputs = [leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor)]
         return returned([outputs[i] for i in new])
 
     def fake(*values: Any) -> Any:
@@ -149,7 +160,7 @@ def _operator(variants: Variants, variant: Variant, call: Arguments) -> Callable
         for output in new.values():
             sizes, strides = ([next(numbers) for _ in output.sizes] for _ in range(2))
             dtype = TORCH_DTYPES[output.dtype_code, output.dtype_bits]
-            made.append(torch.empty_strided(sizes, strides, dtype=dtype, device=variant.place[0]))
+            made.append(torch.empty_strided(sizes, strides, dtype=dtype, device=variant.device))
         return returned(made)
 
     types = {Leaf.Tensor: "Tensor", Leaf.Int: "SymInt", Leaf.Float: "float"}

@@ -1,4 +1,9 @@
-"""An op's output shapes in PyTorch's symbolic sizes. Each question asked of one becomes a guard."""
+"""Restates an op's output shapes and guards in the symbolic sizes of torch.compile.
+
+This module evaluates no condition itself. The runtime evaluates the op's expressions on a real
+call, and this module adds the guards on PyTorch's symbols under which each condition keeps the
+value that it had in that call.
+"""
 
 import functools
 import operator
@@ -9,26 +14,13 @@ import torch
 
 from ... import _native
 from ..._native import ExprKind, SymbolKind
-from ...runtime import internals
 from ...runtime.op import Op
 from ...runtime.tensors import described
 
-type Call = tuple[Sequence[torch.Tensor], Sequence[Any]]  # tensors and scalars
-type Layout = tuple[Sequence[Any], Sequence[Any], Any]  # sizes, strides, and an offset in bytes
+type OpArguments = tuple[Sequence[torch.Tensor], Sequence[Any]]  # tensors and scalars
+type OutputLayout = tuple[Sequence[Any], Sequence[Any], Any]  # sizes, strides, offset in bytes
 
-
-class _TooIntricateError(Exception):
-    pass
-
-
-def _next_power_of_2(number: Any) -> int:
-    power = 1 << (internals.hint(number) - 1).bit_length()
-    if not power // 2 < number <= power:
-        raise _TooIntricateError
-    return int(power)
-
-
-_FUNCTIONS: dict[ExprKind, Callable[..., Any]] = {
+_ARITHMETIC: dict[ExprKind, Callable[[Any, Any], Any]] = {
     ExprKind.Add: operator.add,
     ExprKind.Sub: operator.sub,
     ExprKind.Mul: operator.mul,
@@ -37,70 +29,109 @@ _FUNCTIONS: dict[ExprKind, Callable[..., Any]] = {
     ExprKind.Mod: operator.mod,
     ExprKind.Min: torch.sym_min,
     ExprKind.Max: torch.sym_max,
-    ExprKind.Eq: lambda a, b: int(bool(a == b)),
-    ExprKind.Lt: lambda a, b: int(bool(a < b)),
-    ExprKind.Le: lambda a, b: int(bool(a <= b)),
 }
+_COMPARISONS = {ExprKind.Eq: operator.eq, ExprKind.Lt: operator.lt, ExprKind.Le: operator.le}
 
 
-def output_layouts(op: Op, traced: Call, example: Call) -> Sequence[Layout]:
-    """`example` is a real call that the op accepts, with the traced one's present values."""
+class _NotRestatableError(Exception):
+    """PyTorch's symbolic integers cannot express something in the op."""
+
+
+def output_layouts(op: Op, traced: OpArguments, example: OpArguments) -> Sequence[OutputLayout]:
+    """The layout of each output, in terms of the symbolic sizes of `traced`.
+
+    `example` is a real call that the op accepts, with the values that those sizes currently have.
+    If the op cannot be restated, the graph is specialised to these values.
+    """
+    binding = _native.Binding(op._native)
+    layouts = binding.infer(described(example[0]), example[1])
     try:
-        return _symbolic(op._data, *traced)
-    except _TooIntricateError:
+        return _Restated(op._data, binding, *traced).layouts()
+    except _NotRestatableError:
         tensors, scalars = traced
         for number in (*(n for t in tensors for n in (*t.shape, *t.stride())), *scalars):
             if isinstance(number, torch.SymInt):
                 int(number)  # ties the graph to this value
-        return _native.Binding(op._native).infer(described(example[0]), example[1])
+        return layouts
 
 
-def _symbolic(
-    data: _native.OpData, tensors: Sequence[torch.Tensor], scalars: Sequence[Any]
-) -> list[Layout]:
-    exprs, symbols, inputs = data.exprs, data.symbols, [*zip(data.inputs, tensors, strict=True)]
-    given = [pair for item, t in inputs for pair in zip(item.sizes, t.shape, strict=True)]
-    given += [
-        (expr, stride)
-        for item, t in inputs
-        for expr, stride, size in zip(item.strides, t.stride(), t.shape, strict=True)
-        if size > 1
-    ]
-    bound = {exprs[e].value: n for e, n in reversed(given) if exprs[e].kind == ExprKind.Symbol}
-    kinds = (SymbolKind.IntScalar, SymbolKind.FloatScalar)
-    bound |= dict(zip((i for i, s in enumerate(symbols) if s.kind in kinds), scalars, strict=True))
-    bound |= {i: s.min for i, s in enumerate(symbols) if i not in bound}
+def _guard(condition: Any, expected: bool = True) -> None:
+    """Add a symbolic condition to the graph's guards, which calling bool() on it does."""
+    if bool(condition) != expected:
+        raise _NotRestatableError
 
-    @functools.cache
-    def value(index: int) -> Any:
-        expr = exprs[index]
-        a, b, c = (*expr.operands, 0, 0, 0)[:3]
-        match expr.kind:
-            case ExprKind.Int:
-                return expr.value
-            case ExprKind.Symbol:
-                return bound[expr.value]
-            case ExprKind.Not:
-                return int(not value(a))
-            case ExprKind.And:
-                return value(a) and value(b)
-            case ExprKind.Or:
-                return value(a) or value(b)
-            case ExprKind.Select:
-                return value(b if value(a) else c)
-            case ExprKind.NextPow2:
-                return _next_power_of_2(value(a))
-        if expr.kind not in _FUNCTIONS:
-            raise _TooIntricateError
-        return _FUNCTIONS[expr.kind](value(a), value(b))
 
-    ranged = (SymbolKind.Size, SymbolKind.IntScalar)
-    if not (
-        all(s.min <= bound[i] <= s.max for i, s in enumerate(symbols) if s.kind in ranged)
-        and all(value(expr) == number for expr, number in given)
-        and any(value(variant.guard) for variant in data.variants if not variant.refusal)
-    ):
-        raise _TooIntricateError
-    return [
-        ([*map(value, o.sizes)], [*map(value, o.strides)], value(o.offset)) for o in data.outputs
-    ]
+class _Restated:
+    """Translates an op's expressions into PyTorch's symbolic integers, adding guards as it goes."""
+
+    def __init__(
+        self,
+        op: _native.OpData,
+        binding: _native.Binding,
+        tensors: Sequence[torch.Tensor],
+        scalars: Sequence[Any],
+    ) -> None:
+        self._op, self._exprs, self._binding = op, op.exprs, binding
+        self._number = functools.cache(self._restate)
+        inputs = [*zip(op.inputs, tensors, strict=True)]
+        # Each size and stride of the inputs: the op's expression for it, and the traced number.
+        self._given = [p for item, t in inputs for p in zip(item.sizes, t.shape, strict=True)]
+        self._given += [
+            (expr, stride)
+            for item, t in inputs
+            for expr, stride, size in zip(item.strides, t.stride(), t.shape, strict=True)
+            if size > 1
+        ]
+        self._symbols = {
+            self._exprs[index].value: number
+            for index, number in reversed(self._given)
+            if self._exprs[index].kind == ExprKind.Symbol
+        }
+        kinds = (SymbolKind.IntScalar, SymbolKind.FloatScalar)
+        passed = (index for index, symbol in enumerate(op.symbols) if symbol.kind in kinds)
+        self._symbols |= dict(zip(passed, scalars, strict=True))
+
+    def layouts(self) -> list[OutputLayout]:
+        number, symbols = self._number, self._op.symbols
+        for index, value in self._symbols.items():
+            if symbols[index].kind != SymbolKind.FloatScalar:
+                _guard(symbols[index].min <= value <= symbols[index].max)
+        for index, value in self._given:
+            _guard(number(index) == value)
+        number(self._op.variants[self._binding.variant()].guard)
+        return [
+            ([*map(number, output.sizes)], [*map(number, output.strides)], number(output.offset))
+            for output in self._op.outputs
+        ]
+
+    def _restate(self, index: int) -> Any:
+        """A symbolic integer for an expression. A condition is guarded, and gives 0 or 1."""
+        expr, known, number = self._exprs[index], self._binding.value(index), self._number
+        kind, operands = expr.kind, expr.operands
+        if known is None:
+            raise _NotRestatableError
+        if kind in _ARITHMETIC:
+            return _ARITHMETIC[kind](*map(number, operands))
+        if kind == ExprKind.Symbol:
+            return self._symbols.get(expr.value, known)
+        if kind == ExprKind.Select:
+            return number(operands[1 if number(operands[0]) else 2])
+        if kind in _COMPARISONS:
+            _guard(_COMPARISONS[kind](*map(number, operands)), bool(known))
+        elif kind in (ExprKind.And, ExprKind.Or, ExprKind.Not):
+            for operand in self._deciding(kind, operands):
+                _guard(number(operand), bool(self._binding.value(operand)))
+        elif kind == ExprKind.NextPow2:
+            _guard(known // 2 < number(operands[0]) <= known)
+        elif kind != ExprKind.Int:
+            raise _NotRestatableError
+        return known
+
+    def _deciding(self, kind: ExprKind, operands: list[int]) -> list[int]:
+        """The operands that decide a condition, and so need guards.
+
+        One false operand decides an And, and one true operand an Or. Otherwise all are needed.
+        """
+        values = zip(operands, map(self._binding.value, operands), strict=True)
+        settles = (i for i, v in values if v is not None and bool(v) == (kind == ExprKind.Or))
+        return [*settles][:1] or operands

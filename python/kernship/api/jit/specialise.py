@@ -1,4 +1,4 @@
-"""Captures the op for one call of a jitted function, and for as many like it as it safely can."""
+"""Captures an op for one call of a jitted function, valid for as many similar calls as is safe."""
 
 import contextlib
 import dis
@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from ..._native import Leaf
-from ...assembly.function import assemble
+from ...assembly.analysis import compiled
+from ...assembly.function import assemble, op_options
 from ...errors import Error, is_user_file
 from ...ir.events import Copy, Fill
 from ...runtime.op import Op
@@ -20,7 +21,7 @@ from ...support.patching import Patches
 from ...tracing import rerun
 from ...tracing.around import Around, Reach
 from ...tracing.device import PretendCuda
-from ...tracing.driver import compiled, traced
+from ...tracing.driver import traced
 from . import cache
 from .arguments import Arguments
 
@@ -29,17 +30,23 @@ _AUTOCAST_QUERIES = ("is_autocast_enabled", "get_autocast_dtype", "get_autocast_
 
 @dataclass(frozen=True)
 class Specialised:
+    """A captured op, and what else must be known to call it in place of the Python function."""
+
     op: Op
-    fixed: frozenset[int]  # leaves that are numbers, and that the op holds as constants
-    versioned: list[int]  # inputs that PyTorch's own operators would have written
+    fixed: frozenset[int]  # positions in `Arguments.leaves` of numbers that the op holds constant
+    versioned: list[int]  # inputs written by a fill or copy, whose version counters must advance
     reads_autocast: bool
-    gradient_flags: list[bool]  # that the inputs must have; empty if the code never asked
-    same_objects: list[int]  # for each input, the first that is the same object
-    new_views: list[bool]  # for each output, that it is not an input itself
+    gradient_flags: list[bool]  # the requires_grad each input must have; empty if never read
+    same_objects: list[int]  # for each input, the index of the first input that is the same object
+    new_views: list[bool]  # for each output, whether it is a derived view, and so no input itself
 
 
 def specialise(call: Arguments, name: str, device: torch.device) -> Specialised:
-    """Code that cannot be traced so gets fixed floats, then narrow ranges, and then none."""
+    """Capture the most general op that tracing allows for this call.
+
+    The first attempt lets floats vary and gives the sizes wide ranges. Each failure gives something
+    up: first the floats are fixed, then the ranges are narrowed, then the sizes are fixed too.
+    """
     attempts = [Around(Reach.WIDE, True)] * bool(call.positions(Leaf.Float))
     for around in (*attempts, Around(Reach.WIDE, False), Around(Reach.NARROW, False)):
         try:
@@ -55,7 +62,10 @@ def specialise(call: Arguments, name: str, device: torch.device) -> Specialised:
 
 
 def _raised_by_user(error: BaseException | None) -> bool:
-    """By `raise` or `assert`, which the wrapper's callers may be ready to catch."""
+    """Whether the error comes from a `raise` or `assert` statement in the user's code.
+
+    Such an error is passed on unchanged, since the function's callers may expect to catch it.
+    """
     trace = error.__traceback__ if error else None
     while trace and trace.tb_next:
         trace = trace.tb_next
@@ -69,10 +79,11 @@ def _attempt(call: Arguments, name: str, device: torch.device, around: Around) -
     with (
         on_device,
         _without_autocast() as askers,
-        traced(call.flat_function(), tuple(call.leaves), around, None, None) as tracing,
+        traced(call.flat_function(), tuple(call.leaves), op_options(around)) as tracing,
     ):
         job, (trace,) = tracing.job, tracing.paths.traces
-        # Also with a cached op, since the trace says nothing of what plain integers would do.
+        # Rerun with plain integers even if the op is cached. The cache key is the symbolic trace,
+        # which does not show whether the code behaves differently with plain integers.
         rerun.check_at(job, trace, job.signature.example, tracing.progress)
         key = cache.key_of(name, job, trace, device)
         op = cache.load(key) if key else None
@@ -98,7 +109,10 @@ def _attempt(call: Arguments, name: str, device: torch.device, around: Around) -
 
 @contextlib.contextmanager
 def _without_autocast() -> Iterator[list[str]]:
-    """Autocast touches nothing in an op, unless the code asks about it. Lists who did."""
+    """Turn autocast off, and yield a list of the modules that query its state within the block.
+
+    Autocast affects nothing in an op, unless the traced code itself queries it.
+    """
     askers, thread, enabled = list[str](), threading.get_ident(), torch.is_autocast_enabled("cuda")
 
     def noting(query: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Arguments that say more than a bare tensor does."""
+"""`ks.strided` and `ks.tensor_map`, which say how a tensor is passed to a CUDA kernel."""
 
 import operator
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...errors import refusal
+from ...errors import ArgumentError, ArgumentTypeError, refusal
 
 # The values of CUtensorMapDataType. Only floats need their own, for NaN fills and reductions.
 _MAP_DTYPES = {
@@ -29,6 +29,8 @@ _PROMOTIONS = (0, 64, 128, 256)
 
 @dataclass(frozen=True, slots=True)
 class Strided:
+    """What `strided` returns: a tensor that is passed as a pointer even if not contiguous."""
+
     tensor: torch.Tensor
 
 
@@ -45,6 +47,8 @@ class Tiling(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Mapped:
+    """What `tensor_map` returns: a tensor that is passed as a TMA descriptor."""
+
     tensor: torch.Tensor
     tiling: Tiling
 
@@ -57,7 +61,9 @@ class Mapped:
 def strided(tensor: torch.Tensor) -> Strided:
     """Pass a pointer to a tensor that need not be contiguous: the kernel is told its strides."""
     if not isinstance(tensor, torch.Tensor):
-        raise refusal(f"strided takes a tensor, got {type(tensor).__name__}")
+        raise refusal(
+            f"strided takes a tensor, got {type(tensor).__name__}", kind=ArgumentTypeError
+        )
     return Strided(tensor)
 
 
@@ -76,28 +82,39 @@ def tensor_map(
     in bytes. In a kernel with a TMA store, the tensor counts as written unless it is `read_only`.
     """
     if not isinstance(tensor, torch.Tensor):
-        raise refusal(f"tensor_map takes a tensor, got {type(tensor).__name__}")
+        raise refusal(
+            f"tensor_map takes a tensor, got {type(tensor).__name__}", kind=ArgumentTypeError
+        )
     rank, dtype = tensor.dim(), tensor.dtype
     if not 1 <= rank <= 5 or dtype not in _MAP_DTYPES:
-        raise refusal(f"TMA takes 1 to 5 dimensions of a real dtype, got {rank} of {dtype}")
+        raise refusal(
+            f"TMA takes 1 to 5 dimensions of a real dtype, got {rank} of {dtype}",
+            kind=ArgumentError,
+        )
     try:
         tile = tuple(map(operator.index, box))
     except TypeError:
         tile = ()
     if len(tile) != rank or not all(1 <= n <= 256 for n in tile):
-        raise refusal(f"the box must be {rank} integers from 1 to 256, got {box!r}")
+        raise refusal(
+            f"the box must be {rank} integers from 1 to 256, got {box!r}", kind=ArgumentError
+        )
     if swizzle not in _SWIZZLES or l2_promotion not in _PROMOTIONS:
         raise refusal(
             f"swizzle must be one of {_SWIZZLES} and l2_promotion one of {_PROMOTIONS}, "
-            f"got {swizzle!r} and {l2_promotion!r}"
+            f"got {swizzle!r} and {l2_promotion!r}",
+            kind=ArgumentError,
         )
     row = tile[-1] * dtype.itemsize
     if row % 16 or 0 < swizzle < row:
         within = f" and at most the swizzle's {swizzle}" if swizzle else ""
-        raise refusal(f"a row of the box has {row} bytes, and must be a multiple of 16{within}")
+        raise refusal(
+            f"a row of the box has {row} bytes, and must be a multiple of 16{within}",
+            kind=ArgumentError,
+        )
     if nan_fill and _MAP_DTYPES[dtype] < _MAP_DTYPES[torch.float16]:
-        raise refusal(f"TMA cannot fill {dtype} with NaN")
+        raise refusal(f"TMA cannot fill {dtype} with NaN", kind=ArgumentError)
     if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
-        raise refusal("TMA needs a tensor whose last dimension has stride 1")
+        raise refusal("TMA needs a tensor whose last dimension has stride 1", kind=ArgumentError)
     modes = (_SWIZZLES.index(swizzle), _PROMOTIONS.index(l2_promotion), int(bool(nan_fill)))
     return Mapped(tensor, Tiling(_MAP_DTYPES[dtype], tile[::-1], *modes, bool(read_only)))

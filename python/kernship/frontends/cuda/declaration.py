@@ -1,7 +1,8 @@
 """Learns a kernel's parameter types from the compiler.
 
-A template turns each type into a number. Those become the arguments of a variable template, and
-can be read off its mangled name, so typedefs, macros and templates are resolved by C++ itself.
+A C++ template in the header `PROBE` encodes each parameter's type as a number. The numbers become
+the arguments of a variable template, and can be read off its mangled name. Typedefs, macros and
+templates are thus resolved by C++ itself.
 """
 
 import enum
@@ -12,6 +13,8 @@ import torch
 
 
 class Element(enum.IntEnum):
+    """The kind of scalar that a parameter holds or points to."""
+
     OTHER = 0
     VOID = 1
     POINTER = 2
@@ -25,7 +28,7 @@ class Element(enum.IntEnum):
     E5M2 = 10
 
 
-# Each dtype's element, its name in C++, and the header that declares that.
+# For each dtype: its kind of element, its C++ type, and the header that declares that type.
 CPP_TYPES = {
     torch.bool: (Element.BOOL, "bool", ""),
     torch.int8: (Element.SIGNED, "signed char", ""),
@@ -74,8 +77,9 @@ _KNOWN = {
 } | {"char": Element.CHAR | 1 << 4, "void": int(Element.VOID)}
 _NEWLINE = "\n"
 
-# A number holds, from its low end: the element (4 bits), the element's bytes (4), whether the
-# parameter is a pointer (1), whether to const (1), then the alignment (22) and the size.
+# The number for a parameter holds, from its lowest bit: the Element (4 bits), the element's size in
+# bytes (4), whether the parameter is a pointer (1), whether it points to const (1), the alignment
+# (22), and then the size.
 PROBE_NAME = "kernship_probe.h"
 PROBE = f"""
 {" ".join(f"struct {name};" for name in _KNOWN if name.startswith("__"))}
@@ -113,13 +117,16 @@ template <class> __device__ char parameters;
 
 
 def probe_for(entry: str) -> str:
-    """The name expression whose symbol `read` takes."""
+    """The NVRTC name expression whose mangled symbol encodes the parameter types of `entry`."""
     return f"&kernship_probe::parameters<kernship_probe::describe<decltype(&{entry})>::type>"
 
 
 @dataclass(frozen=True)
-class Parameter:
-    """Of a pointer, `element`, `alignment` and `size` describe what it points to."""
+class CudaParameter:
+    """The declared type of one kernel parameter.
+
+    For a pointer, `element`, `alignment` and `size` describe what it points to.
+    """
 
     element: Element
     element_bytes: int
@@ -139,7 +146,7 @@ class Parameter:
 
     @property
     def is_tensor_map(self) -> bool:
-        """CUtensorMap and the structs that CUTLASS and others declare in its place."""
+        """Whether this is a CUtensorMap, or a struct that CUTLASS or others use in its place."""
         opaque = not self.is_pointer and self.element is Element.OTHER
         return opaque and self.size == 128 and self.alignment >= 64
 
@@ -157,9 +164,10 @@ class Parameter:
         return f"{'const ' * self.is_const}{name}{'*' * self.is_pointer}"
 
 
-def read(symbol: str) -> tuple[Parameter, ...]:
+def read(symbol: str) -> tuple[CudaParameter, ...]:
+    """Decode the parameter types from the mangled symbol of a `probe_for` expression."""
     return tuple(
-        Parameter(
+        CudaParameter(
             Element(n & 15),
             n >> 4 & 15,
             bool(n >> 8 & 1),

@@ -7,15 +7,17 @@ import sys
 from collections.abc import Iterator
 
 from ...errors import is_user_file
-from .program import Language, Program
+from .program import CudaProgram, Language
 
-# In a folder that does not exist, so that no header is found beside it.
+# The file name for source that has no file. Its folder does not exist, so that no header is found
+# beside it.
 UNNAMED = "/<kernship>/source.cu"
 _NAME_EXPRESSIONS = "__nv_name_map"
 _MAX_LINES = 40
 
 
-def explain(program: Program, entry: str, log: str) -> str:
+def explain(program: CudaProgram, entry: str, log: str) -> str:
+    """A compiler's log for the user: shortened, and with locations in the user's own files."""
     log = log.strip()
     first = re.search(r"^(.*)\(\d+\): (?:catastrophic )?error(.*)", log, re.M)
     if first and first[1] == _NAME_EXPRESSIONS:
@@ -45,14 +47,15 @@ def explain(program: Program, entry: str, log: str) -> str:
     return "\n".join(["", *lines[start : start + _MAX_LINES], *more])
 
 
-def _locate(program: Program, line: int) -> str:
+def _locate(program: CudaProgram, line: int) -> str:
     """Where a line of the source is written: in its file, or in a literal of a Python file."""
     if program.path is not None:
         return f"{program.path}:{line}"
     source = [text.strip() for text in program.text.split("\n")]
     for file in _python_files(program) if line <= len(source) and source[line - 1] else ():
         written = linecache.getlines(file)
-        # Each line that holds the text suggests where the literal starts; its neighbours vote.
+        # Each line of the file that contains the wanted text suggests where the string literal
+        # starts. Score each such start by how many lines of the source match from there.
         votes = collections.Counter[int]()
         wanted = source[line - 1].partition("\\")[0].partition("{")[0].strip() or source[line - 1]
         for shift in (i - (line - 1) for i, text in enumerate(written) if wanted in text):
@@ -67,8 +70,11 @@ def _locate(program: Program, line: int) -> str:
     return f"line {line} of the source given at {program.site}"
 
 
-def _python_files(program: Program) -> Iterator[str]:
-    """The modules that hold the source as a global, then the file that made the kernel."""
+def _python_files(program: CudaProgram) -> Iterator[str]:
+    """The Python files that may contain the source as a string literal.
+
+    First come the user's modules that hold it as a global, then the file that made the kernel.
+    """
     text = program.text
     for module in [*sys.modules.values()]:
         names = getattr(module, "__dict__", {})

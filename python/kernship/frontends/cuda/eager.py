@@ -1,156 +1,161 @@
-"""Runs a launch at once, as an op of one step in which every number is a run-time scalar."""
+"""Runs a launch at once, outside any trace, as an op in which every number is a run-time scalar."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import sympy
 import torch
 
 from ... import _native, emulation
-from ..._native import Access, StepKind, SymbolKind
-from ...errors import Error, refusal
-from ...runtime.op import Op
-from ...runtime.tensors import arch_of, device_of, dtype_code
-from ...symbolic.encoding import Lowering
-from ...symbolic.functions import TRUE, ZERO
-from .. import Alternative, Pointer
-from ..tables import alternative_table
+from ..._native import Access, SymbolKind
+from ...errors import CompileError, Error, GuardError, UnsupportedError, located, refusal
+from ...ir import writer
+from ...ir.launches import MAX_ALIGNMENT, Aligned, Pointer
+from ...ir.ops import LaunchStep, OpSpec, Place, Port, SlotPlaces, Variant
+from ...runtime.caller import Caller
+from ...runtime.tensors import arch_of, device_of
+from ...symbolic.domain import Variable
+from ...symbolic.functions import TRUE, ZERO, Expr, Sizes, divisible, equal
+from ..cases import Assumption
 from . import binaries
-from .launch import Launch, number_names
-from .packing import pack, stated_alignments
-
-_LOW, _HIGH = -(2**63), 2**63 - 1
+from .launch import INT64_MAX, INT64_MIN, CudaLaunch, number_names
+from .packing import alternative_of, assumptions, stated_alignments
 
 
-@dataclass
-class Prepared:
-    """For the launches that differ only in their numbers and their tensors' sizes and addresses."""
-
-    arch: int
-    obstacle: str | None  # why it never runs on this GPU
-    positions: list[int]  # of the tensors among the arguments
-    aligned: list[tuple[int, int]]  # slots and multiples; the declaration's join on compiling
-    op: Op | None = None
-
-
-def run(launches: Sequence[Launch]) -> None:
+def run(launches: Sequence[CudaLaunch]) -> None:
+    """Run the first launch that supports this GPU and whose assumptions hold."""
     problems = []
     for launch in launches:
         prepared = _prepared(launch)
-        problem = _unmet(launch, prepared)
-        if problem is None and prepared.op is None:
-            _compile(launch, prepared)
-            problem = _unmet(launch, prepared)
+        problem = prepared.obstacle or prepared.run(launch)
         if problem is None:
-            assert prepared.op is not None
-            prepared.op(*launch.tensors, *launch.numbers)
             return
         problems.append((prepared.obstacle is None, f"{launch.outline.kernel.name}: {problem}"))
-    # In the words of the most general case that is for this GPU.
-    raise refusal(max(reversed(problems), key=lambda item: item[0])[1])
+    # Report the problem of the last, most general launch, preferring one that supports this GPU.
+    fits_gpu, message = max(reversed(problems), key=lambda item: item[0])
+    raise refusal(message, kind=GuardError if fits_gpu else UnsupportedError)
 
 
-def _prepared(launch: Launch) -> Prepared:
+def _prepared(launch: CudaLaunch) -> "Prepared":
     outline, tensors, emulated = launch.outline, launch.tensors, emulation.active_arch()
     device = tensors[0].get_device() if tensors else emulated or device_of([], []).index
     key = (outline, launch.template, device, emulated)
-    prepared = outline.kernel.prepared.get(key)
+    prepared: Prepared | None = outline.kernel.prepared.get(key)
     if prepared is None:
-        positions = [i for i, form in enumerate(outline.forms) if form.dtype is not None]
-        gpu = device_of([f"argument {i} of {outline.kernel.name}" for i in positions], tensors)
-        arch, program = emulated or arch_of(gpu), outline.kernel.program
-        obstacle = None if program.target(arch) else program.why_not(arch)
-        aligned = [(slot, n) for slot, n in enumerate(stated_alignments(outline)) if n > 1]
-        prepared = outline.kernel.prepared[key] = Prepared(arch, obstacle, positions, aligned)
+        prepared = outline.kernel.prepared[key] = Prepared(launch)
     return prepared
 
 
-def _unmet(launch: Launch, prepared: Prepared) -> str | None:
-    if prepared.obstacle is not None:
-        return prepared.obstacle
-    for holds, wording in launch.assumptions:
-        if not holds:
-            return f"it assumes that {wording}"
-    for slot, multiple in prepared.aligned:
-        if launch.tensors[slot].data_ptr() % multiple:
-            position = prepared.positions[slot]
-            return f"it assumes that argument {position} is aligned to {multiple} bytes"
-    return None
+class Prepared:
+    """An op for the launches that differ only in numbers, and in tensors' sizes and addresses.
 
+    The kernel is compiled only once a launch meets its assumptions. A second op, which has no steps
+    and takes addresses in place of tensors, says which assumption a launch breaks.
+    """
 
-def _compile(launch: Launch, prepared: Prepared) -> None:
-    kernel = launch.outline.kernel
-    symbols = _Symbols()
-    numbers = tuple(map(symbols.scalar, number_names(launch.outline), launch.numbers))
-    pointers = [Pointer(slot, ZERO) for slot in range(len(launch.tensors))]
-    try:
-        job = binaries.submit(kernel.program, launch.template, prepared.arch)
-        kernel.watch(job.editable)
-        alternative = pack(launch.outline, job.result(), numbers, pointers)
-    except binaries.Uncompilable as error:
-        raise refusal(f"{kernel.name}: {error}") from None
-    except Error as error:
-        raise refusal(str(error)) from None
-    # In this order, so that another thread never finds the op without its alignments.
-    prepared.aligned = [(item.slot, item.multiple) for item in alternative.aligned]
-    prepared.op = _op(launch, prepared.positions, alternative, symbols)
+    def __init__(self, launch: CudaLaunch) -> None:
+        self._outline = outline = launch.outline
+        self._variables: dict[sympy.Symbol, Variable] = {}
+        name = outline.kernel.name
+        self._names = [f"argument {i}" for i, form in enumerate(outline.forms) if form.dtype]
+        gpu = device_of([f"{argument} of {name}" for argument in self._names], launch.tensors)
+        self._arch = emulation.active_arch() or arch_of(gpu)
+        self.obstacle = outline.kernel.program.obstacle(self._arch)
+        self._numbers = tuple(map(self._scalar, number_names(outline), launch.numbers))
+        self._flags = [self._scalar(f"assume {i}", 0) for i in range(outline.conditions)]
+        self._addresses = [self._scalar(f"address({argument})", 0) for argument in self._names]
+        stated = [Aligned(slot, ZERO, n) for slot, n in enumerate(stated_alignments(outline))]
+        self._checker = self._checker_for(stated)
+        self._caller: Caller | None = None
 
+    def run(self, launch: CudaLaunch) -> str | None:
+        """Run the launch and return None, or return the text of the assumption that it breaks."""
+        scalars = [*launch.numbers, *map(int, launch.conditions)]
+        arguments = (*launch.tensors, *scalars)
+        if self._caller and self._caller.attempt(arguments) is not NotImplemented:
+            return None
+        scalars += [tensor.data_ptr() % MAX_ALIGNMENT for tensor in launch.tensors]
+        if self._caller is None and not self._checker.refusal(scalars):
+            self._compile(launch)
+        if problem := self._checker.refusal(scalars):
+            return problem
+        assert self._caller is not None
+        self._caller(arguments)
+        return None
 
-class _Symbols:
-    def __init__(self) -> None:
-        self._declared: dict[sympy.Symbol, _native.Symbol] = {}
-        self.lower = Lowering(self._declared.__getitem__)
-        self.lower(ZERO)  # so that fields left at their default name a valid expression
+    def _compile(self, launch: CudaLaunch) -> None:
+        kernel, slots = self._outline.kernel, range(len(self._names))
+        pointers = [Pointer(slot, ZERO) for slot in slots]
+        try:
+            job = binaries.submit(kernel.program, launch.template, self._arch)
+            kernel.watch(job.editable)
+            packed = alternative_of(self._outline, job.result(), self._numbers, pointers, "")
+        except binaries.Uncompilable as error:
+            raise refusal(f"{kernel.name}: {error}", kind=CompileError) from None
+        except Error as error:
+            raise located(error) from None
+        places: SlotPlaces = {slot: Place("input", slot) for slot in slots}
+        variants = [
+            *self._refusals(packed.aligned, [place.address for place in places.values()]),
+            *(Variant(limit.beyond, refusal=limit.reason) for limit in packed.limits),
+            Variant(TRUE, [LaunchStep("the launch", "", [(TRUE, packed)], places)]),
+        ]
+        inputs = [self._input(slot, launch.tensors[slot], slot in packed.written) for slot in slots]
+        op = self._op(inputs, [*self._numbers, *self._flags], variants)
+        # The declaration may ask for more alignment than the user stated. The checker comes first,
+        # so that no other thread finds the new op with the old checker.
+        self._checker = self._checker_for(packed.aligned)
+        self._caller = Caller(op)
 
-    def _add(self, name: str, kind: SymbolKind, low: int) -> sympy.Symbol:
-        is_float = kind == SymbolKind.FloatScalar
-        symbol = sympy.Symbol(name, real=True) if is_float else sympy.Symbol(name, integer=True)
-        self._declared[symbol] = _native.Symbol(name=name, kind=kind, min=low, max=_HIGH)
-        self.lower(symbol)  # scalars are passed in the order in which they are first met
+    def _refusals(self, aligned: Iterable[Aligned], addresses: Sequence[Expr]) -> list[Variant]:
+        """A variant for each assumption, which refuses the launches that break it."""
+        conditions = tuple(sympy.Not(equal(flag, ZERO)) for flag in self._flags)
+        assumed = [*assumptions(self._outline, self._numbers, conditions)]
+        assumed += [
+            Assumption(
+                divisible(addresses[item.slot], item.multiple),
+                f"{self._names[item.slot]} is aligned to {item.multiple} bytes",
+            )
+            for item in aligned
+            if item.multiple > 1
+        ]
+        return [Variant(sympy.Not(c), refusal=f"it assumes that {text}") for c, text in assumed]
+
+    def _checker_for(self, aligned: Iterable[Aligned]) -> _native.Binding:
+        variants = [*self._refusals(aligned, self._addresses), Variant(TRUE)]
+        scalars = [*self._numbers, *self._flags, *self._addresses]
+        return _native.Binding(self._op([], scalars, variants))
+
+    def _op(
+        self, inputs: Sequence[Port], scalars: Sequence[Expr], variants: Sequence[Variant]
+    ) -> _native.Op:
+        name, variables = self._outline.kernel.name, self._variables
+        arguments = {port.name: {"tensor": i} for i, port in enumerate(inputs)}
+        arguments |= {variables[symbol].name: {"scalar": i} for i, symbol in enumerate(scalars)}
+        metadata = json.dumps({"arguments": arguments, "result": {"constant": "None"}})
+        return writer.write(
+            OpSpec(name, [self._arch], variables, scalars, inputs, [], variants, metadata)
+        )
+
+    def _input(self, slot: int, tensor: torch.Tensor, written: bool) -> Port:
+        """Any sizes and strides will do, and the tensors may overlap as they may in C++."""
+        name = self._names[slot]
+        sizes, strides = (
+            self._sizes(f"{name} {what}", tensor.dim()) for what in ("size", "stride")
+        )
+        return Port(name, tensor.dtype, sizes, strides, Access.Write if written else Access.Read)
+
+    def _scalar(self, name: str, example: float) -> sympy.Symbol:
+        kind = SymbolKind.FloatScalar if isinstance(example, float) else SymbolKind.IntScalar
+        return self._add(Variable(name, kind, INT64_MIN, INT64_MAX))
+
+    def _sizes(self, name: str, rank: int) -> Sizes:
+        sizes = (Variable(f"{name} {dim}", SymbolKind.Size, 0, INT64_MAX) for dim in range(rank))
+        return tuple(map(self._add, sizes))
+
+    def _add(self, variable: Variable) -> sympy.Symbol:
+        """Named after the variable, so that threads that compile at once make the same symbols."""
+        is_integer = variable.kind != SymbolKind.FloatScalar
+        symbol = sympy.Symbol(variable.name, real=True, integer=is_integer or None)
+        self._variables[symbol] = variable
         return symbol
-
-    def scalar(self, name: str, value: float) -> sympy.Symbol:
-        kind = SymbolKind.FloatScalar if isinstance(value, float) else SymbolKind.IntScalar
-        return self._add(name, kind, _LOW)
-
-    def sizes(self, name: str, rank: int) -> list[int]:
-        return [self.lower(self._add(f"{name}{dim}", SymbolKind.Size, 0)) for dim in range(rank)]
-
-
-def _op(launch: Launch, positions: Sequence[int], step: Alternative, symbols: _Symbols) -> Op:
-    lower, name = symbols.lower, launch.outline.kernel.name
-    inputs = [
-        _input(tensor, position, slot in step.written, symbols)
-        for slot, (tensor, position) in enumerate(zip(launch.tensors, positions, strict=True))
-    ]
-    variants = [_native.Variant(guard=lower(x.beyond), refusal=x.reason) for x in step.limits]
-    table = alternative_table(step, lower, TRUE, 0, lambda slot: slot or 0)
-    steps = [_native.Step(kind=StepKind.Launch, name="the launch", alternatives=[table])]
-    variants.append(_native.Variant(guard=lower(TRUE), steps=steps))
-    arguments = {item.name: {"tensor": i} for i, item in enumerate(inputs)}
-    arguments |= {label: {"scalar": i} for i, label in enumerate(number_names(launch.outline))}
-    data = _native.OpData(
-        name=name,
-        symbols=lower.pool.symbols(),
-        exprs=lower.pool.exprs(),
-        inputs=inputs,
-        variants=variants,
-        archs=[step.binary.arch],
-        binaries=[_native.Binary(**vars(step.binary))],
-        metadata=json.dumps({"arguments": arguments, "result": {"constant": "None"}}),
-    )
-    return Op(_native.Op.build(data).serialize())
-
-
-def _input(tensor: torch.Tensor, position: int, written: bool, symbols: _Symbols) -> _native.Input:
-    """Of any sizes and strides. All inputs share storage 0, so they may overlap as in C++."""
-    code, bits = dtype_code(tensor.dtype)
-    return _native.Input(
-        name=f"argument {position}",
-        dtype_code=code,
-        dtype_bits=bits,
-        sizes=symbols.sizes(f"argument {position} size ", tensor.dim()),
-        strides=symbols.sizes(f"argument {position} stride ", tensor.dim()),
-        access=Access.Write if written else Access.Read,
-    )

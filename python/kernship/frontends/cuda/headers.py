@@ -53,17 +53,22 @@ _INCLUDE = re.compile(
 
 
 @dataclass(frozen=True)
-class Reach:
-    """Includes are followed whatever conditions surround them, so this may hold too much."""
+class IncludedFiles:
+    """The headers that a source may include, directly or not.
 
-    files: dict[str, str | None]  # digests; None where a new file would hide another
-    editable: tuple[str, ...]  # those of `files` that are not NVIDIA's
+    Includes are followed whatever `#if` surrounds them, so this may list too many.
+    """
+
+    # By path, each file's digest. None marks a path that was searched in vain, where a new file
+    # would hide another.
+    files: dict[str, str | None]
+    editable: tuple[str, ...]  # the existing files among `files` that are not NVIDIA's
     complete: bool  # false if the user's code names a header through a macro
-    stand_ins: dict[str, str]  # those that no real header of the same name replaces
+    stand_ins: dict[str, str]  # the STAND_INS that no real header of the same name replaces
 
 
-def reach(text: str, folder: str | None, search: Sequence[str]) -> Reach:
-    """What source `text` in `folder` reads, given the include path `search`."""
+def included_files(text: str, folder: str | None, search: Sequence[str]) -> IncludedFiles:
+    """Find the headers that source `text` in `folder` includes, given the include path `search`."""
     nvidia = tuple(f"{d}{os.sep}" for d in search if d in toolkit.include_dirs())
     files: dict[str, str | None] = {}
     seen: set[tuple[str, str | None]] = set()
@@ -91,12 +96,13 @@ def reach(text: str, folder: str | None, search: Sequence[str]) -> Reach:
                 if found and not every:
                     break
     editable = tuple(path for path in files if files[path] and not path.startswith(nvidia))
-    return Reach(files, editable, complete, stand_ins)
+    return IncludedFiles(files, editable, complete, stand_ins)
 
 
 def _candidates(name: str, beside: str | None, search: Sequence[str]) -> Iterator[str]:
+    """The paths at which to look for a header, starting with the folder `beside` if given."""
     for folder in (beside, *search) if beside else search:
-        # Only a path that climbs can come round to itself under ever longer names.
+        # Resolve a path with "..", which could otherwise reach one file under ever longer names.
         path = Path(folder, name)
         yield str(path.resolve() if ".." in name else path)
 
@@ -110,11 +116,12 @@ def _includes(text: str) -> _Includes:
 
 
 def _bare(text: str) -> str:
-    """Without continuations and comments."""
+    """The source text without line continuations and comments."""
     return _COMMENT_OR_STRING.sub(lambda m: m[1] or " ", re.sub(r"\\\r?\n", "", text))
 
 
 def _read(path: str, bare: bool = False) -> tuple[str, _Includes] | None:
+    """A file's digest and includes, or None if it cannot be read. `bare` skips comments."""
     try:
         data = Path(path).read_bytes()
     except OSError:

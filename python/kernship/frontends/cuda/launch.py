@@ -1,27 +1,25 @@
-"""One launch as the user wrote it, split into what is fixed and the numbers and tensors."""
+"""One launch as the user wrote it, split into a fixed `Outline` and its numbers and tensors."""
 
 import functools
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from ...errors import refusal
+from ...errors import ArgumentError, ArgumentTypeError, refusal
+from ...ir.launches import MAX_ALIGNMENT
 from .arguments import Mapped, Strided, Tiling
 from .declaration import CPP_TYPES
-
-if TYPE_CHECKING:
-    from .kernel import Kernel
+from .function import CudaFunction, Multiples
 
 EVERY_POINTER = -1
-_LOW, _HIGH = -(2**63), 2**63 - 1
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 _SEQUENCES = (tuple, list)
-type Multiples = tuple[tuple[int, int], ...]  # positions of arguments, each with a divisor
 
 
 class Form(NamedTuple):
-    """An argument without its value."""
+    """The type of a launch's argument, without its value."""
 
     kind: str  # as a message calls it: "a tensor", "an int" and so on
     dtype: torch.dtype | None = None
@@ -43,14 +41,19 @@ def _tensor_form(dtype: torch.dtype, rank: int) -> Form:
 
 
 class Outline(NamedTuple):
-    kernel: "Kernel"
+    """The part of a launch that stays the same when its numbers and tensors change."""
+
+    kernel: CudaFunction
     forms: tuple[Form, ...]
     aligned: Multiples
+    multiple_of: Multiples
+    conditions: int  # the number of items in `assume`
     pdl: bool
     cooperative: bool
 
 
 def number_names(outline: Outline) -> list[str]:
+    """A name for each item of `CudaLaunch.numbers`."""
     names = [*GEOMETRY]
     for position, form in enumerate(outline.forms):
         if form in (INT, FLOAT):
@@ -60,18 +63,19 @@ def number_names(outline: Outline) -> list[str]:
     return names
 
 
-class Launch:
-    """What `kernel[grid, block].case(...)` returns. It has not run.
+class CudaLaunch:
+    """A launch that has not run, as `kernel[grid, block].case(...)` returns it.
 
-    `numbers` holds GEOMETRY, then in the arguments' order each number, and each tensor map's sizes
-    and strides. Each of `assumptions` is a condition and its wording.
+    `numbers` starts with the values that GEOMETRY names. Then come, in the arguments' order, each
+    scalar argument and each tensor map's sizes and strides. `conditions` holds the items of
+    `assume`.
     """
 
-    __slots__ = ("assumptions", "numbers", "outline", "template", "tensors")
+    __slots__ = ("conditions", "numbers", "outline", "template", "tensors")
 
     def __init__(
         self,
-        kernel: "Kernel",
+        kernel: CudaFunction,
         geometry: Sequence[Any],
         args: Sequence[Any],
         /,
@@ -90,7 +94,8 @@ class Launch:
             raise refusal(
                 f"a launch has no option {next(iter(unknown))}. Arguments go by position; the "
                 "options are template, shared_bytes, cluster, pdl, cooperative, aligned, "
-                "multiple_of and assume"
+                "multiple_of and assume",
+                kind=ArgumentTypeError,
             )
         self.numbers = [
             *geometry,
@@ -98,7 +103,6 @@ class Launch:
             _whole(shared_bytes, "shared_bytes"),
         ]
         self.tensors: list[torch.Tensor] = []
-        self.assumptions: list[tuple[Any, str]] = []
         self.template = tuple(map(_template_argument, _items(template)))
         forms = tuple([self._add(kernel, position, value) for position, value in enumerate(args)])
         alignments = kernel.aligned + parse_aligned(aligned)
@@ -106,19 +110,25 @@ class Launch:
             if position != EVERY_POINTER and (
                 position >= len(forms) or forms[position] in (INT, FLOAT)
             ):
-                raise refusal(f"aligned names argument {position}, which is not a tensor")
-        for position, divisor in kernel.multiple_of + parse_multiples(multiple_of):
+                raise refusal(
+                    f"aligned names argument {position}, which is not a tensor", kind=ArgumentError
+                )
+        multiples = kernel.multiple_of + parse_multiples(multiple_of)
+        for position, _ in multiples:
             if position >= len(forms) or forms[position] is not INT:
-                raise refusal(f"multiple_of names argument {position}, which is not an int")
-            wording = f"argument {position} is a multiple of {divisor}"
-            self.assumptions.append((bool_or_symbol(args[position] % divisor == 0), wording))
-        for index, condition in enumerate(_items(assume)):
-            self.assumptions.append((bool_or_symbol(condition), f"item {index} of `assume` holds"))
-        self.outline = Outline(kernel, forms, alignments, bool(pdl), bool(cooperative))
+                raise refusal(
+                    f"multiple_of names argument {position}, which is not an int",
+                    kind=ArgumentError,
+                )
+        self.conditions = [*map(bool_or_symbol, _items(assume))]
+        self.outline = Outline(
+            kernel, forms, alignments, multiples, len(self.conditions), bool(pdl), bool(cooperative)
+        )
 
-    def _add(self, kernel: "Kernel", position: int, value: Any) -> Form:
+    def _add(self, kernel: CudaFunction, position: int, value: Any) -> Form:
+        """Append an argument's tensor and numbers to this launch's lists, and return its form."""
         kind = type(value)
-        if kind is float or (kind is int and _LOW <= value <= _HIGH):
+        if kind is float or (kind is int and INT64_MIN <= value <= INT64_MAX):
             self.numbers.append(value)
             return INT if kind is int else FLOAT
         if isinstance(value, torch.Tensor):
@@ -126,7 +136,8 @@ class Launch:
                 raise refusal(
                     f"argument {position} of {kernel.name} is not contiguous, and a pointer has no "
                     "strides. Pass .contiguous(), or kernship.strided(...) if the kernel is told "
-                    "the strides"
+                    "the strides",
+                    kind=ArgumentError,
                 )
             self.tensors.append(value)
             return _tensor_form(value.dtype, value.dim())
@@ -139,8 +150,6 @@ class Launch:
             tensor, (sizes, strides) = value.tensor, value.extents()
             self.tensors.append(tensor)
             self.numbers += (*sizes, *strides)
-            wording = f"the strides of argument {position} are multiples of 16 bytes, as TMA needs"
-            self.assumptions += [(stride % 16 == 0, wording) for stride in strides]
             return Form(MAP, tensor.dtype, tensor.dim(), value.tiling)
         if isinstance(value, int | torch.SymInt | torch.SymBool | numbers.Integral):
             symbolic = isinstance(value, torch.SymInt | torch.SymBool)
@@ -151,7 +160,8 @@ class Launch:
             return FLOAT
         raise refusal(
             f"argument {position} of {kernel.name} has type {type(value).__name__}; a kernel takes "
-            "tensors, numbers, None and kernship.tensor_map(...)"
+            "tensors, numbers, None and kernship.tensor_map(...)",
+            kind=ArgumentTypeError,
         )
 
 
@@ -160,23 +170,29 @@ def _items(value: Any) -> Sequence[Any]:
 
 
 def _whole(value: Any, what: str) -> Any:
+    """Check that `value` is a symbolic int or fits int64. `what` names it in errors."""
     if type(value) is int:
-        if not _LOW <= value <= _HIGH:
-            raise refusal(f"{what} is {value}, which does not fit 64 bits with a sign")
+        if not INT64_MIN <= value <= INT64_MAX:
+            raise refusal(
+                f"{what} is {value}, which does not fit 64 bits with a sign", kind=ArgumentError
+            )
         return value
     if isinstance(value, torch.SymInt):
         return value
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return _whole(int(value), what)
-    raise refusal(f"{what} must be given in integers, got {type(value).__name__}")
+    raise refusal(
+        f"{what} must be given in integers, got {type(value).__name__}", kind=ArgumentTypeError
+    )
 
 
 def extents(value: Any, what: str) -> tuple[Any, ...]:
-    if type(value) is int and _LOW <= value <= _HIGH:
+    """Check a grid, block or cluster, and pad it with ones to three dimensions."""
+    if type(value) is int and INT64_MIN <= value <= INT64_MAX:
         return value, 1, 1
     items = _items(value)
     if not 1 <= len(items) <= 3:
-        raise refusal(f"{what} must be one to three integers, got {len(items)}")
+        raise refusal(f"{what} must be one to three integers, got {len(items)}", kind=ArgumentError)
     return (*[_whole(item, what) for item in items], 1, 1)[:3]
 
 
@@ -184,12 +200,14 @@ def bool_or_symbol(condition: Any) -> Any:
     if isinstance(condition, bool | torch.SymBool):
         return condition
     if getattr(getattr(condition, "dtype", None), "kind", None) == "b" and not condition.shape:
-        return bool(condition)  # NumPy's
-    raise refusal(f"assume takes conditions on sizes, got {type(condition).__name__}")
+        return bool(condition)  # a NumPy bool
+    raise refusal(
+        f"assume takes conditions on sizes, got {type(condition).__name__}", kind=ArgumentTypeError
+    )
 
 
 def _template_argument(value: Any) -> Any:
-    """C++ text, or a symbolic value that is yet to become it."""
+    """A template argument as C++ text. A symbolic one is kept until its values are known."""
     if isinstance(value, torch.dtype) and value in CPP_TYPES:
         return CPP_TYPES[value][1]
     if type(value) is int:
@@ -200,7 +218,10 @@ def _template_argument(value: Any) -> Any:
         return "true" if value else "false"
     if isinstance(value, numbers.Integral):
         return str(int(value))
-    raise refusal(f"a template argument is a real dtype, an int, a bool or C++ text, got {value!r}")
+    raise refusal(
+        f"a template argument is a real dtype, an int, a bool or C++ text, got {value!r}",
+        kind=ArgumentTypeError,
+    )
 
 
 def parse_multiples(given: Mapping[int, int] | None, what: str = "multiple_of") -> Multiples:
@@ -210,7 +231,10 @@ def parse_multiples(given: Mapping[int, int] | None, what: str = "multiple_of") 
         type(position) is int and position >= 0 and type(n) is int and n >= 1
         for position, n in given.items()
     ):
-        raise refusal(f"{what} must map arguments' positions to positive integers, got {given!r}")
+        raise refusal(
+            f"{what} must map arguments' positions to positive integers, got {given!r}",
+            kind=ArgumentError,
+        )
     return tuple(given.items())
 
 
@@ -221,6 +245,9 @@ def parse_aligned(given: int | Mapping[int, int] | None) -> Multiples:
         ((EVERY_POINTER, given),) if isinstance(given, int) else parse_multiples(given, "aligned")
     )
     for _, multiple in pairs:
-        if multiple < 1 or 256 % multiple:
-            raise refusal(f"an alignment must be a power of two up to 256, got {multiple}")
+        if multiple < 1 or MAX_ALIGNMENT % multiple:
+            raise refusal(
+                f"an alignment must be a power of two up to {MAX_ALIGNMENT}, got {multiple}",
+                kind=ArgumentError,
+            )
     return pairs

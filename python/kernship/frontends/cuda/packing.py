@@ -6,15 +6,39 @@ from collections.abc import Iterator, Sequence
 import sympy
 import torch
 
-from ..._native import ParamKind
-from ...errors import Error
-from ...symbolic.functions import FALSE, ZERO, Expr, Sizes, as_number, at_most, equal, product
-from .. import Aligned, Alternative, Limit, Param, Pointer, TensorMap, floats
-from .binaries import Compiled
-from .declaration import Element, Parameter
-from .launch import EVERY_POINTER, FLOAT, GEOMETRY, INT, MAP, NULL, TENSOR, Form, Outline
+from ...errors import ArgumentTypeError
+from ...ir.launches import MAX_ALIGNMENT, Alternative, Limit, Pointer
+from ...symbolic.functions import (
+    FALSE,
+    ZERO,
+    Expr,
+    Sizes,
+    as_number,
+    at_most,
+    divisible,
+    equal,
+    product,
+)
+from .. import floats
+from ..cases import Assumption
+from ..launches import Address, Argument, Launch, Number, Tiles
+from ..packing import TMA_ALIGNMENT, pack
+from ..requests import tma_wording
+from .binaries import CudaBinary
+from .declaration import CudaParameter, Element
+from .launch import (
+    EVERY_POINTER,
+    FLOAT,
+    GEOMETRY,
+    INT,
+    MAP,
+    NULL,
+    TENSOR,
+    Form,
+    Outline,
+    number_names,
+)
 
-_MAX_ALIGNMENT = 256
 _INTEGERS = (Element.BOOL, Element.CHAR, Element.SIGNED, Element.UNSIGNED)
 
 
@@ -23,7 +47,7 @@ def stated_alignments(outline: Outline) -> list[int]:
     return [
         max(
             [
-                16 if form.kind == MAP else 1,
+                TMA_ALIGNMENT if form.kind == MAP else 1,
                 *(n for at, n in outline.aligned if at in (position, EVERY_POINTER)),
             ]
         )
@@ -32,69 +56,72 @@ def stated_alignments(outline: Outline) -> list[int]:
     ]
 
 
-def pack(
-    outline: Outline, compiled: Compiled, numbers: Sizes, pointers: Sequence[Pointer]
+def assumptions(outline: Outline, numbers: Sizes, conditions: Sizes) -> Iterator[Assumption]:
+    """What must hold of a launch's numbers. `numbers` and `conditions` are as in a CudaLaunch."""
+    named = dict(zip(number_names(outline), numbers, strict=True))
+    for position, form in enumerate(outline.forms):
+        for index in range(form.rank, 2 * form.rank - 1) if form.kind == MAP else ():
+            stride = named[f"extent {index} of argument {position}"]
+            yield Assumption(divisible(stride, TMA_ALIGNMENT), tma_wording(f"argument {position}"))
+    for position, divisor in outline.multiple_of:
+        holds = divisible(as_number(named[f"argument {position}"]), divisor)
+        yield Assumption(holds, f"argument {position} is a multiple of {divisor}")
+    for index, condition in enumerate(conditions):
+        yield Assumption(condition, f"item {index} of `assume` holds")
+
+
+def alternative_of(
+    outline: Outline, compiled: CudaBinary, numbers: Sizes, pointers: Sequence[Pointer], label: str
 ) -> Alternative:
-    """The launch, with no label and no guard yet. `numbers` are as in a Launch."""
-    name, declared, arch = outline.kernel.name, compiled.parameters, compiled.binary.arch
+    """Check the arguments against a compiled kernel's declaration, and pack the launch.
+
+    `numbers` are ordered as in a CudaLaunch.
+    """
+    name, declared, arch = outline.kernel.name, compiled.parameters, compiled.kernel.arch
     if len(outline.forms) != len(declared):
-        raise Error(
+        raise ArgumentTypeError(
             f"{name} takes {len(declared)} arguments ({', '.join(map(str, declared))}), "
             f"got {len(outline.forms)}"
         )
-    values, tensors = (
-        iter(numbers[len(GEOMETRY) :]),
-        zip(pointers, stated_alignments(outline), strict=True),
-    )
-    params, aligned, written, limits = [], [], set(), list[Limit]()
+    values = iter(numbers[len(GEOMETRY) :])
+    tensors = zip(pointers, stated_alignments(outline), strict=True)
+    arguments, limits = list[tuple[str, Argument]](), list[Limit]()
     for position, (form, parameter) in enumerate(zip(outline.forms, declared, strict=True)):
-        label = f"argument {position}"
+        what = f"argument {position}"
+        argument: Argument = None
         if problem := _mismatch(form, parameter, arch):
-            raise Error(f"{label} of {name} is declared {parameter}, {problem}")
-        if form is NULL:
-            params.append(Param(label, ParamKind.Null, 8, None))
-        elif form.dtype is None:
-            param, limit = _number(label, parameter, next(values))
-            params.append(param)
-            limits.append(limit)
-        else:
+            raise ArgumentTypeError(f"{what} of {name} is declared {parameter}, {problem}")
+        if form.tiling is not None:
+            writes = compiled.may_store_tiles and not form.tiling.read_only
+            argument = _tiles(form, Address(*next(tensors), written=writes), values)
+        elif form.dtype is not None:
             pointer, multiple = next(tensors)
-            assert pointer.slot is not None
-            if form.tiling is None:
-                params.append(Param(label, ParamKind.Pointer, 8, pointer))
-                multiple, writes = max(multiple, parameter.alignment), not parameter.is_const
-            else:
-                params.append(Param(label, ParamKind.TensorMap, 128, _map(form, pointer, values)))
-                writes = compiled.may_store_tiles and not form.tiling.read_only
-            if multiple > form.dtype.itemsize:
-                aligned.append(Aligned(pointer.slot, pointer.offset, multiple))
-            if writes:
-                written.add(pointer.slot)
+            multiple = max(multiple, parameter.alignment)
+            # Every tensor is aligned to the size of its elements, so that needs no guard.
+            alignment = multiple if multiple > form.dtype.itemsize else 1
+            argument = Address(pointer, alignment, written=not parameter.is_const)
+        elif form is not NULL:
+            argument, limit = _number(what, parameter, next(values))
+            limits.append(limit)
+        arguments.append((what, argument))
     grid, block, cluster = numbers[0:3], numbers[3:6], numbers[6:9]
     launched = sympy.And(*(sympy.Not(equal(n, ZERO)) for n in grid))
     limits += [Limit(beyond & launched, why) for beyond, why in _bounds(compiled, block, cluster)]
-    if fixed := compiled.directives.get("reqnctapercluster"):
-        cluster = tuple(map(sympy.Integer, fixed))
-    return Alternative(
-        label="",
-        guard=(),
-        aligned=tuple(aligned),
-        binary=compiled.binary,
-        grid=grid,
-        block=block,
-        cluster=cluster,
+    launch = Launch(
+        compiled.kernel,
+        arguments,
+        grid,
+        block,
+        compiled.directives.get("reqnctapercluster") or cluster,
         shared_bytes=numbers[9],
-        scratch_bytes=ZERO,
         cooperative=outline.cooperative,
-        # Earlier code cannot wait for the launch before it, even when a later GPU runs its PTX.
-        pdl=outline.pdl and arch >= 90,
-        params=tuple(params),
-        written=frozenset(written),
-        limits=tuple(limit for limit in limits if limit.beyond is not FALSE),
+        pdl=outline.pdl,
     )
+    return pack(launch, label=label, limits=[x for x in limits if x.beyond is not FALSE])
 
 
-def _mismatch(form: Form, parameter: Parameter, arch: int) -> str | None:
+def _mismatch(form: Form, parameter: CudaParameter, arch: int) -> str | None:
+    """Why an argument does not suit its parameter, as the end of a message; None if it does."""
     element, dtype = parameter.element, parameter.dtype
     if element is Element.POINTER:
         return "which is not supported: an op cannot hold addresses in memory"
@@ -112,41 +139,40 @@ def _mismatch(form: Form, parameter: Parameter, arch: int) -> str | None:
         )
     if form.kind != TENSOR:
         return None if form is NULL else f"so it takes a tensor or None, and was given {form.kind}"
-    if parameter.alignment > _MAX_ALIGNMENT:
-        return f"and alignments over {_MAX_ALIGNMENT} bytes cannot be checked"
+    if parameter.alignment > MAX_ALIGNMENT:
+        return f"and alignments over {MAX_ALIGNMENT} bytes cannot be checked"
     takes = [dtype or torch.uint8, *([torch.uint8] if element is Element.CHAR else [])]
     if element is Element.VOID or form.dtype in takes:
         return None
     return f"so it takes a tensor of {' or '.join(map(str, takes))}, and was given {form.dtype}"
 
 
-def _number(label: str, parameter: Parameter, value: Expr) -> tuple[Param, Limit]:
-    dtype, width, value = parameter.dtype, parameter.size, as_number(value)
+def _number(what: str, parameter: CudaParameter, value: Expr) -> tuple[Number, Limit]:
+    """A scalar argument, and the limit that refuses values which do not fit its type."""
+    dtype, value = parameter.dtype, as_number(value)
     assert dtype is not None
-    reason = f"{label} does not fit {parameter}"
+    reason = f"{what} does not fit {parameter}"
     if parameter.element not in _INTEGERS:
-        kind, bits = floats.packed(value, dtype)
-        return Param(label, kind, width, bits), Limit(floats.overflows(value, dtype), reason, True)
-    kind = ParamKind.Int if dtype.is_signed else ParamKind.UInt
+        return Number(value, dtype), Limit(floats.overflows(value, dtype), reason, True)
     # The runtime checks every integer against its width, which for a bool is not enough.
     beyond = sympy.Not(at_most(value, 1)) if dtype is torch.bool else FALSE
-    return Param(label, kind, width, value), Limit(beyond, reason)
+    return Number(value, dtype), Limit(beyond, reason)
 
 
-def _map(form: Form, base: Pointer, values: Iterator[Expr]) -> TensorMap:
+def _tiles(form: Form, base: Address, values: Iterator[Expr]) -> Tiles:
     assert form.tiling is not None
-    sizes = tuple(next(values) for _ in range(form.rank))
-    strides = tuple(next(values) for _ in range(form.rank - 1))
+    sizes = [next(values) for _ in range(form.rank)]
+    strides = [next(values) for _ in range(form.rank - 1)]
     dtype, box, swizzle, l2_promotion, oob_fill, _ = form.tiling
-    return TensorMap(base, dtype, sizes, strides, box, swizzle, l2_promotion, oob_fill)
+    return Tiles(base, dtype, sizes, strides, box, (), 0, swizzle, l2_promotion, oob_fill)
 
 
 def _differs(given: Sizes, wanted: Sequence[int]) -> Expr:
     return sympy.Not(sympy.And(*map(equal, given, map(sympy.Integer, wanted))))
 
 
-def _bounds(compiled: Compiled, block: Sizes, cluster: Sizes) -> Iterator[tuple[Expr, str]]:
-    """What the kernel's attributes rule out."""
+def _bounds(compiled: CudaBinary, block: Sizes, cluster: Sizes) -> Iterator[tuple[Expr, str]]:
+    """The blocks and clusters that CUDA or the kernel's attributes rule out, each with a reason."""
     directives = compiled.directives
     most = math.prod(directives.get("maxntid", (1024,)))
     by = "__launch_bounds__" if "maxntid" in directives else "CUDA"
@@ -166,5 +192,5 @@ def _bounds(compiled: Compiled, block: Sizes, cluster: Sizes) -> Iterator[tuple[
     clustered = _differs(cluster, (1, 1, 1))
     if fixed := directives.get("reqnctapercluster"):
         yield clustered & _differs(cluster, fixed), f"__cluster_dims__ fixes the cluster at {fixed}"
-    if compiled.binary.arch < 90:
-        yield clustered, f"sm_{compiled.binary.arch} has no clusters"
+    if compiled.kernel.arch < 90:
+        yield clustered, f"sm_{compiled.kernel.arch} has no clusters"

@@ -8,12 +8,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ... import _native
-from ...errors import Site, refusal, user_site
+from ...errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    MissingFileError,
+    Site,
+    file_error,
+    located,
+    refusal,
+    user_site,
+)
 from ...support.archs import parse_arch
 
-type Source = str | bytes | os.PathLike[str]
+type SourceOrPath = str | bytes | os.PathLike[str]
 
-# These would change what is read or produced without the cache or the op knowing.
+# Compiler options that are refused, each with advice. They would change what is read or produced
+# without the cache or the op knowing.
 _RESERVED = {
     r"-I|--include-path|-include|--pre-include|-no-source-include|--no-source-include": (
         "use include_dirs and #include"
@@ -34,7 +44,9 @@ class Language(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Program:
+class CudaProgram:
+    """A kernel's source or binary, with its entry point and its compiler settings."""
+
     language: Language
     data: bytes
     path: str | None
@@ -54,7 +66,7 @@ class Program:
         return self.entry.partition("<")[0].strip()
 
     def target(self, arch: int) -> str | None:
-        """What to tell the compiler for a GPU, or None if the kernel is not for that one."""
+        """The compiler's target for `arch`, such as "sm_90a"; None if the kernel is not for it."""
         target: str | None = f"sm_{arch}"
         if self.archs is not None:
             target = next((name for name in self.archs if parse_arch(name) == arch), None)
@@ -65,14 +77,17 @@ class Program:
         return f"sm_{arch}{specific if self.language is Language.PTX else ''}" if fits else None
 
     def _built_for(self) -> tuple[int, str]:
-        """The architecture of ready code, and a letter if it runs on no later one."""
+        """The architecture of the given PTX or cubin, and a letter if it runs on no later one."""
         if self.language is Language.CUBIN:
-            # In the ELF header's flags. Version 8 of the ABI moved it up by one byte.
+            # The architecture is in the ELF header's flags, one byte later from ABI version 8 on.
             return self.data[48 + (self.data[8] >= 8)], "a"
         match = _PTX_TARGET.search(self.text)
         return (int(match[1]), match[2]) if match else (0, "")
 
-    def why_not(self, arch: int) -> str:
+    def obstacle(self, arch: int) -> str | None:
+        """Why the kernel cannot be built for an architecture, or None if it can."""
+        if self.target(arch):
+            return None
         if self.archs is not None and arch not in map(parse_arch, self.archs):
             return f"it is written for {', '.join(self.archs)}, not for sm_{arch}"
         own, specific = self._built_for()
@@ -93,45 +108,51 @@ def path_of(source: object) -> str | None:
 
 
 def make_program(
-    source: Source,
+    source: SourceOrPath,
     entry: str,
     signature: str | None,
     include_dirs: Iterable[str],
     defines: Mapping[str, object],
     options: Iterable[str],
     archs: Iterable[str] | None,
-) -> Program:
+) -> CudaProgram:
     path = path_of(source)
     if path is not None:
         try:
             source = Path(path).read_bytes()
         except OSError as error:
-            raise refusal(f"cannot read {path}: {error.strerror}") from None
+            raise located(file_error(f"read {path}", error)) from None
     if not isinstance(source, str | bytes):
-        raise refusal(f"the source must be text, bytes or a path, got {type(source).__name__}")
+        raise refusal(
+            f"the source must be text, bytes or a path, got {type(source).__name__}",
+            kind=ArgumentTypeError,
+        )
     if not isinstance(entry, str) or not re.fullmatch(r"(::)?[\w$][^\n\0;]*", entry):
-        raise refusal(f"the entry must be a kernel's name, got {entry!r}")
+        raise refusal(f"the entry must be a kernel's name, got {entry!r}", kind=ArgumentError)
     data = source.encode() if isinstance(source, str) else source
     language = _language(data, entry)
     if language is not Language.CUBIN:
         data = data.rstrip(b"\0")
         if b"\0" in data:
-            raise refusal("the source is neither UTF-8 text nor a cubin")
+            raise refusal("the source is neither UTF-8 text nor a cubin", kind=ArgumentError)
     if language is Language.CPP and signature is not None:
-        raise refusal("signature is for PTX and cubins; C++ declares its own parameters")
+        raise refusal(
+            "signature is for PTX and cubins; C++ declares its own parameters", kind=ArgumentError
+        )
     if language is not Language.CPP and not isinstance(signature, str):
         raise refusal(
             f"{language.value} does not say its parameters' types; declare them, as in "
-            'signature="const float* x, float* y, int n"'
+            'signature="const float* x, float* y, int n"',
+            kind=ArgumentError,
         )
     for folder in include_dirs:
         if not Path(folder).is_dir():
-            raise refusal(f"the include folder {folder} does not exist")
+            raise refusal(f"the include folder {folder} does not exist", kind=MissingFileError)
     flags = (*(_define(*item) for item in defines.items()), *map(_option, options))
     targets = None if archs is None else tuple(map(_target, archs))
     if targets == ():
-        raise refusal("archs is empty; name at least one, such as 'sm_90a'")
-    return Program(
+        raise refusal("archs is empty; name at least one, such as 'sm_90a'", kind=ArgumentError)
+    return CudaProgram(
         language, data, path, entry, signature, tuple(include_dirs), flags, targets, user_site()
     )
 
@@ -143,27 +164,30 @@ def _language(data: bytes, entry: str) -> Language:
     try:
         _native.param_bytes(data, entry)
     except Exception as error:
-        raise refusal(str(error)) from None
+        raise refusal(str(error), kind=ArgumentError) from None
     return Language.CUBIN
 
 
 def _define(name: str, value: object) -> str:
     if not (isinstance(name, str) and name.isidentifier() and isinstance(value, int | float | str)):
-        raise refusal(f"a define is a name and a plain number or text, got {name!r}: {value!r}")
+        raise refusal(
+            f"a define is a name and a plain number or text, got {name!r}: {value!r}",
+            kind=ArgumentError,
+        )
     return f"-D{name}={int(value) if isinstance(value, bool) else value}"
 
 
 def _option(option: str) -> str:
     if not isinstance(option, str):
-        raise refusal(f"an option must be text, got {option!r}")
+        raise refusal(f"an option must be text, got {option!r}", kind=ArgumentTypeError)
     for pattern, advice in _RESERVED.items():
         if re.match(pattern, option.strip()):
-            raise refusal(f"the option {option} is not allowed; {advice}")
+            raise refusal(f"the option {option} is not allowed; {advice}", kind=ArgumentError)
     return option
 
 
 def _target(name: str) -> str:
     arch, specific = parse_arch(name), str(name).endswith("a")
     if specific and arch < 90:
-        raise refusal(f"there is no sm_{arch}a; such targets start with sm_90a")
+        raise refusal(f"there is no sm_{arch}a; such targets start with sm_90a", kind=ArgumentError)
     return f"sm_{arch}{'a' * specific}"

@@ -9,29 +9,33 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...errors import Error, summary
-from ..images import Output
+from ...errors import CompileError, UnavailableError, summary
+from ..images import CompilerOutput
 
 _INSTALL = (
     "install it with: pip install cuda-bindings 'cuda-toolkit[cccl,crt,cudart,nvrtc,nvjitlink]'"
 )
 
 
-class CompileError(Exception):
-    """Its text is the compiler's log."""
+class CompilerLogError(Exception):
+    """A compilation failed. The exception's text is the compiler's log."""
 
 
 @contextlib.contextmanager
 def _needing(what: str) -> Iterator[None]:
+    """Turn a failure to load `what` into an error that says how to install it."""
     try:
         yield
     except (ImportError, RuntimeError, OSError) as error:
-        raise Error(f"{what} is not usable ({summary(error)}); {_INSTALL}") from error
+        raise UnavailableError(f"{what} is not usable ({summary(error)}); {_INSTALL}") from error
 
 
 @functools.cache
 def version(library: str) -> str:
-    """Of "nvrtc" or "nvJitLink". They report no patch level, so the file's size stands for it."""
+    """Text that identifies the installed build of "nvrtc" or "nvJitLink".
+
+    Neither library reports a patch level, so the size of its file stands for that.
+    """
     with _needing(library):
         path = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib(library).abs_path
         module = _module(library)
@@ -49,7 +53,8 @@ def include_dirs() -> tuple[str, ...]:
     with _needing("cuda-pathfinder"):
         find = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory
         found = [folder for folder in map(find, ("cudart", "cccl")) if folder]
-    # PyTorch brings the runtime's package, but not the two that its headers include.
+    # PyTorch installs the CUDA runtime's package, but not the two (CCCL and crt) that its headers
+    # include. Look for what is missing in an installed toolkit.
     nvcc = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc")
     installed = nvcc.resolve().parents[1] / "include"
     for header in ("cuda/std/version", "crt/mma.h", "cuda_fp16.h"):
@@ -63,13 +68,17 @@ def include_dirs() -> tuple[str, ...]:
 
 def compile_source(
     text: str, name: str, headers: Mapping[str, str], options: Sequence[str], names: Sequence[str]
-) -> Output:
-    """`headers` are held in memory, and `names` are expressions whose symbols are wanted."""
+) -> CompilerOutput:
+    """Compile CUDA C++ with NVRTC.
+
+    `headers` maps the names of in-memory headers to their text. `names` are C++ expressions whose
+    mangled symbols are wanted.
+    """
     nvrtc = _module("nvrtc")
 
     def checked(status: Any, *results: Any) -> Any:
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise Error(f"NVRTC failed with {status.name}")
+            raise CompileError(f"NVRTC failed with {status.name}")
         return results[0] if results else None
 
     def fetch(what: str) -> bytes:
@@ -87,20 +96,20 @@ def compile_source(
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _text(fetch("ProgramLog"))
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(log or status.name)
+            raise CompilerLogError(log or status.name)
         symbols = (checked(*nvrtc.nvrtcGetLoweredName(program, n.encode())) for n in names)
-        return Output(fetch("CUBIN"), _text(fetch("PTX")), tuple(map(_text, symbols)), log)
+        return CompilerOutput(fetch("CUBIN"), _text(fetch("PTX")), tuple(map(_text, symbols)), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def assemble(ptx: str, name: str, options: Sequence[str]) -> bytes:
-    """The cubin for ready PTX."""
+    """Assemble PTX into a cubin with nvJitLink."""
     link = _module("nvJitLink")
     try:
         handle = link.create(len(options), [*options])
     except link.nvJitLinkError as error:
-        raise CompileError(f"nvJitLink refuses the options {' '.join(options)}") from error
+        raise CompilerLogError(f"nvJitLink refuses the options {' '.join(options)}") from error
     try:
         data = ptx.encode()
         link.add_data(handle, link.InputType.PTX, data, len(data), name)
@@ -111,7 +120,7 @@ def assemble(ptx: str, name: str, options: Sequence[str]) -> bytes:
     except link.nvJitLinkError as error:
         log = bytearray(link.get_error_log_size(handle))
         link.get_error_log(handle, log)
-        raise CompileError(_text(bytes(log)) or str(error)) from None
+        raise CompilerLogError(_text(bytes(log)) or str(error)) from None
     finally:
         link.destroy(handle)
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...errors import refusal
-from .memory import Place, Shifted, Slot
+from .memory import Location, MemorySlot, Shifted
 
 _ADDRESS_BITS = 57
 _NUMBER = int | torch.SymInt
@@ -19,11 +19,16 @@ def binary(name: str, a: Any, b: Any, must_be_aligned: bool) -> Any:
     """With `must_be_aligned`, a test of the low bits is a check that would raise, not a choice."""
     if is_number(a) and name in ("add", "and", "or"):
         a, b = b, a
-    if isinstance(a, Place | Slot) and isinstance(b, _NUMBER) and name in ("add", "sub"):
+    if isinstance(a, Location | MemorySlot) and isinstance(b, _NUMBER) and name in ("add", "sub"):
         return a.moved(b if name == "add" else -b)
-    if isinstance(a, Place) and isinstance(b, Place) and name == "sub" and a.tensor is b.tensor:
+    if (
+        isinstance(a, Location)
+        and isinstance(b, Location)
+        and name == "sub"
+        and a.tensor is b.tensor
+    ):
         return a.offset - b.offset
-    if isinstance(a, Place | Shifted) and isinstance(b, int):
+    if isinstance(a, Location | Shifted) and isinstance(b, int):
         place, dropped = (a.place, a.bits) if isinstance(a, Shifted) else (a, 0)
         power = b.bit_length() - 1 if b > 0 and b.bit_count() == 1 else None
         if name == "and" and (~b << dropped) % 2**_ADDRESS_BITS == 0:
@@ -48,7 +53,7 @@ def binary(name: str, a: Any, b: Any, must_be_aligned: bool) -> Any:
     )
 
 
-def remainder(place: Place, multiple: int) -> Any:
+def remainder(place: Location, multiple: int) -> Any:
     return (place.tensor.data_ptr() + place.offset) % multiple
 
 

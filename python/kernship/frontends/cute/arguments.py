@@ -10,12 +10,12 @@ import cutlass
 import torch
 
 from ...errors import refusal
-from ..data_pointer import Address
+from ..data_pointer import DataPointer
 from . import constants, handles, internals
-from .assumptions import Layout
+from .assumptions import CuteLayout
 from .datatypes import POINTER, Type
-from .facts import Facts
-from .handles import Scalar, TracedTensor
+from .facts import CuteFacts
+from .handles import CuteScalar, TracedTensor
 from .memory import decoded
 
 type Convert = Callable[[Any, Any], Any]  # a leaf, and its annotation
@@ -54,7 +54,7 @@ def _walk(value: Any, annotation: Any, convert: Convert) -> Any:
     if internals.is_sequence(value):
         items = [_walk(item, None, convert) for item in value]
         return tuple(items) if isinstance(value, torch.Size) else constants.rebuilt(value, items)
-    if isinstance(value, Address) or (fields := internals.record_fields(value)) is None:
+    if isinstance(value, DataPointer) or (fields := internals.record_fields(value)) is None:
         return convert(value, annotation)
     record = copy.copy(value)
     for name, declared, is_constant in fields:
@@ -82,7 +82,7 @@ def for_compiling(value: Any, _: object) -> Any:
         return handles.adapted(value)
     if isinstance(value, internals.NUMERIC_CLASSES):
         return type(value)(_example(value.value)) if handles.is_traced(value) else value
-    return _example(value) if type(value) in (*_CLASSES, Address) else constants.fixed(value)
+    return _example(value) if type(value) in (*_CLASSES, DataPointer) else constants.fixed(value)
 
 
 def for_calling(value: Any, annotation: Any) -> Any:
@@ -95,10 +95,10 @@ def for_calling(value: Any, annotation: Any) -> Any:
         numeric, value = numeric or type(value), handles.given(value)
     elif type(value) in _CLASSES:
         numeric = numeric or _CLASSES[type(value)]
-    elif not isinstance(value, Address):
+    elif not isinstance(value, DataPointer):
         return constants.fixed(value)
     if numeric is None:
-        return Scalar(POINTER, handles.place_of(value))
+        return CuteScalar(POINTER, handles.place_of(value))
     passed, number = handles.scalar(numeric, value), numeric(_example(value))
     number.__c_pointers__ = passed.__c_pointers__
     return number
@@ -113,11 +113,14 @@ def check_not_stale(value: object) -> None:
 
 
 def _example(value: Any) -> Any:
-    return 0 if isinstance(value, Address) else handles.example(value)
+    return 0 if isinstance(value, DataPointer) else handles.example(value)
 
 
 def host_arguments(
-    pointers: Sequence[Any], kinds: Sequence[Type], layouts: Sequence[Layout | None], facts: Facts
+    pointers: Sequence[Any],
+    kinds: Sequence[Type],
+    layouts: Sequence[CuteLayout | None],
+    facts: CuteFacts,
 ) -> list[Any]:
     """From the DSL's list of C pointers, in which ours stand for themselves."""
     if not len(pointers) == len(kinds) == len(layouts):
@@ -132,18 +135,18 @@ def host_arguments(
 
 
 def _leaves(
-    index: int, pointer: Any, kind: Type, layout: Layout | None, facts: Facts
+    index: int, pointer: Any, kind: Type, layout: CuteLayout | None, facts: CuteFacts
 ) -> Iterator[Any]:
     wanted = [leaf for _, leaf in kind.leaves()]
     if isinstance(pointer, TracedTensor) and layout:
         found = layout.dynamic(pointer, f"run-time argument {index}", facts)
         if [leaf.bits for leaf in wanted[1:]] == [bits for bits, _ in found]:
             return iter([pointer.place(), *(value for _, value in found)])
-    elif isinstance(pointer, Scalar) and not layout:
+    elif isinstance(pointer, CuteScalar) and not layout:
         as_address = pointer.kind is POINTER and (kind.name, kind.bits) == ("int", 64)
         if wanted == [pointer.kind] or as_address:
             return iter([pointer.value])
-    elif not isinstance(pointer, Scalar | TracedTensor) and not layout:
+    elif not isinstance(pointer, CuteScalar | TracedTensor) and not layout:
         address = getattr(pointer, "value", pointer)
         if address or kind is POINTER:
             data = ctypes.string_at(address, kind.size) if address else bytes(kind.size)

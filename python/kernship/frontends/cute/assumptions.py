@@ -11,9 +11,9 @@ from ...errors import refusal
 from .. import host
 from . import internals
 from .datatypes import Type, flattened
-from .facts import Facts
+from .facts import CuteFacts
 from .handles import TracedTensor
-from .memory import Place
+from .memory import Location
 
 _MEMREF = re.compile(r'!cute\.memref<(\w+), [^"]*"\(([^()]*)\):\(([^()]*)\)">')
 _DYNAMIC = re.compile(r"\?(?:\{(i64)? ?(?:i32)? ?(?:div=(\d+))?\})?")
@@ -22,7 +22,7 @@ _LONGEST_NAME = 180
 
 
 @dataclass(frozen=True)
-class Layout:
+class CuteLayout:
     """A tensor's type. An entry is a number, or begins with "?" if it is dynamic."""
 
     element: str
@@ -30,7 +30,7 @@ class Layout:
     strides: tuple[str, ...]
 
     @classmethod
-    def of(cls, text: str) -> "Layout | None":
+    def of(cls, text: str) -> "CuteLayout | None":
         if not text.startswith("!cute.memref"):
             return None
         if (found := _MEMREF.fullmatch(text)) is None:
@@ -38,7 +38,7 @@ class Layout:
         sizes, strides = (tuple(filter(None, part.split(","))) for part in found.groups()[1:])
         return cls(found[1], sizes, strides)
 
-    def dynamic(self, tensor: TracedTensor, name: str, facts: Facts) -> list[tuple[int, Any]]:
+    def dynamic(self, tensor: TracedTensor, name: str, facts: CuteFacts) -> list[tuple[int, Any]]:
         """The widths and values of the entries that are passed. The others must be the tensor's."""
         wanted = f"{name} was compiled for {self.element} of rank {len(self.sizes)}"
         element = internals.element_text(tensor.element_type)
@@ -57,13 +57,13 @@ class Layout:
         return passed
 
 
-def check_types(texts: Sequence[str], arguments: Sequence[Any], facts: Facts) -> None:
+def check_types(texts: Sequence[str], arguments: Sequence[Any], facts: CuteFacts) -> None:
     """Alignments and divisibilities, as the host function's types state them."""
     if len(texts) != len(arguments):
         raise refusal("the compiler has changed the parameters of this function")
     for index, (text, argument) in enumerate(zip(texts, arguments, strict=True)):
         leaves = flattened(argument)
-        if (alignment := re.search(r"align<(\d+)>", text)) and isinstance(leaves[0], Place):
+        if (alignment := re.search(r"align<(\d+)>", text)) and isinstance(leaves[0], Location):
             leaves[0].assume_aligned(int(alignment[1]))
         multiples = [int(found[2] or 1) for found in _DYNAMIC.finditer(text)]
         for multiple, value in zip(multiples, leaves[-len(multiples) :], strict=bool(multiples)):
@@ -74,11 +74,11 @@ def check_types(texts: Sequence[str], arguments: Sequence[Any], facts: Facts) ->
             )
 
 
-def check_offsets(kinds: Sequence[Type], arguments: Sequence[Any], facts: Facts) -> None:
+def check_offsets(kinds: Sequence[Type], arguments: Sequence[Any], facts: CuteFacts) -> None:
     """In a dynamic layout with no 64-bit entry, the DSL computes offsets in 32 bits."""
     for index, (kind, argument) in enumerate(zip(kinds, arguments, strict=True)):
         widths, leaves = {leaf.bits for _, leaf in [*kind.leaves()][1:]}, flattened(argument)
-        if widths == {32} and isinstance(leaves[0], Place):
+        if widths == {32} and isinstance(leaves[0], Location):
             tensor = leaves[0].tensor
             last = sum(
                 (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
@@ -87,7 +87,7 @@ def check_offsets(kinds: Sequence[Type], arguments: Sequence[Any], facts: Facts)
             facts.require(last < 2**31, complaint)
 
 
-def check_declared(declared: Sequence[Any], passed: Sequence[Any], facts: Facts) -> None:
+def check_declared(declared: Sequence[Any], passed: Sequence[Any], facts: CuteFacts) -> None:
     """What only cute.compile's own arguments say: signedness, and which sizes are one symbol."""
     kinds = (internals.FakeTensor, internals.RuntimeTensor)
     declared, passed = ([x for x in part if isinstance(x, kinds)] for part in (declared, passed))
@@ -104,7 +104,7 @@ def check_declared(declared: Sequence[Any], passed: Sequence[Any], facts: Facts)
                 facts.require(value == first, "sizes that were compiled as one sym_int differ")
 
 
-def check_name(symbol: str, tensors: Sequence[TracedTensor], facts: Facts) -> None:
+def check_name(symbol: str, tensors: Sequence[TracedTensor], facts: CuteFacts) -> None:
     """For a compilation that nobody watched, whose types are gone.
 
     What is left is a name that spells them without punctuation, and may be cut short.

@@ -16,23 +16,23 @@ from ...errors import Error, refusal, root_cause
 from ...support.patching import Patches
 from . import handles, internals
 from .internals import Traced
-from .program import Program
+from .program import CuteProgram
 
 _ATTRIBUTE = "_kernship_origin"
 _KEPT = 256
-_builds: collections.OrderedDict[str, "Build"] = collections.OrderedDict()
+_builds: collections.OrderedDict[str, "CuteBuild"] = collections.OrderedDict()
 
 
 @dataclass(frozen=True, eq=False)
-class Build:
+class CuteBuild:
     compiled: Any
-    program: Program
+    program: CuteProgram
     types: tuple[str, ...] | None  # of the host function's parameters, before they were lowered
     key: str = ""
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CuteRecipe:
     function: Any
     compile: Callable[[], Any]
     interface: str  # what shapes the result's Python side, and is not in the IR
@@ -42,11 +42,11 @@ class Recipe:
 class Origin:
     """What is known of a result of cute.compile."""
 
-    build: Build
-    recipe: Recipe | None = None  # None if it was compiled outside a trace
+    build: CuteBuild
+    recipe: CuteRecipe | None = None  # None if it was compiled outside a trace
     arch: str = ""
     declared: list[Any] = field(default_factory=list)  # the run-time arguments that it was given
-    others: dict[int, Build] = field(default_factory=dict)
+    others: dict[int, CuteBuild] = field(default_factory=dict)
 
 
 class _Stop(BaseException):
@@ -60,12 +60,12 @@ def arch_name(arch: int, preferred: str | None = None) -> str:
     return f"sm_{arch}a" if arch >= 90 else f"sm_{arch}"
 
 
-def build(recipe: Recipe, arch: str) -> tuple[Build, Traced]:
+def build(recipe: CuteRecipe, arch: str) -> tuple[CuteBuild, Traced]:
     compiled, traced, key = _run(recipe, arch, _builds.__contains__)
     if compiled is None:
         _builds.move_to_end(key)
         return _builds[key], traced
-    made = Build(compiled, internals.program_of(compiled), traced.types, key)
+    made = CuteBuild(compiled, internals.program_of(compiled), traced.types, key)
     if "link-libraries" not in traced.text:  # whose files may change
         _builds[key] = made
         if len(_builds) > _KEPT:
@@ -73,7 +73,7 @@ def build(recipe: Recipe, arch: str) -> tuple[Build, Traced]:
     return made, traced
 
 
-def _run(recipe: Recipe, arch: str, enough: Callable[[str], bool]) -> tuple[Any, Traced, str]:
+def _run(recipe: CuteRecipe, arch: str, enough: Callable[[str], bool]) -> tuple[Any, Traced, str]:
     found: list[tuple[Traced, str]] = []
 
     def on_traced(traced: Traced) -> None:
@@ -124,7 +124,7 @@ def set_origin(origin: Origin) -> None:
 
 def origin_of(compiled: Any) -> Origin:
     if not hasattr(compiled, _ATTRIBUTE):
-        set_origin(Origin(Build(compiled, internals.program_of(compiled), None)))
+        set_origin(Origin(CuteBuild(compiled, internals.program_of(compiled), None)))
     origin: Origin = getattr(compiled, _ATTRIBUTE)
     return origin
 
@@ -134,7 +134,7 @@ def was_watched(value: object) -> bool:
     return origin is not None and origin.recipe is not None
 
 
-def for_arch(origin: Origin, arch: int) -> Build:
+def for_arch(origin: Origin, arch: int) -> CuteBuild:
     own = origin.build.program.arch
     if own in (None, arch):
         return origin.build

@@ -10,10 +10,10 @@ from cutlass import cute
 from ...errors import refusal
 from ..plugins import Watch
 from . import arguments, assumptions, building, constants, ffi, internals
-from .assumptions import Layout
-from .building import Build, Origin, Recipe
+from .assumptions import CuteLayout
+from .building import CuteBuild, CuteRecipe, Origin
 from .execution import Execution
-from .facts import Facts
+from .facts import CuteFacts
 from .handles import TracedTensor
 
 _WIDEST_ACCESS = 16
@@ -32,13 +32,13 @@ def call_function(trace: Watch, function: Any, args: Any, kwargs: dict[str, Any]
     }
     bound = _bound(signature, args, {k: v for k, v in kwargs.items() if k not in settings})
     bound = arguments.converted(bound, constants.fixed(function), arguments.for_calling)
-    recipe = Recipe(
+    recipe = CuteRecipe(
         function, lambda: internals.compile_directly(function, bound.args, bound.kwargs), ""
     )
     with trace.aside():
         preferred = internals.eager_arch(function, internals.default_compile(), None)
         build, traced = building.build(recipe, building.arch_name(arch, preferred))
-    facts = Facts(trace.recorder)
+    facts = CuteFacts(trace.recorder)
     _run(build, traced.types, _host_arguments(build, traced.types, traced.pointers, facts), facts)
     return traced.result
 
@@ -58,7 +58,7 @@ def compile_function(
     bound = _bound(signature, (*receiver, *args), own)
     bound = arguments.converted(bound, constants.fixed(function), arguments.for_compiling)
     declared = arguments.leaves(bound, function)
-    recipe = Recipe(
+    recipe = CuteRecipe(
         function,
         lambda: original(compile_, function, *bound.args, **bound.kwargs, **settings),
         repr((function.__qualname__, signature, settings, _interface(declared))),
@@ -92,7 +92,7 @@ def _interface(declared: Sequence[Any]) -> list[object]:
 
 
 def call_compiled(trace: Watch, compiled: Any, args: Any, kwargs: dict[str, Any]) -> int | None:
-    arch, facts = trace.recorder.target_arch(), Facts(trace.recorder)
+    arch, facts = trace.recorder.target_arch(), CuteFacts(trace.recorder)
     with trace.aside():
         origin = building.origin_of(compiled)
         build = building.for_arch(origin, arch)
@@ -115,7 +115,7 @@ def call_compiled(trace: Watch, compiled: Any, args: Any, kwargs: dict[str, Any]
     return 0
 
 
-def _unwatched_types(symbol: str, pointers: list[Any], facts: Facts) -> tuple[str, ...]:
+def _unwatched_types(symbol: str, pointers: list[Any], facts: CuteFacts) -> tuple[str, ...]:
     """The DSL's rule is that a call's tensors are marked as those of the compilation were."""
     tensors = [pointer for pointer in pointers if isinstance(pointer, TracedTensor)]
     assumptions.check_name(symbol, tensors, facts)
@@ -126,13 +126,15 @@ def _unwatched_types(symbol: str, pointers: list[Any], facts: Facts) -> tuple[st
 
 
 def _host_arguments(
-    build: Build, types: Sequence[str], pointers: list[Any], facts: Facts
+    build: CuteBuild, types: Sequence[str], pointers: list[Any], facts: CuteFacts
 ) -> list[Any]:
     kinds = [each.type for each in build.program.functions[build.program.host].parameters]
-    return arguments.host_arguments(pointers, kinds, [*map(Layout.of, types)], facts)
+    return arguments.host_arguments(pointers, kinds, [*map(CuteLayout.of, types)], facts)
 
 
-def _run(build: Build, types: Sequence[str] | None, passed: list[Any], facts: Facts) -> None:
+def _run(
+    build: CuteBuild, types: Sequence[str] | None, passed: list[Any], facts: CuteFacts
+) -> None:
     program = build.program
     if program.host not in program.functions:
         raise refusal("this function was not lowered to host code that an op can hold")

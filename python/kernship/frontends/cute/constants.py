@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from .. import SYMBOLIC, host
-from ..data_pointer import Address
+from ...symbolic.numbers import SYMBOLIC
+from .. import host
+from ..data_pointer import DataPointer
 from . import internals
 
 _OPAQUE = (
-    *(type, types.ModuleType, torch.Tensor, Address, str, bytes, int, float, type(None)),
+    *(type, types.ModuleType, torch.Tensor, DataPointer, str, bytes, int, float, type(None)),
     *(internals.RuntimeTensor, internals.RuntimePointer, internals.Compiled),
     *internals.NUMERIC_CLASSES,
 )

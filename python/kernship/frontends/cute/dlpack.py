@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from ...runtime.tensors import dtype_code
+from ...ir.dtypes import dtype_code
 
 type Ints = tuple[int, ...]
 

@@ -11,10 +11,10 @@ from ...support.archs import ARCHS
 from .. import launches
 from . import addresses, reals
 from .datatypes import I32, POINTER, Type, parse
-from .facts import Facts
+from .facts import CuteFacts
 from .machine import Machine
-from .memory import Foreign, Frame, Place, Shifted, Slot, Symbol
-from .program import Program
+from .memory import Foreign, Frame, Location, MemorySlot, Shifted, Symbol
+from .program import CuteProgram
 
 _CONFIG = parse("struct<(array<3 x i32>, array<3 x i32>, i64, ptr, ptr, i32)>")
 _ATTRIBUTE_BYTES, _ATTRIBUTE_VALUE = 72, 8
@@ -34,7 +34,7 @@ type _Members = dict[int, tuple[Type, Any]]
 
 class Execution:
     def __init__(
-        self, program: Program, facts: Facts, check: Callable[[Sequence[Any]], None]
+        self, program: CuteProgram, facts: CuteFacts, check: Callable[[Sequence[Any]], None]
     ) -> None:
         """`check` is shown the arguments that reach the host function."""
         self._program, self._facts, self._check = program, facts, check
@@ -57,7 +57,7 @@ class Execution:
     def _guard_bases(self) -> None:
         """A launch guards its own pointers. These are the ones that they were derived from."""
         cells = (cell for _, params, _ in self._pending for p in params for cell in p.values())
-        passed = [value for _, value in cells if isinstance(value, Place)]
+        passed = [value for _, value in cells if isinstance(value, Location)]
         for place in passed:
             base = place.parent
             while base is not None:
@@ -76,7 +76,7 @@ class Execution:
         if name in self._program.functions:
             alignments = self._program.functions[name].alignments
             for argument, alignment in zip(arguments, alignments, strict=False):
-                if isinstance(argument, Place):
+                if isinstance(argument, Location):
                     argument.assume_aligned(alignment)
             return self._machine.run(name, arguments)
         match name:
@@ -111,7 +111,7 @@ class Execution:
             raise refusal(f"the device attribute {attribute} is not known during capture")
         return known[attribute]
 
-    def _launch(self, config: Slot, handle: Symbol, table: Slot) -> None:
+    def _launch(self, config: MemorySlot, handle: Symbol, table: MemorySlot) -> None:
         kernel = self._program.kernel(handle.name)
         grid, block, shared, stream, attributes, count = config.load(_CONFIG)
         self._streams.add(stream)
@@ -145,9 +145,9 @@ def _argument(cells: _Members, width: int) -> launches.Argument:
 
 
 def _member(kind: Type, value: Any) -> launches.Address | launches.Number | None:
-    if isinstance(value, Place):
+    if isinstance(value, Location):
         return launches.Address(value.tensor, value.alignment, value.offset)
-    if isinstance(value, Foreign | Slot | Symbol | Shifted):
+    if isinstance(value, Foreign | MemorySlot | Symbol | Shifted):
         raise refusal("a kernel is given an address that is not a tensor's, which would be frozen")
     if kind.name == "ptr":
         return None

@@ -10,10 +10,10 @@ import sympy
 import torch
 
 from ...symbolic.functions import Expr
-from .. import Recorder
+from ..recorder import Recorder
 
 
-class Facts:
+class CuteFacts:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._taken: list[Expr] = []

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from ...errors import refusal
-from ...runtime.tensors import dtype_code
-from ..data_pointer import Address
+from ...ir.dtypes import dtype_code
+from ..data_pointer import DataPointer
 from . import arguments, dlpack, handles, internals
 from .datatypes import F64, I32, I64, POINTER, Type, parse
 from .handles import TracedPointer, TracedTensor
-from .memory import Foreign, Frame, Place, Slot, holding
-from .program import Program
+from .memory import Foreign, Frame, Location, MemorySlot, holding
+from .program import CuteProgram
 
 _NONE, _INT, _BOOL, _FLOAT, _OPAQUE, _TENSOR, _ARRAY = 0, 1, 2, 3, 4, 7, 71
 _ANY_BYTES = 16
@@ -23,7 +23,7 @@ _DLTENSOR = parse("struct<(ptr, i32, i32, i32, i8, i8, i16, ptr, ptr, i64)>")
 _ARRAY_OBJECT = parse("struct<(i64, i64, i64, ptr, i64)>")
 
 
-def signature(program: Program, declared: inspect.Signature) -> inspect.Signature:
+def signature(program: CuteProgram, declared: inspect.Signature) -> inspect.Signature:
     """Less the streams that come from the environment. Only the entry's messages list the rest."""
     texts = (text for text in program.constants.values() if text.startswith(b" when calling: "))
     names = re.findall(r"(?:\(|, )(\w+): ", next(texts, b"").decode())
@@ -31,11 +31,11 @@ def signature(program: Program, declared: inspect.Signature) -> inspect.Signatur
 
 
 def entry_arguments(values: Sequence[Any]) -> list[Any]:
-    return [0, _packed(values), len(values), Slot(Frame(_ANY_BYTES))]
+    return [0, _packed(values), len(values), MemorySlot(Frame(_ANY_BYTES))]
 
 
-def _packed(values: Sequence[Any]) -> Slot:
-    slot = Slot(Frame(_ANY_BYTES * len(values)))
+def _packed(values: Sequence[Any]) -> MemorySlot:
+    slot = MemorySlot(Frame(_ANY_BYTES * len(values)))
     for index, value in enumerate(values):
         code, kind, content = _any(value)
         slot.moved(index * _ANY_BYTES).store(I32, code)
@@ -48,11 +48,11 @@ def _any(value: Any) -> tuple[int, Type, Any]:
     if isinstance(value, internals.NUMERIC_CLASSES):
         numeric, value = type(value), handles.given(value)
         passed = handles.scalar(numeric, value).value
-        if not isinstance(value, Address):
+        if not isinstance(value, DataPointer):
             value = (
                 torch.sym_float(value) if numeric.is_float else passed if numeric.signed else value
             )
-    if dataclasses.is_dataclass(value) and not isinstance(value, Address):
+    if dataclasses.is_dataclass(value) and not isinstance(value, DataPointer):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     match value:
         case None:
@@ -64,12 +64,12 @@ def _any(value: Any) -> tuple[int, Type, Any]:
         case float() | torch.SymFloat():
             return _FLOAT, F64, value
         case torch.Tensor():
-            return _TENSOR, POINTER, _tensor(Place(value))
+            return _TENSOR, POINTER, _tensor(Location(value))
         case TracedTensor():
             return _TENSOR, POINTER, _tensor(value.place())
         case TracedPointer():
             return _OPAQUE, POINTER, value.place()
-        case Address():
+        case DataPointer():
             return _INT, POINTER, handles.place_of(value)
         case tuple() | list():
             return _ARRAY, POINTER, holding(_ARRAY_OBJECT, (0, 0, 0, _packed(value), len(value)))
@@ -84,7 +84,7 @@ def _any(value: Any) -> tuple[int, Type, Any]:
     return _OPAQUE, POINTER, address and Foreign(address)
 
 
-def _tensor(place: Place) -> Slot:
+def _tensor(place: Location) -> MemorySlot:
     tensor = place.tensor
     array = parse(f"array<{tensor.dim()} x i64>")
     sizes, strides = (holding(array, tuple(part)) for part in (tensor.shape, tensor.stride()))

@@ -8,19 +8,20 @@ import cutlass
 import torch
 
 from ...errors import refusal
-from ...tracing.internals import hint_of
-from .. import SYMBOLIC, host
-from ..data_pointer import Address
+from ...runtime.internals import hint_of
+from ...symbolic.numbers import SYMBOLIC
+from .. import host
+from ..data_pointer import DataPointer
 from . import dlpack, internals, reals
 from .datatypes import POINTER, Type, parse
-from .memory import Place
+from .memory import Location
 
 _GIVEN = "_kernship_given"
 
 
 def example(number: Any) -> Any:
     """The value in this trace, for uses on which nothing may depend."""
-    return hint_of(number) if isinstance(number, SYMBOLIC) else number
+    return hint_of(number)
 
 
 def _require(condition: Any, complaint: str) -> None:
@@ -33,13 +34,13 @@ def _no_address(*_: object) -> NoReturn:
 
 
 @dataclass(frozen=True)
-class Scalar:
+class CuteScalar:
     """Takes the place of a C pointer to an argument."""
 
     kind: Type
     value: Any
 
-    def __c_pointers__(self) -> list["Scalar"]:
+    def __c_pointers__(self) -> list["CuteScalar"]:
         return [self]
 
 
@@ -121,10 +122,14 @@ class TracedTensor(internals.RuntimeTensor):
 
     @property
     def iterator(self) -> "TracedPointer":
-        return TracedPointer(Place(self.tensor), self.element_type, self.memspace, self.alignment)
+        return TracedPointer(
+            Location(self.tensor), self.element_type, self.memspace, self.alignment
+        )
 
-    def place(self) -> Place:
-        return Place(self.tensor, alignment=self.alignment or max(self.element_type.width // 8, 1))
+    def place(self) -> Location:
+        return Location(
+            self.tensor, alignment=self.alignment or max(self.element_type.width // 8, 1)
+        )
 
     def __c_pointers__(self) -> list[Any]:
         return [self]
@@ -145,13 +150,13 @@ def adapted(tensor: torch.Tensor) -> TracedTensor:
     return handle
 
 
-def place_of(address: Address) -> Place:
+def place_of(address: DataPointer) -> Location:
     assert address.tensor is not None
-    return Place(address.tensor, address.shift)
+    return Location(address.tensor, address.shift)
 
 
 class TracedPointer(internals.RuntimePointer):
-    def __init__(self, place: Place, dtype: Any, space: Any, alignment: int | None) -> None:
+    def __init__(self, place: Location, dtype: Any, space: Any, alignment: int | None) -> None:
         super().__init__(dlpack.NOWHERE, dtype, space, host.plain(alignment))
         self._place, element = place, min(self._assumed_align, place.tensor.dtype.itemsize)
         _require(place.offset % element == 0, f"a pointer is not aligned to {element} bytes")
@@ -164,11 +169,11 @@ class TracedPointer(internals.RuntimePointer):
             alignment = alignment // 2
         return TracedPointer(self._place.moved(offset), self.dtype, self.memspace, alignment)
 
-    def place(self) -> Place:
+    def place(self) -> Location:
         return self._place
 
-    def __c_pointers__(self) -> list[Scalar]:
-        return [Scalar(POINTER, self._place)]
+    def __c_pointers__(self) -> list[CuteScalar]:
+        return [CuteScalar(POINTER, self._place)]
 
     __tvm_ffi_opaque_ptr__ = _no_address
 
@@ -180,38 +185,38 @@ def given(number: Any) -> Any:
 
 def remember(number: Any, value: Any) -> None:
     """Called on a number that the DSL has initialised with a plain example of `value`."""
-    if isinstance(value, (*SYMBOLIC, Address)):
+    if isinstance(value, (*SYMBOLIC, DataPointer)):
         number.value = value
         number.__c_pointers__ = lambda: [scalar(type(number), value)]
     elif type(value) is int and number.value != value and type(number).is_integer:
         setattr(number, _GIVEN, value)
 
 
-def scalar(numeric: Any, value: Any) -> Scalar:
+def scalar(numeric: Any, value: Any) -> CuteScalar:
     """A value as the DSL passes it to a parameter of this class, where that loses no high bits."""
     width = numeric.width
-    if isinstance(value, Address):
+    if isinstance(value, DataPointer):
         if width != 64 or numeric.is_float:
             value.refuse()
-        return Scalar(POINTER, place_of(value))
+        return CuteScalar(POINTER, place_of(value))
     if numeric is cutlass.Boolean:
-        return Scalar(parse("i1"), bool(value))
+        return CuteScalar(parse("i1"), bool(value))
     if numeric is cutlass.BFloat16:
         kind = parse("bf16")
         high = reals.to_bytes(float(value), parse("f32"))[2:]
-        return Scalar(kind, reals.from_bytes(high, kind))
+        return CuteScalar(kind, reals.from_bytes(high, kind))
     if numeric.is_float:
-        return Scalar(parse(f"f{width}"), torch.sym_float(value))
+        return CuteScalar(parse(f"f{width}"), torch.sym_float(value))
     if not isinstance(value, torch.SymInt):
         value = int(value)
     fits = host.fits(value, width, numeric.signed)
     _require(fits, f"a number does not fit its {numeric.__name__} parameter")
     if not numeric.signed and (width < 64 or isinstance(value, int)):
         value = (value + 2 ** (width - 1)) % 2**width - 2 ** (width - 1)
-    return Scalar(parse(f"i{width}"), value)
+    return CuteScalar(parse(f"i{width}"), value)
 
 
 def is_traced(value: object) -> bool:
     if isinstance(value, internals.NUMERIC_CLASSES):
         return "__c_pointers__" in vars(value)
-    return isinstance(value, TracedTensor | TracedPointer | Scalar)
+    return isinstance(value, TracedTensor | TracedPointer | CuteScalar)

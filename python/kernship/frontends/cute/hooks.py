@@ -9,8 +9,8 @@ import torch
 from cutlass import cute
 
 from ...errors import refusal
-from .. import SYMBOLIC
-from ..data_pointer import Address
+from ...symbolic.numbers import SYMBOLIC
+from ..data_pointer import DataPointer
 from ..plugins import Watch
 from . import building, calls, constants, handles, internals
 
@@ -109,7 +109,7 @@ def _make_pointer(
     mem_space: Any = cutlass.AddressSpace.generic,
     assumed_align: int | None = None,
 ) -> Any:
-    if isinstance(value, Address):
+    if isinstance(value, DataPointer):
         return handles.TracedPointer(handles.place_of(value), dtype, mem_space, assumed_align)
     return original(dtype, value, mem_space, assumed_align)
 
@@ -125,7 +125,7 @@ def _make_number(original: Any, number: Any, value: Any, **kwargs: Any) -> None:
     ):
         whole = type(number).is_float and isinstance(value, torch.SymInt)
         value = torch.sym_float(value) if whole else constants.fixed(value)
-    original(number, 0 if isinstance(value, (*SYMBOLIC, Address)) else value, **kwargs)
+    original(number, 0 if isinstance(value, (*SYMBOLIC, DataPointer)) else value, **kwargs)
     handles.remember(number, value)
 
 

@@ -8,7 +8,7 @@ import torch
 from ...errors import refusal
 from .. import host
 from ..host import as_integer
-from .facts import Facts
+from .facts import CuteFacts
 
 _EXACT = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _ORDERS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
@@ -20,7 +20,7 @@ def _differ(a: Any, b: Any) -> Any:
 
 
 class Integers:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: CuteFacts) -> None:
         self._facts = facts
         self._quotients: list[tuple[Any, Any, Any]] = []  # with dividend >= 0 and divisor > 0
 

@@ -30,7 +30,7 @@ from cutlass.cutlass_dsl import is_cute_algebra_type
 
 from ...errors import refusal
 from ...support.patching import Patches
-from .program import Block, Function, Instruction, Program, Value
+from .program import Block, CuteProgram, Function, Instruction, Value
 
 RuntimeTensor, RuntimePointer, FakeTensor = runtime._Tensor, runtime._Pointer, runtime._FakeTensor
 Compiled, Executor, Failure = (
@@ -290,11 +290,11 @@ def _keep_assumptions(module: Any) -> None:
 # The lowered module
 
 
-def program_of(compiled: Any) -> Program:
+def program_of(compiled: Any) -> CuteProgram:
     module = getattr(compiled, "ir_module", None)
     if module is None or not hasattr(compiled, "kernel_extra_args"):
         raise refusal("this function holds no lowered IR, as when it is loaded from a file")
-    program = Program(compiled.function_name, {}, {}, {}, compiled.__ptx__ or "")
+    program = CuteProgram(compiled.function_name, {}, {}, {}, compiled.__ptx__ or "")
     with dsl_lock, module.context:
         for view in module.body.operations:
             operation, attributes = view.operation, view.operation.attributes

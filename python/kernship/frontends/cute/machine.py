@@ -10,10 +10,10 @@ from ...errors import refusal
 from ..host import as_integer
 from . import addresses, reals
 from .datatypes import Type, flattened, parse
-from .facts import Facts
+from .facts import CuteFacts
 from .integers import PREDICATES, Integers
-from .memory import Frame, Place, Slot, Symbol, decoded, encoded, reinterpreted
-from .program import Block, Function, Instruction, Program, Value
+from .memory import Frame, Location, MemorySlot, Symbol, decoded, encoded, reinterpreted
+from .program import Block, CuteProgram, Function, Instruction, Value
 from .tma import Descriptors
 
 _MAX_BLOCKS = 100_000
@@ -30,7 +30,7 @@ type Values = dict[Value, Any]
 
 class Machine:
     def __init__(
-        self, program: Program, facts: Facts, call: Callable[[str, list[Any]], Any]
+        self, program: CuteProgram, facts: CuteFacts, call: Callable[[str, list[Any]], Any]
     ) -> None:
         """`call` is given every call that the code makes."""
         self._program, self._facts, self._call = program, facts, call
@@ -99,7 +99,7 @@ class Machine:
                 slot.store(word.type, operands[0])
                 return self._descriptors.stored(slot, word, function, values)
             case "intr.assume":
-                if isinstance(place := [*operands, None][1], Place):
+                if isinstance(place := [*operands, None][1], Location):
                     place.assume_aligned(operands[2])
                 return self._facts.require(operands[0], "a cute.assume does not hold")
             case "intr.trap":
@@ -117,7 +117,7 @@ class Machine:
             case "mlir.addressof":
                 return Symbol(attributes["global_name"])
             case "alloca":
-                return Slot(Frame(parse(attributes["elem_type"]).size * int(operands[0])))
+                return MemorySlot(Frame(parse(attributes["elem_type"]).size * int(operands[0])))
             case "load":
                 if isinstance(operands[0], Symbol) and operands[0].name in self._program.handles:
                     return operands[0]
@@ -215,10 +215,10 @@ def _constant(value: Any, kind: Type) -> Any:
     raise refusal(f"the host function's constant {value} cannot be exported")
 
 
-def _on_host(pointer: Any) -> Slot:
-    if isinstance(pointer, Slot):
+def _on_host(pointer: Any) -> MemorySlot:
+    if isinstance(pointer, MemorySlot):
         return pointer
-    what = "a tensor's elements" if isinstance(pointer, Place) else "memory outside it"
+    what = "a tensor's elements" if isinstance(pointer, Location) else "memory outside it"
     raise refusal(f"the host function reads or writes {what}; in an op only kernels can")
 
 
@@ -233,7 +233,7 @@ def _element(instruction: Instruction, operands: list[Any]) -> Any:
     for index in rest:
         at, kind = kind.fields[int(index)]
         offset += at
-    if isinstance(base, Place | Slot):
+    if isinstance(base, Location | MemorySlot):
         return base.moved(offset)
     if offset == 0:
         return base

@@ -12,18 +12,18 @@ from .datatypes import Type, flattened
 
 
 @dataclass(eq=False)
-class Place:
+class Location:
     """A byte of a tensor."""
 
     tensor: torch.Tensor
     offset: Any = 0
     alignment: int = 1  # that the code has assumed so far
-    parent: "Place | None" = None
+    parent: "Location | None" = None
 
-    def moved(self, count: Any) -> "Place":
+    def moved(self, count: Any) -> "Location":
         if isinstance(count, int) and count == 0:
             return self
-        return Place(self.tensor, self.offset + count, parent=self)
+        return Location(self.tensor, self.offset + count, parent=self)
 
     def assume_aligned(self, alignment: int) -> None:
         self.alignment = max(self.alignment, alignment)
@@ -33,7 +33,7 @@ class Place:
 class Shifted:
     """An aligned place's address without its low bits, on its way into a TMA descriptor."""
 
-    place: Place
+    place: Location
     bits: int
 
 
@@ -66,12 +66,12 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Slot:
+class MemorySlot:
     frame: Frame
     offset: int = 0
 
-    def moved(self, count: Any) -> "Slot":
-        return Slot(self.frame, self.offset + int(count))
+    def moved(self, count: Any) -> "MemorySlot":
+        return MemorySlot(self.frame, self.offset + int(count))
 
     def store(self, kind: Type, value: Any) -> None:
         for (at, leaf), item in zip(kind.leaves(self.offset), flattened(value), strict=True):
@@ -95,8 +95,8 @@ class Slot:
         return decoded(kind, bytes(data.get(at + i, 0) for i in range(kind.size)))
 
 
-def holding(kind: Type, value: Any) -> Slot:
-    slot = Slot(Frame(kind.size))
+def holding(kind: Type, value: Any) -> MemorySlot:
+    slot = MemorySlot(Frame(kind.size))
     slot.store(kind, value)
     return slot
 
@@ -121,7 +121,9 @@ def decoded(kind: Type, data: bytes) -> Any:
 
 def reinterpreted(value: Any, old: Type, new: Type) -> Any:
     """The same bits as another type of the same size."""
-    if old is new or (isinstance(value, Place | Slot | Symbol | Foreign) and not new.is_float):
+    if old is new or (
+        isinstance(value, Location | MemorySlot | Symbol | Foreign) and not new.is_float
+    ):
         return value
     if new.name == "ptr" and isinstance(value, torch.SymInt | Shifted):
         raise refusal("the host function makes an address out of a number")

@@ -61,7 +61,7 @@ class Function:
 
 
 @dataclass(eq=False)
-class Program:
+class CuteProgram:
     host: str  # the symbol of the @cute.jit function
     functions: dict[str, Function]
     constants: dict[str, bytes]

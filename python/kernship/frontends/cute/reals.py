@@ -17,7 +17,7 @@ import torch
 from ...errors import refusal
 from .. import host
 from .datatypes import Type
-from .facts import Facts
+from .facts import CuteFacts
 
 _DIGITS = {"f16": (11, -14, 16), "bf16": (8, -126, 128), "f32": (24, -126, 128)}
 _CODES = {"f16": "<e", "f32": "<f", "f64": "<d"}
@@ -55,7 +55,7 @@ def _library() -> ctypes.CDLL:
 
 
 class Reals:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: CuteFacts) -> None:
         self._facts = facts
         self._whole: list[Any] = []  # symbolic integers that an f32 holds exactly
 

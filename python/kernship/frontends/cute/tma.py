@@ -13,8 +13,8 @@ import torch
 
 from .. import host
 from .datatypes import I64
-from .facts import Facts
-from .memory import Frame, Place, Slot
+from .facts import CuteFacts
+from .memory import Frame, Location, MemorySlot
 from .program import Function, Value
 
 _BYTES = 128
@@ -22,16 +22,16 @@ _STRIDES, _SIZES = range(3, 7), range(9, 13)  # of dimensions 1 to 4
 
 
 class Descriptors:
-    def __init__(self, facts: Facts) -> None:
+    def __init__(self, facts: CuteFacts) -> None:
         self._facts = facts
         self._intact: dict[tuple[Frame, int], Any] = {}  # whether a dimension's stride is
 
     def stored(
-        self, slot: Slot, word: Value, function: Function, values: Mapping[Value, Any]
+        self, slot: MemorySlot, word: Value, function: Function, values: Mapping[Value, Any]
     ) -> None:
         """The words are written in order, so the strides are known when their sizes come."""
         frame, (_, base) = slot.frame, slot.frame.cells.get(0, (None, None))
-        if frame.size != _BYTES or word.type is not I64 or not isinstance(base, Place):
+        if frame.size != _BYTES or word.type is not I64 or not isinstance(base, Location):
             return
         for high in (0, 1):
             half = slot.offset // 4 + high

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 import sympy
 
 from ...symbolic.functions import FALSE, TRUE, ZERO, Expr, divisible, free_symbols
-from .. import Recorder
+from ..recorder import Recorder
 from .arguments import Array
 from .facts import MULTIPLE, Fact, Kind, candidates
 
-type Facts = frozenset[Fact]
+type TileFacts = frozenset[Fact]
 
 
-def plan(recorder: Recorder, arrays: Sequence[Array]) -> list[Facts]:
+def plan(recorder: Recorder, arrays: Sequence[Array]) -> list[TileFacts]:
     """Fastest first: from what cuTile assumes at round sizes, to what holds in every call."""
 
     @functools.cache
@@ -54,7 +54,7 @@ def plan(recorder: Recorder, arrays: Sequence[Array]) -> list[Facts]:
     return [*dict.fromkeys([*levels, certain, general])]
 
 
-def _despite_one_odd_size(recorder: Recorder, facts: dict[Fact, Expr]) -> Iterator[Facts]:
+def _despite_one_odd_size(recorder: Recorder, facts: dict[Fact, Expr]) -> Iterator[TileFacts]:
     domain, symbols = recorder.domain, sorted(free_symbols(facts.values()), key=str)
     for odd in symbols if len(symbols) > 1 else ():
         others = (divisible(symbol, MULTIPLE) for symbol in symbols if symbol != odd)

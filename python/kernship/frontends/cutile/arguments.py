@@ -14,8 +14,9 @@ import torch
 from cuda.tile import ArrayAnnotation, int64
 
 from ...errors import refusal
-from .. import SYMBOLIC, Recorder
+from ...symbolic.numbers import SYMBOLIC
 from ..launches import Int
+from ..recorder import Recorder
 from . import internals
 
 
@@ -34,27 +35,27 @@ class Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Scalar:
+class TileScalar:
     name: str
     value: Any
     dtype: torch.dtype
 
 
 @dataclass(frozen=True, eq=False)
-class Constant:
+class TileConstant:
     value: object
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
     kind: type  # tuple, or a dataclass
-    items: Sequence["Argument"]
+    items: Sequence["TileArgument"]
 
 
-type Argument = Array | Scalar | Constant | Group
+type TileArgument = Array | TileScalar | TileConstant | Group
 
 
-def read(recorder: Recorder, kernel: Any, values: object) -> list[Argument]:
+def read(recorder: Recorder, kernel: Any, values: object) -> list[TileArgument]:
     """A dynamic number that the kernel is compiled for is fixed, which splits the trace."""
     function, annotations = internals.function_of(kernel), internals.annotations_of(kernel)
     if not isinstance(values, tuple):
@@ -74,17 +75,17 @@ def read(recorder: Recorder, kernel: Any, values: object) -> list[Argument]:
         ]
     )
     return [
-        Constant(1) if name in idle else _argument(name, value, annotations[name])
+        TileConstant(1) if name in idle else _argument(name, value, annotations[name])
         for name, value in named.items()
     ]
 
 
-def passed(arguments: Sequence[Argument]) -> Iterator[Array | Scalar]:
+def passed(arguments: Sequence[TileArgument]) -> Iterator[Array | TileScalar]:
     """Those that reach the cubin's parameters, in order."""
     for argument in arguments:
         if isinstance(argument, Group):
             yield from passed(argument.items)
-        elif not isinstance(argument, Constant):
+        elif not isinstance(argument, TileConstant):
             yield argument
 
 
@@ -99,7 +100,7 @@ def _unread(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_varnames[: code.co_argcount]).difference(used)
 
 
-def _argument(name: str, value: Any, annotation: Any) -> Argument:
+def _argument(name: str, value: Any, annotation: Any) -> TileArgument:
     if type(value) is tuple:
         inner = internals.item_annotations(annotation, len(value))
         if len(inner) != len(value):
@@ -113,16 +114,16 @@ def _argument(name: str, value: Any, annotation: Any) -> Argument:
         items = [_argument(f"{name}.{n}", getattr(value, n), annotation) for n in names]
         return Group(type(value), items)
     if annotation.constant:
-        return Constant(_constant(name, value))
+        return TileConstant(_constant(name, value))
     if isinstance(value, torch.Tensor):
         return _array(name, value, annotation.array or ArrayAnnotation())
     if isinstance(value, bool | torch.SymBool):
-        return Scalar(name, value, torch.bool)
+        return TileScalar(name, value, torch.bool)
     if isinstance(value, int | torch.SymInt):
         width = _width(annotation.scalar.dtype) if annotation.scalar else torch.int32
-        return Scalar(name, value, width)
+        return TileScalar(name, value, width)
     if isinstance(value, float | torch.SymFloat):
-        return Scalar(name, value, torch.float32)
+        return TileScalar(name, value, torch.float32)
     if isinstance(value, list):
         raise refusal(
             f"{name} is a list, which cuTile passes as a table of addresses in GPU memory; "

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from ...errors import refusal
+from ...errors import CompileError, UnavailableError, refusal
 from ..launches import Kernel
 from . import internals
-from .signatures import Signature
+from .signatures import TileSignature
 
 _LEAST_COMPILER = (13, 3)  # that knows every architecture from sm_80 on
 # cuTile passes over a tileiras from pip unless the other two have the same minor version.
@@ -19,27 +19,29 @@ _ADVICE = (
 )
 
 
-class CompileError(Exception):
+class TileCompileFailure(Exception):
     """An eager launch would fail in the same way."""
 
 
 @dataclass(frozen=True)
-class Compiled:
+class TileBinary:
     signature: Any
     kernel: Kernel
     written: frozenset[int]  # positions among the arrays and scalars
 
 
 # By function, since `replace_hints` makes a new kernel object each time.
-_cache = weakref.WeakKeyDictionary[FunctionType, dict[tuple[str, str, int], Compiled]]()
+_cache = weakref.WeakKeyDictionary[FunctionType, dict[tuple[str, str, int], TileBinary]]()
 
 
-def compiled(kernel: Any, signature: Signature, arch: int) -> Compiled:
+def compiled(kernel: Any, signature: TileSignature, arch: int) -> TileBinary:
     function = internals.function_of(kernel)
     try:
         release = internals.compiler_release()
     except FileNotFoundError:
-        raise refusal(f"cuTile finds no tileiras to compile with; {_ADVICE}") from None
+        raise refusal(
+            f"cuTile finds no tileiras to compile with; {_ADVICE}", kind=UnavailableError
+        ) from None
     try:
         named, known = signature.named(function.__name__), _cache.setdefault(function, {})
         key = (named.symbol, internals.hints_of(kernel), arch)
@@ -50,14 +52,16 @@ def compiled(kernel: Any, signature: Signature, arch: int) -> Compiled:
         problem = f"{function.__name__} does not compile for sm_{arch}: {_diagnostic(error)}"
         if isinstance(error, internals.TileCompilerError) and release < _LEAST_COMPILER:
             found = ".".join(map(str, release))
-            raise refusal(f"{problem}. tileiras {found} may be too old; {_ADVICE}") from None
-        raise CompileError(problem) from error
+            raise refusal(
+                f"{problem}. tileiras {found} may be too old; {_ADVICE}", kind=CompileError
+            ) from None
+        raise TileCompileFailure(problem) from error
     if needs_python:
         raise refusal(f"{function.__name__} calls a library that Python must set up on each load")
     binary = Kernel(
         function.__name__, named.symbol, arch, cubin, source=inspect.getsource(function)
     )
-    known[key] = Compiled(named, binary, internals.written_parameters(body, signature.passed))
+    known[key] = TileBinary(named, binary, internals.written_parameters(body, signature.passed))
     return known[key]
 
 

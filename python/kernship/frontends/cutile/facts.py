@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...symbolic.functions import Expr, divisible
-from .. import Recorder, host
+from .. import host
+from ..recorder import Recorder
 from .arguments import Array
 
 MULTIPLE = 16  # of bytes for an address or a stride, and of elements for a size

@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 
-from ...errors import refusal
+from ...errors import CompileError, refusal
 from ...symbolic.functions import TRUE, ZERO
-from .. import Recorder, launches
+from .. import launches
 from ..launches import Address, Int, Launch, Number
 from ..plugins import Watch
+from ..recorder import Recorder
 from . import alternatives, arguments, binaries, internals, sharing
-from .alternatives import Facts
-from .arguments import Array, Scalar
-from .binaries import Compiled, CompileError
+from .alternatives import TileFacts
+from .arguments import Array, TileScalar
+from .binaries import TileBinary, TileCompileFailure
 from .facts import MULTIPLE, Fact, Kind
-from .signatures import Signature
+from .signatures import TileSignature
 
 _MAX_GRID = 2**24 - 1  # cuTile's launcher refuses more, because `ct.bid` could then be wrong
 
@@ -37,11 +38,11 @@ def report(
     arrays = [item for item in passed if isinstance(item, Array)]
     shared = recorder.settled(lambda: sharing.labels(recorder, arrays))
 
-    def compiled(facts: Facts) -> Compiled:
+    def compiled(facts: TileFacts) -> TileBinary:
         with trace.aside():
-            return binaries.compiled(kernel, Signature(given, facts, shared), arch)
+            return binaries.compiled(kernel, TileSignature(given, facts, shared), arch)
 
-    def case(facts: Facts) -> Launch:
+    def case(facts: TileFacts) -> Launch:
         binary, ordered = compiled(facts), sorted(facts, key=repr)
         assume = [(fact.holds(arrays), fact.wording(arrays)) for fact in ordered]
         assume += [(x <= _MAX_GRID, f"grid x is at most {_MAX_GRID}") for x in grid[:1]]
@@ -75,21 +76,21 @@ def _check(stream: Any, grid: Any, kernel: Any) -> None:
 
 
 def _usable(
-    recorder: Recorder, arrays: Sequence[Array], compiled: Callable[[Facts], Compiled]
-) -> list[Facts]:
+    recorder: Recorder, arrays: Sequence[Array], compiled: Callable[[TileFacts], TileBinary]
+) -> list[TileFacts]:
     """The planned specialisations that compile."""
     levels, errors = [], []
     for facts in alternatives.plan(recorder, arrays):
         try:
             compiled(facts)
             levels.append(facts)
-        except CompileError as error:
+        except TileCompileFailure as error:
             errors.append(error)
     if not levels:
         # Any exception but a refusal rules out only the sizes on this path.
         near, example = recorder.nearest(TRUE, ZERO, 0) or {}, recorder.example
         if all(near.get(symbol) == example[symbol] for symbol in recorder.domain.integers()):
-            raise refusal(str(errors[0])) from errors[0].__cause__
+            raise refusal(str(errors[0]), kind=CompileError) from errors[0].__cause__
         raise errors[0]
     for failure in errors:
         recorder.note(f"a specialisation is left out: {failure}")
@@ -97,10 +98,10 @@ def _usable(
 
 
 def _packed(
-    passed: Sequence[Array | Scalar], aligned: Sequence[Array], written: frozenset[int]
+    passed: Sequence[Array | TileScalar], aligned: Sequence[Array], written: frozenset[int]
 ) -> Iterator[tuple[str, Address | Number]]:
     for position, item in enumerate(passed):
-        if isinstance(item, Scalar):
+        if isinstance(item, TileScalar):
             yield item.name, Number(item.value, item.dtype)
             continue
         alignment = MULTIPLE if item in aligned else 1

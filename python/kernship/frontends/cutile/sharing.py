@@ -5,7 +5,7 @@ cuTile reorders loads and stores across arrays unless it is told that they may.
 
 from collections.abc import Sequence
 
-from .. import Recorder
+from ..recorder import Recorder
 from .arguments import Array
 
 

@@ -6,16 +6,16 @@ from typing import Any
 from cuda.tile import compilation
 
 from . import internals
-from .alternatives import Facts
-from .arguments import Argument, Array, Constant, Group, Scalar, passed
+from .alternatives import TileFacts
+from .arguments import Array, Group, TileArgument, TileConstant, TileScalar, passed
 from .facts import MULTIPLE, Fact, Kind, stride_multiple
 
 
-class Signature:
+class TileSignature:
     """`sharing` gives a label to each array, by its number, that may overlap others so labelled."""
 
     def __init__(
-        self, arguments: Sequence[Argument], facts: Facts, sharing: Mapping[int, int]
+        self, arguments: Sequence[TileArgument], facts: TileFacts, sharing: Mapping[int, int]
     ) -> None:
         self._facts, self._sharing = facts, sharing
         self._arrays = [item for item in passed(arguments) if isinstance(item, Array)]
@@ -35,11 +35,11 @@ class Signature:
             signature = compilation.KernelSignature(self.parameters, conventions.cutile_python_v3())
         return signature.with_mangled_symbol(function)
 
-    def _constraint(self, argument: Argument) -> Any:
+    def _constraint(self, argument: TileArgument) -> Any:
         match argument:
-            case Constant(value):
+            case TileConstant(value):
                 return compilation.ConstantConstraint(value)
-            case Scalar(dtype=dtype):
+            case TileScalar(dtype=dtype):
                 return compilation.ScalarConstraint(internals.native_dtype(dtype))
             case Group(kind, items):
                 inner = [*map(self._constraint, items)]

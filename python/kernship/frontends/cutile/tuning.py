@@ -7,7 +7,7 @@ from typing import Any
 from cuda.tile import tune
 
 from ...errors import refusal, user_site
-from .. import Recorder
+from ..recorder import Recorder
 
 
 def first_config(recorder: Recorder, search_space: Sequence[Any], *_: Any, **__: Any) -> Any:

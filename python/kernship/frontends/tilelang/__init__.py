@@ -7,9 +7,9 @@ from ..plugins import FrontEnd, Watch
 
 
 def _watch(trace: Watch) -> None:
-    from .watcher import Watcher
+    from .watcher import TileLangWatcher
 
-    Watcher(trace).start()
+    TileLangWatcher(trace).start()
 
 
 def _wrap(given: object) -> Callable[..., Any] | None:

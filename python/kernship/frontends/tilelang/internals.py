@@ -15,7 +15,7 @@ jit: Any = importlib.import_module("tilelang.jit")
 JITImpl, AutoTuneImpl = jit.JITImpl, tuner.AutoTuneImpl
 
 
-class Deferred(JITKernel):
+class UncompiledKernel(JITKernel):
     """What compiling gives during a trace. It may be kept, so it compiles when first needed."""
 
     def __init__(self, function: Any, options: Mapping[str, Any]) -> None:
@@ -33,7 +33,7 @@ class Deferred(JITKernel):
 
 def recipe_of(kernel: Any) -> tuple[Any, Mapping[str, Any]]:
     """A kernel's function, and the options that it is compiled with."""
-    if isinstance(kernel, Deferred):
+    if isinstance(kernel, UncompiledKernel):
         return kernel._function, kernel._options
     names = ("out_idx", "target", "pass_configs", "compile_flags")
     return kernel.prim_func, {name: getattr(kernel, name) for name in names}
@@ -57,7 +57,9 @@ def own_copy(impl: Any, arch: int) -> Any:
     return copies[arch]
 
 
-def deferred(impl: Any, key: object, args: Any, kwargs: Any, more_configs: Any = None) -> Deferred:
+def deferred(
+    impl: Any, key: object, args: Any, kwargs: Any, more_configs: Any = None
+) -> UncompiledKernel:
     """The kernel of an `own_copy`, which is defined only once for each key."""
     key = (key, repr(more_configs))
     if key not in impl._kernel_cache:
@@ -68,8 +70,8 @@ def deferred(impl: Any, key: object, args: Any, kwargs: Any, more_configs: Any =
         names = ("execution_backend", "target", "target_host", "verbose")
         options = {name: getattr(impl, name) for name in names}
         options |= {"out_idx": out_idx, "pass_configs": configs, "compile_flags": flags}
-        impl._kernel_cache[key] = Deferred(function, options)
-    kernel: Deferred = impl._kernel_cache[key]
+        impl._kernel_cache[key] = UncompiledKernel(function, options)
+    kernel: UncompiledKernel = impl._kernel_cache[key]
     return kernel
 
 

@@ -11,12 +11,12 @@ from tilelang import tvm
 from tilelang.contrib import nvcc
 from tilelang.transform.pass_config import normalize_pass_configs
 
-from ...errors import refusal
+from ...errors import CompileError, UnavailableError, refusal
 from .. import images
 from ..tir.calls import CLUSTER, COOPERATIVE, PDL
 from ..tir.program import (
-    Program,
     Programs,
+    TirProgram,
     compiled,
     complaint,
     launch_tags,
@@ -26,7 +26,7 @@ from ..tir.program import (
 )
 from . import FRONT_END
 
-_programs = Programs[Program]()
+_programs = Programs[TirProgram]()
 _FLAGS = "tl.device_compile_flags"
 _MIXED_TOOLKIT = (
     "nvcc and the CUDA headers beside it are of different releases; set CUDA_HOME to a whole "
@@ -34,7 +34,7 @@ _MIXED_TOOLKIT = (
 )
 
 
-def lowered(function: Any, options: Mapping[str, Any], arch: int) -> Program:
+def lowered(function: Any, options: Mapping[str, Any], arch: int) -> TirProgram:
     configs = dict(normalize_pass_configs(options.get("pass_configs")))
     flags = [*_listed(configs.get(_FLAGS)), *_listed(options.get("compile_flags"))]
     target = target_for(options.get("target"), arch)
@@ -48,7 +48,7 @@ def _listed(flags: Any) -> list[str]:
 
 def _lower(
     function: Any, configs: dict[str, Any], flags: list[str], wanted: dict[str, Any], arch: int
-) -> Program:
+) -> TirProgram:
     name, target = name_of(function), tvm.target.Target(wanted)
     _require_nvcc()
     # So that its launcher takes the outputs as arguments.
@@ -60,7 +60,9 @@ def _lower(
     except Exception as failure:
         mixed = "toolkit headers are incompatible" in str(failure)
         cause = _MIXED_TOOLKIT if mixed else complaint(failure)
-        raise refusal(f"{name} does not compile for sm_{arch}: {cause}") from failure
+        raise refusal(
+            f"{name} does not compile for sm_{arch}: {cause}", kind=CompileError
+        ) from failure
     (launcher,) = artifact.host_mod.functions.values()
     kernels = artifact.device_mod.functions.values()
     return program(
@@ -74,7 +76,9 @@ def _require_nvcc() -> None:
     except RuntimeError:
         found = None
     if found is None:
-        raise refusal(f"TileLang finds no nvcc; run: pip install '{FRONT_END.install}'")
+        raise refusal(
+            f"TileLang finds no nvcc; run: pip install '{FRONT_END.install}'", kind=UnavailableError
+        )
 
 
 def _tags(kernel: Any) -> list[str]:
@@ -89,18 +93,18 @@ def _tags(kernel: Any) -> list[str]:
 
 def _compile(
     name: str, source: str, configs: Mapping[str, Any], flags: list[str], arch: str
-) -> images.Output:
+) -> images.CompilerOutput:
     options = nvcc.default_compile_options(flags)
     if configs.get("tl.enable_fast_math"):
         options.append("--use_fast_math")
     if (level := configs.get("tl.ptxas_register_usage_level")) is not None:
         options.append(f"--ptxas-options=--register-usage-level={int(level)}")
 
-    def build() -> images.Output:
+    def build() -> images.CompilerOutput:
         with tempfile.TemporaryDirectory() as folder:
             keeping = [*options, "--keep", "--keep-dir", folder]
             cubin = nvcc.compile_cuda(source, "cubin", [f"-arch={arch}"], keeping)
-            return images.Output(bytes(cubin), next(Path(folder).glob("*.ptx")).read_text())
+            return images.CompilerOutput(bytes(cubin), next(Path(folder).glob("*.ptx")).read_text())
 
     identity = (tilelang.__version__, nvcc.toolchain_stamp(), arch, options)
     return compiled(name, source, identity, any("-I" in f or "include" in f for f in flags), build)

@@ -1,23 +1,22 @@
 """Follows TileLang's definitions, compilations and launches during a trace."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ...errors import Error, refusal
-from ...runtime import calling
-from .. import SYMBOLIC, host
-from ..plugins import Watch
+from ...support import trees
+from ...symbolic.numbers import SYMBOLIC
+from .. import host
+from ..plugins import Original, Watch
 from ..tir import calls, launcher
 from ..tir.expressions import Evaluator, torch_dtype
-from ..tir.program import Program
+from ..tir.program import TirProgram
 from . import internals
-from .internals import Deferred
+from .internals import UncompiledKernel
 from .lowering import lowered
-
-type Original = Callable[..., Any]
 
 
 class _Fixing:
@@ -44,14 +43,16 @@ class _Described:
         return self._strides
 
 
-class Watcher:
+class TileLangWatcher:
     def __init__(self, trace: Watch) -> None:
         self._trace, self._recorder = trace, trace.recorder
 
     def start(self) -> None:
         intercept = self._trace.intercept
         intercept(internals.JITKernel, "__call__", lambda _, kernel, *a: self._launch(kernel, a))
-        intercept(internals.jit, "cached", lambda _, func, **options: Deferred(func, options))
+        intercept(
+            internals.jit, "cached", lambda _, func, **options: UncompiledKernel(func, options)
+        )
         intercept(internals.JITImpl, "__call__", self._call)
         intercept(
             internals.JITImpl, "compile", lambda _, impl, *a, **k: self._define(impl, a, k)[0]
@@ -67,7 +68,7 @@ class Watcher:
 
     def _define(
         self, impl: Any, args: Sequence[Any], kwargs: Mapping[str, Any], configs: Any = None
-    ) -> tuple[Deferred, list[Any] | None]:
+    ) -> tuple[UncompiledKernel, list[Any] | None]:
         """The kernel, and its arguments if this is a call that also launches it."""
         own = internals.own_copy(impl, self._recorder.target_arch())
 
@@ -76,7 +77,7 @@ class Watcher:
                 if name not in own.func.tensor_args:
                     raise refusal(f"{name} is given a tensor, and is not declared as a T.Tensor")
                 return _Described(value)
-            return value if name in own.func.tensor_args else calling.substitute(value, host.plain)
+            return value if name in own.func.tensor_args else trees.map_leaves(value, host.plain)
 
         names = [*own.signature.parameters, *[None] * len(args)]
         args = [*map(seen, names, args)]
@@ -96,19 +97,19 @@ class Watcher:
         """The config that an eager call picked for the example, or else the first that compiles."""
         recorder, only_kernel = self._recorder, kwargs.pop("__return_kernel", False)
 
-        def define(config: Mapping[str, Any]) -> tuple[Deferred, list[Any] | None]:
+        def define(config: Mapping[str, Any]) -> tuple[UncompiledKernel, list[Any] | None]:
             named = tuned.jit_impl.signature.bind_partial(*args).arguments
             rest = {k: v for k, v in config.items() if k != "pass_configs" and k not in named}
             return self._define(tuned.jit_impl, args, rest | kwargs, config.get("pass_configs"))
 
         def choose() -> Mapping[str, Any]:
             with self._trace.aside():
-                known = internals.winner(tuned, *calling.substitute((args, kwargs), self._example))
+                known = internals.winner(tuned, *trees.map_leaves((args, kwargs), self._example))
             if known is not None:
                 return known
             name, configs = tuned.jit_impl.func.__name__, tuned.configs
             if callable(configs):
-                plain, named = calling.substitute((args, kwargs), self._example)
+                plain, named = trees.map_leaves((args, kwargs), self._example)
                 configs = configs(*plain, **named)
             recorder.note(
                 f"{name} was not tuned for this call, and takes the first config that fits"
@@ -136,9 +137,9 @@ class Watcher:
             return recorder.domain.value(recorder.expr(value), recorder.example)
         return value
 
-    def _program(self, kernel: Any) -> Program:
+    def _program(self, kernel: Any) -> TirProgram:
         arch = self._recorder.target_arch()
-        known: dict[int, Program] = vars(kernel).setdefault("_kernship_programs", {})
+        known: dict[int, TirProgram] = vars(kernel).setdefault("_kernship_programs", {})
         if arch not in known:
             with self._trace.aside():
                 known[arch] = lowered(*internals.recipe_of(kernel), arch)
@@ -162,7 +163,7 @@ class Watcher:
         return results[0] if len(results) == 1 else results
 
 
-def _bound_sizes(program: Program, arguments: Mapping[int, Any]) -> Evaluator:
+def _bound_sizes(program: TirProgram, arguments: Mapping[int, Any]) -> Evaluator:
     """The launcher checks afterwards that the arguments agree with each other."""
     sizes = Evaluator()
     for position, value in arguments.items():

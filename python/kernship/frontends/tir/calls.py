@@ -13,7 +13,7 @@ from ...support.archs import ARCHS
 from ..cuda.arguments import Mapped
 from ..launches import Address, Argument, Launch, Number, Tiles
 from .expressions import Real, torch_dtype
-from .program import Device, Program
+from .program import Device, TirProgram
 
 # The values of CUtensorMapDataType that TVM gives to its types.
 _MAP_DTYPES = {
@@ -46,23 +46,23 @@ _EXTENTS = {
 
 
 @dataclass(frozen=True)
-class Pointer:
+class TirPointer:
     tensor: torch.Tensor
     offset: Any = 0  # in bytes
 
 
 @dataclass
-class Descriptor:
+class TirDescriptor:
     """A place on the launcher's stack."""
 
     tiles: Tiles | None = None
 
 
 def _encode(
-    target: Descriptor, dtype: int, base: Pointer, rank: int, numbers: Sequence[Any]
+    target: TirDescriptor, dtype: int, base: TirPointer, rank: int, numbers: Sequence[Any]
 ) -> int:
     """`numbers` are the driver's: sizes, strides, box, element strides and the four modes."""
-    if not isinstance(target, Descriptor) or not isinstance(base, Pointer):
+    if not isinstance(target, TirDescriptor) or not isinstance(base, TirPointer):
         raise refusal("a TMA descriptor must lie on the launcher's stack and describe a tensor")
     rest = iter(numbers)
     sizes, strides, box, steps, modes = (
@@ -74,11 +74,11 @@ def _encode(
     return 0
 
 
-def described(given: Mapped) -> Descriptor:
+def described(given: Mapped) -> TirDescriptor:
     """For a function that takes its descriptors from the caller."""
     dtype, box, swizzle, l2_promotion, oob_fill, _ = given.tiling
     base = Address(given.tensor)
-    return Descriptor(
+    return TirDescriptor(
         Tiles(base, dtype, *given.extents(), box, (), 0, swizzle, l2_promotion, oob_fill)
     )
 
@@ -148,7 +148,7 @@ def launch(
     )
 
 
-def check_room(program: Program) -> None:
+def check_room(program: TirProgram) -> None:
     """Refuses a program whose fixed blocks or shared memory are too large for its architecture."""
     pending = [program.body]
     while pending:
@@ -172,9 +172,9 @@ def _valued(tags: Sequence[str]) -> list[str]:
 def _argument(device: Device, position: int, value: Any) -> Argument:
     parameter = device.parameters[position]
     match value:
-        case Pointer(tensor, offset) if device.kernel.widths[position] == 8:
+        case TirPointer(tensor, offset) if device.kernel.widths[position] == 8:
             return Address(tensor, device.kernel.widest_access(position), offset)
-        case Descriptor(tiles) if tiles is not None:
+        case TirDescriptor(tiles) if tiles is not None:
             return tiles
         case None:
             return None

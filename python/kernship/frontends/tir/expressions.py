@@ -13,8 +13,9 @@ import numpy as np
 import torch
 
 from ...errors import Error, refusal
-from .. import SYMBOLIC, host
-from .nodes import Node
+from ...symbolic.numbers import SYMBOLIC
+from .. import host
+from .nodes import TirNode
 
 _COMPARISONS = {
     name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")
@@ -92,13 +93,13 @@ class Evaluator:
         finally:
             self._reached = outer
 
-    def unknown(self, node: Node) -> Error:
+    def unknown(self, node: TirNode) -> Error:
         return refusal(f"the kernel's launcher uses {node.kind}, which an op cannot express")
 
-    def intrinsic(self, node: Node) -> Any:
+    def intrinsic(self, node: TirNode) -> Any:
         raise self.unknown(node)
 
-    def value(self, node: Node) -> Any:
+    def value(self, node: TirNode) -> Any:
         kind, operands = node.kind, node.operands
         match kind:
             case "Constant":
@@ -132,12 +133,12 @@ class Evaluator:
         return self.intrinsic(node)
 
     @staticmethod
-    def _constant(node: Node) -> Any:
+    def _constant(node: TirNode) -> Any:
         if "float" in node.dtype:
             return Real(node.value, torch_dtype(node.dtype))
         return bool(node.value) if node.dtype == "bool" else node.value
 
-    def _select(self, condition: Any, chosen: Node, other: Node) -> Any:
+    def _select(self, condition: Any, chosen: TirNode, other: TirNode) -> Any:
         if not isinstance(condition, torch.SymBool) or not re.match("u?int|bool", chosen.dtype):
             return self.value(chosen if condition else other)
         with self.where(condition):
@@ -168,7 +169,7 @@ class Evaluator:
         return self._fitted(value, dtype)
 
 
-_TRUE, _FALSE = (Node("Constant", "bool", value=value) for value in (1, 0))
+_TRUE, _FALSE = (TirNode("Constant", "bool", value=value) for value in (1, 0))
 
 
 def _comparable(value: Any) -> Any:

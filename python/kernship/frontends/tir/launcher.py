@@ -10,14 +10,15 @@ from typing import Any
 import torch
 
 from ...errors import refusal
-from ...runtime.tensors import dtype_code
-from .. import Recorder, launches
+from ...ir.dtypes import dtype_code
+from .. import launches
 from ..cuda.arguments import Mapped
+from ..recorder import Recorder
 from . import calls
-from .calls import Descriptor, Pointer
+from .calls import TirDescriptor, TirPointer
 from .expressions import Evaluator, Real, torch_dtype
-from .nodes import NOTHING, Node, Parameter
-from .program import Program
+from .nodes import NOTHING, TirNode, TirParameter
+from .program import TirProgram
 
 # TVM's numbers for the fields of a DLTensor and of a packed argument, and for an argument's type.
 _DATA, _SHAPE, _STRIDES, _RANK, _CODE, _BITS, _LANES, _OFFSET, _DEVICE, _DEVICE_TYPE = range(1, 11)
@@ -37,7 +38,7 @@ class _Returned(Exception):
     pass
 
 
-def run(recorder: Recorder, program: Program, arguments: Sequence[Any]) -> None:
+def run(recorder: Recorder, program: TirProgram, arguments: Sequence[Any]) -> None:
     if len(arguments) != len(program.parameters):
         names = ", ".join(parameter.name for parameter in program.parameters)
         raise refusal(
@@ -60,12 +61,12 @@ def run(recorder: Recorder, program: Program, arguments: Sequence[Any]) -> None:
         raise
 
 
-def _packed(parameter: Parameter, value: Any) -> _Packed:
+def _packed(parameter: TirParameter, value: Any) -> _Packed:
     if value is None:
         return _Packed(_NONE, None)
     if isinstance(value, torch.Tensor):
         if parameter.shape is None and parameter.dtype == "handle":
-            return _Packed(_OPAQUE, Pointer(value))
+            return _Packed(_OPAQUE, TirPointer(value))
         return _Packed(_DLTENSOR, value)
     if isinstance(value, Mapped):
         return _Packed(_OPAQUE, calls.described(value))
@@ -82,11 +83,11 @@ def _packed(parameter: Parameter, value: Any) -> _Packed:
 
 
 class _Launcher(Evaluator):
-    def __init__(self, recorder: Recorder, program: Program) -> None:
+    def __init__(self, recorder: Recorder, program: TirProgram) -> None:
         super().__init__()
         self._recorder, self._program = recorder, program
 
-    def execute(self, node: Node) -> None:
+    def execute(self, node: TirNode) -> None:
         operands = node.operands
         match node.kind:
             case "SeqStmt":
@@ -115,19 +116,21 @@ class _Launcher(Evaluator):
             case _:
                 self.value(node)
 
-    def _loop(self, variable: Node, start: Node, extent: Node, step: Node, body: Node) -> None:
+    def _loop(
+        self, variable: TirNode, start: TirNode, extent: TirNode, step: TirNode, body: TirNode
+    ) -> None:
         first, stride = self.value(start), 1 if step is NOTHING else int(self.value(step))
         for offset in range(0, int(self.value(extent)), stride):
             self.variables[variable.value] = first + offset
             self.execute(body)
 
-    def _allocate(self, node: Node) -> object:
+    def _allocate(self, node: TirNode) -> object:
         count = math.prod(map(self.value, node.operands[1:]))
         if node.value == "global":
-            return Pointer(torch.empty(count, dtype=torch_dtype(node.dtype), device="cuda"))
+            return TirPointer(torch.empty(count, dtype=torch_dtype(node.dtype), device="cuda"))
         return [None] * int(count)
 
-    def _place(self, operands: Sequence[Node]) -> tuple[list[Any], int]:
+    def _place(self, operands: Sequence[TirNode]) -> tuple[list[Any], int]:
         memory = self.value(operands[0])
         if not isinstance(memory, list) or len(operands) != 2:
             raise refusal(
@@ -136,7 +139,7 @@ class _Launcher(Evaluator):
             )
         return memory, int(self.value(operands[1]))
 
-    def intrinsic(self, node: Node) -> Any:
+    def intrinsic(self, node: TirNode) -> Any:
         if node.kind == "Load":
             memory, index = self._place(node.operands)
             return memory[index]
@@ -154,10 +157,10 @@ class _Launcher(Evaluator):
                 return handle
             case "reinterpret", [int(0)] if node.dtype == "handle":
                 return None
-            case "handle_add_byte_offset", [Pointer(tensor, offset), more]:
-                return Pointer(tensor, offset + more)
+            case "handle_add_byte_offset", [TirPointer(tensor, offset), more]:
+                return TirPointer(tensor, offset + more)
             case "tvm_stack_alloca", _:
-                return Descriptor()
+                return TirDescriptor()
             case "tensormap_encode_tiled", _:
                 return calls.encode_with_attributes(values, node.value)
             case "call_ffi_kernel", [name, *rest]:
@@ -195,7 +198,7 @@ def _field(holder: Any, index: int, field: int, dtype: str) -> Any:
         return holder[index]
     code, bits = dtype_code(holder.dtype)
     return {
-        _DATA: Pointer(holder),
+        _DATA: TirPointer(holder),
         _SHAPE: [*holder.shape],
         _STRIDES: [*holder.stride()],
         _RANK: holder.dim(),

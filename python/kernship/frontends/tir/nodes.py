@@ -36,25 +36,25 @@ _CALL_ATTRIBUTES = (
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class TirNode:
     kind: str  # TVM's class, or the name of a called intrinsic
     dtype: str = ""
-    operands: tuple["Node", ...] = ()
+    operands: tuple["TirNode", ...] = ()
     value: Any = None  # of a constant; a variable's identity; a message; a call's attributes
 
 
-NOTHING = Node("SeqStmt")
+NOTHING = TirNode("SeqStmt")
 
 
 @dataclass(frozen=True)
-class Parameter:
+class TirParameter:
     """Of a function before lowering, or of a kernel."""
 
     name: str
-    variable: Node
+    variable: TirNode
     dtype: str  # of a buffer's elements, or of a scalar; "handle" for any other pointer
-    shape: tuple[Node, ...] | None = None
-    strides: tuple[Node, ...] = ()
+    shape: tuple[TirNode, ...] | None = None
+    strides: tuple[TirNode, ...] = ()
     pointee: str = ""  # the type that a bare pointer is declared with
 
 
@@ -64,18 +64,18 @@ def dtype_of(node: Any) -> str:
     return str(getattr(node, "dtype", ""))
 
 
-def parameters(function: Any) -> tuple[Parameter, ...]:
+def parameters(function: Any) -> tuple[TirParameter, ...]:
     found, buffers = [], getattr(function, "buffer_map", None)
     for variable in function.params:
         buffer = _as_buffer(variable) if buffers is None else buffers.get(variable)
         if buffer is None:
             element = getattr(getattr(variable, "ty", None), "element_type", None)
             name, pointee = str(variable.name), str(getattr(element, "dtype", ""))
-            found.append(Parameter(name, read(variable), dtype_of(variable), pointee=pointee))
+            found.append(TirParameter(name, read(variable), dtype_of(variable), pointee=pointee))
         else:
             name = str(getattr(buffer, "name", variable.name))
             shape, strides = (tuple(map(read, side)) for side in (buffer.shape, buffer.strides))
-            found.append(Parameter(name, read(variable), str(buffer.dtype), shape, strides))
+            found.append(TirParameter(name, read(variable), str(buffer.dtype), shape, strides))
     return tuple(found)
 
 
@@ -83,61 +83,63 @@ def _as_buffer(variable: Any) -> Any:
     return variable.ty if type(variable.ty).__name__ == "BufferType" else None
 
 
-def _storage(buffer: Any) -> Node:
+def _storage(buffer: Any) -> TirNode:
     """The variable that holds a buffer's address."""
     return read(buffer.data if type(buffer).__name__ == "Buffer" else buffer)
 
 
-def _allocation(buffer: Any) -> Node:
+def _allocation(buffer: Any) -> TirNode:
     own = type(buffer).__name__ == "Buffer"
     layout = buffer if own else buffer.ty
     scope = str(buffer.scope() if own else layout.storage_scope)
     operands = (_storage(buffer), *map(read, layout.shape))
-    return Node("AllocBuffer", str(layout.dtype), operands, scope or "global")
+    return TirNode("AllocBuffer", str(layout.dtype), operands, scope or "global")
 
 
-def read(node: Any) -> Node:
+def read(node: Any) -> TirNode:
     """The function must stay alive, since a variable goes by its address."""
     kind = type(node).__name__
     match kind:
         case "NoneType":
             return NOTHING
         case "Var" | "SizeVar":
-            return Node("Var", dtype_of(node), value=(node.__chandle__(), str(node.name)))
+            return TirNode("Var", dtype_of(node), value=(node.__chandle__(), str(node.name)))
         case "IntImm" | "FloatImm":
-            return Node("Constant", dtype_of(node), value=node.value)
+            return TirNode("Constant", dtype_of(node), value=node.value)
         case "StringImm":
-            return Node("Constant", "text", value=str(node.value))
+            return TirNode("Constant", "text", value=str(node.value))
         case "Call":
             return _call(node)
         case "SeqStmt":
-            return Node(kind, operands=tuple(map(read, node.seq)))
+            return TirNode(kind, operands=tuple(map(read, node.seq)))
         case "AssertStmt":
             message = "".join(str(part.value) for part in node.message_parts)
-            return Node(kind, operands=(read(node.condition),), value=message)
+            return TirNode(kind, operands=(read(node.condition),), value=message)
         case "AttrStmt" if str(node.attr_key) == "tl.assume":
-            promise = Node("AssertStmt", operands=(read(node.node),), value=str(node.value.value))
-            return Node("SeqStmt", operands=(promise, read(node.body)))
+            promise = TirNode(
+                "AssertStmt", operands=(read(node.node),), value=str(node.value.value)
+            )
+            return TirNode("SeqStmt", operands=(promise, read(node.body)))
         case "AttrStmt":
             return read(node.body)
         case "DeclBuffer" if type(node.buffer).__name__ == "Buffer":
             return NOTHING
         case "DeclBuffer":
-            return Node("Bind", operands=(read(node.buffer), read(node.data)))
+            return TirNode("Bind", operands=(read(node.buffer), read(node.data)))
         case "AllocBuffer":
             return _allocation(node.buffer)
         case "BufferLoad" | "TensorLoad":
             source = node.buffer if kind == "BufferLoad" else node.source
-            return Node("Load", dtype_of(node), (_storage(source), *map(read, node.indices)))
+            return TirNode("Load", dtype_of(node), (_storage(source), *map(read, node.indices)))
         case "BufferStore":
             operands = (read(node.value), _storage(node.buffer), *map(read, node.indices))
-            return Node("Store", operands=operands)
+            return TirNode("Store", operands=operands)
     operands = tuple(read(getattr(node, name, None)) for name in _OPERANDS.get(kind, ()))
-    return Node(kind, dtype_of(node), operands)
+    return TirNode(kind, dtype_of(node), operands)
 
 
-def _call(node: Any) -> Node:
+def _call(node: Any) -> TirNode:
     called = str(getattr(node.op, "name", None) or getattr(node.op, "name_hint", node.op))
     name, given = called.rpartition(".")[2], getattr(node, "attrs", None)
     attributes = {key: getattr(given, key) for key in _CALL_ATTRIBUTES if hasattr(given, key)}
-    return Node(_KINDS.get(name, name), dtype_of(node), tuple(map(read, node.args)), attributes)
+    return TirNode(_KINDS.get(name, name), dtype_of(node), tuple(map(read, node.args)), attributes)

@@ -13,22 +13,24 @@ from ...support import log
 from .. import images
 from ..launches import Kernel
 from . import nodes
-from .nodes import Node, Parameter
+from .nodes import TirNode, TirParameter
 
 
 @dataclass(frozen=True)
 class Device:
     kernel: Kernel
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[TirParameter, ...]
     tags: tuple[str, ...]  # what the launcher passes after the kernel's own arguments
 
 
 @dataclass(frozen=True)
-class Program:
+class TirProgram:
     name: str
-    parameters: tuple[Parameter, ...]  # before lowering
-    packed: tuple[Parameter, ...]  # the launcher's: a handle, the arguments, their count, a result
-    body: Node
+    parameters: tuple[TirParameter, ...]  # before lowering
+    packed: tuple[
+        TirParameter, ...
+    ]  # the launcher's: a handle, the arguments, their count, a result
+    body: TirNode
     devices: dict[str, Device]
     skips_empty: bool  # whether to launch nothing for an empty grid is in keeping with the language
     functions: tuple[Any, ...]  # kept alive for the sake of their variables
@@ -43,18 +45,18 @@ def program(
     launcher: Any,
     kernels: Iterable[Any],
     source: str,
-    output: images.Output,
+    output: images.CompilerOutput,
     arch: int,
     tags_of: Callable[[Any], Sequence[str]],
     *,
     skips_empty: bool,
-) -> Program:
+) -> TirProgram:
     devices = {}
     for function in kernels:
         entry = str(function.attrs["global_symbol"])
         kernel = Kernel(entry, entry, arch, output.cubin, output.ptx, source)
         devices[entry] = Device(kernel, nodes.parameters(function), tuple(tags_of(function)))
-    return Program(
+    return TirProgram(
         name_of(original),
         nodes.parameters(original),
         nodes.parameters(launcher),
@@ -93,17 +95,21 @@ def target_for(given: Any, arch: int) -> dict[str, Any]:
 
 
 def compiled(
-    name: str, source: str, identity: object, own_headers: bool, build: Callable[[], images.Output]
-) -> images.Output:
+    name: str,
+    source: str,
+    identity: object,
+    own_headers: bool,
+    build: Callable[[], images.CompilerOutput],
+) -> images.CompilerOutput:
     """`identity` stands for the compiler and its options. The user's headers are not tracked."""
-    file = images.file_for((source, identity))
+    key = images.key_for((source, identity))
     cacheable = not own_headers and not re.search(r'#\s*include\s*(?:"|<[./])', source)
-    if cacheable and (output := images.load(file)):
+    if cacheable and (output := images.load(key)):
         return output
     log.detail(f"compiling {name}")
     output = build()
     if cacheable:
-        images.store(file, output)
+        images.store(key, output)
     return output
 
 

@@ -14,9 +14,9 @@ def _is_apaches() -> bool:
 
 def _watch(trace: Watch) -> None:
     if _is_apaches():
-        from .watcher import Watcher
+        from .watcher import TirxWatcher
 
-        Watcher(trace).start()
+        TirxWatcher(trace).start()
 
 
 def _wrap(given: object) -> Callable[..., Any] | None:

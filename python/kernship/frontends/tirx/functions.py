@@ -7,15 +7,15 @@ from typing import Any
 import torch
 import tvm
 
-from ...errors import refusal
+from ...errors import UnavailableError, refusal
 from ...runtime.tensors import arch_of
-from .. import current_recorder
 from ..plugins import current_watch
+from ..recorder import current_recorder
 from ..tir import nodes
 from ..tir.expressions import Evaluator, torch_dtype
 from ..tir.program import identifier, name_of, signature_of, target_for
 from . import FRONT_END
-from .lowering import Recipe
+from .lowering import TirxRecipe
 from .watcher import launch
 
 _TYPICAL, _MOST = 256, 2**31 - 1
@@ -39,13 +39,13 @@ class Wrapper:
         self._functions = [f.with_attr("global_symbol", name_of(f)) for f in functions]
         self.__name__ = "_".join(dict.fromkeys(map(name_of, self._functions)))
         self._recipes = [
-            Recipe(
+            TirxRecipe(
                 tvm.IRModule({"main": f}), pipeline="default" if f.attrs.get("s_tir") else "tirx"
             )
             for f in self._functions
         ]
         self._names: list[list[str]] = []
-        self.parameters: dict[str, nodes.Parameter] = {}
+        self.parameters: dict[str, nodes.TirParameter] = {}
         for function in self._functions:
             own = {identifier(p.name): p for p in nodes.parameters(function)}
             if len(own) < len(function.params):
@@ -60,7 +60,7 @@ class Wrapper:
         sizes, inputs, shapes = Evaluator(), list[Any](), dict[str, Any]()
         dim = functools.cache(lambda name: torch.export.Dim(identifier(name), min=1, max=_MOST))
 
-        def example(node: nodes.Node) -> Any:
+        def example(node: nodes.TirNode) -> Any:
             if node.kind == "Var":
                 given = known.get(node.value[1])
                 sizes.variables.setdefault(node.value, given if type(given) is int else _TYPICAL)
@@ -107,4 +107,7 @@ class Wrapper:
             elif current_recorder() is None and torch.cuda.is_available():
                 self._built(index, arch_of(torch.device("cuda")))(*arguments)
             else:
-                raise refusal(f"{self.__name__} needs a GPU; only Triton kernels can be emulated")
+                raise refusal(
+                    f"{self.__name__} needs a GPU; only Triton kernels can be emulated",
+                    kind=UnavailableError,
+                )

@@ -8,12 +8,12 @@ from typing import Any
 import tvm
 from tvm.support import nvcc
 
-from ...errors import refusal
+from ...errors import CompileError, refusal
 from .. import images
 from ..cuda import toolkit
 from ..tir.program import (
-    Program,
     Programs,
+    TirProgram,
     compiled,
     complaint,
     launch_tags,
@@ -24,11 +24,11 @@ from ..tir.program import (
 
 # `tvm.tirx.build` is the function, which hides this module.
 _build: Any = importlib.import_module("tvm.tirx.build")
-_programs = Programs[Program]()
+_programs = Programs[TirProgram]()
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TirxRecipe:
     """What was given to tvm.compile."""
 
     module: Any
@@ -46,14 +46,14 @@ class Recipe:
         return entries[0] if name == "main" and entries else None
 
 
-def lowered(recipe: Recipe, function: Any, arch: int) -> Program:
+def lowered(recipe: TirxRecipe, function: Any, arch: int) -> TirProgram:
     target, context = target_for(recipe.target, arch), recipe.context
     passes = (context.opt_level, [*context.required_pass], [*context.disabled_pass])
     key = repr((name_of(function), target, recipe.pipeline, sorted(context.config.items()), passes))
     return _programs.get(recipe.module, key, lambda: _lower(recipe, function, target, arch))
 
 
-def _lower(recipe: Recipe, function: Any, wanted: dict[str, Any], arch: int) -> Program:
+def _lower(recipe: TirxRecipe, function: Any, wanted: dict[str, Any], arch: int) -> TirProgram:
     name, target = name_of(function), tvm.target.Target(wanted, host="llvm")
     try:
         with recipe.context, target:
@@ -67,7 +67,9 @@ def _lower(recipe: Recipe, function: Any, wanted: dict[str, Any], arch: int) -> 
             source = str(_build.codegen_build(kernels, device_target).inspect_source("cuda"))
             output = _compile(name, source, wanted["arch"])
     except Exception as failure:
-        raise refusal(f"{name} does not compile for sm_{arch}: {complaint(failure)}") from failure
+        raise refusal(
+            f"{name} does not compile for sm_{arch}: {complaint(failure)}", kind=CompileError
+        ) from failure
     launchers = [f for f in hosts.functions.values() if name_of(f) == f"__tvm_ffi_{name}"]
     if not launchers:
         raise refusal(f"{name} has no global_symbol, or is a kernel with no launcher")
@@ -77,7 +79,7 @@ def _lower(recipe: Recipe, function: Any, wanted: dict[str, Any], arch: int) -> 
     )
 
 
-def _compile(name: str, source: str, arch: str) -> images.Output:
+def _compile(name: str, source: str, arch: str) -> images.CompilerOutput:
     if "#include <nvshmem" in source:
         raise ValueError("it uses NVSHMEM, which needs a set-up that an op cannot make")
     settings = sorted(
@@ -89,12 +91,12 @@ def _compile(name: str, source: str, arch: str) -> images.Output:
     except RuntimeError:
         raise ValueError("TVM finds no CUDA toolkit; install one, or set CUDA_PATH") from None
 
-    def build() -> images.Output:
+    def build() -> images.CompilerOutput:
         cubin, ptx = (
             bytes(nvcc.compile_cuda(source, kind, arch, compiler=compiler))
             for kind in ("cubin", "ptx")
         )
-        return images.Output(cubin, ptx.decode().rstrip("\0"))
+        return images.CompilerOutput(cubin, ptx.decode().rstrip("\0"))
 
     release = toolkit.version("nvrtc") if compiler == "nvrtc" else nvcc.get_cuda_version()
     identity = (tvm.__version__, release, headers, arch, settings)

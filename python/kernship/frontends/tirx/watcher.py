@@ -11,13 +11,11 @@ from tvm.tirx.script.parser import entry
 
 from ...errors import refusal
 from ..host import plain
-from ..plugins import Watch, current_watch
+from ..plugins import Original, Watch, current_watch
 from ..tir import launcher
-from ..tir.program import Program, target_for
+from ..tir.program import TirProgram, target_for
 from . import FRONT_END
-from .lowering import Recipe, lowered
-
-type Original = Callable[..., Any]
+from .lowering import TirxRecipe, lowered
 
 
 @functools.cache
@@ -30,7 +28,7 @@ def remember_builds() -> None:
         built = original(mod, target, pipeline)
         module = tvm.IRModule.from_expr(mod) if isinstance(mod, tvm.tirx.PrimFunc) else mod
         # A copy, since a module can be changed in place.
-        recipe = Recipe(module.clone(), target or tvm.target.Target.current(), pipeline)
+        recipe = TirxRecipe(module.clone(), target or tvm.target.Target.current(), pipeline)
 
         def get_function(name: str, query_imports: bool = False) -> Any:
             real, function = (
@@ -45,9 +43,9 @@ def remember_builds() -> None:
     tvm.tirx.build = build
 
 
-def launch(trace: Watch, recipe: Recipe, function: Any, arguments: Sequence[Any]) -> None:
+def launch(trace: Watch, recipe: TirxRecipe, function: Any, arguments: Sequence[Any]) -> None:
     key = (id(function), trace.recorder.target_arch())
-    known: dict[object, tuple[Any, Program]] = vars(recipe).setdefault("programs", {})
+    known: dict[object, tuple[Any, TirProgram]] = vars(recipe).setdefault("programs", {})
     if key not in known:
         with trace.aside():
             known[key] = (function, lowered(recipe, function, key[1]))
@@ -61,7 +59,7 @@ def _is_ours(value: object) -> bool:
 class _Function:
     """A built function that a trace can see being called."""
 
-    def __init__(self, recipe: Recipe, function: Any, real: Callable[..., Any]) -> None:
+    def __init__(self, recipe: TirxRecipe, function: Any, real: Callable[..., Any]) -> None:
         self._recipe, self._function, self._real = recipe, function, real
 
     def __call__(self, *arguments: Any) -> Any:
@@ -73,7 +71,7 @@ class _Function:
         return self._real
 
 
-class Watcher:
+class TirxWatcher:
     def __init__(self, trace: Watch) -> None:
         self._trace = trace
 

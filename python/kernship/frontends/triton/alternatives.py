@@ -1,107 +1,118 @@
-"""Chooses the specialisations of a launch that together serve every call in a region."""
+"""Chooses the specialisations of a launch that together serve every call in a region.
+
+Triton specialises a kernel on its arguments: which are multiples of 16, which equal 1, and which
+need 64 bits. An op cannot compile when it runs, so it holds several specialisations, each with a
+guard that says when it applies.
+"""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 import sympy
 
 from ..._native import SymbolKind
-from ...errors import Error, root_cause
+from ...errors import Error, FileError, UnsupportedError, root_cause
+from ...ir.launches import Alternative, Failure
 from ...support.archs import ARCHS
 from ...symbolic.domain import Domain, Point, Region, is_condition
 from ...symbolic.functions import ONE, TRUE, Expr, at_most, divisible, equal, free_symbols, product
-from .. import Aligned, Alternative, Built, Failure
+from ..cases import Pending
+from ..launches import Launch
+from ..packing import pack
 from . import binaries, internals
-from .binaries import Compiled, Treatment
-from .call import Argument, Constant, Role, TritonRequest
+from .binaries import TritonBinary
+from .call import Constexpr, Role, TritonArgument, TritonCall
+from .parameters import Treatment, parameters
 from .rounding import divides_alike
 
-# Each value of a size-fed constexpr costs a set of compilations.
+# Each value of a constexpr that depends on a size costs a set of compilations.
 MAX_CONSTEXPR_VALUES = 32
 
-type Values = Mapping[int, int | float]  # by index of argument
+type ConstexprValues = Mapping[int, int | float]  # by index of argument
 
 
 @dataclass(frozen=True)
 class _Job:
+    """One specialisation that is being compiled, with the condition on sizes that it needs."""
+
     label: str
-    guard: Region
-    aligned: tuple[Aligned, ...]
+    guard: Expr
     treatments: tuple[Treatment, ...]
-    result: Future[Compiled]
+    result: Future[TritonBinary]
 
 
-def build(request: TritonRequest, domain: Domain, region: Region, arch: int) -> Callable[[], Built]:
-    fixed, split, promoted = _sort_constexprs(request, domain, region)
-    exprs = [request.arguments[index].value for index in split]
+def start(call: TritonCall, domain: Domain, region: Region, arch: int) -> Iterator[Pending]:
+    """Start compiling a group of specialisations for each set of values of the constexprs."""
+    fixed, split, promoted = _sort_constexprs(call, domain, region)
+    exprs = [call.arguments[index].value for index in split]
     cases = domain.cases(exprs, region, MAX_CONSTEXPR_VALUES) if split else [(TRUE, [])]
     if cases is None:
-        raise Error(_too_many_values(request, split, domain, region))
-    groups = []
+        raise UnsupportedError(_too_many_values(call, split, domain, region))
+
+    def finish(case: Expr, jobs: Sequence[_Job]) -> list[Alternative | Failure]:
+        outcomes = [_outcome(call, job, arch) for job in jobs]
+        usable = [outcome for outcome in outcomes if isinstance(outcome, Alternative)]
+        if promoted and usable:
+            compiled = next(j.result.result() for j in jobs if not j.result.exception())
+            known = {compiled.values[i]: call.arguments[i].value for i in promoted}
+            if not divides_alike(compiled.operations, known, domain, (*region, case)):
+                reason = "a division rounds negative run-time values differently"
+                raise UnsupportedError(_too_many_values(call, promoted, domain, region, reason))
+        failures, earlier = [], list[Expr]()
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            if isinstance(outcome, Alternative):
+                earlier.append(sympy.Not(job.guard))
+            elif promoted and not usable:
+                raise UnsupportedError(_too_many_values(call, promoted, domain, region, outcome))
+            else:
+                failures.append(Failure((job.guard, *earlier), outcome))
+        return [*_without_twins(usable), *failures]
+
     for case, values in cases:
         chosen = {**fixed, **dict(zip(split, values, strict=True))}
-        planner = _Planner(request, domain, (*region, case), chosen, arch)
-        guard = domain.simplified([sympy.And.make_args(case)], region)
-        groups.append((guard, list(planner.jobs(guard))))
-
-    def finish() -> Built:
-        alternatives: list[Alternative] = []
-        failures = []
-        for guard, jobs in groups:
-            outcomes = [_outcome(request, job, arch) for job in jobs]
-            usable = [outcome for outcome in outcomes if isinstance(outcome, Alternative)]
-            alternatives += _without_twins(usable)
-            if promoted and usable:
-                compiled = next(j.result.result() for j in jobs if not j.result.exception())
-                known = {compiled.values[i]: request.arguments[i].value for i in promoted}
-                if not divides_alike(compiled.operations, known, domain, (*region, guard)):
-                    reason = "a division rounds negative run-time values differently"
-                    raise Error(_too_many_values(request, promoted, domain, region, reason))
-            earlier: list[Expr] = []
-            for job, outcome in zip(jobs, outcomes, strict=True):
-                if isinstance(outcome, Alternative):
-                    earlier.append(sympy.Not(job.guard[-1]))
-                elif promoted and not usable:
-                    raise Error(_too_many_values(request, promoted, domain, region, outcome))
-                else:
-                    failures.append(Failure((*job.guard, *earlier), outcome))
-        return Built(tuple(alternatives), tuple(failures))
-
-    return finish
+        jobs = [*_Planner(call, domain, (*region, case), chosen, arch).jobs()]
+        yield Pending(tuple(sympy.And.make_args(case)), functools.partial(finish, case, jobs))
 
 
-def _job_at(request: TritonRequest, domain: Domain, point: Point, arch: int) -> _Job:
+def _job_at(call: TritonCall, domain: Domain, point: Point, arch: int) -> _Job:
     """The specialisation that an eager launch would use at one point."""
     integers = domain.integers()
     region = tuple(equal(symbol, sympy.Integer(point[symbol])) for symbol in integers)
-    fixed, split, _ = _sort_constexprs(request, domain, region)
-    values = {**fixed, **{i: domain.value(request.arguments[i].value, point) or 0 for i in split}}
-    return next(_Planner(request, domain, region, values, arch).jobs(TRUE))
+    fixed, split, _ = _sort_constexprs(call, domain, region)
+    values = {**fixed, **{i: domain.value(call.arguments[i].value, point) or 0 for i in split}}
+    return next(_Planner(call, domain, region, values, arch).jobs())
 
 
-def compiled_at(request: TritonRequest, domain: Domain, point: Point, arch: int) -> Compiled:
-    return _job_at(request, domain, point, arch).result.result()
+def compiled_at(call: TritonCall, domain: Domain, point: Point, arch: int) -> TritonBinary:
+    """The binary that an eager launch would use at one point."""
+    return _job_at(call, domain, point, arch).result.result()
 
 
-def problem_at(request: TritonRequest, domain: Domain, point: Point, arch: int) -> str | None:
+def problem_at(call: TritonCall, domain: Domain, point: Point, arch: int) -> str | None:
     """Why the launch could not run at one point, or None if it could."""
-    outcome = _outcome(request, _job_at(request, domain, point, arch), arch)
+    outcome = _outcome(call, _job_at(call, domain, point, arch), arch)
     return outcome if isinstance(outcome, str) else None
 
 
 def _sort_constexprs(
-    request: TritonRequest, domain: Domain, region: Region
-) -> tuple[Values, list[int], list[int]]:
-    """Size-fed constexprs: never read, to split by value, and to pass at run time instead."""
-    read = internals.names_read(request.kernel.value)
+    call: TritonCall, domain: Domain, region: Region
+) -> tuple[ConstexprValues, list[int], list[int]]:
+    """Sort the constexprs that depend on sizes into three groups, by argument index.
+
+    The kernel never reads the first group, so each gets the value 1. The second group is compiled
+    once for each value. The third has too many values for that, and is "promoted": passed as
+    ordinary run-time arguments.
+    """
+    read = internals.names_read(call.kernel.value)
     unread: dict[int, int | float] = {}
     split, promoted = [], []
-    for index, argument in enumerate(request.arguments):
+    for index, argument in enumerate(call.arguments):
         if argument.role is not Role.SIZED_CONSTANT:
             continue
-        if argument.path and request.kernel.value.arg_names[argument.path[0]] not in read:
+        if argument.path and call.kernel.value.arg_names[argument.path[0]] not in read:
             unread[index] = 1
         elif not argument.path or domain.cases([argument.value], region, MAX_CONSTEXPR_VALUES):
             split.append(index)
@@ -111,14 +122,13 @@ def _sort_constexprs(
 
 
 def _too_many_values(
-    request: TritonRequest, indices: Sequence[int], domain: Domain, region: Region, reason: str = ""
+    call: TritonCall, indices: Sequence[int], domain: Domain, region: Region, reason: str = ""
 ) -> str:
-    exprs = [request.arguments[index].value for index in indices]
-    names = (request.arguments[index].name for index in indices)
+    """The message for constexprs with too many values. It suggests a range, if one would work."""
+    exprs = [call.arguments[index].value for index in indices]
+    names = (call.arguments[index].name for index in indices)
     fed = ", ".join(f"{n} = {domain.text(expr)}" for n, expr in zip(names, exprs, strict=True))
-    message = (
-        f"{request.name} is compiled for {fed}, which takes over {MAX_CONSTEXPR_VALUES} values"
-    )
+    message = f"{call.name} is compiled for {fed}, which takes over {MAX_CONSTEXPR_VALUES} values"
     if reason:
         message += f", and they cannot be passed at run time instead ({reason})"
     for symbol in sorted(free_symbols(exprs), key=str):
@@ -134,14 +144,23 @@ def _too_many_values(
 
 
 class _Planner:
-    """Lists a launch's specialisations for fixed constexprs, fastest first."""
+    """Lists a launch's specialisations for fixed values of its constexprs, fastest first.
+
+    A "fact" is that one argument is a multiple of 16. Each specialisation assumes a set of facts,
+    given as argument indices.
+    """
 
     def __init__(
-        self, request: TritonRequest, domain: Domain, region: Region, values: Values, arch: int
+        self,
+        call: TritonCall,
+        domain: Domain,
+        region: Region,
+        values: ConstexprValues,
+        arch: int,
     ) -> None:
-        self.request, self.domain, self.region = request, domain, region
+        self.call, self.domain, self.region = call, domain, region
         self.values, self.arch = values, arch
-        numbered = [*enumerate(request.arguments)]
+        numbered = [*enumerate(call.arguments)]
         integers = [(i, a) for i, a in numbered if a.role is Role.INT]
         self.ones = {
             i
@@ -150,7 +169,7 @@ class _Planner:
         }
         fits = {i: _fits_32_bits(a.value) for i, a in integers if not a.type}
         self.narrow_if = {i: fit for i, fit in fits.items() if not domain.proves(fit, region)}
-        # That an integer, or a pointer's offset, is a multiple of 16.
+        # By argument, the condition that an integer, or a pointer's offset, is a multiple of 16.
         facts = {
             i: divisible(a.value, 16)
             for i, a in numbered
@@ -159,11 +178,16 @@ class _Planner:
         self.facts = {i: fact for i, fact in facts.items() if domain.possible(*region, fact)}
 
     def _implied(self, *premises: Expr) -> frozenset[int]:
+        """The facts that provably hold in the region, given `premises`."""
         given = (*self.region, *premises)
         return frozenset(i for i, fact in self.facts.items() if self.domain.proves(fact, given))
 
     def _fact_sets(self) -> dict[frozenset[int], str]:
-        """All facts; those that survive one odd size, for each size; and the proved ones."""
+        """The sets of facts to compile for, largest first, each with its label.
+
+        They are: all facts; for each size, the facts that hold if only the other sizes are
+        multiples of 16; and the facts that hold throughout the region.
+        """
         symbols = sorted(free_symbols(self.facts.values()), key=str)
         sets = {frozenset(self.facts): "specialised"}
         for odd in symbols if len(symbols) > 1 else ():
@@ -173,9 +197,10 @@ class _Planner:
         sets[self._implied()] = "aligned"
         return dict(sorted(sets.items(), key=lambda item: -len(item[0])))
 
-    def jobs(self, case: Expr) -> Iterator[_Job]:
+    def jobs(self) -> Iterator[_Job]:
+        """Start compiling each specialisation. Those with 64-bit integers come last."""
         proved = self._implied()
-        arguments = self.request.arguments
+        arguments = self.call.arguments
         general = frozenset(i for i in proved if arguments[i].role is Role.INT)
         levels = self._fact_sets()
         levels.setdefault(general, "general")
@@ -191,29 +216,29 @@ class _Planner:
                 treatments = tuple(
                     self._treat(i, a, i in facts, wide) for i, a in enumerate(arguments)
                 )
-                aligned = tuple(
-                    Aligned(a.slot, a.value, 16)
-                    for i, a in enumerate(arguments)
-                    if a.role is Role.DESCRIPTOR or (a.role is Role.POINTER and i in facts)
-                )
-                result = binaries.submit(self.request, treatments, self.arch)
+                result = binaries.submit(self.call, treatments, self.arch)
                 name = f"{label}, 64-bit" if wide else label
-                yield _Job(name, (case, guard), aligned, treatments, result)
+                yield _Job(name, guard, treatments, result)
 
-    def _treat(self, index: int, argument: Argument, multiple: bool, wide: bool) -> Treatment:
+    def _treat(self, index: int, argument: TritonArgument, multiple: bool, wide: bool) -> Treatment:
+        """What to tell the compiler about one argument.
+
+        `multiple` says that it is a multiple of 16. `wide` selects 64 bits for integers that may
+        not fit 32.
+        """
         if argument.role is Role.CONSTANT:
             return Treatment("constexpr", argument.value)
         if index in self.values:
             value = self.values[index]
             return Treatment(
-                "constexpr", Constant(bool(value) if is_condition(argument.value) else value)
+                "constexpr", Constexpr(bool(value) if is_condition(argument.value) else value)
             )
         if argument.role is Role.SIZED_CONSTANT:
             if is_condition(argument.value):
                 return Treatment("u1")
             return Treatment("fp32" if self.domain.is_float(argument.value) else "i64")
         if index in self.ones:
-            return Treatment("constexpr", Constant(1))
+            return Treatment("constexpr", Constexpr(1))
         width = "i64" if wide and index in self.narrow_if else "i32"
         return Treatment(argument.type or width, None, multiple)
 
@@ -222,15 +247,16 @@ def _fits_32_bits(value: Expr) -> Expr:
     return sympy.And(at_most(-(2**31), value), at_most(value, 2**31 - 1))
 
 
-def _outcome(request: TritonRequest, job: _Job, arch: int) -> Alternative | str:
+def _outcome(call: TritonCall, job: _Job, arch: int) -> Alternative | str:
     """The compiled alternative, or why there is none."""
     try:
         compiled = job.result.result()
     except Error:
         raise
     except OSError as error:
-        # A full disk says nothing about the kernel, and the op would keep the gap for good.
-        raise Error(f"Triton cannot use its files to compile {request.name}: {error}") from error
+        # A full disk says nothing about the kernel. If it counted as a failure to compile, the op
+        # would refuse these calls for good.
+        raise FileError(f"Triton cannot use its files to compile {call.name}: {error}") from error
     except Exception as error:
         return f"it does not compile for sm_{arch}: {_diagnostic(error)}"
     metadata = compiled.metadata
@@ -241,33 +267,31 @@ def _outcome(request: TritonRequest, job: _Job, arch: int) -> Alternative | str:
         )
     if (getattr(metadata, "tmem_size", 0) or 0) > 512:
         return f"it needs {metadata.tmem_size} columns of tensor memory, and sm_{arch} has 512"
-    grid = (request.grid[0] * metadata.num_ctas, *request.grid[1:])
-    layout = binaries.parameters(request, job.treatments, metadata)
-    return Alternative(
-        label=job.label,
-        guard=job.guard,
-        aligned=job.aligned,
-        binary=compiled.binary,
-        grid=grid,
-        block=(sympy.Integer(32 * metadata.num_warps), ONE, ONE),
-        cluster=(sympy.Integer(metadata.num_ctas), ONE, ONE),
-        shared_bytes=sympy.Integer(metadata.shared),
-        scratch_bytes=metadata.global_scratch_size * product(grid),
+    grid = (call.grid[0] * metadata.num_ctas, *call.grid[1:])
+    layout = parameters(call, job.treatments, metadata, compiled.written)
+    launch = Launch(
+        compiled.kernel,
+        [(passed.name, passed.value) for passed in layout],
+        grid,
+        block=[32 * metadata.num_warps],
+        cluster=[metadata.num_ctas],
+        shared_bytes=metadata.shared,
         cooperative=bool(metadata.launch_cooperative_grid),
         pdl=bool(metadata.launch_pdl),
-        params=tuple(param for _, param in layout),
-        written=frozenset(request.arguments[i].slot for i in compiled.written) - {-1},
     )
+    scratch_bytes = metadata.global_scratch_size * product(grid)
+    return pack(launch, label=job.label, guard=(job.guard,), scratch_bytes=scratch_bytes)
 
 
 def _diagnostic(error: BaseException) -> str:
+    """A compiler error's root cause, on one line of limited length."""
     error = root_cause(error)
     text = getattr(error, "error_message", None) or str(error) or type(error).__name__
     return " ".join(text.split())[:400]
 
 
 def _without_twins(alternatives: Sequence[Alternative]) -> list[Alternative]:
-    """Drop an alternative whose assumptions bought nothing over the one after it."""
+    """Drop each alternative that is the same launch as the next, which assumes no more."""
     kept: list[Alternative] = []
     for later in alternatives:
         while kept and _is_twin(kept[-1], later):
@@ -277,6 +301,7 @@ def _without_twins(alternatives: Sequence[Alternative]) -> list[Alternative]:
 
 
 def _is_twin(earlier: Alternative, later: Alternative) -> bool:
+    """Whether `later` makes the same launch as `earlier`, and accepts all of its calls."""
     weaker = set(later.aligned) <= set(earlier.aligned) and later.guard[-1] in (
         TRUE,
         earlier.guard[-1],

@@ -8,37 +8,25 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
-
 from ... import _native, emulation
-from ..._native import ParamKind
-from ...errors import Error
-from ...runtime import listings
-from ...symbolic.functions import ZERO, Expr, equal
-from .. import Binary, Param, Pointer, TensorMap
+from ...errors import UnsupportedError
+from ..launches import Kernel
+from ..packing import width_of
 from . import internals
-from .call import Argument, Constant, Role, TritonRequest
+from .call import TritonCall
+from .parameters import Treatment, parameters
 from .writes import written_params
 
-_L2_PROMOTION_128B = 2
-
 
 @dataclass(frozen=True)
-class Treatment:
-    """What the compiler is told about one argument."""
+class TritonBinary:
+    """One compiled specialisation, with Triton's metadata and the IR that it was made from."""
 
-    type: str  # Triton's name for it, or "constexpr"
-    constant: Constant | None = None
-    multiple_of_16: bool = False
-
-
-@dataclass(frozen=True)
-class Compiled:
-    binary: Binary
+    kernel: Kernel
     metadata: Any
-    written: frozenset[int]  # indices of arguments
+    written: frozenset[int]  # indices of the arguments that the kernel may write through
     operations: list[internals.Operation]
-    values: dict[int, int]  # by argument, its value in `operations`
+    values: dict[int, int]  # by argument index, the id of its IR value in `operations`
 
 
 class Compiler:
@@ -46,25 +34,27 @@ class Compiler:
 
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "kernship-compile")
-        self._jobs: dict[object, Future[Compiled]] = {}
+        self._jobs: dict[object, Future[TritonBinary]] = {}
 
     def submit(
-        self, request: TritonRequest, treatments: tuple[Treatment, ...], arch: int
-    ) -> Future[Compiled]:
-        names = tuple(argument.name for argument in request.arguments)
-        key = (request.kernel, request.structure, names, treatments, arch)
+        self, call: TritonCall, treatments: tuple[Treatment, ...], arch: int
+    ) -> Future[TritonBinary]:
+        names = tuple(argument.name for argument in call.arguments)
+        key = (call.kernel, call.structure, names, treatments, arch)
         if key not in self._jobs:
-            hash(request.kernel.value)  # hashing a kernel from several threads can deadlock
-            self._jobs[key] = self.pool.submit(_compile, request, treatments, arch)
+            hash(call.kernel.value)  # hashing a kernel from several threads can deadlock
+            self._jobs[key] = self.pool.submit(_compile, call, treatments, arch)
         return self._jobs[key]
 
 
 _compilers: list[Compiler] = []
-_assumed: dict[str, set[int]] = {}  # by cubin, the parameters that must be multiples of 16
+# By a cubin's digest, the positions of the parameters that must be multiples of 16.
+_assumed: dict[str, set[int]] = {}
 
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
+    """A context that provides the `Compiler` which `submit` uses."""
     _compilers.append(Compiler())
     try:
         yield
@@ -72,19 +62,18 @@ def compiling() -> Iterator[None]:
         _compilers.pop().pool.shutdown(cancel_futures=True)
 
 
-def submit(
-    request: TritonRequest, treatments: tuple[Treatment, ...], arch: int
-) -> Future[Compiled]:
-    return _compilers[-1].submit(request, treatments, arch)
+def submit(call: TritonCall, treatments: tuple[Treatment, ...], arch: int) -> Future[TritonBinary]:
+    return _compilers[-1].submit(call, treatments, arch)
 
 
-def _compile(request: TritonRequest, treatments: tuple[Treatment, ...], arch: int) -> Compiled:
-    from .interpreter import run_packed
+def _compile(call: TritonCall, treatments: tuple[Treatment, ...], arch: int) -> TritonBinary:
+    """Compile one specialisation, find what it writes, and tell the emulator how to run it."""
+    from .interpreter import run_packed  # Triton's interpreter is slow to import
 
-    kernel, pairs = request.kernel.value, [*zip(request.arguments, treatments, strict=True)]
+    kernel, pairs = call.kernel.value, [*zip(call.arguments, treatments, strict=True)]
     compiled = internals.compile_kernel(
         kernel,
-        request.nested(lambda index: treatments[index].type),
+        call.nested(lambda index: treatments[index].type),
         {a.path: t.constant.value for a, t in pairs if t.constant and a.path},
         [a.path for a, t in pairs if t.multiple_of_16],
         {a.name: t.constant.value for a, t in pairs if t.constant and not a.path},
@@ -92,92 +81,30 @@ def _compile(request: TritonRequest, treatments: tuple[Treatment, ...], arch: in
     )
     metadata = compiled.metadata
     if metadata.profile_scratch_size:
-        raise Error("kernels that are instrumented for profiling cannot be exported")
-    # From sm_90 on Triton targets features that later architectures lack.
-    ptx = compiled.asm["ptx"] if arch < 90 else ""
-    if not ptx:
-        listings.keep_ptx(compiled.asm["cubin"], compiled.asm["ptx"])
-    binary = Binary(metadata.name, arch, compiled.asm["cubin"], ptx, kernel.src)
-    layout = parameters(request, treatments, metadata)
-    widths = _native.param_bytes(binary.cubin, binary.entry)
-    if widths != [param.bytes for _, param in layout]:
-        raise Error(
+        raise UnsupportedError("kernels that are instrumented for profiling cannot be exported")
+    asm = compiled.asm
+    built = Kernel(call.name, metadata.name, arch, asm["cubin"], asm["ptx"], kernel.src)
+    binary, layout = built.binary, parameters(call, treatments, metadata)
+    expected = [width_of(passed.value) for passed in layout]
+    if expected != built.widths:
+        raise UnsupportedError(
             f"this release of Triton passes parameters in a way that kernship does not know: "
-            f"expected widths {[param.bytes for _, param in layout]}, and the cubin has {widths}"
+            f"expected widths {expected}, and the cubin has {built.widths}"
         )
     operations = internals.operations(compiled)
     params, reached = written_params(operations, binary.entry)
-    owners = [*zip((index for index, _ in layout if index is not None), params, strict=True)]
+    owners = [*zip((p.origin for p in layout if p.origin is not None), params, strict=True)]
     written = frozenset(index for index, value in owners if value in reached)
-    # Specialisations that come out as the same code need only what all of them assumed.
+    # If several specialisations give the same cubin, it needs only what all of them assumed.
     multiples = {
-        i for i, (a, _) in enumerate(layout) if a is not None and treatments[a].multiple_of_16
+        position
+        for position, p in enumerate(layout)
+        if p.origin is not None and treatments[p.origin].multiple_of_16
     }
     assumed = _assumed.setdefault(_native.digest(binary.cubin), multiples)
     assumed &= multiples
     frozen = internals.globals_compiled_in(kernel)
-    run = functools.partial(
-        run_packed, request, treatments, layout, assumed, binary, metadata, frozen
-    )
-    for image in filter(None, (binary.cubin, ptx.encode())):
+    run = functools.partial(run_packed, call, treatments, layout, assumed, built, metadata, frozen)
+    for image in filter(None, (binary.cubin, binary.ptx.encode())):
         emulation.register(image, run)
-    return Compiled(binary, metadata, written, operations, dict(owners))
-
-
-def parameters(
-    request: TritonRequest, treatments: tuple[Treatment, ...], metadata: Any
-) -> list[tuple[int | None, Param]]:
-    """The kernel's parameters in order, each with the index of the argument that it comes from."""
-    layout: list[tuple[int | None, Param]] = []
-    maps = iter(getattr(metadata, "tensordesc_meta", None) or ())
-    for index, (argument, treatment) in enumerate(zip(request.arguments, treatments, strict=True)):
-        if argument.role is Role.DESCRIPTOR:
-            layout += [(index, param) for param in _descriptor(argument, next(maps, None))]
-        elif argument.role is Role.POINTER:
-            layout.append((index, _pointer(argument.name, Pointer(argument.slot, argument.value))))
-        elif treatment.constant is None:
-            layout.append((index, _number(argument.name, treatment.type, argument.value)))
-    scratch = Pointer(None, ZERO) if metadata.global_scratch_size else None
-    return [*layout, (None, _pointer("scratch", scratch)), (None, _pointer("profile", None))]
-
-
-def _pointer(name: str, pointer: Pointer | None) -> Param:
-    return Param(name, ParamKind.Pointer if pointer else ParamKind.Null, 8, pointer)
-
-
-def _number(name: str, triton_type: str, value: Expr) -> Param:
-    prefix = triton_type.rstrip("0123456789")
-    bits = int(triton_type.removeprefix(prefix))
-    kinds = {"i": ParamKind.Int, "u": ParamKind.UInt, "fp": ParamKind.Float, "bf": ParamKind.BFloat}
-    if bits == 1 and isinstance(value, sympy.Expr):
-        value = sympy.Not(equal(value, ZERO))
-    return Param(name, kinds[prefix], max(bits // 8, 1), value)
-
-
-def _descriptor(argument: Argument, tma: dict[str, Any] | None) -> list[Param]:
-    descriptor, name = argument.descriptor, argument.name
-    assert descriptor is not None
-    base = Pointer(argument.slot, argument.value)
-
-    def extents(size_type: str) -> list[Param]:
-        sizes = [_number(f"{name}.size", size_type, size) for size in descriptor.sizes]
-        return sizes + [_number(f"{name}.stride", "i64", stride) for stride in descriptor.strides]
-
-    if tma is None:
-        # Without the hardware unit, Triton lowers a descriptor to a pointer and plain numbers.
-        padding = _number(f"{name}.padding", "i1", sympy.sympify(descriptor.nan_padding))
-        rounding = [_number(f"{name}.tf32", "i1", sympy.false)] * internals.DESCRIPTORS_ROUND
-        return [_pointer(name, base), *extents("i64"), padding, *rounding, *extents("i32")]
-    if tma["fp4_padded"] or tma.get("is_im2col"):
-        raise Error(f"{name} is a padded 4-bit or an im2col descriptor, which cannot be exported")
-    tensor_map = TensorMap(
-        base,
-        internals.TMA_DTYPE_DEVICE_TO_HOST[tma["elem_type"]],
-        descriptor.sizes[::-1],
-        tuple(stride * tma["elem_size"] for stride in descriptor.strides[-2::-1]),
-        tuple(tma["block_size"][::-1]),
-        tma["swizzle"],
-        _L2_PROMOTION_128B,
-        int(descriptor.nan_padding),
-    )
-    return [Param(name, ParamKind.TensorMap, 128, tensor_map), *extents("i32")]
+    return TritonBinary(built, metadata, written, operations, dict(owners))

@@ -5,12 +5,15 @@ from typing import Any
 
 from ...errors import refusal
 from . import internals
-from .binaries import Compiled
+from .binaries import TritonBinary
 
 
 class StandIn:
-    """Launching it is an ordinary launch with the same constexprs and options, so it is specialised
-    for the arguments that it really gets, and still works if a cache keeps it past the capture.
+    """Stands in for the `CompiledKernel` that a Triton launch returns.
+
+    `stand_in[grid](...)` is an ordinary launch with the same constexprs and options. It is thus
+    specialised for the arguments that it really gets, and still works if a cache keeps the stand-in
+    past the capture.
     """
 
     def __init__(
@@ -18,7 +21,7 @@ class StandIn:
         kernel: Any,
         constants: Mapping[str, Any],
         options: Mapping[str, Any],
-        compiled: Callable[[], Compiled] | None = None,
+        compiled: Callable[[], TritonBinary] | None = None,
     ) -> None:
         self._kernel, self._constants, self._options = kernel, constants, options
         self._compiled = compiled
@@ -45,5 +48,5 @@ class StandIn:
         return (
             compiled.metadata
             if name == "metadata"
-            else internals.register_count(compiled.binary.cubin)
+            else internals.register_count(compiled.kernel.cubin)
         )

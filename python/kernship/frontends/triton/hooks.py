@@ -1,26 +1,34 @@
-"""Watches Triton launches from below, so that wrappers, heuristics and hooks run unchanged."""
+"""Patches Triton's lowest launch methods, so wrappers, heuristics and hooks run unchanged."""
 
 import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from ...errors import refusal
 from ...support.archs import ARCHS
 from ...support.patching import LOCK, Patches
-from .. import Recorder
+from ...symbolic.domain import Point
+from ...symbolic.functions import NextPow2
+from ..plugins import Original, Watch
+from ..sessions import Session
 from . import binaries, internals, tuning
 from .call import bind
-from .watcher import Launch, Watcher
+from .watcher import TritonWatcher
 
 
-def _intercept(patches: Patches, launch: Launch, tune: Launch, thread: int | None = None) -> None:
-    """Route launches to `launch` and tuners to `tune`: those of one thread, or of all."""
+def _intercept(
+    patches: Patches, launch: Original, tune: Original, thread: int | None = None
+) -> None:
+    """Route kernel launches to `launch` and autotuner calls to `tune`.
 
-    def routed(original: Launch, ours: Launch) -> Launch:
+    If `thread` is given, only that thread's calls are routed.
+    """
+
+    def routed(original: Original, ours: Original) -> Original:
         @functools.wraps(original)
         def run(self: Any, *args: Any, **kwargs: Any) -> Any:
             if thread in (None, threading.get_ident()):
@@ -36,18 +44,18 @@ def _intercept(patches: Patches, launch: Launch, tune: Launch, thread: int | Non
 
 @contextlib.contextmanager
 def interpreted_launches() -> Iterator[None]:
-    """Eager launches run in the interpreter, and tuners take their first config."""
+    """A context in which eager launches are interpreted, and tuners take their first config."""
     from .interpreter import run_eager
 
     def launch(
-        _: Launch, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+        _: Original, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
     ) -> None:
         bound = bind(kernel, args, kwargs)[0]
         if not warmup:
             with LOCK:
                 run_eager(kernel, bound, grid(bound) if callable(grid) else grid)
 
-    def tune(_: Launch, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def tune(_: Original, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         config = internals.allowed_configs(tuner, args, kwargs)[0]
         return tuning.run_config(tuner, config, args, kwargs)
 
@@ -56,56 +64,42 @@ def interpreted_launches() -> Iterator[None]:
         yield
 
 
-class Session:
-    """The front end's state during one capture."""
+class TritonSession(Session):
+    """Triton's state for one capture: the background compiler and the autotuners' results."""
 
     def __init__(self) -> None:
         self.winners = tuning.Winners()
         self._thread = threading.get_ident()
-        self._lift: Callable[[], Any] = contextlib.nullcontext
-        self._stack = contextlib.ExitStack()
-
-    def __enter__(self) -> Self:
-        self._stack.enter_context(internals.fresh_compilation(self._unpatched))
-        self._stack.enter_context(binaries.compiling())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
-
-    def _unpatched(self) -> Any:
-        """Compilers hash kernels on their own threads while a trace runs.
-
-        If those lifted its patches, it would miss launches, and they would put the patches back
-        after it had ended.
-        """
-        return self._lift() if threading.get_ident() == self._thread else contextlib.nullcontext()
+        # During a trace, `watch` sets this to a function that suspends it.
+        self.aside: Callable[[], Any] = contextlib.nullcontext
 
     @contextlib.contextmanager
-    def watching(
-        self,
-        recorder: Recorder,
-        unpatched: Callable[[], Any],
-        patches: Patches,
-        symbolic_power_of_2: Callable[[Any], Any],
-    ) -> Iterator[None]:
-        """Report this thread's launches to `recorder`. `unpatched` lifts `patches` for a while."""
-        watcher = Watcher(recorder, self.winners, unpatched)
-        internals.replace_next_power_of_2(patches, symbolic_power_of_2)
-        answer_queries(patches, recorder.target_arch, recorder.multiprocessors)
-        internals.intercept_compiled(patches, watcher.direct, threading.get_ident())
-        _intercept(patches, watcher.launch, watcher.tune, threading.get_ident())
-        self._lift = unpatched
-        try:
+    def opened(self) -> Iterator[None]:
+        with internals.fresh_compilation(self._unpatched), binaries.compiling():
             yield
-        finally:
-            self._lift = contextlib.nullcontext
+
+    def _unpatched(self) -> Any:
+        """A context that suspends the trace on the tracing thread, and does nothing on others.
+
+        Compiler threads also hash kernels while the trace runs. If they lifted its patches, the
+        trace would miss launches, and they could put the patches back after it had ended.
+        """
+        return self.aside() if threading.get_ident() == self._thread else contextlib.nullcontext()
+
+    def restart(self, guessing: bool) -> None:
+        self.winners.restart(guessing)
+
+    def is_untuned(self, arch: int) -> bool:
+        return self.winners.lacks(arch)
+
+    def next_point(self, arch: int) -> Point | None:
+        return self.winners.next_point(arch)
 
     @contextlib.contextmanager
     def tuning(self, arch: int) -> Iterator[None]:
         """Keep what the tuners pick while the user's code runs on a real GPU."""
 
-        def tune(original: Launch, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def tune(original: Original, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = original(tuner, *args, **kwargs)
             self.winners.observe(tuner, tuning.key_of(tuner, args, kwargs), arch)
             return result
@@ -115,7 +109,32 @@ class Session:
             yield
 
 
+def watch(trace: Watch) -> None:
+    """Patch Triton for one trace, so that the traced thread's launches are recorded."""
+    session, recorder, patches = trace.session, trace.recorder, trace.patches
+    assert isinstance(session, TritonSession)
+    watcher = TritonWatcher(recorder, session.winners, trace.aside)
+
+    def symbolic(plain: Callable[[int], int]) -> Callable[[Any], Any]:
+        def next_power_of_2(n: Any) -> Any:
+            if isinstance(n, torch.SymInt):
+                return recorder.number(NextPow2(recorder.expr(n)))
+            return plain(n)
+
+        return next_power_of_2
+
+    patches.set(session, "aside", trace.aside)
+    internals.replace_next_power_of_2(patches, symbolic)
+    answer_queries(patches, recorder.target_arch, recorder.multiprocessors)
+    internals.intercept_compiled(patches, watcher.direct, threading.get_ident())
+    trace.intercept(internals.JITFunction, "run", watcher.launch)
+    for tuner in internals.tuner_classes():
+        trace.intercept(tuner, "run", watcher.tune)
+
+
 class _TargetDriver:
+    """Stands in for Triton's active driver, and describes the target GPU without needing one."""
+
     def __init__(self, arch: Callable[[], int], multiprocessors: Callable[[], int]) -> None:
         self._arch, self._multiprocessors = arch, multiprocessors
         self.utils = self

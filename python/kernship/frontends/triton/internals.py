@@ -50,22 +50,23 @@ _LAUNCH_OPTIONS = (
     "launch_pdl",
 )
 
+# Whether this release's descriptors have a flag for rounding to tf32, which adds a parameter.
 DESCRIPTORS_ROUND = hasattr(TensorDescriptor, "round_f32_to_tf32")
 
 type Globals = Mapping[tuple[str, int], Any]  # by name and the id of the module's dict
-type Path = tuple[int, ...]  # a parameter's position, then positions within tuples
+type ArgumentPath = tuple[int, ...]  # a parameter's position, then positions within tuples
 
 
 @dataclass(frozen=True)
 class Operation:
-    """One operation of Triton's IR. Values, blocks and regions are numbers."""
+    """One operation of Triton's IR. Values and regions are given by their numeric ids."""
 
     name: str
     operands: tuple[int, ...]
     results: tuple[int, ...]
     regions: tuple[int, ...]
-    region: int  # the one that holds it
-    block_args: tuple[int, ...]  # of the block that holds it
+    region: int  # the region that holds this operation
+    block_args: tuple[int, ...]  # the arguments of the block that holds this operation
     integer: int | None  # the value of a scalar integer constant
     symbol: str | None  # the function that it defines or calls
 
@@ -88,22 +89,25 @@ def default_options(kernel: JITFunction) -> dict[str, Any]:
 
 
 def names_read(kernel: JITFunction) -> set[str]:
+    """Every name that appears in the kernel's body."""
     body = kernel.parse().body[0].body
     return {n.id for statement in body for n in ast.walk(statement) if isinstance(n, ast.Name)}
 
 
 def globals_compiled_in(kernel: JITFunction) -> Globals:
+    """The globals that the kernel uses, with the values that they had when Triton hashed it."""
     return {key: value for key, (value, _) in kernel.used_global_vals.items()}
 
 
 def scope_of(function: JITCallable, frozen: Globals) -> dict[str, Any]:
+    """The variables that a function sees, with the values in `frozen` overriding its globals."""
     module = function.fn.__globals__
     earlier = {name: value for (name, owner), value in frozen.items() if owner == id(module)}
     return {**module, **earlier, **inspect.getclosurevars(function.fn).nonlocals}
 
 
 def fingerprint(value: object) -> str | None:
-    """Text that tells a compile-time value from all others, in any process."""
+    """Text that identifies a compile-time value in any process, or None if there is none."""
     if isinstance(value, triton.language.constexpr):
         return fingerprint(value.value)
     if isinstance(value, JITCallable):
@@ -126,7 +130,10 @@ def compiler_key(arch: int) -> str | None:
 
 
 def _values_read(function: JITCallable) -> list[str | None]:
-    """Triton's own key leaves out globals that are not constexprs, and any of another module."""
+    """Fingerprints of the globals that a function reads, to add to its cache key.
+
+    Triton's own key leaves out globals that are not constexprs, and all those of other modules.
+    """
     scope = scope_of(function, {})
 
     def value(node: ast.AST) -> object:
@@ -141,8 +148,8 @@ def _values_read(function: JITCallable) -> list[str | None]:
 def compile_kernel(
     kernel: JITFunction,
     signature: Mapping[str, Any],
-    constants: Mapping[Path, Any],
-    multiples_of_16: list[Path],
+    constants: Mapping[ArgumentPath, Any],
+    multiples_of_16: list[ArgumentPath],
     options: Mapping[str, Any],
     arch: int,
 ) -> CompiledKernel:
@@ -192,10 +199,10 @@ def operations(compiled: CompiledKernel) -> list[Operation]:
 
 @contextlib.contextmanager
 def fresh_compilation(unpatched: Callable[[], Any]) -> Iterator[None]:
-    """Compile without line tables, and key the cache on the globals as they are now.
+    """Compile without line tables, and key Triton's cache on the present values of globals.
 
     Triton hashes a kernel once and never again, which would hide a later change to a global.
-    `unpatched` gives a context in which the user's modules hold nothing of ours.
+    `unpatched` gives a context in which kernship's patches to the user's modules are lifted.
     """
     cache_key = vars(JITCallable)["cache_key"].fget
     saved: dict[int, tuple[JITCallable, Any, Any]] = {}
@@ -212,7 +219,7 @@ def fresh_compilation(unpatched: Callable[[], Any]) -> Iterator[None]:
             return function.hash
 
     def steady_hash(function: JITCallable) -> int:
-        """So that the user's dicts still find their kernels."""
+        """Keep a kernel's earlier hash, so that the user's dicts still find it as a key."""
         key = current_key(function)
         return hash(saved[id(function)][1] or key)
 
@@ -270,11 +277,15 @@ def register_count(cubin: bytes) -> int:
 
 
 def replace_next_power_of_2(patches: Patches, wrap: Callable[[Any], Any]) -> None:
-    """Patches the function's body, which also reaches modules that imported it by name."""
+    """Replace the function that `triton.next_power_of_2` wraps with `wrap(function)`.
+
+    Patching the inner function also reaches modules that imported the outer one by name.
+    """
     patches.set(triton.next_power_of_2, "fn", wrap(triton.next_power_of_2.fn))
 
 
 def tuner_classes() -> list[type]:
+    """`Autotuner`, and each of its subclasses that defines its own `run`."""
     found = [Autotuner]
     for cls in found:
         found.extend(cls.__subclasses__())

@@ -1,4 +1,4 @@
-"""Runs a kernel on host memory, from packed parameters or from an eager launch."""
+"""Runs a Triton kernel on the CPU, from an op's packed parameters or from an eager launch."""
 
 import itertools
 import numbers
@@ -11,39 +11,47 @@ import torch
 import triton.language as tl
 
 from ... import _native
-from ..._native import ParamKind
-from ...errors import Error, refusal
-from .. import Binary, Param
+from ...errors import ArgumentError, ExecutionError, refusal
+from ...support import trees
+from ..launches import Kernel, Tiles
 from . import internals, language
-from .binaries import Treatment
-from .call import Argument, Role, TritonRequest, like
+from .call import Role, TritonArgument, TritonCall, is_not_tuple
+from .parameters import Passed, Treatment
 
 
 def run_packed(
-    request: TritonRequest,
+    call: TritonCall,
     treatments: Sequence[Treatment],
-    layout: Sequence[tuple[int | None, Param]],
+    layout: Sequence[Passed],
     multiples_of_16: set[int],
-    binary: Binary,
+    kernel: Kernel,
     metadata: Any,
     frozen: internals.Globals,
     launch: _native.EmulatedLaunch,
 ) -> None:
-    """Decode parameters by the cubin's own table, and hold them to what it assumes."""
+    """Run a launch that an op has made on the emulated driver.
+
+    The parameters are decoded by the sizes in the cubin's own table. The launch is checked against
+    what the kernel was compiled for: its block, cluster and shared memory, and the parameters at
+    the positions in `multiples_of_16`.
+    """
     configured = (launch.block, launch.cluster, launch.shared_bytes)
     compiled_for = ([32 * metadata.num_warps, 1, 1], [metadata.num_ctas, 1, 1], metadata.shared)
     if configured != compiled_for:
-        raise Error(f"block, cluster and shared memory are {configured}, not {compiled_for}")
-    raw: dict[int | None, list[tuple[Param, bytes]]] = {}
-    widths = _native.param_bytes(binary.cubin, binary.entry)
-    for position, ((index, param), width) in enumerate(zip(layout, widths, strict=True)):
+        raise ExecutionError(
+            f"block, cluster and shared memory are {configured}, not {compiled_for}"
+        )
+    raw: dict[int | None, list[tuple[Passed, bytes]]] = {}
+    for position, (passed, width) in enumerate(zip(layout, kernel.widths, strict=True)):
         data = launch.param(position, width)
         if position in multiples_of_16 and data[0] % 16:
-            raise Error(f"{binary.entry} was compiled for {param.name} to be a multiple of 16")
-        raw.setdefault(index, []).append((param, data))
+            raise ExecutionError(
+                f"{kernel.entry} was compiled for {passed.name} to be a multiple of 16"
+            )
+        raw.setdefault(passed.origin, []).append((passed, data))
 
     def decode(index: int) -> Any:
-        argument, treatment = request.arguments[index], treatments[index]
+        argument, treatment = call.arguments[index], treatments[index]
         if treatment.constant is not None:
             return treatment.constant.value
         if argument.role is Role.DESCRIPTOR:
@@ -52,17 +60,19 @@ def run_packed(
 
     with language.interpreting(frozen):
         grid = (launch.grid[0] // metadata.num_ctas, *launch.grid[1:])
-        _run_grid(request.kernel.value, request.nested(decode), grid)
+        _run_grid(call.kernel.value, call.nested(decode), grid)
 
 
-def _unpack_descriptor(argument: Argument, params: Sequence[tuple[Param, bytes]]) -> Any:
+def _unpack_descriptor(argument: TritonArgument, params: Sequence[tuple[Passed, bytes]]) -> Any:
+    """Rebuild a tensor descriptor from the kernel parameters that it was passed as."""
     descriptor = argument.descriptor
     assert descriptor is not None
     rank, (first, encoded) = len(descriptor.block), params[0]
     extents = [int.from_bytes(data, "little", signed=True) for _, data in params[-2 * rank :]]
     sizes, strides = extents[:rank], extents[rank:]
-    if first.kind == ParamKind.TensorMap:
-        # The layout of EmulatedTensorMap. The hardware would go by these, not by the plain numbers.
+    if isinstance(first.value, Tiles):
+        # These bytes are an EmulatedTensorMap. Use its sizes and strides, as the hardware would,
+        # and not the plain numbers that are passed after it.
         fields = struct.unpack_from("<10Q", encoded)
         sizes = [*fields[1 : 1 + rank]][::-1]
         strides = [*(stride // descriptor.itemsize for stride in fields[6 : 5 + rank][::-1]), 1]
@@ -72,16 +82,18 @@ def _unpack_descriptor(argument: Argument, params: Sequence[tuple[Param, bytes]]
 
 
 def run_eager(kernel: Any, bound: Mapping[str, Any], grid: Sequence[int]) -> None:
+    """Run an eager launch on CPU tensors. `bound` holds its arguments by parameter name."""
+
     def convert(value: Any, declared: str) -> Any:
         if isinstance(value, tuple):
-            return like(value, [convert(item, "") for item in value])
+            return trees.map_leaves(value, lambda item: convert(item, ""), is_not_tuple)
         if isinstance(value, internals.TensorDescriptor):
             base, nan = convert(value.base, ""), value.padding == "nan"
             return language.descriptor(base, value.shape, value.strides, value.block_shape, nan)
         if isinstance(value, torch.Tensor | internals.TensorWrapper):
             with torch._C.DisableTorchFunction():
                 if value.device.type != "cpu":
-                    raise refusal("under emulation a kernel takes CPU tensors")
+                    raise refusal("under emulation a kernel takes CPU tensors", kind=ArgumentError)
                 kind = declared or f"*{internals.element_type(value.dtype)}"
                 return language.from_bytes(kind, struct.pack("<Q", value.data_ptr()))
         if not isinstance(value, numbers.Real):

@@ -1,7 +1,7 @@
-"""Triton's language on top of its interpreter, with the gaps that matter here closed.
+"""Runs `triton.language` on Triton's interpreter, and mends what that lacks or gets wrong.
 
-All use of the interpreter's private names is in this file. Its patches to triton.language would
-break a later compilation, so they last for one launch.
+All use of the interpreter's private names is in this file. The interpreter's patches to
+triton.language would break a later compilation, so they last for one launch only.
 """
 
 import ast
@@ -18,7 +18,7 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 
-from ...errors import Error
+from ...errors import UnsupportedError
 from ...support.patching import Patches
 from . import internals
 
@@ -78,6 +78,7 @@ def _tensor(data: Any, triton_type: Any) -> Any:
 
 
 def from_bytes(type_name: str, data: bytes) -> Any:
+    """An interpreter value of the Triton type `type_name`, from its raw bytes."""
     triton_type = tl.str_to_ty(type_name, None)
     return _tensor(np.frombuffer(data, _dtype(triton_type)).copy(), triton_type)
 
@@ -100,6 +101,7 @@ def descriptor(
 
 
 def enter_program(grid: Sequence[int], position: Sequence[int]) -> None:
+    """Set the grid, and the position in it of the program instance that runs next."""
     interpreter.interpreter_builder.set_grid_dim(*grid)
     interpreter.interpreter_builder.set_grid_idx(*position)
 
@@ -123,7 +125,10 @@ def _dot(_: object, a: Any, b: Any, total: Any, *__: object) -> Any:
 
 
 def _splat(_: object, block: Any, value: Any) -> Any:
-    """Keeps a comparison's booleans, which the interpreter labels with its operands' type."""
+    """Broadcast a scalar to a block, keeping a comparison's result boolean.
+
+    The interpreter labels such a result with the type of the comparison's operands.
+    """
     dtype = bool if value.data.dtype == bool else _dtype(value.dtype)
     return interpreter.TensorHandle(
         np.full(block.shape, value.data.flat[0], dtype), value.dtype.scalar
@@ -131,7 +136,7 @@ def _splat(_: object, block: Any, value: Any) -> Any:
 
 
 def _loop(*bounds: Any, step: Any = None, **_: object) -> Iterator[Any]:
-    """A loop whose counter is a run-time integer, as it is once compiled."""
+    """Replaces `range` and `tl.range`, so the counter is a run-time integer as it is on a GPU."""
     given = [bound for bound in (*bounds, step) if bound is not None]
     if step is not None and len(given) == 2:
         given.insert(0, 0)
@@ -140,9 +145,11 @@ def _loop(*bounds: Any, step: Any = None, **_: object) -> Iterator[Any]:
 
 
 def _device_function(name: str) -> Callable[..., Any]:
+    """A NumPy replacement for the libdevice function `name`."""
+
     def call(*operands: Any, **_: object) -> Any:
         if name not in _LIBDEVICE:
-            raise Error(f"libdevice.{name} is not emulated")
+            raise UnsupportedError(f"libdevice.{name} is not emulated")
         tensors = [_semantic.to_tensor(operand) for operand in operands]
         data = _LIBDEVICE[name](*(tensor.handle.data for tensor in tensors))
         element = tl.int1 if data.dtype == bool else tensors[0].dtype
@@ -154,7 +161,7 @@ def _device_function(name: str) -> Callable[..., Any]:
 
 
 def _as_method(function: Any, owner: object, _: object = None) -> Any:
-    """For x.sum() and its like, which are @triton.jit functions stored on the tensor class."""
+    """Binds methods such as x.sum(), which are @triton.jit functions stored on the tensor class."""
     return types.MethodType(function, owner) if isinstance(owner, tl.tensor) else function
 
 
@@ -176,7 +183,10 @@ def _python_function(function: Any, frozen: internals.Globals) -> Any:
 
 @contextlib.contextmanager
 def interpreting(frozen: internals.Globals) -> Iterator[None]:
-    """Within this, calling a @triton.jit function runs one program of it."""
+    """A context in which calling a @triton.jit function interprets one program instance of it.
+
+    `frozen` holds the values that globals had at compile time, which override their present ones.
+    """
     functions: dict[int, Any] = {}
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:

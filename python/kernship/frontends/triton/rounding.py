@@ -27,8 +27,13 @@ _ARITHMETIC: dict[str, Callable[..., Expr]] = {
 def divides_alike(
     operations: Sequence[Operation], promoted: Mapping[int, Expr], domain: Domain, region: Region
 ) -> bool:
-    """`promoted` gives the expression of each value that was a constexpr."""
-    # What would have been folded at compile time; None where we cannot say to what.
+    """Whether every division of former constexprs provably has operands that are not negative.
+
+    The two ways of rounding agree then. `promoted` maps the id of each IR value that was a
+    constexpr to its expression.
+    """
+    # The IR values that would have been folded at compile time, each with its expression, or with
+    # None if that is not known.
     folded: dict[int, Expr | None] = dict(promoted)
     for op in operations:
         if op.integer is not None:

@@ -7,30 +7,31 @@ import json
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 
-from ...errors import Error
-from ...support import disk as paths
-from ...support import log, settings
+from ...support import cache, log
 from ...symbolic.domain import Point
+from ...symbolic.numbers import SYMBOLIC
 from . import internals
-from .call import SYMBOLIC
 
-# Upper ends of the ranges of a dynamic key that are tuned apart. The last range has no end, and is
-# tuned at this size.
+# An autotuner's key argument that is symbolic is split into ranges ("buckets") that are tuned
+# separately. These are their upper ends. The last range has no end, and is tuned at the last size
+# here.
 BUCKETS = (1, 16, 128, 1024, 4096)
 
 
 @dataclass
 class Pin:
-    """Each tuner takes the first config that fits from `position` on, whatever was measured."""
+    """Overrides tuning: each autotuner takes the first config that fits from `position` on.
+
+    Measured winners are ignored. Exporting once per position gives a model its tactics.
+    """
 
     position: int
-    most_configs: int = 0  # of any tuner that has been met
+    most_configs: int = 0  # the largest number of configs of any tuner that has been met
 
 
 PIN = contextvars.ContextVar[Pin | None]("pin", default=None)
@@ -46,7 +47,7 @@ def pinned(position: int) -> Iterator[Pin]:
 
 
 def key_of(tuner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, object]:
-    """What the tuner's own cache goes by: its key arguments, and the dtypes of all."""
+    """What the tuner's own cache goes by: its key arguments, and the dtypes of all tensors."""
     named = {**dict(zip(tuner.arg_names, args, strict=False)), **kwargs}
     plain = (numbers.Real, *SYMBOLIC)
     keyed = {name: named[name] for name in tuner.keys if name in named}
@@ -62,16 +63,27 @@ def key_of(tuner: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[s
 
 @dataclass(frozen=True)
 class Question:
-    """Which of some configs is fastest for one kernel, key and bucket."""
+    """Asks which of an autotuner's configs is fastest for one kernel, key and bucket."""
 
     tuner: Any
-    identity: str  # the same in every process
-    point: Point  # where to run the user's code to find out
-    key: dict[str, object]  # there
-    configs: list[dict[str, Any]]  # there
+    identity: str  # identifies the question, and is the same in every process
+    point: Point  # the sizes at which to run the user's code to find out
+    # The tuner's key, and each config's settings, evaluated at `point`.
+    key: dict[str, object]
+    configs: list[dict[str, Any]]
+
+
+def _cache_key(identity: str, arch: int) -> str:
+    digest = hashlib.sha256(f"{triton.__version__} {identity}".encode()).hexdigest()[:32]
+    return f"sm_{arch}-{digest}"
 
 
 class Winners:
+    """The fastest config for each `Question` and architecture, backed by the disk cache.
+
+    A question without an answer stays open until `observe` sees the real autotuner answer it.
+    """
+
     def __init__(self) -> None:
         self._answers: dict[tuple[str, int], int | None] = {}
         self._open: dict[tuple[str, int], Question] = {}
@@ -79,28 +91,25 @@ class Winners:
         # While set, an untuned kernel takes its first config, without compiling to see if it fits.
         self.guessing = False
 
-    @staticmethod
-    def _file(identity: str, arch: int) -> Path:
-        digest = hashlib.sha256(f"{triton.__version__} {identity}".encode()).hexdigest()[:32]
-        return settings.cache_dir() / "tuning" / f"sm_{arch}-{digest}.json"
-
     def position(self, question: Question, arch: int) -> int | None:
-        """Of the winner among the question's configs; None if it has not been tuned."""
+        """The winner's index in `question.configs`, or None if it has not been tuned."""
         key = (question.identity, arch)
         if key not in self._answers:
             try:
-                found = json.loads(paths.read_bytes(self._file(*key)))["position"]
-            except (Error, ValueError, KeyError, TypeError):
+                found = json.loads(cache.TUNING.load(_cache_key(*key)) or b"{}")["position"]
+            except (ValueError, KeyError, TypeError):
                 found = None
             self._answers[key] = found if found in range(len(question.configs)) else None
         if self._answers[key] is None:
             self._open.setdefault(key, question)
         return self._answers[key]
 
-    def forget_wishes(self) -> None:
-        self._open, self._visited = {}, []
+    def restart(self, guessing: bool) -> None:
+        """Forget the open questions. The next traces ask again those that still matter."""
+        self._open, self._visited, self.guessing = {}, [], guessing
 
     def lacks(self, arch: int) -> bool:
+        """Whether any question is open for this architecture."""
         return any(wanted == arch for _, wanted in self._open)
 
     def next_point(self, arch: int) -> Point | None:
@@ -112,7 +121,7 @@ class Winners:
         return None
 
     def observe(self, tuner: Any, key: dict[str, object], arch: int) -> None:
-        """A tuner has just run on the GPU."""
+        """Save the choice of a tuner that has just run on the GPU, if it answers a question."""
         best = getattr(tuner, "best_config", None)
         for (identity, wanted), question in [*self._open.items()]:
             asked = (question.tuner, question.key, wanted) == (tuner, key, arch)
@@ -124,10 +133,8 @@ class Winners:
                     "position": position,
                     "config": str(best),
                 }
-                try:
-                    paths.write_bytes(self._file(identity, arch), json.dumps(record).encode())
-                except Error as error:
-                    log.note(f"the result of tuning is not kept: {error}")
+                entry, name = json.dumps(record).encode(), _cache_key(identity, arch)
+                cache.TUNING.store(name, entry, "the result of tuning", log.note)
 
 
 def run_config(tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -139,6 +146,7 @@ def run_config(tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str
 
 
 def kernel_of(wrapper: Any) -> Any:
+    """The @triton.jit function inside any autotuner and heuristics wrappers."""
     while not isinstance(wrapper, internals.JITFunction):
         wrapper = wrapper.fn
     return wrapper

@@ -8,21 +8,27 @@ from typing import Any
 import sympy
 import torch
 
-from ...errors import refusal
+from ...errors import CompileError, refusal
 from ...symbolic.domain import Point
 from ...symbolic.functions import ONE, TRUE, Expr, at_most, equal
-from .. import Choice, Recorder
+from ...symbolic.numbers import SYMBOLIC
+from ..cases import Slots
+from ..launches import record
+from ..plugins import Original
+from ..recorder import Recorder
 from . import internals, tuning
 from .alternatives import compiled_at, problem_at
-from .binaries import Compiled
-from .call import SYMBOLIC, RequestBuilder, TritonRequest, bind
+from .binaries import TritonBinary
+from .call import CallBuilder, TritonCall, bind
 from .direct import StandIn
+from .launch import TritonLaunch
 
-type Launch = Callable[..., Any]
 
+class TritonWatcher:
+    """Handles the Triton launches and autotuner calls of one trace.
 
-class Watcher:
-    """`unpatched` gives a context in which a kernel can be compiled in the middle of a trace."""
+    `unpatched` gives a context in which a kernel can be compiled in the middle of the trace.
+    """
 
     direct = StandIn
 
@@ -30,38 +36,42 @@ class Watcher:
         self, recorder: Recorder, winners: tuning.Winners, unpatched: Callable[[], Any]
     ) -> None:
         self._recorder, self._winners, self._unpatched = recorder, winners, unpatched
-        self._collected: list[Choice] | None = None
+        self._collected: list[TritonLaunch] | None = None
 
     def launch(
-        self, _: Launch, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+        self, _: Original, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
     ) -> StandIn:
+        """Replaces `JITFunction.run`: records the launch instead of running it."""
         for hook in kernel.pre_run_hooks:
             hook(*args, **kwargs)
         mock = internals.MockTensor
         args = tuple(torch.empty(0, dtype=a.dtype) if isinstance(a, mock) else a for a in args)
         bound, options = bind(kernel, args, kwargs)
-        builder = RequestBuilder(self._recorder, kernel)
-        request = builder.build(bound, options, (1,) if warmup else grid)
+        slots = Slots(self._recorder)
+        call = CallBuilder(slots, kernel).build(bound, options, (1,) if warmup else grid)
+        launch = TritonLaunch(call, slots.tensors)
         if self._collected is not None:
-            self._collected.append(Choice(TRUE, request, builder.tensors))
+            self._collected.append(launch)
         elif not warmup:
-            self._recorder.launch([Choice(TRUE, request, builder.tensors)])
+            record(self._recorder, launch)
         constants = {p.name: bound[p.name] for p in kernel.params if p.is_constexpr}
-        return StandIn(kernel, constants, options, functools.partial(self._compiled, request))
+        return StandIn(kernel, constants, options, functools.partial(self._compiled, call))
 
-    def _compiled(self, request: TritonRequest) -> Compiled:
+    def _compiled(self, call: TritonCall) -> TritonBinary:
+        """Compile for the example's sizes, for code that reads the compiled kernel's attributes."""
         recorder, arch = self._recorder, self._recorder.target_arch()
         recorder.note(
-            f"what the code reads about the binary of {request.name} is fixed at the example's"
+            f"what the code reads about the binary of {call.name} is fixed at the example's"
         )
 
-        def compile_example() -> Compiled:
+        def compile_example() -> TritonBinary:
             with self._unpatched():
-                return compiled_at(request, recorder.domain, recorder.example, arch)
+                return compiled_at(call, recorder.domain, recorder.example, arch)
 
         return recorder.settled(compile_example)
 
-    def tune(self, _: Launch, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def tune(self, _: Original, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Replaces `Autotuner.run`: records the launch with chosen configs, and times nothing."""
         recorder, configs = self._recorder, internals.allowed_configs(tuner, args, kwargs)
         run = functools.partial(tuning.run_config, tuner, args=args, kwargs=kwargs)
         if not configs:
@@ -81,13 +91,15 @@ class Watcher:
             dataclasses.replace(self._collect(run, configs[p]), condition=c)
             for p, c in picks.items()
         ]
-        recorder.launch(choices)
+        record(recorder, *choices)
         return StandIn(None, {}, {})
 
     def _buckets(self, key: Mapping[str, object]) -> Iterator[tuple[object, Expr, Point]]:
-        """The ranges of the first dynamic key that this launch is reached in, each with a point.
+        """Split the tuner's first symbolic key argument into ranges that are tuned separately.
 
-        On one path, every dynamic key is instead held to its present power of four.
+        For each range in which this launch can be reached, yields the range's upper end, its
+        condition, and the sizes to tune at. If only one path is traced there is a single bucket, in
+        which every symbolic key argument stays between the same powers of four as in the example.
         """
         recorder = self._recorder
         if recorder.one_path:
@@ -106,7 +118,10 @@ class Watcher:
                 yield end, condition, point
 
     def _power_of_4(self, size: Expr) -> int:
-        """The least that is no smaller, which ties the trace to it."""
+        """Round the example's value of `size` up to a power of four.
+
+        The trace then holds only for sizes that round to the same power.
+        """
         recorder = self._recorder
         value = int(recorder.domain.value(size, recorder.example) or 0)
         end: int = 4 ** (((max(value, 1) - 1).bit_length() + 1) // 2)
@@ -139,9 +154,13 @@ class Watcher:
         return tuning.Question(tuner, identity, point, at_point(key), settings)
 
     def _pick(
-        self, tuner: Any, key: Mapping[str, object], configs: Sequence[Any], run: Launch
+        self, tuner: Any, key: Mapping[str, object], configs: Sequence[Any], run: Original
     ) -> dict[int, Expr]:
-        """The positions of the configs to use, each with the condition for it."""
+        """Choose configs: their positions in `configs`, each with the condition for using it.
+
+        An untuned bucket takes the winner of the nearest tuned one. If none is tuned, the first
+        config that fits is used, or simply the first while the session is guessing.
+        """
         recorder, name = self._recorder, tuning.kernel_of(tuner).__name__
         buckets = [*self._buckets(key)]
         questions = [self._question(tuner, key, configs, end, point) for end, _, point in buckets]
@@ -169,7 +188,8 @@ class Watcher:
                 )
         return {position: recorder.domain.simplified(where) for position, where in regions.items()}
 
-    def _collect(self, run: Launch, config: Any) -> Choice:
+    def _collect(self, run: Original, config: Any) -> TritonLaunch:
+        """The launch that the tuner would make with `config`, without adding it to the trace."""
         self._collected = []
         try:
             run(config)
@@ -178,16 +198,18 @@ class Watcher:
             self._collected = None
 
     def _first_fit(
-        self, name: str, run: Launch, configs: Sequence[Any], point: Point, arch: int
+        self, name: str, run: Original, configs: Sequence[Any], point: Point, arch: int
     ) -> int:
+        """The position of the first config that compiles and fits the GPU at `point`."""
         recorder, problems = self._recorder, []
         for position, config in enumerate(configs):
             with recorder.rehearsal():
-                request = self._collect(run, config).request
-            assert isinstance(request, TritonRequest)
+                call = self._collect(run, config).call
             with self._unpatched():
-                problem = problem_at(request, recorder.domain, point, arch)
+                problem = problem_at(call, recorder.domain, point, arch)
             if problem is None:
                 return position
             problems.append(problem)
-        raise refusal(f"no config of {name} fits sm_{arch}; with the first, {problems[0]}")
+        raise refusal(
+            f"no config of {name} fits sm_{arch}; with the first, {problems[0]}", kind=CompileError
+        )

@@ -1,4 +1,4 @@
-"""Which of a kernel's parameters it may write through, from its IR. When unsure: written."""
+"""Finds from a kernel's IR which parameters it may write through. If unsure, it says written."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -42,7 +42,7 @@ _ENDS = {"scf.yield", "scf.condition", "tt.return"}
 
 
 class _Flow:
-    """For each value, the values that it is derived from."""
+    """A data-flow graph of the IR: for each value, the values that it is derived from."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
         self.sources: dict[int, set[int]] = defaultdict(set)
@@ -58,11 +58,12 @@ class _Flow:
         return self.regions[region][0].block_args if self.regions[region] else ()
 
     def _pair(self, targets: Sequence[int], sources: Sequence[int]) -> None:
-        # Aligned at the end: a loop's bounds, counter and condition come before what it carries.
+        # Pair from the end: a loop's bounds, counter and condition precede the values it carries.
         for target, source in zip(reversed(targets), reversed(sources), strict=False):
             self.sources[target].add(source)
 
     def _pair_ends(self, targets: Sequence[int], region: int) -> None:
+        """Derive `targets` from the values that `region` yields or returns."""
         for op in self.regions[region]:
             if op.name in _ENDS:
                 self._pair(targets, op.operands)
@@ -95,6 +96,7 @@ class _Flow:
             self.written.update(op.operands)
 
     def origins(self, values: Iterable[int]) -> set[int]:
+        """`values`, and every value that they are derived from, directly or not."""
         found, pending = set(values), list(values)
         while pending:
             fresh = self.sources[pending.pop()] - found

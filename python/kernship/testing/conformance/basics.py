@@ -8,14 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .harness import Case, Target, dim, exact
+from .harness import ConformanceCase, Target, dim, exact
 from .kernels import add_one, affine, affine_into, row_sum
 
 _ROWS = ({0: dim("rows", 4096)},)
 _ROWS_AND_WIDTH = ({0: dim("rows", 64), 1: dim("width", 512)},)
 
 
-@Case
+@ConformanceCase
 def two_kernels(t: Target) -> None:
     def model(x: Tensor) -> Tensor:
         return row_sum(affine(x, 2.0, 1.0))
@@ -25,7 +25,7 @@ def two_kernels(t: Target) -> None:
         t.agrees(run, model, lambda x: (2 * x + 1).sum(1), t.randn(rows, 48), tolerance=1e-4)
 
 
-@Case
+@ConformanceCase
 def one_kernel_twice(t: Target) -> None:
     def model(long: Tensor, short: Tensor) -> tuple[Tensor, Tensor]:
         return add_one(long), add_one(short)
@@ -42,7 +42,7 @@ def _sign_and_size_kernel(x, positive, size, count, BLOCK: tl.constexpr):
     tl.store(size + index, tl.abs(value * 100).to(tl.int64), index < count)
 
 
-@Case
+@ConformanceCase
 def two_outputs(t: Target) -> None:
     def model(x: Tensor) -> tuple[Tensor, Tensor]:
         positive, size = (torch.empty_like(x, dtype=d) for d in (torch.bool, torch.int64))
@@ -53,7 +53,7 @@ def two_outputs(t: Target) -> None:
     t.agrees(run, model, lambda x: (x > 0, (x * 100).abs().long()), t.randn(131))
 
 
-@Case
+@ConformanceCase
 def dynamic_scalar(t: Target) -> None:
     def model(x: Tensor, shift: float, count: int) -> Tensor:
         return affine(x, x.shape[1] ** -0.5 * count, shift)
@@ -67,7 +67,7 @@ def dynamic_scalar(t: Target) -> None:
         t.agrees(run, model, plain, t.randn(3, width), shift, count)
 
 
-@Case
+@ConformanceCase
 def strided_input(t: Target) -> None:
     def every_other(rows: int) -> Tensor:
         return t.randn(rows, 96)[:, ::2]
@@ -82,7 +82,7 @@ def strided_input(t: Target) -> None:
             t.agrees(run, row_sum, lambda x: x.sum(1), make(rows), tolerance=1e-4, same_bits=False)
 
 
-@Case
+@ConformanceCase
 def loops(t: Target) -> None:
     def model(x: Tensor) -> Tensor:
         for _ in range(3):
@@ -110,7 +110,7 @@ def _branching_kernel(x, y, rows, WIDTH: tl.constexpr):
         tl.store(y + index, tl.load(x + index) * 3)
 
 
-@Case
+@ConformanceCase
 def conditional(t: Target) -> None:
     def model(x: Tensor) -> Tensor:
         if len(x) > 4:
@@ -143,7 +143,7 @@ def _fourth_power_kernel(x, y, count, BLOCK: tl.constexpr):
     _store_fourth_power(y + index, tl.load(x + index, index < count), index < count)
 
 
-@Case
+@ConformanceCase
 def nested_helper(t: Target) -> None:
     def model(x: Tensor) -> Tensor:
         y = torch.empty_like(x)
@@ -154,7 +154,7 @@ def nested_helper(t: Target) -> None:
     t.agrees(run, model, lambda x: x**4, t.randn(77))
 
 
-@Case
+@ConformanceCase
 def in_place(t: Target) -> None:
     def model(state: Tensor) -> Tensor:
         return affine_into(state, state, 1, 1)
@@ -173,7 +173,7 @@ def _histogram_kernel(x, counts, count, BLOCK: tl.constexpr):
     tl.atomic_add(counts + tl.load(x + index, index < count, 0), 1, index < count)
 
 
-@Case
+@ConformanceCase
 def zero_fill(t: Target) -> None:
     def model(x: Tensor) -> Tensor:
         counts = torch.zeros(8, dtype=torch.int32, device=x.device)
@@ -206,13 +206,13 @@ def _add_position_plainly(x: Tensor) -> Tensor:
     return x + (100 * i + 10 * j + k)
 
 
-@Case
+@ConformanceCase
 def grid_3d(t: Target) -> None:
     x = t.randn(2, 3, 4)
     t.agrees(t.export(_add_position, x), _add_position, _add_position_plainly, x)
 
 
-@Case
+@ConformanceCase
 def grid_sweep(t: Target) -> None:
     shapes = ([dim(name, 64) for name in "ijk"],)
     run = t.export(_add_position, t.randn(2, 3, 4), dynamic_shapes=shapes)
@@ -232,7 +232,7 @@ def _accumulate_kernel(x, total, count, BLOCK: tl.constexpr):
     tl.store(total + index, value, index < count)
 
 
-@Case
+@ConformanceCase
 def autotune(t: Target) -> None:
     def model(x: Tensor, total: Tensor) -> Tensor:
         _accumulate_kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, total, len(x))
@@ -256,31 +256,31 @@ def _low_precision(t: Target, dtype: torch.dtype, tolerance: float) -> None:
         t.agrees(run, model, lambda x: (x * 3 - 1) * 0.5 + 0.25, x, tolerance=tolerance)
 
 
-@Case
+@ConformanceCase
 def fp16(t: Target) -> None:
     _low_precision(t, torch.float16, 4e-3)
 
 
-@Case
+@ConformanceCase
 def bf16(t: Target) -> None:
     _low_precision(t, torch.bfloat16, 3e-2)
 
 
-@Case
+@ConformanceCase
 def dynamic_batch(t: Target) -> None:
     run = t.export(add_one, t.randn(1, 24), dynamic_shapes=True)
     for rows in (1, 2, 50):
         t.agrees(run, add_one, lambda x: x + 1, t.randn(rows, 24))
 
 
-@Case
+@ConformanceCase
 def batch_sweep(t: Target) -> None:
     run = t.export(add_one, t.randn(16, 7), dynamic_shapes=_ROWS)
     for rows in (*range(1, 40, 2), 16, 127, 128, 129, 1023, 4096):
         t.agrees(run, add_one, lambda x: x + 1, t.randn(rows, 7))
 
 
-@Case
+@ConformanceCase
 def transposed_in_place(t: Target) -> None:
     """At length 1 there is no copy, so the kernel overwrites the caller's tensor."""
 

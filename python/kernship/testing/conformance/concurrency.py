@@ -7,7 +7,7 @@ from threading import Barrier
 import torch
 from torch import Tensor
 
-from .harness import Case, InapplicableError, Target, dim, exact, refused
+from .harness import ConformanceCase, InapplicableError, Target, dim, exact, refused
 from .kernels import add_one
 
 _ROWS = ({0: dim("rows", 1 << 16)},)
@@ -18,7 +18,7 @@ def _add_two(x: Tensor) -> Tensor:
     return add_one(add_one(x))
 
 
-@Case
+@ConformanceCase
 def delayed_fill(t: Target) -> None:
     t.need_gpu()
     x, stream = t.randn(4096), torch.cuda.Stream()
@@ -33,7 +33,7 @@ def delayed_fill(t: Target) -> None:
             exact(result, torch.full_like(x, value + 1))
 
 
-@Case
+@ConformanceCase
 def graph_replay(t: Target) -> None:
     t.need_gpu()
     x = t.randn(100)
@@ -51,7 +51,7 @@ def graph_replay(t: Target) -> None:
         exact(run(larger), larger + 1 + 1)
 
 
-@Case
+@ConformanceCase
 def between_operators(t: Target) -> None:
     """Small integers make the products exact, so any difference is a race."""
     t.need_models()
@@ -69,7 +69,7 @@ def between_operators(t: Target) -> None:
     exact(wrong, torch.zeros_like(wrong))
 
 
-@Case
+@ConformanceCase
 def new_threads(t: Target) -> None:
     inputs = [t.randn(100 + i) for i in range(8)]
     run, together = t.export(add_one, inputs[0], dynamic_shapes=_ROWS), Barrier(8)
@@ -85,7 +85,7 @@ def new_threads(t: Target) -> None:
         exact(result, x + 1)
 
 
-@Case
+@ConformanceCase
 def concurrent_runs(t: Target) -> None:
     run = t.export(_add_two, t.randn(8, 8), dynamic_shapes=_ROWS)
     inputs = [t.randn(rows, 8) for rows in (3, 400)]
@@ -103,7 +103,7 @@ def concurrent_runs(t: Target) -> None:
         exact(torch.tensor([*threads.map(alternate, (0, 1))]), torch.tensor([0, 0]))
 
 
-@Case
+@ConformanceCase
 def two_devices(t: Target) -> None:
     if t.emulated or torch.cuda.device_count() < 2:
         raise InapplicableError("needs two GPUs")
@@ -113,7 +113,7 @@ def two_devices(t: Target) -> None:
         exact(run(x), x + 1)
 
 
-@Case
+@ConformanceCase
 def missing_architecture(t: Target) -> None:
     other = 120 if t.arch == 100 else 100
     run = t.export(add_one, t.randn(100), archs=[f"sm_{other}"])
@@ -121,7 +121,7 @@ def missing_architecture(t: Target) -> None:
         run(t.randn(100))
 
 
-@Case
+@ConformanceCase
 def several_architectures(t: Target) -> None:
     """With sm_80 alone, a later GPU compiles the PTX."""
     x = t.randn(100)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .harness import Case, Target, dim, exact, refused
+from .harness import ConformanceCase, Target, dim, exact, refused
 from .kernels import affine_into
 
 
@@ -11,7 +11,7 @@ def _add_one_into(x: Tensor, y: Tensor) -> Tensor:
     return affine_into(x, y, 1, 1, block=2048)
 
 
-@Case
+@ConformanceCase
 def masked_lengths(t: Target) -> None:
     length = {0: dim("length", 5000)}
     run = t.export(_add_one_into, t.randn(1024), t.randn(1024), dynamic_shapes=(length, length))
@@ -23,7 +23,7 @@ def masked_lengths(t: Target) -> None:
         run(t.randn(5001), t.randn(5001))
 
 
-@Case
+@ConformanceCase
 def misaligned_views(t: Target) -> None:
     count = 2**20
     source, target = (t.randn(count + 8, dtype=torch.float16) for _ in range(2))
@@ -34,7 +34,7 @@ def misaligned_views(t: Target) -> None:
         exact(y, x + 1)
 
 
-@Case
+@ConformanceCase
 def wrong_arguments(t: Target) -> None:
     length = {0: dim("length", 64)}
     run = t.export(_add_one_into, t.randn(8), t.randn(8), dynamic_shapes=(length, length))

@@ -1,4 +1,4 @@
-"""Runs one case on one back end."""
+"""Runs one conformance case on one back end, and provides the helpers that cases use."""
 
 import contextlib
 import importlib.util
@@ -13,13 +13,13 @@ from typing import Any, Literal
 import torch
 
 from ... import emulation
+from ...api.capture import capture
 from ...api.compiled import load
 from ...api.compiler import compile
-from ...assembly.function import capture
 from ...errors import Error, site_of
-from ...runtime import calling
 from ...runtime.op import Op
 from ...runtime.tensors import arch_of, device_of, scratch_copies
+from ...support import trees
 from ...tensorrt.release import import_tensorrt
 
 BACKENDS = ("op", "onnx", "onnx-graph", "tensorrt")
@@ -30,7 +30,7 @@ class InapplicableError(Exception):
 
 
 class Target:
-    """A back end, as a case sees it."""
+    """The back end under test. A case uses it to make inputs, export functions and check them."""
 
     def __init__(self, backend: str, folder: Path) -> None:
         self.backend, self._folder = backend, folder
@@ -52,12 +52,14 @@ class Target:
             raise InapplicableError("needs a GPU")
 
     def need_models(self) -> None:
+        """Skip the case on the "op" back end, which cannot export ordinary PyTorch operators."""
         if self.backend == "op":
             raise InapplicableError("has ordinary operators, which an op cannot hold")
 
     def need_op(self) -> None:
+        """Skip the case unless the back end runs a standalone op, from `kernship.capture`."""
         if self.backend != "op":
-            raise InapplicableError("concerns a lone op")
+            raise InapplicableError("concerns an op from kernship.capture")
 
     def randn(self, *sizes: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.randn(sizes, generator=self._generator).to(self.device, dtype)
@@ -65,7 +67,7 @@ class Target:
     def export(
         self, function: Callable[..., Any], *inputs: Any, **options: Any
     ) -> Callable[..., Any]:
-        """The function as this back end runs it, after a trip through the disk."""
+        """Export the function, load it back from disk, and return a callable that runs it."""
         place = Path(tempfile.mkdtemp(dir=self._folder))
         if self.backend == "op":
             capture(function, inputs, **options).save(place / "case.ksop")
@@ -92,14 +94,18 @@ class Target:
         tolerance: float = 1e-5,
         same_bits: bool = True,
     ) -> None:
-        """Hold the export to eager Triton bit for bit, and to plain PyTorch within `tolerance`."""
+        """Assert that `exported` gives the same results and input updates as two references.
+
+        `eager` launches the same Triton kernels eagerly, and must match bit for bit unless
+        `same_bits` is false. `plain` uses only PyTorch, and must match within `tolerance`.
+        """
 
         def results(function: Callable[..., Any]) -> list[torch.Tensor]:
             tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
             copies = scratch_copies(tensors, self.device)
             remaining = iter(copies)
             arguments = [next(remaining) if isinstance(i, torch.Tensor) else i for i in inputs]
-            return [*calling.leaves(function(*arguments)), *copies]
+            return [*trees.leaves(function(*arguments)), *copies]
 
         with torch.no_grad():
             actual = results(exported)
@@ -119,7 +125,7 @@ def exact(actual: torch.Tensor, expected: torch.Tensor) -> None:
 
 @contextlib.contextmanager
 def refused(cause: str) -> Iterator[None]:
-    """The block must be refused with a message that matches `cause`."""
+    """Assert that the block raises a kernship Error whose message matches the regex `cause`."""
     try:
         yield
     except Error as error:
@@ -132,8 +138,8 @@ def dim(name: str, high: int, low: int = 1) -> Any:
     return torch.export.Dim(name, min=low, max=high)
 
 
-class Case:
-    """Used as a decorator on a function of a Target."""
+class ConformanceCase:
+    """A decorator that turns a function, which takes a `Target`, into a conformance case."""
 
     def __init__(self, check: Callable[[Target], None]) -> None:
         self.name, self.check = check.__name__, check
@@ -141,6 +147,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one case on one back end."""
+
     case: str
     backend: str
     status: Literal["passed", "failed", "skipped"]
@@ -148,7 +156,7 @@ class Outcome:
     seconds: float
 
 
-def run_case(case: Case, backend: str) -> Outcome:
+def run_case(case: ConformanceCase, backend: str) -> Outcome:
     """Runs on the GPU, or emulated within `kernship.emulate()`."""
     began = time.monotonic()
     status: Literal["passed", "failed", "skipped"] = "passed"

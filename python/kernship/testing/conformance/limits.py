@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ... import _native
 from ...runtime.op import Op
-from .harness import Case, Target, dim, exact, expect, refused
+from .harness import ConformanceCase, Target, dim, exact, expect, refused
 from .kernels import add_one, matmul, row_sum
 
 
-@Case
+@ConformanceCase
 def empty_tensors(t: Target) -> None:
     shapes = ({0: dim("rows", 64, low=0), 1: dim("width", 64, low=0)},)
     run = t.export(add_one, t.randn(8, 64), dynamic_shapes=shapes)
@@ -28,7 +28,7 @@ def _increment_kernel(x, count, BLOCK: tl.constexpr):
     tl.store(x + index, tl.load(x + index, index < count) + 1, index < count)
 
 
-@Case
+@ConformanceCase
 def beyond_32_bits(t: Target) -> None:
     t.need_gpu()
 
@@ -46,7 +46,7 @@ def _narrow_kernel(y, value: tl.int32):
     tl.store(y, value)
 
 
-@Case
+@ConformanceCase
 def too_wide_for_parameter(t: Target) -> None:
     def model(x: Tensor) -> Tensor:
         y = x.new_empty(1, dtype=torch.int32)
@@ -73,7 +73,7 @@ def _last_program(like: Tensor, grid: tuple[int, ...]) -> Tensor:
     return y
 
 
-@Case
+@ConformanceCase
 def grid_too_tall(t: Target) -> None:
     shapes = ({0: dim("rows", 70000)},)
     run = t.export(lambda x: _last_program(x, (1, len(x))), t.randn(4), dynamic_shapes=shapes)
@@ -84,14 +84,14 @@ def grid_too_tall(t: Target) -> None:
     exact(run(t.randn(rows)).cpu(), torch.tensor([rows - 1], dtype=torch.int32))
 
 
-@Case
+@ConformanceCase
 def grid_beyond_32_bits(t: Target) -> None:
     t.need_gpu()
     run = t.export(lambda x: _last_program(x, (65536, 256, 256)), t.randn(1))
     exact(run(t.randn(1)).cpu(), torch.tensor([65535 + 255 + 255], dtype=torch.int32))
 
 
-@Case
+@ConformanceCase
 def large_shared_memory(t: Target) -> None:
     def model(a: Tensor, b: Tensor) -> Tensor:
         return matmul(a, b, stages=3 if t.arch in (90, 100, 103) else 4)
@@ -106,7 +106,7 @@ def large_shared_memory(t: Target) -> None:
         t.export(lambda a, b: matmul(a, b, stages=12), a, b)
 
 
-@Case
+@ConformanceCase
 def shared_memory_beyond_device(t: Target) -> None:
     t.need_op()
     op = t.export(add_one, t.randn(7))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import _native
 from ...runtime.op import Op
-from .harness import Case, Target, dim, exact, refused
+from .harness import ConformanceCase, Target, dim, exact, refused
 from .kernels import add_one
 
 
@@ -21,7 +21,7 @@ def _floats_kernel(y, plain, half: tl.float16, brain: tl.bfloat16, double: tl.fl
     tl.store(y + 3, double)
 
 
-@Case
+@ConformanceCase
 def float_scalars(t: Target) -> None:
     # TensorRT has no float64 tensors, so there the results come out as their bits.
     dtype = torch.int64 if t.backend == "tensorrt" else torch.float64
@@ -50,7 +50,7 @@ def _folded_kernel(unused, y, one, CONSTANT: tl.constexpr, small: tl.int8, flag,
     tl.store(y + 5, wide)
 
 
-@Case
+@ConformanceCase
 def folded_arguments(t: Target) -> None:
     def model(x: Tensor) -> Tensor:
         y, n = x.new_empty(6, dtype=torch.int64), len(x)
@@ -68,7 +68,7 @@ def _reverse_kernel(x, y):
     tl.store(y + 255 - index, tl.load(x + index))
 
 
-@Case
+@ConformanceCase
 def byte_patterns(t: Target) -> None:
     def model(x: Tensor) -> Tensor:
         y = torch.empty_like(x)
@@ -86,7 +86,7 @@ def byte_patterns(t: Target) -> None:
         exact(t.export(model, x)(x).view(torch.uint8), patterns.flip(0))
 
 
-@Case
+@ConformanceCase
 def parameter_mismatch(t: Target) -> None:
     t.need_op()
     op = t.export(add_one, t.randn(7))

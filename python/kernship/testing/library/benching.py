@@ -6,26 +6,33 @@ from typing import Any
 
 import torch
 
-from ...errors import Error
+from ...errors import ArgumentError
 from ...runtime import timing
-from . import checking, data, failures, internals
-from . import stages as steps
-from .protocol import Case
-from .stages import Data, Step
+from . import checking, data, failures, internals, stages
+from .protocol import KernelCase
+from .stages import Data, Stage
 
 _WARMUP_SHARE = 0.1
 
 
 class Contest:
-    """Between `warm_up` and `time` it holds compiled code and no tensors."""
+    """The benchmark of one case against its baselines.
 
-    def __init__(self, case: Case, failed: Mapping[str, str]) -> None:
-        self._case, self._chain = case, checking.kernel_steps(case)
-        self._baselines: dict[str, list[Step]] = {}
+    Between `warm_up` and `time` it holds compiled code but no tensors. `failed` maps each baseline
+    that failed to the reason.
+    """
+
+    def __init__(self, case: KernelCase, failed: Mapping[str, str]) -> None:
+        self._case, self._chain = case, checking.kernel_stages(case)
+        self._baselines: dict[str, list[Stage]] = {}
         self.failed = dict(failed)
 
     def warm_up(self, announce: Callable[[str | None], None]) -> None:
-        """Compiles the baselines. `announce` hears which one runs, lest it end the process."""
+        """Run each baseline once, to compile it.
+
+        `announce` is called with each baseline's name before it runs, and with None at the end. If
+        a baseline kills the process, the parent then knows which one it was.
+        """
         if not self._case.defines("get_baselines") or "get_baselines" in self.failed:
             return
         offered: dict[str, Any] = {}
@@ -34,7 +41,7 @@ class Contest:
         given = data.prepare(self._case)
 
         def run(name: str) -> None:
-            chain = steps.steps_of(offered[name])
+            chain = stages.stages_of(offered[name])
             with internals.compiling_every_shape():
                 checking.run_once(chain, _own_copy(chain, given))
             self._baselines[name] = chain
@@ -56,10 +63,10 @@ class Contest:
     def time(self, clock: timing.Clock, rep_ms: float) -> dict[str, Any]:
         given = data.prepare(self._case)
         fns: dict[str | None, Callable[[], object]] = {
-            None: functools.partial(steps.run, self._chain, given)
+            None: functools.partial(stages.run, self._chain, given)
         }
         for name, chain in self._baselines.items():
-            fns[name] = functools.partial(steps.run, chain, _own_copy(chain, given))
+            fns[name] = functools.partial(stages.run, chain, _own_copy(chain, given))
         work = self._work(given)
         timings = self._measure(fns, clock, rep_ms)
         ours = timings.pop(None)
@@ -77,7 +84,10 @@ class Contest:
     def _measure(
         self, fns: dict[str | None, Callable[[], object]], clock: timing.Clock, rep_ms: float
     ) -> dict[str | None, timing.Timing]:
-        """A baseline that fails only when it is repeated is left out, and the rest start again."""
+        """Time the functions. The key None is the kernel, and the other keys are baselines.
+
+        If a baseline fails only when it is run repeatedly, it is dropped and the timing restarts.
+        """
         running: str | None = None
 
         def call(name: str | None) -> None:
@@ -97,33 +107,40 @@ class Contest:
                 self.failed[running], running = failures.describe(failure), None
 
     def _work(self, given: Data) -> dict[str, int]:
+        """The bytes and flops of one run, from `get_work`. Bytes default to the tensors' sizes."""
         work = self._case.call("get_work") if self._case.defines("get_work") else {}
         if not isinstance(work, Mapping) or not all(
             key in ("bytes", "flops") and isinstance(value, int | float) and value >= 0
             for key, value in work.items()
         ):
-            raise Error(f"get_work must return a dict of 'bytes' and 'flops', got {work!r}")
+            raise ArgumentError(f"get_work must return a dict of 'bytes' and 'flops', got {work!r}")
         moved = work["bytes"] if "bytes" in work else self._bytes_touched(given)
         return {"bytes": int(moved), "flops": int(work.get("flops", 0))}
 
     def _bytes_touched(self, given: Data) -> int:
         touched = []
-        for step in self._chain:
+        for stage in self._chain:
             with torch.no_grad():
-                result = step(given)
-            touched += data.tensors_in((step.arguments(given), result))
-            given = steps.with_results(given, result)
+                result = stage(given)
+            touched += data.tensors_in((stage.arguments(given), result))
+            given = stages.with_results(given, result)
         return data.bytes_of(touched)
 
 
-def _own_copy(chain: list[Step], given: Data) -> Data:
-    """A baseline may write its inputs, which must not change what the others are timed on."""
+def _own_copy(chain: list[Stage], given: Data) -> Data:
+    """The data, with copies of the entries that a baseline takes.
+
+    A baseline may write its inputs, which must not change what the others are timed on.
+    """
     taken = {name: value for name, value in given.items() if any(s.takes(name) for s in chain)}
     return given | data.copy_of(taken)
 
 
 def ceilings(clock: timing.Clock, copy_bytes: int, matmul_size: int) -> dict[str, Any]:
-    """A copy counts the bytes that it reads and those that it writes."""
+    """Measure the GPU's best rates: the bandwidth of a copy, and the TFLOP/s of a bfloat16 matmul.
+
+    The bandwidth counts both the bytes that the copy reads and those that it writes.
+    """
     device = data.current_device()
     source = torch.rand(copy_bytes // 4, device=device)
     target = torch.empty_like(source)

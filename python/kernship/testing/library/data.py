@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from ... import emulation
-from ...errors import Error
-from ...runtime import calling
+from ...errors import ArgumentError
 from ...runtime.tensors import scratch_copies
+from ...support import trees
 from ...tracing.device import PretendCuda
-from .protocol import Case
+from .protocol import KernelCase
 from .stages import Data
 
 
@@ -32,36 +32,41 @@ def any_device() -> contextlib.AbstractContextManager[object]:
     return PretendCuda() if current_device().type == "cpu" else contextlib.nullcontext()
 
 
-def prepare(case: Case) -> Data:
-    """Equal from call to call, as far as the module draws from the global generators."""
+def prepare(case: KernelCase) -> Data:
+    """Call the module's `prepare_data`, and put the tensors on the current device.
+
+    The global random generators are seeded first, so data drawn from them is the same every time.
+    """
     torch.manual_seed(0)
     np.random.seed(0)
     with any_device():
         given = case.call("prepare_data")
     if not isinstance(given, Mapping):
-        raise Error(f"prepare_data must return a dict of tensors, got {type(given).__name__}")
-    data, device = calling.substitute(given, _from_numpy), current_device()
+        raise ArgumentError(
+            f"prepare_data must return a dict of tensors, got {type(given).__name__}"
+        )
+    data, device = trees.map_leaves(given, _from_numpy), current_device()
     return _with_copies(data, [t for t in tensors_in(data) if t.device != device])
 
 
 def copy_of(data: Data) -> Data:
-    """With the same strides, alignment and sharing of memory."""
+    """Copy the data's tensors, keeping their strides, alignment and sharing of memory."""
     return _with_copies(data, tensors_in(data))
 
 
 def tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in calling.leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in trees.leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
-    """A tensor that comes twice counts once, and so does a broadcast element."""
+    """The tensors' total size. A repeated tensor counts once, and so does a broadcast element."""
     spans = {(t.data_ptr(), min(t.nbytes, t.untyped_storage().nbytes())) for t in tensors}
     return sum(size for _, size in spans)
 
 
 def _with_copies(data: Data, tensors: list[torch.Tensor]) -> Data:
     copies = dict(zip(map(id, tensors), scratch_copies(tensors, current_device()), strict=True))
-    return dict(calling.substitute(data, lambda leaf: copies.get(id(leaf), leaf)))
+    return dict(trees.map_leaves(data, lambda leaf: copies.get(id(leaf), leaf)))
 
 
 def _from_numpy(value: Any) -> Any:

@@ -12,7 +12,7 @@ _MAX_LENGTH = 500
 
 
 def describe(failure: BaseException) -> str:
-    """In one line, with the last place in the module's code."""
+    """The exception in one line, with the innermost place in the user's code that it came from."""
     log.detail("".join(traceback.format_exception(failure)))
     text = " ".join(str(failure).split())
     text = text if len(text) <= _MAX_LENGTH else f"{text[:_MAX_LENGTH]}..."
@@ -28,7 +28,7 @@ def is_out_of_memory(description: str) -> bool:
 
 
 def context_is_lost() -> bool:
-    """After a fault such as a bad address, every CUDA call in the process fails."""
+    """Whether a fault such as a bad address has made every CUDA call in this process fail."""
     try:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()

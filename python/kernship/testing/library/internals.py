@@ -6,7 +6,10 @@ _NO_LIMIT = 1 << 20
 
 
 def compiling_every_shape() -> contextlib.AbstractContextManager[object]:
-    """Past its limit of shapes per function, torch.compile would run eagerly and be timed so."""
+    """Make torch.compile compile each shape separately, however many there are.
+
+    Past its limit of recompilations, it would run a baseline eagerly, and that would be timed.
+    """
     from torch._dynamo import config
 
     patch: contextlib.AbstractContextManager[object] = config.patch(

@@ -1,4 +1,4 @@
-"""Draws a benchmark's rows under the ceilings of the same run."""
+"""Plots benchmark results against the peak bandwidth and FLOP rate measured in the same run."""
 
 import io
 from collections.abc import Sequence
@@ -7,25 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import Error
-from ...support import disk as paths
+from ...errors import ArgumentError, UnavailableError
+from ...support import disk
 from .report import Row, gbps
 
 _FORMATS = ("png", "svg", "pdf")
 
 
 def require(path: Path) -> None:
-    """Fails before the GPU's time is spent."""
+    """Check that a plot can be drawn for `path`, before any GPU time is spent on the benchmark."""
     if path.suffix[1:] not in _FORMATS:
-        raise Error(f"a plot's name must end in .{', .'.join(_FORMATS)}, got {path}")
+        raise ArgumentError(f"a plot's name must end in .{', .'.join(_FORMATS)}, got {path}")
     try:
         import matplotlib.figure  # noqa: F401
     except ImportError:
-        raise Error("a plot needs matplotlib; install kernship[plot]") from None
+        raise UnavailableError("a plot needs matplotlib; install kernship[plot]") from None
 
 
 def figure(rows: Sequence[Row]) -> Any:
-    """The roofline, and bandwidth by size, which also has a place for rows with no flops."""
+    """Two plots: the roofline, and bandwidth against size, which also shows rows with no flops."""
     from matplotlib.figure import Figure
 
     made = Figure(figsize=(13, 5.5), layout="constrained")
@@ -57,4 +57,4 @@ def figure(rows: Sequence[Row]) -> Any:
 def draw(rows: Sequence[Row], path: Path) -> None:
     image = io.BytesIO()
     figure(rows).savefig(image, format=path.suffix[1:])
-    paths.write_bytes(path, image.getvalue())
+    disk.write_bytes(path, image.getvalue())

@@ -1,4 +1,4 @@
-"""Makes memory that a kernel should have written, and did not, show in its results."""
+"""Fills new tensors with a poison value, so that elements which a kernel fails to write show up."""
 
 import contextlib
 import importlib
@@ -6,21 +6,26 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ...errors import Error
+from ...errors import ExecutionError
 from .data import current_device
 
-# NaN in every float format. As an integer it is huge, where all ones would be -1, a common padding.
+# Repeated, these 16 bits are NaN in every float format, and a huge integer. All ones would be NaN
+# too, but as an integer that is -1, a common padding value.
 _PATTERN = 0x7FFF
 
 
 @contextlib.contextmanager
 def new_tensors_poisoned(rehearse: Callable[[], object]) -> Iterator[None]:
-    """`rehearse` must allocate as the block will: it leaves the allocator the blocks to reuse."""
+    """Make the tensors that are allocated within the block start out poisoned.
+
+    On a GPU, `rehearse` must make the same allocations as the block will. That leaves free memory
+    in PyTorch's caching allocator, which is filled with the poison and then reused by the block.
+    """
     if current_device().type == "cpu":
         with _filling_empty_tensors():
             yield
         return
-    # With the cache off, as for compute-sanitizer, there is no free memory to fill.
+    # With the allocator's cache off, as for compute-sanitizer, there is no free memory to fill.
     if torch.cuda.get_allocator_backend() == "native" and torch.cuda.memory_reserved():
         rehearse()
         _fill_free_blocks()
@@ -39,7 +44,7 @@ def _fill_free_blocks() -> None:
             if block["state"] == "inactive":
                 (status,) = driver.cuMemsetD16(address, _PATTERN, block["size"] // 2)
                 if status != driver.CUresult.CUDA_SUCCESS:
-                    raise Error(f"could not poison free memory: {status.name}")
+                    raise ExecutionError(f"could not poison free memory: {status.name}")
             address += block["size"]
     torch.cuda.synchronize()
 

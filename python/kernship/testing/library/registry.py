@@ -1,4 +1,7 @@
-"""Finds kernel modules, in the package and in overlays, and chooses among them."""
+"""Finds kernel modules, in the package and in overlays, and chooses among them.
+
+An overlay is a folder of further kernel modules, which an environment variable names.
+"""
 
 import contextlib
 import fnmatch
@@ -12,19 +15,22 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import Error, site_of, summary
+from ...errors import ArgumentError, Error, UserCodeError, site_of, summary
 from . import protocol
-from .protocol import Case, Kernel, Source
+from .protocol import KernelCase, KernelModule, ModuleSource
 
 BUILT_IN = Path(__file__).parents[2] / "kernels"
 _SETTINGS = ("KERNSHIP_OVERLAY_PATHS", "TIRX_KERNELS_OVERLAY_PATHS")
 
-# Helpers that overlays imported by a bare name, which another folder may use for its own.
+# The folder of each helper module that an overlay imported by a bare name (`import _helper`).
+# Another folder may have a different helper of the same name.
 _bare_helpers: dict[str, Path] = {}
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A file or overlay folder that could not be loaded, and why."""
+
     path: Path
     reason: str
 
@@ -34,7 +40,9 @@ class Problem:
 
 @dataclass(frozen=True)
 class Registry:
-    kernels: dict[str, Kernel]
+    """The kernel modules that were found, by name, and the problems met while loading them."""
+
+    kernels: dict[str, KernelModule]
     problems: list[Problem]
 
     def select(
@@ -42,8 +50,11 @@ class Registry:
         names: Sequence[str] | None = None,
         categories: Sequence[str] | None = None,
         major: int | None = None,
-    ) -> list[Kernel]:
-        """Names and categories may be shell patterns. `major` keeps what runs on such a GPU."""
+    ) -> list[KernelModule]:
+        """The kernels that match. Names and categories may be shell patterns.
+
+        With `major`, only kernels that run on a GPU of that major compute capability are kept.
+        """
         kernels = self.kernels.values()
         named = _matching("kernel", names, self.kernels)
         kinds = _matching("category", categories, sorted({k.meta["category"] for k in kernels}))
@@ -58,7 +69,7 @@ class Registry:
     def problems_among(
         self, names: Sequence[str] | None, categories: Sequence[str] | None
     ) -> list[Problem]:
-        """Those that a selection may have meant, going by their files' and folders' names."""
+        """The problems in files that a selection may have meant, judging by their paths."""
 
         def fits(texts: Sequence[str], patterns: Sequence[str] | None) -> bool:
             return not patterns or any(fnmatch.filter(texts, pattern) for pattern in patterns)
@@ -70,7 +81,8 @@ class Registry:
         ]
 
 
-def labelled(cases: Sequence[Case], labels: Sequence[str] | None) -> list[Case]:
+def labelled(cases: Sequence[KernelCase], labels: Sequence[str] | None) -> list[KernelCase]:
+    """The cases whose labels match one of these shell patterns, or all if there are none."""
     chosen = _matching("config", labels, dict.fromkeys(case.label for case in cases))
     return [case for case in cases if case.label in chosen]
 
@@ -81,7 +93,7 @@ def _matching(kind: str, patterns: Sequence[str] | None, known: Collection[str])
         matches = [pattern] if pattern in known else fnmatch.filter(known, pattern)
         if not matches:
             choices = ", ".join([*known][:40]) + (", ..." if len(known) > 40 else "")
-            raise Error(f"there is no {kind} {pattern!r}; choose from {choices or 'none'}")
+            raise ArgumentError(f"there is no {kind} {pattern!r}; choose from {choices or 'none'}")
         found.update(matches)
     return found
 
@@ -93,8 +105,11 @@ def overlays() -> list[Path]:
 
 
 def discover(roots: Sequence[Path] | None = None) -> Registry:
-    """By default the package's kernels and then each overlay's. The first with a name keeps it."""
-    kernels: dict[str, Kernel] = {}
+    """Load the kernel modules under `roots`: by default the package's, and then each overlay's.
+
+    If two kernels have the same name, the first is kept and the second is reported as a problem.
+    """
+    kernels: dict[str, KernelModule] = {}
     problems = []
     importlib.invalidate_caches()
     for root in [BUILT_IN, *overlays()] if roots is None else roots:
@@ -102,7 +117,7 @@ def discover(roots: Sequence[Path] | None = None) -> Registry:
             problems.append(Problem(root, "this overlay is not a folder"))
         for file in _files(root):
             try:
-                kernel = load(Source(root, file))
+                kernel = load(ModuleSource(root, file))
             except Error as error:
                 problems.append(Problem(file, str(error)))
                 continue
@@ -114,7 +129,10 @@ def discover(roots: Sequence[Path] | None = None) -> Registry:
 
 
 def _files(root: Path) -> list[Path]:
-    """Below `<domain>/<level>/`, only those that say that they are kernels."""
+    """The files under `root` that may be kernel modules.
+
+    A file in a subfolder of `<domain>/<level>/` counts only if its text mentions KERNEL_META.
+    """
     places = {file: file.relative_to(root).parts for file in sorted(root.glob("*/**/*.py"))}
     return [
         file
@@ -124,8 +142,8 @@ def _files(root: Path) -> list[Path]:
     ]
 
 
-def load(source: Source) -> Kernel | None:
-    """None for a module that is no kernel."""
+def load(source: ModuleSource) -> KernelModule | None:
+    """Import and validate a kernel module. Returns None if the file is only a helper."""
     built_in = source.root == BUILT_IN
     package = "kernship.kernels" if built_in else _overlay_package(source.root)
     name = ".".join((package, *source.file.relative_to(source.root).with_suffix("").parts))
@@ -135,11 +153,11 @@ def load(source: Source) -> Kernel | None:
     except (Exception, SystemExit) as failure:
         site = site_of(failure)
         where = f" at {site.short}" if Path(site.file).is_relative_to(source.root) else ""
-        raise Error(f"importing it failed{where}: {summary(failure)}") from failure
+        raise UserCodeError(f"importing it failed{where}: {summary(failure)}") from failure
     if not protocol.is_kernel(module):
         return None
     protocol.validate(module)
-    return Kernel(source, module)
+    return KernelModule(source, module)
 
 
 def _overlay_package(root: Path) -> str:

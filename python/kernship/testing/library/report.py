@@ -1,4 +1,4 @@
-"""A benchmark's rows: which miss their targets, the table, and saved runs."""
+"""Benchmark results, one row per case: checks them against targets, prints and saves them."""
 
 import json
 import math
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...errors import Error
-from ...support import disk as paths
+from ...errors import FormatError
+from ...support import disk
 
 type Row = dict[str, Any]
 
@@ -20,10 +20,12 @@ def gbps(row: Row) -> float:
 
 
 def is_slower(us: float, other: float) -> bool:
+    """Whether `us` exceeds `other` by both the relative and the absolute margin."""
     return us > other * (1 + _SLOWER_BY) and us > other + _SLOWER_BY_US
 
 
 def misses(row: Row) -> list[str]:
+    """The targets that a row misses: its fastest "baseline", and "bandwidth" for large cases."""
     found = []
     if row["baselines"] and is_slower(row["us"], min(row["baselines"].values())):
         found.append("baseline")
@@ -44,6 +46,7 @@ def compared(row: Row, saved: Sequence[Row]) -> Row:
 
 
 def cells(row: Row) -> dict[str, str]:
+    """The text of each table column for one row."""
     us, baselines = row["us"], row["baselines"]
     best = min(baselines, key=baselines.get, default=None)
     notes = [f"MISS:{miss}" for miss in row["misses"]]
@@ -66,7 +69,7 @@ def cells(row: Row) -> dict[str, str]:
 
 
 def table(rows: Sequence[dict[str, str]]) -> str:
-    """Columns of numbers are aligned right, and empty ones are left out."""
+    """Format rows as a table. Numeric columns are aligned right, and empty ones are left out."""
     columns = []
     for title in rows[0] if rows else ():
         texts = [row[title] for row in rows]
@@ -93,17 +96,17 @@ def text(rows: Sequence[Row]) -> str:
 
 
 def save(rows: Sequence[Row], path: Path) -> None:
-    paths.write_bytes(path, json.dumps(rows, indent=1).encode())
+    disk.write_bytes(path, json.dumps(rows, indent=1).encode())
 
 
 def load(path: Path) -> list[Row]:
     try:
-        rows = json.loads(paths.read_bytes(path))
+        rows = json.loads(disk.read_bytes(path))
     except ValueError as error:
-        raise Error(f"{path} is not JSON: {error}") from None
+        raise FormatError(f"{path} is not JSON: {error}") from None
     if not isinstance(rows, list) or not all(map(_is_row, rows)):
         keys = "kernel, config, us, bytes, flops and baselines"
-        raise Error(f"{path} is not a saved run, which is an array of objects with {keys}")
+        raise FormatError(f"{path} is not a saved run, which is an array of objects with {keys}")
     return rows
 
 

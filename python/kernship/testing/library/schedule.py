@@ -1,4 +1,4 @@
-"""Runs tasks here or in workers. Whatever is timed has the GPU to itself."""
+"""Runs tasks in this process or in worker processes. A task that is timed has the GPU to itself."""
 
 import collections
 import dataclasses
@@ -9,19 +9,21 @@ from collections.abc import Generator, Iterator, Sequence
 from multiprocessing import connection
 from pathlib import Path
 
-from .tasks import Outcome, Performer, Settings, Task
+from .tasks import Performer, Settings, Task, TaskOutcome
 from .worker import Worker
 
-# Configs per worker between two passes of timing. More waste less time waiting for the slowest
-# worker; fewer lose less when a run is cut short.
+# How many configs are warmed up per worker between two passes of timing. A larger number wastes
+# less time waiting for the slowest worker; a smaller one loses less work when a run is cut short.
 _WAVE = 5
 
 
 def run(
     tasks: Sequence[Task], settings: Settings, jobs: int | None = None, timeout: float = 300
-) -> Generator[Outcome]:
-    """An outcome for each task, as they come. That of a "warm" task which passes is its "time",
-    and the first of those follows one for the "ceilings".
+) -> Generator[TaskOutcome]:
+    """Run the tasks in `jobs` workers, or in this process, and yield each outcome as it arrives.
+
+    A "warm" task that passes is followed by a "time" task, whose outcome is yielded in its place.
+    The first such outcome is preceded by that of one extra "ceilings" task.
     """
     if jobs is None:
         yield from _here(tasks, Performer(settings))
@@ -34,21 +36,22 @@ def run(
         try:
             yield from _Pool(workers, tasks).outcomes()
         finally:
-            for end in (Worker.kill, Worker.stop):  # all wind down at once
+            for end in (Worker.kill, Worker.stop):  # kill all first, so they exit in parallel
                 for worker in workers:
                     end(worker)
 
 
-def _is_ready(outcome: Outcome) -> bool:
+def _is_ready(outcome: TaskOutcome) -> bool:
+    """Whether the outcome's case is warmed up, and so ready to be timed."""
     return outcome.task.action == "warm" and outcome.status == "passed"
 
 
-def _here(tasks: Sequence[Task], performer: Performer) -> Iterator[Outcome]:
+def _here(tasks: Sequence[Task], performer: Performer) -> Iterator[TaskOutcome]:
     lost, has_ceilings = False, False
     for task in tasks:
         if lost:
             reason = "not run: an earlier fault broke the CUDA context; --jobs 1 would go on"
-            yield Outcome(task, "skipped", reason)
+            yield TaskOutcome(task, "skipped", reason)
             continue
         outcome = performer.perform(task)
         if _is_ready(outcome):
@@ -61,12 +64,14 @@ def _here(tasks: Sequence[Task], performer: Performer) -> Iterator[Outcome]:
 
 
 class _Pool:
+    """Spreads tasks over workers. Benchmarks are warmed up in parallel, and timed one at a time."""
+
     def __init__(self, workers: Sequence[Worker], tasks: Sequence[Task]) -> None:
         self._workers, self._pending = workers, [*tasks]
         self._ready: dict[Worker, list[Task]] = {worker: [] for worker in workers}
         self._has_ceilings = False
 
-    def outcomes(self) -> Iterator[Outcome]:
+    def outcomes(self) -> Iterator[TaskOutcome]:
         while self._pending:
             timed = self._pending[0].action == "warm"
             quota = _WAVE * len(self._workers) if timed else len(self._pending)
@@ -75,8 +80,12 @@ class _Pool:
 
     def _together(
         self, tasks: list[Task], workers: Sequence[Worker], quota: int
-    ) -> Iterator[Outcome]:
-        """Takes up to `quota` out of `tasks`. What runs out of memory gets less company."""
+    ) -> Iterator[TaskOutcome]:
+        """Remove up to `quota` tasks from `tasks`, and run them in parallel.
+
+        Tasks that run out of memory are retried with fewer workers. A task that a baseline brought
+        down is queued again without that baseline.
+        """
         busy: list[Worker] = []
         crowded: list[Task] = []
         while busy or (tasks and quota):
@@ -100,7 +109,7 @@ class _Pool:
         if crowded:
             yield from self._together(crowded, workers[: max(len(workers) // 4, 1)], len(crowded))
 
-    def _timings(self) -> Iterator[Outcome]:
+    def _timings(self) -> Iterator[TaskOutcome]:
         for worker, ready in self._ready.items():
             while ready:
                 task = ready.pop(0).then("time") if self._has_ceilings else Task("ceilings")
@@ -108,13 +117,13 @@ class _Pool:
                 worker.send(task)
                 yield self._wait([worker])[0][1]
 
-    def _wait(self, busy: Sequence[Worker]) -> list[tuple[Worker, Outcome]]:
+    def _wait(self, busy: Sequence[Worker]) -> list[tuple[Worker, TaskOutcome]]:
         while True:
             patience = min(worker.deadline for worker in busy) - time.monotonic()
             connection.wait([worker.connection for worker in busy], min(max(patience, 0), 60))
             ended = [(worker, outcome) for worker in busy if (outcome := worker.poll())]
             for worker, outcome in ended:
-                if outcome.fatal:  # what it had compiled is gone
+                if outcome.fatal:  # the worker's compiled code is gone, so warm its cases up again
                     self._pending += self._ready[worker]
                     self._ready[worker].clear()
             if ended:
@@ -122,7 +131,11 @@ class _Pool:
 
 
 def _choice(tasks: Sequence[Task], worker: Worker, busy: Sequence[Worker]) -> int:
-    """A worker stays with the kernel that it has compiled, then helps where most is left."""
+    """The index of the task that `worker` should run next.
+
+    A worker stays with the kernel that it has already compiled. When that kernel has no tasks left,
+    it takes the kernel with the fewest workers, and among those the one with the most tasks.
+    """
     left = collections.Counter(task.kernel for task in tasks)
     helpers = collections.Counter(other.task.kernel for other in busy)
     kernel = worker.task.kernel

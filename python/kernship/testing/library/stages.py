@@ -1,6 +1,5 @@
 """Calls kernels and baselines, with arguments bound by name."""
 
-import ast
 import contextlib
 import functools
 import inspect
@@ -10,20 +9,27 @@ from typing import Any
 import torch
 
 from ...api.jit.jitted import jit
-from ...errors import Error
+from ...errors import ArgumentError, ArgumentTypeError
 from ...frontends.plugins import as_function
-from ...runtime import callee, calling
+from ...runtime import calling
 from ...runtime.op import Op
+from ...support import trees
 
 type Data = dict[str, Any]
 
 _Parameter = inspect.Parameter
 
 
-class Step:
+class Stage:
+    """One function or op in the chain that makes up a kernel or a baseline.
+
+    A stage takes its arguments by name from the case's data, which includes the results of earlier
+    stages.
+    """
+
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
-            raise Error(f"expected a wrapper or an op, got {type(function).__name__}")
+            raise ArgumentTypeError(f"expected a wrapper or an op, got {type(function).__name__}")
         self.function = function
         self.name: str = getattr(function, "__name__", type(function).__name__)
         parameters = _op_parameters(function) if isinstance(function, Op) else _of(function)
@@ -35,10 +41,10 @@ class Step:
         return self._takes_all or any(parameter.name == name for parameter in self._named)
 
     def arguments(self, data: Mapping[str, Any]) -> Data:
-        """The entries that this step takes, in the order of its parameters."""
+        """The entries of `data` that this stage takes, in the order of its parameters."""
         for parameter in self._named:
             if parameter.name not in data and parameter.default is _Parameter.empty:
-                raise Error(
+                raise ArgumentError(
                     f"{self.name} takes {parameter.name!r}, and prepare_data and earlier results "
                     f"give only {', '.join(data) or 'nothing'}"
                 )
@@ -57,11 +63,14 @@ class Step:
 
 
 def _of(function: Callable[..., Any]) -> list[_Parameter]:
+    """A function's parameters, except those that a functools.partial has fixed by keyword."""
     target = function.forward if isinstance(function, torch.nn.Module) else function
     try:
         parameters = inspect.signature(target).parameters.values()
     except (TypeError, ValueError):
-        raise Error(f"the parameters of {function!r} have no names; wrap it in a def") from None
+        raise ArgumentError(
+            f"the parameters of {function!r} have no names; wrap it in a def"
+        ) from None
     inner = inspect.unwrap(target)
     fixed = inner.keywords if isinstance(inner, functools.partial) else {}
     return [parameter for parameter in parameters if parameter.name not in fixed]
@@ -69,24 +78,30 @@ def _of(function: Callable[..., Any]) -> list[_Parameter]:
 
 def _op_parameters(op: Op) -> list[_Parameter]:
     parameters = []
-    for name, tree in callee.convention(op._data)[0].items():
-        default = _Parameter.empty
-        with contextlib.suppress(KeyError, ValueError, SyntaxError):
-            default = ast.literal_eval(tree["constant"])
+    for name, stored in calling.Convention.of(op._data).arguments.items():
+        default: object = _Parameter.empty
+        if isinstance(stored, calling.StoredLeaf) and stored.kind == "constant":
+            with contextlib.suppress(ValueError):
+                default = calling.literal(stored.content)
         parameters.append(_Parameter(name, _Parameter.POSITIONAL_ONLY, default=default))
     return parameters
 
 
-def steps_of(given: Any) -> list[Step]:
-    wrappers = [(item, as_function(item)) for item in calling.leaves(given)]
-    steps = [Step(item if item is wrapper else jit(wrapper)) for item, wrapper in wrappers]
-    if not steps:
-        raise Error("expected a wrapper or an op, got an empty list")
-    return steps
+def stages_of(given: Any) -> list[Stage]:
+    """A stage for each callable in `given`. A kernel language's own kernel object is jitted."""
+    wrappers = [(item, as_function(item)) for item in trees.leaves(given)]
+    stages = [Stage(item if item is wrapper else jit(wrapper)) for item, wrapper in wrappers]
+    if not stages:
+        raise ArgumentError("expected a wrapper or an op, got an empty list")
+    return stages
 
 
 def with_results(data: Mapping[str, Any], result: Any) -> Data:
-    """A result takes its name, and what had that name moves to `previous_<name>`."""
+    """The data, with a stage's results added.
+
+    A dict's items keep their keys, a sequence's are named `out0`, `out1` and so on, and a single
+    result is `out`. An entry that a result replaces is kept as `previous_<name>`.
+    """
     if isinstance(result, Mapping):
         named = dict(result)
     elif isinstance(result, tuple | list):
@@ -97,7 +112,7 @@ def with_results(data: Mapping[str, Any], result: Any) -> Data:
     return {**data, **displaced, **named}
 
 
-def run(steps: Sequence[Step], data: Data) -> Data:
-    for step in steps:
-        data = with_results(data, step(data))
+def run(stages: Sequence[Stage], data: Data) -> Data:
+    for stage in stages:
+        data = with_results(data, stage(data))
     return data

@@ -1,4 +1,4 @@
-"""The units of a run, as plain data, and the process-side object that carries them out."""
+"""The tasks of a test, build or benchmark run, as plain data, and the object that performs them."""
 
 import dataclasses
 import gc
@@ -11,13 +11,14 @@ from typing import Any, Literal
 
 import torch
 
-from ...errors import Error
+from ...errors import ArgumentError
 from ...runtime import timing
 from ...support.archs import parse_arch
 from . import benching, building, checking, failures, registry
-from .protocol import Case, Source
+from .protocol import KernelCase, ModuleSource
 
-# A benchmark is "warm", which checks and compiles, and then "time" in the same process.
+# A benchmark is two tasks in the same process: "warm" checks and compiles a case, and "time"
+# measures it. "ceilings" measures the GPU's peak bandwidth and FLOP rate.
 type Action = Literal["test", "build", "warm", "time", "ceilings"]
 type Status = Literal["passed", "failed", "skipped"]
 
@@ -26,9 +27,11 @@ _HELD_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class Settings:
-    major: int | None = None  # of the GPU, real or emulated
+    """The options that all tasks of a run share."""
+
+    major: int | None = None  # the major compute capability of the GPU, real or emulated
     archs: tuple[str, ...] = ()
-    or_own_archs: bool = False  # for a kernel that fits none of `archs`
+    or_own_archs: bool = False  # build a kernel that fits none of `archs` for its own archs
     out: Path = Path()
     rep_ms: float = 50
     clock: Callable[[], timing.Clock] = timing.CudaClock
@@ -39,14 +42,16 @@ class Settings:
 
 @dataclass(frozen=True)
 class Task:
+    """One action on one case, in a form that can be sent to a worker process."""
+
     action: Action
     kernel: str = ""
     label: str = ""
-    source: Source | None = None
+    source: ModuleSource | None = None
     failed_baselines: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, action: Action, case: Case) -> "Task":
+    def of(cls, action: Action, case: KernelCase) -> "Task":
         return cls(action, case.kernel.name, case.label, case.kernel.source)
 
     def then(self, action: Action) -> "Task":
@@ -54,7 +59,9 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TaskOutcome:
+    """How a task ended. `detail` says why it failed or was skipped; `data` holds its results."""
+
     task: Task
     status: Status
     detail: str = ""
@@ -69,23 +76,26 @@ class Outcome:
 
 
 class Performer:
+    """Performs tasks in the current process, and keeps each warmed-up case until it is timed."""
+
     def __init__(
         self, settings: Settings, announce: Callable[[str | None], None] = lambda _: None
     ) -> None:
         self._settings, self._announce = settings, announce
         self._contests: dict[tuple[str, str], benching.Contest] = {}
 
-    def perform(self, task: Task) -> Outcome:
+    def perform(self, task: Task) -> TaskOutcome:
         began = time.perf_counter()
         try:
-            outcome = Outcome(task, "passed", data=self._data(task))
+            outcome = TaskOutcome(task, "passed", data=self._data(task))
         except unittest.SkipTest as reason:
-            outcome = Outcome(task, "skipped", str(reason))
+            outcome = TaskOutcome(task, "skipped", str(reason))
         except (Exception, SystemExit) as failure:
             detail = failures.describe(failure)
-            outcome = Outcome(task, "failed", detail, fatal=failures.context_is_lost())
+            outcome = TaskOutcome(task, "failed", detail, fatal=failures.context_is_lost())
         if torch.cuda.is_initialized() and not outcome.fatal:
-            # Other processes need the memory. Collecting is slow, and timing makes no cycles.
+            # Release GPU memory for the other workers. Garbage collection is slow, so skip it when
+            # little is held, and after timing, which makes no reference cycles.
             if task.action != "time" and torch.cuda.memory_allocated() > _HELD_BYTES:
                 gc.collect()
             torch.cuda.empty_cache()
@@ -118,9 +128,9 @@ class Performer:
         return {"failed_baselines": contest.failed}
 
 
-def _case_of(task: Task) -> Case:
+def _case_of(task: Task) -> KernelCase:
     kernel = registry.load(task.source) if task.source else None
     for case in kernel.cases(bench=task.action == "warm") if kernel else ():
         if case.label == task.label:
             return case
-    raise Error(f"{task.kernel} has no config {task.label!r} when it is imported again")
+    raise ArgumentError(f"{task.kernel} has no config {task.label!r} when it is imported again")

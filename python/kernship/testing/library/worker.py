@@ -11,20 +11,25 @@ from multiprocessing.connection import Connection
 import torch
 
 from ... import emulation
+from ...api.emulate import emulate
 from ...support import log
-from .tasks import Outcome, Performer, Settings, Task
+from .tasks import Performer, Settings, Task, TaskOutcome
 
 
 class Worker:
-    """Starts with its first task, and again with the first after a fatal one."""
+    """The parent's handle on one worker process.
+
+    The process starts with the first task, and starts again with the next task after a fatal one.
+    """
 
     def __init__(self, settings: Settings, threads: int, timeout: float) -> None:
         self._arguments = (settings, threads, emulation.active_arch(), log.is_verbose())
         self._timeout = timeout
         self._process: multiprocessing.process.BaseProcess | None = None
         self.connection: Connection
-        self.task = Task("test")  # the latest
-        self.baseline: str | None = None  # the one that is running, or was at a fatal outcome
+        self.task = Task("test")  # the task that was sent last
+        # The baseline that is running, or that was running when the task ended fatally.
+        self.baseline: str | None = None
         self.deadline = 0.0
 
     def send(self, task: Task) -> None:
@@ -35,16 +40,16 @@ class Worker:
             self._process.start()
             theirs.close()
         self.task, self.baseline, self.deadline = task, None, time.monotonic() + self._timeout
-        with contextlib.suppress(OSError):  # `poll` finds out
+        with contextlib.suppress(OSError):  # if the process has died, `poll` reports it
             self.connection.send(task)
 
-    def poll(self) -> Outcome | None:
+    def poll(self) -> TaskOutcome | None:
         """The outcome of the latest task, if it has ended."""
         assert self._process is not None
         try:
             while self.connection.poll():
                 message = self.connection.recv()
-                if isinstance(message, Outcome):
+                if isinstance(message, TaskOutcome):
                     if message.fatal:
                         self.stop()
                     return message
@@ -57,7 +62,7 @@ class Worker:
             code = self._process.exitcode or 0
             reason = f"its process ended with {f'signal {-code}' if code < 0 else f'status {code}'}"
         self.stop()
-        return Outcome(self.task, "failed", reason, fatal=True)
+        return TaskOutcome(self.task, "failed", reason, fatal=True)
 
     def kill(self) -> None:
         if self._process is not None:
@@ -77,14 +82,15 @@ def _serve(
     os.dup2(2, 1)  # standard output is for the parent's results
     sys.stdout = sys.stderr
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    # Workers are killed. Under the inherited "spawn", a lock such as tqdm's would outlive them.
+    # Workers end by being killed. With the inherited start method, "spawn", a multiprocessing lock
+    # such as tqdm's would outlive the worker.
     multiprocessing.set_start_method("fork", force=True)
-    # Or each worker would start a pool of compilers as large as the machine.
+    # Otherwise Inductor would start, in every worker, a compiler pool as large as the machine.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     torch.set_num_threads(threads)
     log.set_verbose(verbose)
     performer = Performer(settings, connection.send)
-    machine = emulation.emulate(f"sm_{arch}") if arch else contextlib.nullcontext()
+    machine = emulate(f"sm_{arch}") if arch else contextlib.nullcontext()
     with machine, contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         while True:
             connection.send(performer.perform(connection.recv()))

@@ -1,0 +1,72 @@
+"""From a function and example inputs to checked traces with compiled kernels."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+
+from ..errors import Site
+from ..symbolic.domain import Region
+from ..tracing import rerun
+from ..tracing.driver import Tracing, traced
+from ..tracing.explore import Gap
+from ..tracing.options import TraceOptions
+from .compiling import Kernels
+
+
+@dataclass
+class Analysis(Tracing):
+    """A function's traces, checked by reruns, together with their compiled kernels."""
+
+    kernels: Kernels
+
+    @functools.cached_property
+    def gaps(self) -> list[Gap]:
+        """The gaps from tracing and compiling, merged into one condition per line and reason."""
+        domain = self.job.signature.domain
+        regions: dict[tuple[Site, str], list[Region]] = {}
+        for gap in (*self.paths.gaps, *self.kernels.gaps):
+            regions.setdefault((gap.site, gap.reason), []).append(gap.region)
+        return [Gap((domain.simplified(r),), site, reason) for (site, reason), r in regions.items()]
+
+    def refusals(self) -> list[Gap]:
+        """The calls to refuse although each size is in range: broken Dim relations, and gaps."""
+        signature = self.job.signature
+        declared = (
+            Gap(
+                (sympy.Not(rule),),
+                self.job.site,
+                f"dynamic_shapes requires {signature.domain.text(rule)}",
+            )
+            for rule in signature.domain.constraints
+            if signature.arch not in rule.free_symbols
+        )
+        return [*declared, *self.gaps]
+
+    def notes(self) -> list[str]:
+        """What the user should know about this export."""
+        text = self.job.signature.domain.text
+        gaps = (
+            f"cannot run where {text(g.region[0])}: {g.site.short}: {g.reason}" for g in self.gaps
+        )
+        return [*self.job.signature.notes, *self.job.notes, *self.kernels.notes, *gaps]
+
+
+@contextlib.contextmanager
+def analyse(function: Callable[..., Any], inputs: Any, options: TraceOptions) -> Iterator[Analysis]:
+    """Trace, check and compile `function`. Further kernels can be compiled only in this block."""
+    with traced(function, inputs, options) as tracing:
+        yield compiled(tracing)
+
+
+def compiled(tracing: Tracing) -> Analysis:
+    """Compile the traces' kernels, and meanwhile check each trace with plain integers."""
+    job, paths, progress = tracing.job, tracing.paths, tracing.progress
+    kernels = Kernels(job.signature, paths.traces, progress)
+    for trace in paths.traces:
+        rerun.check(job, trace, progress)
+    kernels.wait()
+    return Analysis(job, paths, progress, kernels)

@@ -1,0 +1,5 @@
+"""PyTorch's symbolic numbers, which stand for sizes in the user's code during a trace."""
+
+import torch
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
