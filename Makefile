@@ -16,24 +16,47 @@ CXX_FILES := $(shell find benchmarks examples include src tests -name '*.[ch]pp'
 CUDA_FILES := $(shell find kernels tests/simulator -name '*.cu' -o -name '*.cuh')
 SIDE_ENVIRONMENTS := $(foreach group,languages servers tirx,.venv/$(group)/installed)
 
-.PHONY: demo test packages lint format bench cpp sanitize fuzz clean
+.PHONY: demo check test packages cpp-tests style lint format bench cpp sanitize fuzz clean
+.PHONY: test-languages test-servers test-tirx bytecode
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: .venv/installed cpp sanitize $(SIDE_ENVIRONMENTS) .venv/cuda
-	$(BIN)/ctest --test-dir build/cpp --output-on-failure -j $(JOBS)
-	$(BIN)/python -m pytest -n $(JOBS)
+# The quick loop.
+check: style cpp-tests bytecode
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal -q -m 'not tensorrt and not gpu' tests/core tests/released
+
+test: bytecode cpp-tests sanitize $(SIDE_ENVIRONMENTS) .venv/cuda
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal
+	$(MAKE) --no-print-directory --output-sync -j 2 test-languages test-servers test-tirx
+
+# The tests run side by side, so threads within PyTorch would only get in each other's way.
+check test: export OMP_NUM_THREADS ?= 1
+
+test-languages: .venv/installed .venv/languages/installed
 	.venv/languages/bin/python -m pytest -n $(JOBS) --dist loadfile tests/environments/languages
-	CUDA_PATH="$(CURDIR)/.venv/cuda" .venv/tirx/bin/python -m pytest -n $(JOBS) tests/environments/tirx
+
+test-servers: .venv/installed .venv/servers/installed
 	.venv/servers/bin/python -m pytest tests/environments/servers
+
+test-tirx: .venv/installed .venv/tirx/installed .venv/cuda
+	CUDA_PATH="$(CURDIR)/.venv/cuda" .venv/tirx/bin/python -m pytest -n $(JOBS) tests/environments/tirx
+
+# Many tests start a new Python, which compiles the package afresh if it may not write bytecode.
+bytecode: .venv/installed
+	$(BIN)/python -m compileall -q python kernels
 
 packages: .venv/installed cpp
 	$(BIN)/python -m pytest tests/environments/packages
 
-lint: .venv/installed cpp
+cpp-tests: cpp
+	$(BIN)/ctest --test-dir build/cpp --output-on-failure -j $(JOBS)
+
+style: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+
+lint: style cpp
 	$(BIN)/clang-format --dry-run -Werror $(CXX_FILES) $(CUDA_FILES)
 	cp build/cpp/_native.pyi python/kernship/
 	$(BIN)/mypy

@@ -1,3 +1,5 @@
+import gc
+import importlib
 import os
 import sys
 
@@ -5,27 +7,50 @@ import pytest
 import torch
 from recording import driver
 from simulator import simulate
+from support import ROOT
 
 import kernship as ks
+from kernship.support import cache
 
 __all__ = ["driver"]
 
 # ONNX Runtime's wheels report to Microsoft unless this is set before they start.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+SHARED_CACHE = ROOT / "build" / "test-cache"
 
+# Keeps garbage collections, and the simulator's searches for tensors, from walking all of PyTorch.
+for module in ("torch._dynamo", "sympy"):
+    importlib.import_module(module)
+gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    """Marks each test with what it needs, as its folder and its fixtures show."""
+    for item in items:
+        folder = item.path.relative_to(ROOT / "tests").parts[0]
+        on_gpu = item.get_closest_marker("gpu")
+        if folder == "trt" or {"tensorrt", "plugin_api"} & {*item.fixturenames}:
+            item.add_marker(pytest.mark.tensorrt)
+        if not on_gpu and (folder == "kernels" or {"simulated", "hopper"} & {*item.fixturenames}):
+            item.add_marker(pytest.mark.simulator)
+        if on_gpu and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
-    monkeypatch.setenv("KERNSHIP_CACHE_DIR", str(tmp_path / "cache"))
+def _isolated(request, tmp_path, monkeypatch):
+    """Each test has its own exports and tuning results, but all share what has been compiled."""
+    own = tmp_path / "cache"
+    monkeypatch.setenv("KERNSHIP_CACHE_DIR", str(own))
     monkeypatch.setenv("KERNSHIP_FETCH_HEADERS", "0")
     torch.manual_seed(0)
+    if not request.node.get_closest_marker("cold_cache"):
+        own.mkdir()
+        for kind in (cache.CUBINS, cache.PTX, cache.OPS):
+            (shared := SHARED_CACHE / kind.folder).mkdir(parents=True, exist_ok=True)
+            (own / kind.folder).symlink_to(shared)
 
 
 @pytest.fixture
