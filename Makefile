@@ -55,6 +55,7 @@ cpp-tests: cpp
 style: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 
 lint: style cpp
 	$(BIN)/clang-format --dry-run -Werror $(CXX_FILES) $(CUDA_FILES)

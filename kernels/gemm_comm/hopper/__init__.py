@@ -1,0 +1,1 @@
+"""Communicating matrix products on Hopper's tensor cores."""

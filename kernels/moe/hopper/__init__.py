@@ -1,0 +1,1 @@
+"""The experts' products on Hopper's tensor cores."""
