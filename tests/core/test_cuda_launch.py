@@ -10,6 +10,7 @@ import pytest
 import torch
 from cuda_support import driver, prepare  # noqa: F401
 from support import ROWS, dim, node_ops, refused_at
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernship as ks
 
@@ -297,6 +298,26 @@ def test_a_case_that_is_passed_by_may_hold_any_tensor(driver):
     kernel, odd = declared("void* x"), torch.zeros(2, dtype=torch.complex64)
     ks.first_of(kernel[1, 1].case(odd, assume=False), kernel[2, 1].case(torch.zeros(2)))
     assert [seen.grid[0] for seen in driver.launches] == [2]
+
+
+@pytest.mark.parametrize("aligned", [None, 16])
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda launch, x: torch.vmap(launch)(x), "no plain data"),
+        (lambda launch, x: make_fx(launch, tracing_mode="fake")(x), "no plain data"),
+        (lambda launch, x: launch(x.to_sparse()), "sparse"),
+    ],
+)
+def test_a_tensor_with_no_memory_of_its_own_is_refused(driver, aligned, call, cause):
+    kernel = declared("const float* x", aligned=aligned)
+
+    def launch(x):
+        kernel[1, 1](ks.strided(x))  # refused
+
+    with refused_at(launch, cause):
+        call(launch, torch.zeros(2, 8))
+    assert not driver.launches
 
 
 def test_the_least_integer_is_taken_on_the_first_call(driver):

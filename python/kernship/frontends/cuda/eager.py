@@ -46,6 +46,13 @@ def _prepared(launch: CudaLaunch) -> "Prepared":
     return prepared
 
 
+def _misalignment(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.data_ptr() % MAX_ALIGNMENT
+    except RuntimeError:  # it has no memory of its own, which the op refuses if the launch runs
+        return 0
+
+
 class Prepared:
     """An op for the launches that differ only in numbers, and in tensors' sizes and addresses.
 
@@ -74,7 +81,7 @@ class Prepared:
         arguments = (*launch.tensors, *scalars)
         if self._caller and self._caller.attempt(arguments) is not NotImplemented:
             return None
-        scalars += [tensor.data_ptr() % MAX_ALIGNMENT for tensor in launch.tensors]
+        scalars += map(_misalignment, launch.tensors)
         if self._caller is None and not self._checker.refusal(scalars):
             self._compile(launch)
         if problem := self._checker.refusal(scalars):
