@@ -175,6 +175,18 @@ def test_numbers_that_the_code_branches_on_or_that_look_equal(device):
         agree(fast, wrapper, torch.ones(4), value, device=device)
 
 
+def test_keys_that_look_equal(device):
+    def wrapper(x, table):
+        return affine(x, 1.0, float(len(repr(table))))
+
+    fast, items = ks.jit(wrapper), (1, True, 1.0, 0.0, -0.0)
+    for _ in range(2):
+        keys = [key for item in items for key in (("a", (item,)), frozenset([item]))]
+        for key in keys:
+            agree(fast, wrapper, torch.ones(4), {key: None}, device=device)
+    assert len(fast.ops) == len(keys)
+
+
 def test_a_size_that_is_returned_or_looped_over(device):
     def wrapper(x):
         for _ in range(len(x)):

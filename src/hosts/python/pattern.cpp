@@ -14,6 +14,15 @@ bool same_constant(PyObject* ours, PyObject* theirs) {
     return std::bit_cast<uint64_t>(PyFloat_AsDouble(ours)) ==
            std::bit_cast<uint64_t>(PyFloat_AsDouble(theirs));
   }
+  if (PyTuple_Check(ours) || PyFrozenSet_Check(ours)) {  // as a dict's key may be
+    const nb::tuple left{nb::handle(ours)};
+    const nb::tuple right{nb::handle(theirs)};
+    if (left.size() != right.size()) return false;
+    for (size_t i = 0; i < left.size(); ++i) {
+      if (!same_constant(left[i].ptr(), right[i].ptr())) return false;
+    }
+    return true;
+  }
   return nb::handle(ours).equal(nb::handle(theirs));
 }
 
