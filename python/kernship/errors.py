@@ -74,35 +74,48 @@ class VerificationError(Error):
     """An export disagrees with the eager model."""
 
 
-class _WithheldError(Error):
-    """Stands for an error of the class `kind` while it passes through traced code."""
-
-    kind: type[Error]
-
-
 class _Thread(threading.local):
-    withholding = False
+    refusals: list[Error] | None = None  # those made within `no_refusal_caught`
 
 
 _thread = _Thread()
 
 
 @contextlib.contextmanager
-def withholding_builtin_classes() -> Iterator[None]:
-    """Within this block a refusal is no ValueError, TypeError or OSError. It is once it leaves.
+def no_refusal_caught() -> Iterator[None]:
+    """If code outside kernship catches a refusal in this block, raise it again at the end.
 
-    A trace's fake tensors are refused where real ones are not. If the user's code caught that, as
-    it may catch Python's own errors, the trace would follow a branch that no real call takes.
+    A trace's fake tensors are refused where real ones are not. Code that catches such a refusal
+    leads the trace into a branch that no real call takes, whether that branch returns or raises.
     """
-    outer, _thread.withholding = _thread.withholding, True
+    outer, made = _thread.refusals, list[Error]()
+    _thread.refusals = made
     try:
         yield
-    except _WithheldError as error:
-        if outer:
-            raise
-        raise error.kind(str(error)).with_traceback(error.__traceback__) from error.__cause__
+    except Error:
+        raise
+    except Exception:
+        _raise_first_caught(made)
+        raise
+    else:
+        _raise_first_caught(made)
     finally:
-        _thread.withholding = outer
+        _thread.refusals = outer
+        if outer is not None:
+            outer.extend(made)
+
+
+def _raise_first_caught(refusals: Iterable[Error]) -> None:
+    for error in refusals:
+        # The traceback of a caught error starts in the frame that caught it.
+        if (catcher := error.__traceback__) is None:
+            continue
+        site = Site(catcher.tb_frame.f_code.co_filename, catcher.tb_lineno)
+        if is_user_file(site.file) or not Path(site.file).is_relative_to(_PACKAGE):
+            raise type(error)(
+                f"{error}. The code around {site} caught this error, but real calls might not "
+                "raise it, so kernship cannot follow that branch"
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -181,18 +194,15 @@ def refusal(
 
     A library of kernels passes its own folder as `outside`, to name the line that called it.
     """
-    text = f"{site or user_site(outside)}: {message}"
-    if _thread.withholding and issubclass(kind, ValueError | TypeError | OSError):
-        withheld = _WithheldError(text)
-        withheld.kind = kind
-        return withheld
-    return kind(text)
+    error = kind(f"{site or user_site(outside)}: {message}")
+    if _thread.refusals is not None:
+        _thread.refusals.append(error)
+    return error
 
 
 def located(error: Error, site: Site | None = None) -> Error:
     """The same error, with the user's line in front of its text."""
-    kind = error.kind if isinstance(error, _WithheldError) else type(error)
-    return refusal(str(error), site, kind=kind)
+    return refusal(str(error), site, kind=type(error))
 
 
 def file_error(doing: str, cause: OSError) -> FileError:

@@ -1,5 +1,6 @@
 """A caller can tell errors apart by class, and catch them as Python's own where that is usual."""
 
+import contextlib
 import errno
 import pickle
 import re
@@ -81,7 +82,7 @@ def test_the_classes_are_those_of_the_manual():
     assert documented == {
         c.__name__: {base.__name__ for base in c.__mro__[1:-3]}
         for c in classes
-        if c is not ks.Error and c.__name__[0] != "_"
+        if c is not ks.Error
     }
 
 
@@ -92,20 +93,80 @@ def test_a_file_error_has_its_errno_and_a_plain_text(tmp_path):
     assert str(raised.value) == f"cannot read {tmp_path / 'absent'}: No such file or directory"
 
 
-@pytest.mark.parametrize("trace", [ks.capture, ks.compile, lambda f, inputs: ks.jit(f)(*inputs)])
+TRACERS = [ks.capture, ks.compile, lambda f, inputs: ks.jit(f)(*inputs)]
+
+
+@pytest.mark.parametrize("trace", TRACERS)
+@pytest.mark.parametrize("caught", [(ValueError, TypeError, OSError, RuntimeError), Exception])
 @pytest.mark.parametrize(
     ("attempt", "kind"), [("item", errors.UnsupportedError), ("op", errors.ArgumentError)]
 )
-def test_catching_pythons_errors_in_traced_code_hides_no_refusal(emulated, trace, attempt, kind):
+def test_catching_errors_in_traced_code_hides_no_refusal(emulated, trace, caught, attempt, kind):
     """Both attempts work on real tensors, so the fallback would be a wrong result."""
     inner = op() if attempt == "op" else lambda x: x + x[0].item()
 
     def wrapper(x):
         try:
             return inner(x)
-        except (ValueError, TypeError, OSError, RuntimeError):
+        except caught:
             return x.clone()
 
     assert wrapper(X).tolist() == [2] * 4
     with pytest.raises(kind, match=r"test_errors\.py:\d+: "):
         trace(wrapper, (X,))
+
+
+@pytest.mark.parametrize("trace", TRACERS)
+def test_a_suppressed_refusal_names_both_lines(emulated, trace):
+    def read(x):
+        return x[0].item()
+
+    def wrapper(x):
+        with contextlib.suppress(ks.Error):
+            x = x + read(x)
+        return add_one(x)
+
+    assert wrapper(X).tolist() == [3] * 4
+    outer, inner = wrapper.__code__.co_firstlineno + 2, read.__code__.co_firstlineno + 1
+    with pytest.raises(ks.Error, match=rf"py:{inner}: .*value.*py:{outer} caught this error"):
+        trace(wrapper, (X,))
+
+
+@pytest.mark.parametrize("trace", TRACERS)
+def test_traced_code_sees_a_refusal_as_eager_code_does(emulated, trace):
+    kernel = ks.cuda("__global__ void k(float* x) {}", "k")
+
+    def wrapper(x):
+        try:
+            kernel[1, 1](x[::2])
+        except ValueError as error:
+            again = type(error)(f"layer 3: {error}")
+            again.add_note("a note")
+            raise again from error
+
+    for call in (lambda: wrapper(X), lambda: trace(wrapper, (X,))):
+        with pytest.raises(errors.ArgumentError, match=r"^layer 3: .*not contiguous") as raised:
+            call()
+        assert raised.value.__notes__ == ["a note"]
+
+
+def test_a_refusal_turned_into_another_exception_does_not_rule_sizes_out(emulated):
+    def wrapper(x):
+        try:
+            return add_one(x) if len(x) > 1 else x + x[0].item()
+        except Exception as error:
+            raise RuntimeError("layer 3") from error
+
+    with pytest.raises(errors.UnsupportedError, match=r"value.*caught this error"):
+        ks.capture(wrapper, (X,), ROWS)
+
+
+def test_traced_code_may_catch_its_own_errors_and_missing_files(emulated, tmp_path):
+    def wrapper(x):
+        with contextlib.suppress(KeyError):
+            fails(x)
+        with contextlib.suppress(FileNotFoundError):
+            ks.Op.load(tmp_path / "absent")
+        return add_one(x)
+
+    assert ks.jit(wrapper)(X).tolist() == [2] * 4

@@ -12,7 +12,7 @@ from typing import Any
 import sympy
 import torch
 
-from ..errors import Site, is_user_file, refusal, user_site, withholding_builtin_classes
+from ..errors import Site, is_user_file, no_refusal_caught, refusal, user_site
 from ..frontends import plugins
 from ..frontends.cases import Deferred, Slots
 from ..frontends.data_pointer import DataPointer
@@ -189,7 +189,7 @@ class Tracer:
                     plugins.watching(
                         job.sessions, self, patches, self._shims.aliases, aside, leaks.teach
                     ),
-                    withholding_builtin_classes(),
+                    no_refusal_caught(),
                     recording(self),
                     self._operators.hook,
                     self._as_user(),
