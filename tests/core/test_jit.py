@@ -187,6 +187,15 @@ def test_keys_that_look_equal(device):
     assert len(fast.ops) == len(keys)
 
 
+@pytest.mark.parametrize(
+    "key", [torch.nn.Identity(), torch.ones(1), ("a", (object(),)), frozenset([object()])]
+)
+def test_a_key_that_could_change_is_refused(device, key):
+    fast = ks.jit(lambda x, tables: affine(x, 1.0, 2.0))
+    with pytest.raises(ks.Error, match=r"test_jit.py:.* tables\.0 has a \w+ in a key, which could"):
+        fast(torch.ones(4, device=device), [{key: None}])
+
+
 def test_a_size_that_is_returned_or_looped_over(device):
     def wrapper(x):
         for _ in range(len(x)):

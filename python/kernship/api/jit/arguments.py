@@ -30,6 +30,19 @@ def _is_fixed(value: object) -> bool:
     return triton is not None and isinstance(value, triton.language.dtype | triton.KernelInterface)
 
 
+def _check_key(key: object, path: trees.KeyPath) -> None:
+    """A variant holds a dict's keys as constants, so they must be values that cannot change."""
+    if isinstance(key, tuple | frozenset):
+        for item in key:
+            _check_key(item, path)
+    elif not (_is_fixed(key) or isinstance(key, float | np.integer | np.floating | np.bool_)):
+        raise refusal(
+            f"{trees.name_of(path)} has a {type(key).__name__} in a key, which could change "
+            "without kernship.jit noticing. Use numbers, strings, dtypes, enums or tuples of those",
+            kind=ArgumentTypeError,
+        )
+
+
 def map_arguments(value: Any, replace: Callable[[Any], Any]) -> Any:
     """Apply `replace` to each item in nested tuples, named tuples, lists and dicts.
 
@@ -64,6 +77,10 @@ class Arguments:
             trees.fold(value, self._leaf, is_leaf=trees.is_custom, path=(name,))
             for value, name in values
         )
+        for name, value in zip(self.labels, self.pattern, strict=True):
+            for path, node in trees.walk(value):
+                if isinstance(node, dict):
+                    _check_key(tuple(node), (name, *path))
 
     def _leaf(self, value: Any, path: trees.KeyPath) -> Any:
         name = trees.name_of(path, "_")
