@@ -1,0 +1,1 @@
+"""kernship's own decompositions and Triton kernels, for what Inductor lacks or gets wrong."""

@@ -1,0 +1,88 @@
+"""How `builtin` adds to what Inductor can lower: with decompositions and primitives.
+
+A *decomposition* rewrites an ATen operator in terms of other operators, which Inductor then fuses.
+A *primitive* is an operator of our own, written as an ordinary wrapper around Triton kernels.
+
+Both see sizes as SymInts. A Python branch on a size is allowed: it becomes a guard, and the other
+side is lowered as a further variant of the op. Each variant costs compile time, so branch rarely.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+type Function = Callable[..., Any]
+type Launcher = Callable[[Any, tuple[Any, ...], tuple[Any, ...], dict[str, Any]], None]
+
+NAMESPACE = "kernship_lowering"
+DECOMPOSITIONS: dict[Any, Function] = {}  # by overload; they take precedence over Inductor's
+PRIMITIVES: dict[str, Function] = {}  # the wrapper behind each of NAMESPACE's operators
+
+_library = torch.library.Library(NAMESPACE, "DEF")
+_launcher = contextvars.ContextVar[Launcher | None]("launcher", default=None)
+
+
+class CannotLowerError(Exception):
+    """An operator cannot take these arguments. The message completes "<operator> ..."."""
+
+
+def decomposes(*operators: Any) -> Callable[[Function], Function]:
+    """Register a function as the decomposition of these overloads.
+
+    It must not write in place. It may return NotImplemented to leave a call to Inductor.
+    """
+
+    def register(function: Function) -> Function:
+        DECOMPOSITIONS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def primitive(wrapper: Function) -> Function:
+    """Make an operator of an annotated wrapper, for decompositions to call.
+
+    The wrapper may allocate with `torch.empty` and its relatives, take views, and call `launch`. It
+    must accept any strides, leave its inputs unchanged, and return new contiguous tensors. Called
+    with real tensors, the operator simply runs the wrapper.
+    """
+    name = wrapper.__name__
+    _library.define(name + torch.library.infer_schema(wrapper, mutates_args=()))
+    _library.impl(name, wrapper, "CompositeExplicitAutograd")
+
+    @functools.wraps(wrapper)
+    def shapes_only(*args: Any, **kwargs: Any) -> Any:
+        with launching(lambda *_: None):
+            return wrapper(*args, **kwargs)
+
+    torch.library.register_fake(f"{NAMESPACE}::{name}", shapes_only, lib=_library)
+    PRIMITIVES[name] = wrapper
+    operator: Function = getattr(getattr(torch.ops, NAMESPACE), name).default
+    return operator
+
+
+def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> None:
+    """`kernel[grid](*args, **kwargs)`, for use in a primitive."""
+    if launcher := _launcher.get():
+        launcher(kernel, grid, args, kwargs)
+    else:
+        kernel[grid](*args, **kwargs)
+
+
+@contextlib.contextmanager
+def launching(launcher: Launcher) -> Iterator[None]:
+    """Within the block, `launch` calls `launcher(kernel, grid, args, kwargs)` instead."""
+    token = _launcher.set(launcher)
+    try:
+        yield
+    finally:
+        _launcher.reset(token)
+
+
+def typical(size: Any) -> int:
+    """The value of a size in a typical call, with no guard. It may decide only what is fast."""
+    return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
