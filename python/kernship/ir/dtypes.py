@@ -4,7 +4,7 @@ import torch
 
 from ..errors import refusal
 
-# Each dtype as DLPack describes it: (type code, bits).
+# Each dtype as the op format stores it: DLPack's type code, and the bits of one element.
 DTYPES = {
     torch.int8: (0, 8),
     torch.int16: (0, 16),
@@ -18,9 +18,16 @@ DTYPES = {
     torch.float32: (2, 32),
     torch.float64: (2, 64),
     torch.bfloat16: (4, 16),
+    torch.complex32: (5, 32),
+    torch.complex64: (5, 64),
+    torch.complex128: (5, 128),
     torch.bool: (6, 8),
     torch.float8_e4m3fn: (10, 8),
+    torch.float8_e4m3fnuz: (11, 8),
     torch.float8_e5m2: (12, 8),
+    torch.float8_e5m2fnuz: (13, 8),
+    torch.float8_e8m0fnu: (14, 8),
+    torch.float4_e2m1fn_x2: (17, 8),  # DLPack calls this two lanes of 4 bits
 }
 TORCH_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
 

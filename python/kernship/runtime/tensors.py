@@ -33,6 +33,8 @@ def check_plain(tensors: Sequence[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested:
             raise refusal("sparse, nested and lazily negated tensors are not supported")
+        if tensor.is_conj():
+            raise refusal("a lazily conjugated tensor is not supported; call .resolve_conj() on it")
         dtype_code(tensor.dtype)
 
 
