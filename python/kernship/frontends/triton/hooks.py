@@ -50,10 +50,10 @@ def interpreted_launches() -> Iterator[None]:
     def launch(
         _: Original, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
     ) -> None:
-        bound = bind(kernel, args, kwargs)[0]
+        bound, options = bind(kernel, args, kwargs)
         if not warmup:
             with LOCK:
-                run_eager(kernel, bound, grid(bound) if callable(grid) else grid)
+                run_eager(kernel, bound, options, grid(bound) if callable(grid) else grid)
 
     def tune(_: Original, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         config = internals.allowed_configs(tuner, args, kwargs)[0]

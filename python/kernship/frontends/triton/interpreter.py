@@ -58,7 +58,7 @@ def run_packed(
             return _unpack_descriptor(argument, raw[index])
         return language.from_bytes(treatment.type, raw[index][0][1])
 
-    with language.interpreting(frozen):
+    with language.interpreting(call.kernel.value, metadata._asdict(), frozen):
         grid = (launch.grid[0] // metadata.num_ctas, *launch.grid[1:])
         _run_grid(call.kernel.value, call.nested(decode), grid)
 
@@ -81,7 +81,9 @@ def _unpack_descriptor(argument: TritonArgument, params: Sequence[tuple[Passed, 
     return language.descriptor(base, sizes, strides, descriptor.block, descriptor.nan_padding)
 
 
-def run_eager(kernel: Any, bound: Mapping[str, Any], grid: Sequence[int]) -> None:
+def run_eager(
+    kernel: Any, bound: Mapping[str, Any], options: Mapping[str, Any], grid: Sequence[int]
+) -> None:
     """Run an eager launch on CPU tensors. `bound` holds its arguments by parameter name."""
 
     def convert(value: Any, declared: str) -> Any:
@@ -92,10 +94,11 @@ def run_eager(kernel: Any, bound: Mapping[str, Any], grid: Sequence[int]) -> Non
             return language.descriptor(base, value.shape, value.strides, value.block_shape, nan)
         if isinstance(value, torch.Tensor | internals.TensorWrapper):
             with torch._C.DisableTorchFunction():
-                if value.device.type != "cpu":
+                tensor = value if isinstance(value, torch.Tensor) else value.base
+                if tensor.device.type != "cpu":
                     raise refusal("under emulation a kernel takes CPU tensors", kind=ArgumentError)
                 kind = declared or f"*{internals.element_type(value.dtype)}"
-                return language.from_bytes(kind, struct.pack("<Q", value.data_ptr()))
+                return language.from_bytes(kind, struct.pack("<Q", tensor.data_ptr()))
         if not isinstance(value, numbers.Real):
             return value
         if declared == "bf16":
@@ -106,7 +109,7 @@ def run_eager(kernel: Any, bound: Mapping[str, Any], grid: Sequence[int]) -> Non
             declared or ("i32" if -(2**31) <= int(value) < 2**31 else "i64"), value
         )
 
-    with language.interpreting({}):
+    with language.interpreting(kernel, options, {}):
         arguments = {
             p.name: bound[p.name] if p.is_constexpr else convert(bound[p.name], p.annotation_type)
             for p in kernel.params
