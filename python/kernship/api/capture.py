@@ -18,7 +18,7 @@ def capture(
     archs: Sequence[str] | None = None,
     name: str | None = None,
 ) -> Op:
-    """Trace a function that allocates, views, fills, copies and launches kernels into one op.
+    """Trace a function that launches kernels and uses PyTorch's operators into one op.
 
     `inputs` are example arguments; CPU tensors will do. Floats among them may change between calls,
     and so may the sizes and integers that `dynamic_shapes` declares. `archs` defaults to this GPU.

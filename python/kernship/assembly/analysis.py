@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 
 from ..errors import Site
+from ..lowering.steps import Lowering
 from ..symbolic.domain import Region
 from ..tracing import rerun
 from ..tracing.driver import Tracing, traced
@@ -22,6 +23,10 @@ class Analysis(Tracing):
     """A function's traces, checked by reruns, together with their compiled kernels."""
 
     kernels: Kernels
+
+    @functools.cached_property
+    def lowering(self) -> Lowering:
+        return Lowering(self.job.signature, self.job.options.sizes.one_path, self.gpus)
 
     @functools.cached_property
     def gaps(self) -> list[Gap]:
@@ -69,4 +74,4 @@ def compiled(tracing: Tracing) -> Analysis:
     for trace in paths.traces:
         rerun.check(job, trace, progress)
     kernels.wait()
-    return Analysis(job, paths, progress, kernels)
+    return Analysis(job, paths, progress, tracing.gpus, kernels)

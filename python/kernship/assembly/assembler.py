@@ -11,9 +11,9 @@ from ..errors import refusal
 from ..ir import writer
 from ..ir.events import Buffer, Event, LaunchEvent
 from ..ir.ops import OpSpec, Place, Port, Variant
-from ..lowering.steps import Step, lower
+from ..lowering.steps import Step
 from ..symbolic.domain import Point, Region
-from ..symbolic.functions import TRUE, Expr, at_most, free_symbols, maximum
+from ..symbolic.functions import Expr, at_most, free_symbols, maximum
 from ..tracing.explore import Gap
 from .analysis import Analysis
 from .variants import Body, Placed, VariantBuilder
@@ -51,22 +51,26 @@ class Assembly:
     _bodies: dict[object, tuple[Body, list[Region]]] = field(default_factory=dict)
 
     def add(self, variant: TracedVariant) -> None:
-        domain, kernels = self.analysis.job.signature.domain, self.analysis.kernels
-        lowered = lower(variant.events, variant.places, domain, variant.region, variant.point)
-        steps: list[tuple[Step, Region | None]] = []
-        for event, step in lowered:
-            # A launch that lowering has made is compiled for all sizes, so that other variants and
-            # ops can share it. The user's own launches are being compiled already.
-            region = None if step is event else (TRUE,)
-            if region and isinstance(step, LaunchEvent):
-                kernels.start(step.request, region, step.site)
-            steps.append((step, region))
-        places, temporaries = _share_temporaries([step for step, _ in steps], variant.places)
-        placed = [
-            Placed(s, region, tuple(places[v.buffer] for v in s.views)) for s, region in steps
-        ]
-        key = (*(step.key() for step in placed), *temporaries)
-        self._bodies.setdefault(key, (Body(placed, temporaries), []))[1].append(variant.region)
+        kernels, lowering = self.analysis.kernels, self.analysis.lowering
+        for lowered in lowering.lower(
+            variant.events, variant.places, variant.region, variant.point
+        ):
+            region = (*variant.region, *lowered.guards)
+            if lowered.refusal:
+                self.gaps = [*self.gaps, Gap(region, *lowered.refusal)]
+                continue
+            for step, compiled_for in lowered.steps:
+                # The user's own launches are being compiled already.
+                if compiled_for and isinstance(step, LaunchEvent):
+                    kernels.start(step.request, compiled_for, step.site)
+            steps = [step for step, _ in lowered.steps]
+            places, temporaries = _share_temporaries(steps, variant.places)
+            placed = [
+                Placed(step, compiled_for, tuple(places[v.buffer] for v in step.views))
+                for step, compiled_for in lowered.steps
+            ]
+            key = (*(step.key() for step in placed), *temporaries)
+            self._bodies.setdefault(key, (Body(placed, temporaries), []))[1].append(region)
 
     def finish(self, carriers: Sequence[Port] = (), metadata: str = "") -> _native.Op:
         """Write the op.

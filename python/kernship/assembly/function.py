@@ -9,12 +9,13 @@ from .._native import Access, SymbolKind
 from ..errors import refusal
 from ..ir.events import Buffer, Copy, Event, Trace, View
 from ..ir.ops import Place, Port
+from ..lowering.supported import OpOperators
 from ..lowering.transfers import same_elements
 from ..runtime.op import Op
 from ..symbolic.domain import Domain
 from ..symbolic.functions import ZERO, Sizes, free_symbols
 from ..tracing.memory import strides_in
-from ..tracing.options import AS_GIVEN, NoOperators, SizeRule, TraceOptions
+from ..tracing.options import AS_GIVEN, SizeRule, TraceOptions
 from .analysis import Analysis
 from .assembler import Assembly, TracedVariant
 from .merging import common_result, merge_sizes
@@ -22,7 +23,7 @@ from .merging import common_result, merge_sizes
 
 def op_options(sizes: SizeRule, archs: Any = None) -> TraceOptions:
     """The options for tracing a function that `assemble` will turn into one op."""
-    return TraceOptions(NoOperators(), sizes, AS_GIVEN, archs)
+    return TraceOptions(OpOperators(), sizes, AS_GIVEN, archs)
 
 
 def assemble(analysis: Analysis, name: str) -> Op:

@@ -34,6 +34,8 @@ class Buffer:
     # In bytes. The user's code tested the address for this alignment and was told that it holds,
     # so calls must provide it.
     alignment: int = 1
+    # Inputs with the same number here may overlap even if one is written. None for other buffers.
+    storage: int | None = None
 
     @property
     def bytes(self) -> Expr:

@@ -39,6 +39,7 @@ class Tracing:
     job: TraceJob
     paths: Paths
     progress: log.Progress
+    gpus: dict[int, torch.device]  # the local GPU by its architecture, if there is one
 
 
 def _gpu(inputs: tuple[Any, ...]) -> torch.device | None:
@@ -124,7 +125,7 @@ def traced(function: Callable[..., Any], inputs: Any, options: TraceOptions) -> 
             elif not (guessing and untuned):
                 break
             can_tune = guessing = False
-        yield Tracing(job, paths, progress)
+        yield Tracing(job, paths, progress, {arch_of(gpu): gpu} if gpu else {})
 
 
 def may_be_written(job: TraceJob, paths: Paths) -> list[torch.Tensor]:

@@ -25,7 +25,7 @@ def on_copies(
 ) -> Iterator[None]:
     """Temporarily move the `held` tensors to `device`, and give those in `written` copied data.
 
-    On exit, the tensors' data and the model's attributes are restored.
+    On exit, the tensors' data and the model's attributes are restored, and so are the generators.
     """
     moved = [t for t in held if t.device != device or any(t is other for other in written)]
     originals, leaks = [tensor.data for tensor in moved], Leaks(model)
@@ -33,7 +33,8 @@ def on_copies(
         for tensor, copy in zip(moved, scratch_copies(originals, device), strict=True):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = copy.clone() if tensor.is_inference() else copy
-        with torch.no_grad():
+        gpus = [device] if device.type == "cuda" else []
+        with torch.no_grad(), torch.random.fork_rng(gpus):
             yield
     finally:
         for tensor, original in zip(moved, originals, strict=True):

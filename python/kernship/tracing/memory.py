@@ -94,9 +94,8 @@ class Memory:
 
     def input(self, index: int, spec: TensorSpec) -> torch.Tensor:
         sizes = tuple(self._path.expr(self._path.number(size)) for size in spec.sizes)
-        return self._source(
-            Buffer(spec.dtype, sizes, spec.order, Source(True, index)), spec.strides
-        )
+        buffer = Buffer(spec.dtype, sizes, spec.order, Source(True, index), storage=spec.storage)
+        return self._source(buffer, spec.strides)
 
     def constant(self, tensor: torch.Tensor, key: object = None) -> torch.Tensor:
         """The fake for a real tensor. The fake is contiguous if the real one is not dense."""

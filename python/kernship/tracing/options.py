@@ -25,24 +25,6 @@ class OperatorSet(Protocol):
         """The error message for an unsupported `operator`, which the user reached via `called`."""
 
 
-class NoOperators:
-    """For a target that only launches kernels, allocates, views, fills and copies."""
-
-    takes_decompositions = False
-
-    def supports(self, operator: Operator) -> bool:
-        return False
-
-    def takes_variable(self, operator: Operator, position: int | str) -> bool:
-        return False
-
-    def why_not(self, called: Operator, operator: Operator) -> str:
-        return (
-            f"{called} is not a kernel launch, allocation, view, fill or copy, so it "
-            "cannot be part of one op; export the function as a model with kernship.compile"
-        )
-
-
 class SizeRule(Protocol):
     """Which sizes and numbers may differ between calls: `DeclaredSizes` or `Around`."""
 

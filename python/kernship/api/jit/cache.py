@@ -5,10 +5,12 @@ state can affect an op only through its trace, so there is no need to guess whic
 settings matter.
 """
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import hashlib
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,19 @@ import sympy
 import torch
 
 from ... import _native, emulation
-from ...errors import Site
+from ...errors import GuardError, Site
 from ...frontends.triton.internals import compiler_key
 from ...ir.events import Buffer, Trace
 from ...ir.launches import Files
 from ...runtime.op import Op
+from ...runtime.tensors import described
 from ...support import log
 from ...support.cache import OPS
+from ...tracing.internals import is_overload
+from ...tracing.signature import Signature
 from ...tracing.tracer import TraceJob
 
+_NAMED = (complex, torch.device, torch.layout, torch.memory_format)
 _compiled_here: set[str] = set()  # digests of the ops that this process has stored
 
 
@@ -41,6 +47,8 @@ class _Describer:
 
     def __call__(self, value: Any) -> object:
         if isinstance(value, type(None) | bool | int | float | str | enum.Enum | torch.dtype):
+            return repr(value)
+        if isinstance(value, _NAMED) or is_overload(value):
             return repr(value)
         if isinstance(value, sympy.Basic):
             return sympy.srepr(value)
@@ -79,7 +87,7 @@ def key_of(name: str, job: TraceJob, trace: Trace, device: torch.device) -> str 
     if compiler is None:
         return None
     parts = (
-        (_own_code(), compiler, device.type, name, job.site),
+        (_own_code(), torch.__version__, compiler, device.type, name, job.site),
         (signature.tensors, signature.trees, signature.domain.variables),
         (trace.region, trace.inputs, trace.events, trace.outputs, trace.result),
     )
@@ -94,7 +102,23 @@ def _digest(path: str) -> str | None:
     return _native.digest(Path(path).read_bytes()) if Path(path).is_file() else None
 
 
-def load(key: str) -> Op | None:
+def find(key: str, signature: Signature) -> tuple[str, Op | None]:
+    """The cached op that takes the signature's example, or else a free key to store one under.
+
+    One trace can have several ops, since generated kernels may serve only some of its sizes.
+    """
+    tensors = described(signature.examples)
+    scalars = [signature.example[symbol] for symbol in signature.scalars]
+    for number in itertools.count():
+        if (op := _load(f"{key}-{number}")) is None:
+            break
+        with contextlib.suppress(GuardError):
+            _native.Binding(op._native).infer(tensors, scalars)
+            break
+    return f"{key}-{number}", op
+
+
+def _load(key: str) -> Op | None:
     """The cached op, or None if there is none or it cannot be used.
 
     An entry is one line of JSON, followed by the op. The JSON holds the digests of the headers that

@@ -83,9 +83,9 @@ def jit(*, max_variants: int = ...) -> Callable[[Callable[..., Any]], Jitted]: .
 def jit(wrapper: Callable[..., Any] | None = None, *, max_variants: int = MAX_VARIANTS) -> Any:
     """Decorate a function that launches kernels, so that its calls run from C++ instead of Python.
 
-    The function may allocate, view, fill and copy tensors, and launch kernels. A call that fits no
-    existing variant is traced into a new one. Once there are `max_variants`, such calls run the
-    Python function.
+    The function may launch kernels and use PyTorch's operators, except matrix products and
+    convolutions. A call that fits no existing variant is traced into a new one. Once there are
+    `max_variants`, such calls run the Python function.
     """
     if type(max_variants) is not int or max_variants < 1:
         raise refusal(

@@ -14,7 +14,7 @@ from ..._native import Leaf
 from ...assembly.analysis import compiled
 from ...assembly.function import assemble, op_options
 from ...errors import Error, is_user_file
-from ...ir.events import Copy, Fill
+from ...ir.events import Compute, Copy, Fill
 from ...runtime.op import Op
 from ...support import log
 from ...support.patching import Patches
@@ -86,7 +86,7 @@ def _attempt(call: Arguments, name: str, device: torch.device, around: Around) -
         # which does not show whether the code behaves differently with plain integers.
         rerun.check_at(job, trace, job.signature.example, tracing.progress)
         key = cache.key_of(name, job, trace, device)
-        op = cache.load(key) if key else None
+        key, op = cache.find(key, job.signature) if key else (None, None)
         log.detail(f"{name}: {'found in the' if op else 'not in the'} cache")
         if op is None:
             analysis = compiled(tracing)
@@ -100,7 +100,7 @@ def _attempt(call: Arguments, name: str, device: torch.device, around: Around) -
         op,
         frozenset(i for i, tree in enumerate(job.signature.trees.values()) if "constant" in tree),
         sorted({source.index for source in targets if source}),
-        bool(askers),
+        bool(askers) or any(isinstance(event, Compute) for event in trace.events),
         [x.requires_grad for x in job.signature.examples] if trace.asks_gradient_flags else [],
         [i if t.same_as < 0 else t.same_as for i, t in enumerate(job.signature.tensors)],
         [view.derivation is not None for view in trace.outputs],
@@ -111,7 +111,7 @@ def _attempt(call: Arguments, name: str, device: torch.device, around: Around) -
 def _without_autocast() -> Iterator[list[str]]:
     """Turn autocast off, and yield a list of the modules that query its state within the block.
 
-    Autocast affects nothing in an op, unless the traced code itself queries it.
+    Autocast affects an op only if it has ordinary operators, or the traced code queries the state.
     """
     askers, thread, enabled = list[str](), threading.get_ident(), torch.is_autocast_enabled("cuda")
 

@@ -83,7 +83,7 @@ class Variants:
         if variant is None:
             self._say(f"has its limit of {self._limit} variants, so calls that fit none")
         elif variant.reads_autocast and internals.any_autocast_enabled():
-            self._say("asks about autocast, so calls under autocast")
+            self._say("depends on autocast, so calls under autocast")
         else:
             return callee.call(variant.callee, *variant.split(call))
         return call.apply(call.function, call.leaves)

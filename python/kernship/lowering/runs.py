@@ -1,0 +1,213 @@
+"""Groups consecutive ordinary operators, copies and fills into runs, which are fused as a whole.
+
+A run is functional: its operators see values, not memory. It may also update tensors that existed
+before it. A run ends wherever two of its views could overlap while one is written, because the code
+generator takes all of its inputs for separate memory.
+"""
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..errors import Site
+from ..ir.events import Buffer, Compute, Copy, Event, Fill, View
+from ..symbolic.functions import Sizes
+from ..tracing.memory import root_view
+
+
+@dataclass(frozen=True)
+class Value:
+    """One value of a run, made from the earlier values at the indices in `operands`.
+
+    `kind` is one of:
+
+    input    a tensor from before the run; `numbers` are its strides
+    compute  all results of an operator; `detail` is (operator, arguments), as in `Compute`
+    item     result number `detail` of a compute
+    full     one repeated number, `numbers[0]`
+    cast     the operand, converted to `dtype`
+
+    It can also be the kind of a `Derivation`, whose `dims` are then the `detail`.
+    """
+
+    kind: str
+    dtype: torch.dtype | None
+    sizes: Sizes
+    operands: tuple[int, ...] = ()
+    detail: Any = None
+    numbers: Sizes = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a run computes. It names no buffer and no line, so equal layers give equal runs."""
+
+    values: tuple[Value, ...]
+    outputs: tuple[tuple[int, Sizes], ...]  # each new tensor's value, and the strides it must have
+    updates: tuple[tuple[int, int], ...]  # (an input, the value that is written into it)
+
+
+@dataclass(frozen=True)
+class BoundRun:
+    """A run, with the views and source lines that it has at one place in a trace."""
+
+    run: Run
+    inputs: tuple[View, ...]  # for each value of kind "input", in order
+    outputs: tuple[View, ...]
+    written: tuple[View, ...]  # the outputs, and the inputs that are updated
+    sites: tuple[Site, ...]  # for each value
+    site: Site  # of the first operator
+
+
+@dataclass
+class _RunBuilder:
+    """Collects events for as long as they `fit` in one run."""
+
+    events: list[Event] = field(default_factory=list)
+    values: list[Value] = field(default_factory=list)
+    sites: list[Site] = field(default_factory=list)
+    inputs: dict[View, int] = field(default_factory=dict)
+    made: dict[Buffer, int] = field(default_factory=dict)  # buffers whose contents are a value
+    updated: dict[View, int] = field(default_factory=dict)
+
+    def fits(self, event: Event) -> bool:
+        target = event.target if isinstance(event, Copy | Fill) else None
+        reads = event.views[target is not None :]
+        if not all(map(self._can_read, reads)):
+            return False
+        if target is None:
+            return True
+        if target.buffer in self.made:
+            return target.is_whole
+        others = (*self.inputs, *reads)
+        return all(v == target for v in others if _memory(v.buffer) == _memory(target.buffer))
+
+    def _can_read(self, view: View) -> bool:
+        if view.buffer in self.made:
+            return _can_derive(view)
+        memory = _memory(view.buffer)
+        return all(view == other for other in self.updated if _memory(other.buffer) == memory)
+
+    def add(self, event: Event) -> None:
+        self.events.append(event)
+        if isinstance(event, Compute):
+            operands = tuple(map(self._read, event.views))
+            detail = (event.operator, event.arguments)
+            call = self._value("compute", None, (), operands, detail, event.numbers)
+            for index, view in enumerate(event.results):
+                if view:
+                    item = self._value("item", view.dtype, view.sizes, (call,), index)
+                    self.made[view.buffer] = item
+            return
+        assert isinstance(event, Copy | Fill)
+        target = event.target
+        if isinstance(event, Fill):
+            value = self._value("full", target.dtype, target.sizes, numbers=(event.value,))
+        else:
+            value = self._read(event.source)
+            if event.source.dtype != target.dtype:
+                value = self._value("cast", target.dtype, target.sizes, (value,))
+        if target.is_whole and not target.buffer.source and target not in self.inputs:
+            self._replace(target, value)
+        else:
+            self._input(target)
+            self.updated[target] = value
+
+    def _value(self, *fields: Any, **named: Any) -> int:
+        self.values.append(Value(*fields, **named))
+        self.sites.append(self.events[-1].site)
+        return len(self.values) - 1
+
+    def _input(self, view: View) -> int:
+        if view not in self.inputs:
+            self.inputs[view] = self._value("input", view.dtype, view.sizes, numbers=view.strides)
+        return self.inputs[view]
+
+    def _read(self, view: View) -> int:
+        if view.buffer not in self.made:
+            return self.updated[view] if view in self.updated else self._input(view)
+        if (step := view.derivation) is None:
+            return self.made[view.buffer]
+        parent = (self._read(step.parent),)
+        return self._value(step.kind, view.dtype, view.sizes, parent, step.dims, step.numbers)
+
+    def _replace(self, view: View, value: int) -> None:
+        """Assign to a view that covers its whole buffer, by undoing its reshapes and permutes."""
+        while step := view.derivation:
+            view, dims = step.parent, tuple(map(step.dims.index, range(len(step.dims))))
+            value = self._value(step.kind, view.dtype, view.sizes, (value,), dims)
+        self.made[view.buffer] = value
+
+    def finish(self, needed: Collection[Buffer]) -> Sequence[Event | BoundRun]:
+        """The run, which stores the buffers in `needed`; or its events if none is an operator."""
+        first = next((event for event in self.events if isinstance(event, Compute)), None)
+        if first is None:
+            return self.events
+        outputs = tuple(root_view(buffer) for buffer in self.made if buffer in needed)
+        run = Run(
+            tuple(self.values),
+            tuple((self.made[view.buffer], view.strides) for view in outputs),
+            tuple((self.inputs[view], value) for view, value in self.updated.items()),
+        )
+        written = (*outputs, *self.updated)
+        return [BoundRun(run, (*self.inputs,), outputs, written, (*self.sites,), first.site)]
+
+
+def _memory(buffer: Buffer) -> Hashable:
+    """A key that is equal for two buffers if they may overlap while one is written."""
+    return buffer if buffer.storage is None else buffer.storage
+
+
+def _can_derive(view: View) -> bool:
+    """Whether the view's value follows from its buffer's value, whatever the layout in memory."""
+    step = view.derivation
+    if step is None:
+        return True
+    resized = step.kind == "bitcast" and view.dtype.itemsize != step.parent.dtype.itemsize
+    return step.kind != "strided" and not resized and _can_derive(step.parent)
+
+
+def grouped(events: Sequence[Event], kept: Collection[Buffer]) -> Iterator[Event | BoundRun]:
+    """The events, with each run in place of its own. `kept` holds the buffers that outlive them."""
+    last_use = {view.buffer: i for i, event in enumerate(events) for view in event.views}
+
+    def finish(builder: _RunBuilder, end: int) -> Sequence[Event | BoundRun]:
+        return builder.finish({b for b in builder.made if b in kept or last_use.get(b, -1) >= end})
+
+    builder = _RunBuilder()
+    for index, event in enumerate(events):
+        fusable = isinstance(event, Compute | Copy | Fill)
+        if not (fusable and builder.fits(event)):
+            yield from finish(builder, index)
+            builder = _RunBuilder()
+        if fusable and builder.fits(event):
+            builder.add(event)
+        else:
+            yield event
+    yield from finish(builder, len(events))
+
+
+def live(events: Sequence[Event], kept: Collection[Buffer]) -> list[Event]:
+    """The events, minus those that only make buffers which are neither kept nor used later."""
+    used, found = set(kept), []
+    for event in reversed(events):
+        if isinstance(event, Fill | Copy):
+            matters = event.target.buffer in used
+        elif isinstance(event, Compute) and event.results:
+            matters = any(view and view.buffer in used for view in event.results)
+        else:
+            matters = True
+        if matters:
+            used.update(view.buffer for view in event.views)
+            found.append(event)
+    return found[::-1]
+
+
+def name_of(run: Run, index: int) -> str:
+    """What to call one of a run's values in a message."""
+    value = run.values[index]
+    if value.kind == "item":
+        return name_of(run, value.operands[0])
+    return str(value.detail[0]) if value.kind == "compute" else f"this {value.kind}"

@@ -1,0 +1,61 @@
+"""Which ordinary operators a trace may hand to lowering."""
+
+import torch
+
+from ..tracing import internals
+from ..tracing.internals import Operator
+
+aten = torch.ops.aten
+
+# Composite operators that lowering takes whole. The trace decomposes all others.
+_WHOLE = {aten.scaled_dot_product_attention, aten.one_hot}
+_PRODUCTS = {
+    *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten._addmm_activation),
+    *(aten._int_mm, aten._scaled_mm, aten._grouped_mm, aten.convolution, aten._convolution),
+}
+# Operators that take a tensor wherever they take a number, with the overload that does so.
+TENSOR_OVERLOADS = {
+    **{
+        packet: packet.Tensor
+        for packet in (
+            *(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.fmod, aten.remainder),
+            *(aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge),
+            *(aten.clamp, aten.clamp_min, aten.clamp_max, aten.masked_fill),
+        )
+    },
+    aten.pow: aten.pow.Tensor_Tensor,
+}
+
+
+class LoweredOperators:
+    """The `OperatorSet` of an op. Lowering may still refuse an operator, with the user's line."""
+
+    takes_decompositions = False
+    holds_data = False
+
+    def supports(self, operator: Operator) -> bool:
+        if operator.overloadpacket in _WHOLE:
+            return True
+        known = operator.namespace in ("aten", "prims")
+        return known and not internals.is_composite(operator)
+
+    def takes_variable(self, operator: Operator, position: int | str) -> bool:
+        return operator.overloadpacket in TENSOR_OVERLOADS and position != "alpha"
+
+    def why_not(self, called: Operator, operator: Operator) -> str:
+        return f"{called} is neither one of PyTorch's own operators nor made of kernel launches"
+
+
+class OpOperators(LoweredOperators):
+    """For a standalone op, which has no fast matrix products or convolutions."""
+
+    def supports(self, operator: Operator) -> bool:
+        return operator.overloadpacket not in _PRODUCTS and super().supports(operator)
+
+    def why_not(self, called: Operator, operator: Operator) -> str:
+        if operator.overloadpacket not in _PRODUCTS:
+            return super().why_not(called, operator)
+        return (
+            f"{called} is a matrix product or a convolution, so it cannot be part of one op; "
+            "export the function as a model with kernship.compile"
+        )
