@@ -170,3 +170,4 @@ class Trace:
     # Free choices made while tracing, such as autotuning picks, which a rerun must repeat.
     settled: list[Any] = field(default_factory=list)
     asks_gradient_flags: bool = False  # the code reads some tensor's requires_grad
+    sets_tf32: bool = False  # the code changes PyTorch's TF32 settings around some operator

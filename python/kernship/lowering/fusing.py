@@ -15,7 +15,7 @@ from .inductor import codegen, graph, kernels, tuning
 from .inductor.graph import ValueLoweringError
 from .inductor.shapes import Shapes
 from .inductor.wrapper import HostCode, NoKernelError
-from .primitives import CannotLowerError
+from .primitives import ONE_PATH, CannotLowerError
 from .runs import BoundRun, Run
 from .transfers import same_elements
 
@@ -62,6 +62,7 @@ class Fuser:
     def fuse(self, bound: BoundRun, region: Region, point: Point, target: FusionTarget) -> Fused:
         """Lower a run for the calls in `region` that are like the one at `point`."""
         shapes = Shapes(bound.run, self._domain, region, point)
+        token = ONE_PATH.set(self._one_path)
         try:
             with codegen.targeting(target.arch, target.multiprocessors, target.wide):
                 code = self._code(bound.run, shapes, target)
@@ -77,6 +78,8 @@ class Fuser:
                 )
                 failure.__cause__ = error
             return Fused([], tuple(shapes.guards), [], failure)
+        finally:
+            ONE_PATH.reset(token)
         return Fused(events, tuple(shapes.guards), [*shapes.fixed, *code.fixed])
 
     def _code(self, run: Run, shapes: Shapes, target: FusionTarget) -> _Generated:
@@ -96,7 +99,7 @@ class Fuser:
         self, bound: BoundRun, code: _Generated, shapes: Shapes, target: FusionTarget
     ) -> list[LaunchEvent | Copy]:
         choose = functools.partial(tuning.choose, target.arch, target.gpu, shapes.value)
-        host = HostCode(shapes, bound.site, choose, self._one_path, target.wide)
+        host = HostCode(shapes, bound.site, choose, target.wide)
         try:
             results = host.run(code.module, code.symbols, code.floats, bound.inputs)
         except NoKernelError as error:

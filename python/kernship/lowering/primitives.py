@@ -22,6 +22,8 @@ NAMESPACE = "kernship_lowering"
 DECOMPOSITIONS: dict[Any, Function] = {}  # by overload; they take precedence over Inductor's
 PRIMITIVES: dict[str, Function] = {}  # the wrapper behind each of NAMESPACE's operators
 
+ONE_PATH = contextvars.ContextVar("one_path", default=False)  # whether this is for `ks.jit`
+
 _library = torch.library.Library(NAMESPACE, "DEF")
 _launcher = contextvars.ContextVar[Launcher | None]("launcher", default=None)
 
@@ -86,3 +88,11 @@ def launching(launcher: Launcher) -> Iterator[None]:
 def typical(size: Any) -> int:
     """The value of a size in a typical call, with no guard. It may decide only what is fast."""
     return int(size.node.hint) if isinstance(size, torch.SymInt) else int(size)
+
+
+def settled(size: Any) -> Any:
+    """Under `ks.jit` a size as a plain int, since another value only costs another capture there.
+
+    In any other capture, the size itself.
+    """
+    return int(size) if ONE_PATH.get() else size

@@ -65,6 +65,13 @@ def multiprocessors(device: torch.device | str | int | None = None) -> Any:
         raise refusal(f"{device!r} is not one of this machine's GPUs", kind=ArgumentError) from None
 
 
+def tf32_settings() -> tuple[object, ...]:
+    """All of PyTorch's settings that decide whether a float32 operator may use TF32."""
+    cudnn: Any = torch.backends.cudnn
+    kinds = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)
+    return cudnn.enabled, *(kind.fp32_precision for kind in kinds)
+
+
 class _DeviceScope(contextlib.nullcontext[None]):
     """Replaces torch.cuda.device and torch.cuda.device_of, and does nothing."""
 

@@ -92,7 +92,7 @@ class Draws:
 
     def record(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
         """Record the ATen operator `name` if it is a random one, or else return NotImplemented."""
-        if torch.Tag.nondeterministic_seeded not in operator.tags:
+        if not name or torch.Tag.nondeterministic_seeded not in operator.tags:
             return NotImplemented
         named, plain = internals.named_arguments(operator, args, kwargs), name.removesuffix("_")
         if named.get("generator") is not None:

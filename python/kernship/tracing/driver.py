@@ -174,6 +174,7 @@ def _tune(job: TraceJob, paths: Paths, gpu: torch.device, progress: log.Progress
         tensors = scratch_copies(eager.inputs_at(signature, point), gpu)
         try:
             with (
+                eager.keeping_generators(paths.traces, gpu),
                 eager.on_copies(job.function, held, written, gpu),
                 torch.cuda.device(gpu),
                 session.tuning(arch),

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ..frontends import plugins
+from ..frontends.seeds import SeedRequest
+from ..ir.events import LaunchEvent, Trace
 from ..runtime.tensors import scratch_copies
 from ..support.archs import ARCHS, parse_arch
 from ..support.patching import Patches
@@ -25,7 +27,7 @@ def on_copies(
 ) -> Iterator[None]:
     """Temporarily move the `held` tensors to `device`, and give those in `written` copied data.
 
-    On exit, the tensors' data and the model's attributes are restored, and so are the generators.
+    On exit, the tensors' data and the model's attributes are restored.
     """
     moved = [t for t in held if t.device != device or any(t is other for other in written)]
     originals, leaks = [tensor.data for tensor in moved], Leaks(model)
@@ -33,14 +35,25 @@ def on_copies(
         for tensor, copy in zip(moved, scratch_copies(originals, device), strict=True):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = copy.clone() if tensor.is_inference() else copy
-        gpus = [device] if device.type == "cuda" else []
-        with torch.no_grad(), torch.random.fork_rng(gpus):
+        with torch.no_grad():
             yield
     finally:
         for tensor, original in zip(moved, originals, strict=True):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = original
         leaks.restore()
+
+
+def keeping_generators(
+    traces: Sequence[Trace], device: torch.device
+) -> contextlib.AbstractContextManager[None]:
+    """Restore PyTorch's generators on exit, if the traced code draws random numbers."""
+    requests = (e.request for trace in traces for e in trace.events if isinstance(e, LaunchEvent))
+    draws = any(isinstance(request, SeedRequest) for request in requests)
+    forked: contextlib.AbstractContextManager[None] = torch.random.fork_rng(
+        [device] if device.type == "cuda" else [], enabled=draws
+    )
+    return forked
 
 
 def inputs_at(signature: Signature, point: Point) -> list[torch.Tensor]:

@@ -10,7 +10,8 @@ from ..errors import refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
-from . import internals
+from . import device, internals
+from .draws import Draws
 from .internals import Operator
 from .memory import Constants, Memory, is_packed
 from .options import OperatorSet
@@ -56,6 +57,10 @@ class Operators:
         self._events, self._target, self._as_user = events, target, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
         self._views = Views(path, memory)
+        self.draws = Draws(
+            memory, self.call, lambda *call: self._compute(*call, supported=True), self._decompose
+        )
+        self.tf32_settings = {device.tf32_settings()}  # at the start, and at each computation
         self._outermost: Operator | None = None
         self.hook = internals.OperatorHook(self._enter)
 
@@ -92,6 +97,8 @@ class Operators:
             self._outermost = None
             with self.hook, self._as_user():
                 return body(*args, **kwargs)
+        if (drawn := self.draws.record(name, operator, args, kwargs)) is not NotImplemented:
+            return drawn
         if method := getattr(self, f"_aten_{name}", None):
             return method(*args, **kwargs)
         if name in VIEW_NAMES and not internals.is_composite(operator):
@@ -294,4 +301,5 @@ class Operators:
         )
         arguments = (positional, tuple(zip(kwargs, named, strict=True)))
         made = tuple(None if item is None else self._memory.view(item) for item in results)
+        self.tf32_settings.add(device.tf32_settings())
         self.record(Compute(operator, arguments, tuple(views), tuple(numbers), made, user_site()))

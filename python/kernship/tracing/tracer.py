@@ -183,6 +183,7 @@ class Tracer:
                     self._shims.pin_where_cheap()
                     internals.report_missing(patches, self._objects.check_missing_attribute)
                 aside = functools.partial(self._aside, patches)
+                self._operators.draws.seeds.watch(patches)
                 internals.report_device(patches, device.CUDA)
                 device.answer_queries(patches, self.target_arch, self.multiprocessors)
                 with (
@@ -197,6 +198,8 @@ class Tracer:
                     result = job.function(*arguments)
                 self.trace.result = calling.tree_of(result, "result", self._output)
                 self._journal.call("the end of the call", result, None)
+                self.trace.events[:0] = self._operators.draws.seeds.launches()
+                self.trace.sets_tf32 = len(self._operators.tf32_settings) > 1
                 self._check_assignments(leaks)
                 if self.one_path and [*map(self._memory.view, inputs)] != self.trace.inputs:
                     raise refusal("this changes the shape of an argument in place", job.site)

@@ -170,6 +170,10 @@ def _operator(variants: Variants, variant: JitVariant, call: Arguments) -> Calla
     )
     schema = f"({parameters}SymInt[] layouts) -> ({', '.join(['Tensor'] * len(new))})"
     mutated = [f"x{i}" for i in sorted(written)]
-    _operators[name] = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
+    # The tag keeps torch.compile from merging two calls that draw, or folding one to a constant.
+    tags = [torch.Tag.nondeterministic_seeded] if variant.op._native.is_random() else []
+    _operators[name] = torch.library.custom_op(
+        name, run, mutates_args=mutated, schema=schema, tags=tags
+    )
     _operators[name].register_fake(fake)  # type: ignore[attr-defined]
     return _operators[name]

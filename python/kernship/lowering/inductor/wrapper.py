@@ -59,16 +59,13 @@ class _Names:
 class HostCode:
     """Runs one generated module. Its launches are appended to `launches`.
 
-    `choose` picks a config, given a kernel and its arguments. With `one_path`, a block size that a
-    primitive computes from a size is fixed by a guard. With `wide`, sizes are too large for it to
-    matter whether they are multiples of 16.
+    `choose` picks a config, given a kernel and its arguments. With `wide`, kernels are not
+    specialised on multiples of 16, since calls with such large tensors are rare.
     """
 
-    def __init__(
-        self, shapes: Shapes, site: Site, choose: Chooser, one_path: bool, wide: bool
-    ) -> None:
+    def __init__(self, shapes: Shapes, site: Site, choose: Chooser, wide: bool) -> None:
         self._shapes, self._site, self._choose = shapes, site, choose
-        self._one_path, self._wide = one_path, wide
+        self._wide = wide
         self.domain = shapes.domain
         self.launches: list[LaunchEvent] = []
         self.allocated: set[Buffer] = set()
@@ -209,5 +206,5 @@ class HostCode:
         return self._view(tensor).offset
 
     def compiled_in(self, expr: Expr) -> None:
-        if self._one_path:
+        if primitives.ONE_PATH.get():
             self._shapes.decide(expr)
