@@ -46,7 +46,8 @@ struct State {
   std::mutex mutex;
   std::shared_ptr<const Machine> machine;
   std::deque<Module> modules;
-  std::set<void*> capturing;  // streams
+  std::deque<std::vector<uint64_t>> allocations;  // the runtime frees none
+  std::set<void*> capturing;                      // streams
   std::atomic<size_t> graphs = 0;
 };
 
@@ -307,16 +308,35 @@ void add_graph_functions(Driver& driver) {
   driver.cuGraphDestroy = destroy_graph<CUgraph>;
 }
 
+// Nothing is asynchronous, so a stream is only a name.
+void add_stream_functions(Driver& driver) {
+  driver.cuStreamCreate = [](CUstream* stream, unsigned) {
+    return call([&](const Machine&) { *stream = reinterpret_cast<CUstream>(&state()); });
+  };
+  driver.cuStreamSynchronize = [](CUstream) { return CUDA_SUCCESS; };
+  driver.cuStreamDestroy = [](CUstream) { return CUDA_SUCCESS; };
+}
+
+CUresult allocate(CUdeviceptr* address, size_t bytes) {
+  return call([&](const Machine&) {
+    current_device();
+    const std::scoped_lock lock(state().mutex);
+    *address = std::bit_cast<CUdeviceptr>(state().allocations.emplace_back((bytes + 7) / 8).data());
+  });
+}
+
 Driver make_driver() {
   Driver driver;
   driver.emulated = true;
   add_device_functions(driver);
   add_module_functions(driver);
   add_graph_functions(driver);
+  add_stream_functions(driver);
   driver.cuLaunchKernelEx = [](const CUlaunchConfig* config, CUfunction function, void** params,
                                void** /*extra*/) {
     return call([&](const Machine& m) { launch_kernel(m, *config, function, params, false); });
   };
+  driver.cuMemAlloc = allocate;
   driver.cuMemsetD8Async = fill<unsigned char>;
   driver.cuMemsetD16Async = fill<unsigned short>;
   driver.cuMemsetD32Async = fill<unsigned>;

@@ -20,6 +20,10 @@ int64_t stride_of(const DLTensor& tensor, size_t dim) {
   return static_cast<int64_t>(stride);
 }
 
+std::string dtype_text(DLDataType type) {
+  return dtype_name(type.code, type.bits) + (type.lanes == 1 ? "" : cat("x", type.lanes));
+}
+
 std::string numbers_text(std::span<const int64_t> numbers) {
   return cat("[", join(numbers, ", ", std::identity{}), "]");
 }
@@ -36,7 +40,7 @@ Binding::Binding(std::shared_ptr<const Op> op)
     for (size_t dim = tensor.sizes.size(); dim-- > 0;) {
       dims.push_back({&values_[tensor.sizes[dim]], &values_[tensor.strides[dim]]});
     }
-    const DLDataType dtype{tensor.dtype_code, tensor.dtype_bits, 1};
+    const DLDataType dtype = dlpack_dtype(tensor.dtype_code, tensor.dtype_bits);
     const auto rank = static_cast<int32_t>(dims.size());
     tensors_.push_back(
         {dtype, rank, -1, std::move(dims), tensor.name, tensor.sizes, tensor.strides});
@@ -79,10 +83,9 @@ void Binding::refuse_undefined(uint32_t expr) const {
 
 void Binding::refuse_type(const Tensor& declared, const DLTensor& given) const {
   const DLDataType type = given.dtype;
-  if (type.code != declared.dtype.code || type.bits != declared.dtype.bits || type.lanes != 1) {
+  if (std::bit_cast<uint32_t>(type) != std::bit_cast<uint32_t>(declared.dtype)) {
     fail(KS_BAD_ARGUMENT, op().name, ": ", declared.name, " must have dtype ",
-         dtype_name(declared.dtype.code, declared.dtype.bits), ", got ",
-         dtype_name(type.code, type.bits), type.lanes == 1 ? "" : cat("x", type.lanes));
+         dtype_text(declared.dtype), ", got ", dtype_text(type));
   }
   if (given.ndim != declared.rank) {
     fail(KS_BAD_ARGUMENT, op().name, ": ", declared.name, " must have rank ", declared.rank,
@@ -129,7 +132,8 @@ int64_t Binding::measure(const Tensor& tensor) {
   }
   if (empty) return 0;
   int64_t bytes = 0;
-  return undefined || __builtin_mul_overflow(elements, tensor.dtype.bits / 8, &bytes) ? -1 : bytes;
+  return undefined || __builtin_mul_overflow(elements, element_bytes(tensor.dtype), &bytes) ? -1
+                                                                                            : bytes;
 }
 
 inline bool Binding::read_size(const Source& source, const DLTensor& tensor, bool loud) {
@@ -240,7 +244,7 @@ ks_layout Binding::output_layout(size_t index) const {
   const int64_t bytes = extent(op().inputs.size() + index);
   if (bytes < 0) refuse(output.name, " has no valid shape: ", shape_text(op(), output.sizes));
   ks_layout layout{};
-  layout.dtype = {output.dtype_code, output.dtype_bits, 1};
+  layout.dtype = dlpack_dtype(output.dtype_code, output.dtype_bits);
   layout.ndim = static_cast<int32_t>(output.sizes.size());
   for (size_t dim = 0; dim < output.sizes.size(); ++dim) {
     layout.shape[dim] = integer(output.sizes[dim]);

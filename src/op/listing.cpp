@@ -63,6 +63,7 @@ std::string param_text(const OpData& op, const Alternative& launch, const Param&
   switch (param.kind) {
     case ParamKind::Pointer: return pointer_text(op, {param.index, param.value});
     case ParamKind::Null: return "null";
+    case ParamKind::RandomState: return "the random state";
     case ParamKind::Int: return number("i");
     case ParamKind::UInt: return number("u");
     case ParamKind::Float: return number("f");

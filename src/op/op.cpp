@@ -3,6 +3,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
@@ -33,6 +34,8 @@ void check_size(size_t bytes) {
   }
 }
 
+uint32_t version_needed(const OpData& data) { return is_random(data) ? 2 : 1; }
+
 std::vector<uint8_t> pack(const OpData& data) {
   // The builder's offsets overflow at 2 GiB, which only binaries could reach.
   size_t code = 0;
@@ -41,7 +44,7 @@ std::vector<uint8_t> pack(const OpData& data) {
   flatbuffers::FlatBufferBuilder builder;
   builder.Finish(fb::Op::Pack(builder, &data));
   const std::span<const uint8_t> payload(builder.GetBufferPointer(), builder.GetSize());
-  const Header header{kMagic, kFormatVersion, payload.size(), Digest::of(payload)};
+  const Header header{kMagic, version_needed(data), payload.size(), Digest::of(payload)};
   std::vector<uint8_t> bytes(sizeof header + payload.size());
   std::memcpy(bytes.data(), &header, sizeof header);
   std::memcpy(bytes.data() + sizeof header, payload.data(), payload.size());
@@ -55,9 +58,9 @@ Header checked_header(std::span<const uint8_t> bytes) {
   }
   std::memcpy(&header, bytes.data(), sizeof header);
   if (header.magic != kMagic) fail(KS_BAD_OP, "not a kernship op: it does not start with KSOP");
-  if (header.version != kFormatVersion) {
+  if (header.version < 1 || header.version > kFormatVersion) {
     fail(KS_BAD_OP, "the op has format version ", header.version, ", and kernship ",
-         KERNSHIP_VERSION, " reads version ", kFormatVersion,
+         KERNSHIP_VERSION, " reads versions 1 to ", kFormatVersion,
          header.version > kFormatVersion ? "; upgrade kernship" : "");
   }
   check_size(header.length);
@@ -93,6 +96,9 @@ std::shared_ptr<const Op> Op::parse(std::span<const uint8_t> bytes) {
   auto op = std::make_shared<Op>();
   op->data_ = unpack_payload(checked_payload(bytes));
   verify(op->data_);
+  if (const uint32_t needed = version_needed(op->data_); checked_header(bytes).version < needed) {
+    fail(KS_BAD_OP, "the op needs format version ", needed, ", and its header has an earlier one");
+  }
   return op;
 }
 
@@ -104,15 +110,32 @@ size_t Op::promised_size(std::span<const uint8_t> start) {
 
 std::vector<uint8_t> Op::serialize() const { return pack(data_); }
 
+bool is_random(const OpData& op) {
+  for (const Variant& variant : op.variants) {
+    for (const Step& step : variant.steps) {
+      for (const Alternative& launch : step.alternatives) {
+        if (std::ranges::count(launch.params, ParamKind::RandomState, &Param::kind) > 0)
+          return true;
+      }
+    }
+  }
+  return false;
+}
+
 std::string dtype_name(uint8_t code, uint8_t bits) {
   switch (code) {
     case kDLInt: return cat("int", +bits);
     case kDLUInt: return cat("uint", +bits);
     case kDLFloat: return cat("float", +bits);
     case kDLBfloat: return cat("bfloat", +bits);
+    case kDLComplex: return cat("complex", +bits);
     case kDLBool: return "bool";
     case kDLFloat8_e4m3fn: return "float8_e4m3fn";
+    case kDLFloat8_e4m3fnuz: return "float8_e4m3fnuz";
     case kDLFloat8_e5m2: return "float8_e5m2";
+    case kDLFloat8_e5m2fnuz: return "float8_e5m2fnuz";
+    case kDLFloat8_e8m0fnu: return "float8_e8m0fnu";
+    case kDLFloat4_e2m1fn: return bits == 8 ? "float4_e2m1fn_x2" : "float4_e2m1fn";
     default: return cat("dtype(code ", +code, ", ", +bits, " bits)");
   }
 }

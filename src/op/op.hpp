@@ -33,7 +33,8 @@ using Symbol = fb::SymbolT;
 using TensorMap = fb::TensorMapT;
 using Variant = fb::VariantT;
 
-inline constexpr uint32_t kFormatVersion = 1;
+// The newest version. An op is written in the oldest one that can hold it.
+inline constexpr uint32_t kFormatVersion = 2;
 inline constexpr size_t kHeaderBytes = 32;
 
 // Temporaries start on this boundary, and Address symbols are taken modulo it.
@@ -65,7 +66,17 @@ class Op {
 // Throws KS_BAD_OP unless every index, type and limit in `op` is sound.
 void verify(const OpData& op);
 
+// Whether any launch takes the random state.
+bool is_random(const OpData& op);
+
 std::string dtype_name(uint8_t code, uint8_t bits);
+
+// DLPack describes a byte of 4-bit floats as two lanes.
+inline DLDataType dlpack_dtype(uint8_t code, uint8_t bits) {
+  return code == kDLFloat4_e2m1fn && bits == 8 ? DLDataType{code, 4, 2} : DLDataType{code, bits, 1};
+}
+
+inline int element_bytes(DLDataType dtype) { return dtype.bits * dtype.lanes / 8; }
 
 inline bool is_scalar(const Symbol& symbol) {
   return symbol.kind == SymbolKind::IntScalar || symbol.kind == SymbolKind::FloatScalar;

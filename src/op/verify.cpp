@@ -253,6 +253,7 @@ class Verifier {
     const bool word = param.bytes <= 8 && std::has_single_bit(param.bytes);
     switch (param.kind) {
       case ParamKind::Pointer: check_pointer({param.index, param.value}, false); [[fallthrough]];
+      case ParamKind::RandomState:
       case ParamKind::Null: return param.bytes == 8;
       case ParamKind::Int:
       case ParamKind::UInt: integer(param.value); return word;

@@ -36,6 +36,7 @@ Context::Context(std::shared_ptr<const Op> op, int device)
       device_(Device::open(device)),
       modules_(load_modules(binding_.op(), device_)),
       plan_(binding_, device_, modules_),
+      random_(binding_.op(), device_),
       tensor_device_{device_.driver->emulated ? kDLCPU : kDLCUDA, device_.ordinal},
       num_outputs_(binding_.op().outputs.size()) {
   binding_.set_device(modules_.arch, device_.multiprocessors);
@@ -102,7 +103,7 @@ std::optional<size_t> Context::try_bind(const Arguments& arguments) {
 inline void Context::take_address(size_t buffer, const DLTensor& tensor) {
   const uint64_t address = address_of(tensor);
   plan_.addresses()[buffer] = address;
-  const bool usable = address != 0 && (address & (tensor.dtype.bits / 8 - 1)) == 0;
+  const bool usable = address != 0 && (address & (element_bytes(tensor.dtype) - 1)) == 0;
   if (!same_device(tensor.device, tensor_device_) || (!usable && binding_.extent(buffer) != 0)) {
     refuse_address(buffer, tensor);
   }
@@ -172,7 +173,7 @@ void Context::launch(std::span<const DLTensor> inputs, std::span<const DLTensor>
   check_overlaps(inputs.size() + outputs.size(), true);
   if (device_.driver->emulated) poison(workspace);
   const ContextScope scope(device_);
-  plan_.enqueue(base, static_cast<CUstream>(stream));
+  plan_.enqueue(base, random_.state(), static_cast<CUstream>(stream));
 }
 
 }  // namespace kernship::core

@@ -10,6 +10,7 @@
 #include "runtime/driver.hpp"
 #include "runtime/modules.hpp"
 #include "runtime/plan.hpp"
+#include "runtime/random.hpp"
 
 namespace kernship::core {
 
@@ -61,6 +62,7 @@ class Context {
   Device device_;
   Modules modules_;
   Plan plan_;
+  RandomSource random_;
   DLDevice tensor_device_;
   size_t num_outputs_;
   std::vector<uint32_t> accessed_;  // inputs and outputs that steps can reach

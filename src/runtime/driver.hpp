@@ -26,11 +26,15 @@
   X(cuFuncGetAttribute)                \
   X(cuFuncSetAttribute)                \
   X(cuLaunchKernelEx)                  \
+  X(cuMemAlloc)                        \
   X(cuMemsetD8Async)                   \
   X(cuMemsetD16Async)                  \
   X(cuMemsetD32Async)                  \
   X(cuMemcpyDtoDAsync)                 \
   X(cuTensorMapEncodeTiled)            \
+  X(cuStreamCreate)                    \
+  X(cuStreamSynchronize)               \
+  X(cuStreamDestroy)                   \
   X(cuStreamIsCapturing)               \
   X(cuGraphCreate)                     \
   X(cuGraphAddKernelNode)              \

@@ -43,6 +43,11 @@ Plan::Plan(const Binding& binding, const Device& device, const Modules& modules)
   size_t temporaries = 0;
   for (const Variant& variant : binding.op().variants) {
     temporaries = std::max(temporaries, variant.temporaries.size());
+  }
+  temporaries_.reserve(temporaries);
+  temporary_bytes_.resize(temporaries);
+  addresses_.resize(first_temporary(binding.op()) + temporaries + 1);
+  for (const Variant& variant : binding.op().variants) {
     std::vector<Command>& commands = variants_.emplace_back(variant.steps.size());
     for (size_t i = 0; i < commands.size(); ++i) {
       commands[i].step = &variant.steps[i];
@@ -54,9 +59,6 @@ Plan::Plan(const Binding& binding, const Device& device, const Modules& modules)
     }
     if (graphs_wanted()) build_graphs(commands);
   }
-  temporaries_.reserve(temporaries);
-  temporary_bytes_.resize(temporaries);
-  addresses_.resize(first_temporary(binding.op()) + temporaries);
 }
 
 Plan::Launch Plan::prepare(const Alternative& alternative, const Function& function) const {
@@ -96,6 +98,10 @@ Plan::Launch Plan::prepare(const Alternative& alternative, const Function& funct
     uint64_t& word = launch.words.emplace_back();
     pass(&word);
     if (param.kind == ParamKind::Null) continue;
+    if (param.kind == ParamKind::RandomState) {
+      launch.pointers.push_back({&word, {static_cast<uint32_t>(addresses_.size() - 1), 0}});
+      continue;
+    }
     if (param.kind == ParamKind::Pointer) {
       slot.index = launch.pointers.size();
       launch.pointers.push_back({&word, {}});
@@ -371,7 +377,8 @@ bool Plan::launch_graph(std::span<Command> commands, CUstream stream) {
   return true;
 }
 
-void Plan::enqueue(CUdeviceptr workspace, CUstream stream) {
+void Plan::enqueue(CUdeviceptr workspace, CUdeviceptr random_state, CUstream stream) {
+  addresses_.back() = random_state;
   for (const Place& temporary : temporaries_) {
     addresses_[temporary.buffer] = workspace + temporary.offset;
   }

@@ -32,7 +32,7 @@ class Plan {
   // The addresses of the inputs and outputs, for the caller to set before `enqueue`.
   [[nodiscard]] std::span<CUdeviceptr> addresses() { return addresses_; }
 
-  void enqueue(CUdeviceptr workspace, CUstream stream);
+  void enqueue(CUdeviceptr workspace, CUdeviceptr random_state, CUstream stream);
 
   // Launches of one graph wait for each other, whatever their streams. So graphs serve only the
   // first stream that they ran on, and this is false for any other, which gets plain launches.
@@ -136,7 +136,7 @@ class Plan {
   std::span<Command> commands_;  // of the variant that runs
   std::vector<Place> temporaries_;
   std::vector<int64_t> temporary_bytes_;
-  std::vector<CUdeviceptr> addresses_;
+  std::vector<CUdeviceptr> addresses_;  // of each buffer, and last of the random state
   std::optional<CUstream> graph_stream_;
 };
 

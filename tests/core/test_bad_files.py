@@ -50,7 +50,7 @@ DAMAGE = {
     "only 7 bytes": lambda data: data[:7],
     "is too long": lambda data: data + b"\0",
     "is corrupted": lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:],
-    "version 2.*upgrade kernship": lambda data: data[:4] + b"\2" + data[5:],
+    "version 3.*upgrade kernship": lambda data: data[:4] + b"\3" + data[5:],
     "limit of 1 GiB": lambda data: data[:8] + struct.pack("<Q", 2**30 + 1) + data[16:],
     "is malformed": lambda data: resealed(data, data[32:200]),
     "not UTF-8": lambda data: resealed(data, data[32:].replace(b"_kernel", b"\xffkernel")),

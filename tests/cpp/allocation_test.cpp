@@ -4,6 +4,7 @@
 #include "busy_op.hpp"
 #include "hosts/tensorrt/plugin/layer.hpp"
 #include "node_text.hpp"
+#include "random_op.hpp"
 #include "support.hpp"
 
 namespace {
@@ -70,6 +71,28 @@ TEST(Allocation, NoRunAllocatesNotEvenTheFirstOrOneOfANewVariant) {
     EXPECT_EQ(during, 0) << "with " << rows << " rows";
   }
   EXPECT_EQ(launches, 6);
+  ks_context_free(context);
+  ks_op_free(op);
+  stop_emulation();
+}
+
+TEST(Allocation, AnOpThatDrawsAllocatesNothingInARun) {
+  int launches = 0;
+  start_emulation({{}}, [&](const EmulatedLaunch&) { ++launches; });
+  const std::vector<uint8_t> bytes = Op::build(random_op())->serialize();
+  ks_op* op = nullptr;
+  ks_context* context = nullptr;
+  ASSERT_EQ(ks_op_load(bytes.data(), bytes.size(), &op), KS_OK);
+  ASSERT_EQ(ks_prepare(op, 0, &context), KS_OK);
+  alignas(256) std::array<uint8_t, 512> memory{};
+  int64_t size = 4;
+  const DLTensor x{memory.data(), {kDLCPU, 0}, 1, {kDLFloat, 32, 1}, &size, nullptr, 0};
+  const ks_arguments arguments{&x, 1, nullptr, 0};
+  const size_t before = allocations;
+  const ks_status status = ks_run(context, &arguments, nullptr, 0, &memory[256], 256, nullptr);
+  EXPECT_EQ(allocations, before);
+  EXPECT_EQ(status, KS_OK) << ks_last_error();
+  EXPECT_EQ(launches, 2);
   ks_context_free(context);
   ks_op_free(op);
   stop_emulation();

@@ -5,6 +5,8 @@
 #include "hosts/tensorrt/plugin/layer.hpp"
 #include "node_text.hpp"
 #include "op/cubin.hpp"
+#include "random_op.hpp"
+#include "runtime/random.hpp"
 #include "struct_op.hpp"
 #include "support.hpp"
 
@@ -148,6 +150,25 @@ class DriverFaults : public testing::Test {
     insist([&] { layer.enqueue({&shape, 1}, {&shape, 1}, &source, &target, nullptr, nullptr); });
   }
 
+  // A device's random state is made once, so each of the calls that make it fails on a new device.
+  void make_random_states() {
+    constexpr int kFirst = 8;  // past the devices of other tests
+    constexpr int kCalls = 16;
+    start_emulation(std::vector<EmulatedDevice>(kFirst + kCalls), {});
+    for (int call = 0; call < kCalls; ++call) {
+      faults.first = SIZE_MAX;
+      const Device device = Device::open(kFirst + call);
+      faults.calls = 0;
+      faults.first = faults.last = call;
+      insist([&] {
+        const CUdeviceptr state = RandomSource(random_op(), device).state();
+        EXPECT_NE(std::bit_cast<const uint64_t*>(state)[0], 0);
+        EXPECT_NE(std::bit_cast<const uint64_t*>(state)[1], 0);
+      });
+      EXPECT_EQ(faults.mode, CU_STREAM_CAPTURE_MODE_GLOBAL);
+    }
+  }
+
   [[nodiscard]] CUcontext primary() const {
     CUcontext context = nullptr;
     real.cuDevicePrimaryCtxRetain(&context, 0);
@@ -197,6 +218,7 @@ TEST_F(DriverFaults, EachIsReportedOrHarmlessAndLeavesNothingBehind) {
       ASSERT_EQ(emulated_module_count() - modules, binaries);
     }
   }
+  make_random_states();
   // Only the real driver is initialised.
   faults.failed.insert("cuInit");
 #define KERNSHIP_FAILED(name) EXPECT_TRUE(faults.failed.contains(#name)) << #name;

@@ -45,6 +45,25 @@ TEST_F(Tensors, AnOutputMustMatchItsDeclaration) {
   EXPECT_TRUE(refused(context, "out has no data", {x}, {bad}));
 }
 
+TEST_F(Tensors, WideAndPackedElementsHaveTheirOwnSizeAndAlignment) {
+  op.inputs = {{{}, "x", kDLComplex, 128, {kN}, {kOne}},
+               {{}, "y", kDLFloat4_e2m1fn, 8, {kN}, {kOne}}};
+  Context context = prepare();
+  const auto typed = [&](size_t offset, DLDataType dtype) {
+    DLTensor made = tensor(offset, {3});
+    made.dtype = dtype;
+    return made;
+  };
+  const DLTensor x = typed(16, {kDLComplex, 128, 1});
+  const DLTensor y = typed(101, {kDLFloat4_e2m1fn, 4, 2});
+  run(context, {x, y});
+  EXPECT_EQ(context.binding().extent(0), 48);
+  EXPECT_EQ(context.binding().extent(1), 3);
+  EXPECT_TRUE(refused(context, "x is not aligned", {typed(8, x.dtype), y}));
+  EXPECT_TRUE(refused(context, "complex128, got complex64", {typed(0, {kDLComplex, 64, 1}), y}));
+  EXPECT_TRUE(refused(context, "y must have dtype", {x, typed(101, {kDLFloat4_e2m1fn, 4, 1})}));
+}
+
 TEST_F(Tensors, AViewIsDescribedWithinItsInputAndIgnoredByARun) {
   op.outputs = {
       {{}, "view", kDLFloat, 32, {constant(op, 2)}, {constant(op, 2)}, 0, constant(op, 4)}};

@@ -24,7 +24,7 @@ class Call {
     values.update();
     for (const core::Input& input : op.inputs) {
       ks_layout layout{};
-      layout.dtype = {input.dtype_code, input.dtype_bits, 1};
+      layout.dtype = core::dlpack_dtype(input.dtype_code, input.dtype_bits);
       layout.ndim = static_cast<int32_t>(input.sizes.size());
       for (int32_t dim = 0; dim < layout.ndim; ++dim) {
         layout.shape[dim] = values[input.sizes[dim]].bits;

@@ -14,6 +14,7 @@
 #include "op/cubin.hpp"
 #include "op/listing.hpp"
 #include "op/text.hpp"
+#include "random_op.hpp"
 #include "runtime/context.hpp"
 #include "sealed.hpp"
 #include "struct_op.hpp"
@@ -221,12 +222,12 @@ std::vector<Bytes> seeds() {
     inputs.push_back({flags, gpu, 4, 8, 7, 7, 40, 0, 0, 20, 8, 7, 7, 40, 0, 0});
     inputs.back().insert(inputs.back().end(), op.begin(), op.end());
   };
-  for (const OpData& op : {small_op(), busy_op(), struct_op(), signature_op()}) {
+  for (const OpData& op : {small_op(), busy_op(), struct_op(), signature_op(), random_op()}) {
     for (const uint8_t flags : {uint8_t{0}, kListing, kBounds, kLayer})
       add(payload_of(op), flags, 0);
   }
   for (size_t gpu = 1; gpu < kArchs.size(); ++gpu) add(payload_of(signature_op()), 0, gpu);
-  add(Op::build(small_op())->serialize(), kOwnHeader, 0);
+  for (const OpData& op : {small_op(), random_op()}) add(Op::build(op)->serialize(), kOwnHeader, 0);
   return inputs;
 }
 

@@ -73,7 +73,7 @@ const Tensor& describe_tensor(const OpData& op, const std::vector<Tensor>& tenso
   }
   const Tensor& tensor = tensors[index];
   info = {tensor.name.c_str(),
-          {tensor.dtype_code, tensor.dtype_bits, 1},
+          dlpack_dtype(tensor.dtype_code, tensor.dtype_bits),
           static_cast<int32_t>(tensor.sizes.size()),
           {},
           1};

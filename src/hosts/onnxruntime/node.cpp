@@ -35,7 +35,9 @@ DLDataType dtype_of(ONNXTensorElementDataType type) {
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64: return {kDLUInt, 64, 1};
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL: return {kDLBool, 8, 1};
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FN: return {kDLFloat8_e4m3fn, 8, 1};
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E4M3FNUZ: return {kDLFloat8_e4m3fnuz, 8, 1};
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E5M2: return {kDLFloat8_e5m2, 8, 1};
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT8E5M2FNUZ: return {kDLFloat8_e5m2fnuz, 8, 1};
     default: fail(KS_BAD_ARGUMENT, "ONNX element type ", static_cast<int>(type), " is unsupported");
   }
 }

@@ -3,6 +3,8 @@
 #include <optional>
 #include <utility>
 
+#include "hosts/python/lending.hpp"
+
 namespace kernship::core {
 namespace {
 
@@ -103,6 +105,16 @@ nb::object Callee::run(Context& context, const Call& call, size_t workspace_byte
     owner = fresh({{}, 1, {static_cast<int64_t>(room)}, {1}, room, -1, 0}, num_outputs_, memory);
     workspace = std::bit_cast<void*>(address_of(memory));
     std::align(kAlignment, workspace_bytes, workspace, room);
+  }
+  nb::object random_state;
+  std::optional<RandomLoan> loan;
+  if (setup_.new_random_state.is_valid()) {
+    random_state = setup_.new_random_state();
+    DLTensor memory = kNoTensor;
+    if (!framework_->read(random_state.ptr(), memory)) {
+      fail(KS_BAD_ARGUMENT, "PyTorch drew a tensor with no plain data");
+    }
+    loan.emplace(address_of(memory));
   }
   {
     // A launch blocks when the stream's queue is full.
@@ -215,16 +227,17 @@ void bind_callee(nb::module_& module) {
              const Allocator& allocator, nb::object result, std::vector<nb::object> dtypes,
              nb::object view, std::vector<size_t> versioned, nb::object bump_versions,
              bool avoids_autocast, std::vector<size_t> same_objects, std::vector<bool> new_views,
-             std::vector<bool> gradient_flags) {
+             std::vector<bool> gradient_flags, const nb::object& new_random_state) {
             new (self)
                 Callee(std::move(op), std::move(framework),
                        {allocator, std::move(result), std::move(dtypes), std::move(view),
                         std::move(versioned), std::move(bump_versions), avoids_autocast,
-                        std::move(same_objects), std::move(new_views), std::move(gradient_flags)});
+                        std::move(same_objects), std::move(new_views), std::move(gradient_flags),
+                        new_random_state.is_none() ? nb::object() : new_random_state});
           },
           "op"_a, "framework"_a, "allocator"_a, "result"_a.none(), "dtypes"_a, "view"_a,
           "versioned"_a, "bump_versions"_a, "avoids_autocast"_a, "same_objects"_a, "new_views"_a,
-          "gradient_flags"_a)
+          "gradient_flags"_a, "new_random_state"_a.none() = nb::none())
       .def("call",
            [](Callee& callee, const nb::list& tensors, const nb::list& scalars) {
              return with_call(callee.framework(), tensors, scalars,

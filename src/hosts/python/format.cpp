@@ -138,6 +138,7 @@ void bind_op(nb::module_& module) {
       .def_static("load", [](const nb::bytes& path) { return load_op(path.c_str()); })
       .def_static("build", &Op::build)
       .def("serialize", [](const Op& op) { return bytes_of(op.serialize()); })
+      .def("is_random", [](const Op& op) { return is_random(op.data()); })
       .def("listing", [](const Op& op) { return listing(op.data()); })
       .def("text",
            [](const Op& op, uint32_t expr) {

@@ -50,6 +50,7 @@ class Framework {
         autocast_enabled(std::move(autocast_enabled)),
         types_{tensor_type},
         is_neg_(tensor_type.attr("is_neg")),
+        is_conj_(tensor_type.attr("is_conj")),
         api_(static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(
             tensor_type.attr("__dlpack_c_exchange_api__").ptr(), "dlpack_exchange_api"))) {
     if (api_ == nullptr) throw nb::python_error();
@@ -68,11 +69,15 @@ class Framework {
   bool read(PyObject* value, DLTensor& tensor) const {
     if (!knows(reinterpret_cast<PyObject*>(Py_TYPE(value)))) return false;
     if (!describe(value, tensor)) return false;
+    const auto has = [&](const nb::object& flag) {
+      return checked(PyObject_Vectorcall(flag.ptr(), &value, 1, nullptr)).ptr() != Py_False;
+    };
+    if (tensor.dtype.code == kDLComplex) return !has(is_conj_) && !has(is_neg_);
     // What PyTorch negates lazily is the imaginary part of a conjugate, so it has gaps.
     for (int32_t dim = tensor.ndim; dim-- > 0;) {
       if (tensor.strides[dim] == 1 && tensor.shape[dim] > 1) return true;
     }
-    return checked(PyObject_Vectorcall(is_neg_.ptr(), &value, 1, nullptr)).ptr() == Py_False;
+    return !has(is_neg_);
   }
 
   [[nodiscard]] bool requires_grad(PyObject* tensor) const {
@@ -119,6 +124,7 @@ class Framework {
 
   std::vector<nb::object> types_;
   nb::object is_neg_;
+  nb::object is_conj_;
   const DLPackExchangeAPI* api_;
 };
 

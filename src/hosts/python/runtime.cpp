@@ -1,4 +1,5 @@
 #include "hosts/python/bindings.hpp"
+#include "hosts/python/lending.hpp"
 #include "op/binding.hpp"
 #include "runtime/driver.hpp"
 
@@ -20,7 +21,7 @@ std::vector<DLTensor> tensors_of(std::vector<TensorTuple>& tuples) {
     tensors.push_back({std::bit_cast<void*>(address),
                        {device < 0 ? kDLCPU : kDLCUDA, std::max(device, 0)},
                        static_cast<int32_t>(sizes.size()),
-                       {code, bits, 1},
+                       dlpack_dtype(code, bits),
                        sizes.data(),
                        strides.data(),
                        0});
@@ -82,6 +83,8 @@ void bind_runtime(nb::module_& module) {
             return binding.defined(expr) ? std::optional(binding.integer(expr)) : std::nullopt;
           },
           "An integer expression's value in the call that was bound last; None if undefined.");
+  module.def("lend_random_state", lend_random_state,
+             "Takes a device address, or 0 for none, and returns the one that was lent before.");
   module.def("device_info", [](int ordinal) {
     const Device device = Device::open(ordinal);
     return std::tuple(device.name, device.arch, device.multiprocessors, device.max_shared_bytes);
