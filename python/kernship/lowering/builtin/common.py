@@ -13,6 +13,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
+# The launch options under which `tl.device_assert` is compiled in.
+CHECKED = {"debug": True, "sanitize_overflow": False}
+
 
 def unspecialised(function: Callable[..., Any]) -> Any:
     """`triton.jit` with no assumptions on alignment, so that one binary serves all sizes."""

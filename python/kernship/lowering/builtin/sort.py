@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..primitives import launch, primitive, typical
 from . import sort_kernels as kernels
-from .common import blocks, known, layout, power_of_two, row_count
+from .common import CHECKED, blocks, known, layout, power_of_two, row_count
 
 LARGEST_K = 1024  # above this, sorting the whole row is about as fast
 _SORT_TILE = 2048
@@ -40,7 +40,7 @@ def _threads(tile: int) -> dict[str, int]:
 
 def _checked(length: Any) -> dict[str, bool]:
     """Options that turn on the kernel's check of the length, unless it cannot fail."""
-    return {} if known(length < 2**31) else {"debug": True, "sanitize_overflow": False}
+    return {} if known(length < 2**31) else CHECKED
 
 
 @primitive

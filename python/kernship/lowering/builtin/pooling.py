@@ -1,0 +1,195 @@
+"""Pooling where Inductor falls back, fixes the sizes, or picks other indices than PyTorch."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..primitives import decomposes, launch, primitive, typical
+from .common import along, aten, blocks, fixed, layout, per_dim, power_of_two
+from .pooling_kernels import kernship_pool
+from .scatter import combine_at
+
+type Pair = tuple[Tensor, Tensor]
+
+_SMALL_WINDOW = 25  # up to this many taps, a pool is unrolled and fused with its neighbours
+
+
+class PoolAxis(NamedTuple):
+    size: Any = 1
+    outputs: Any = 1
+    taps: Any = 1  # the most that any window has
+    stride: Any = 1
+    padding: Any = 0
+    dilation: Any = 1
+    sample_at: Any = 0  # where a fractional pool finds this axis's random number in a plane's
+    sample_stride: Any = 0  # from one plane's random numbers to the next's
+
+
+def _lowest(dtype: torch.dtype) -> float:
+    return -math.inf if dtype.is_floating_point else torch.iinfo(dtype).min
+
+
+@primitive
+def pool_windows(
+    x: Tensor,
+    samples: Tensor | None,
+    fields: Sequence[int],
+    kind: str,
+    maximum: bool,
+    with_padding: bool,
+    divisor: float | None,
+) -> tuple[Tensor, Tensor]:
+    """Pool the last axes of `x`, whose `PoolAxis` fields follow each other in `fields`.
+
+    `kind` is "regular", "adaptive" or "fractional". An average has empty indices.
+    """
+    axes = [PoolAxis(*axis) for axis in itertools.batched(fields, len(PoolAxis._fields))]
+    rank = len(axes)
+    if samples is not None:
+        plane, step = samples.stride()
+        axes = [a._replace(sample_at=a.sample_at * step, sample_stride=plane) for a in axes]
+    out = x.new_empty((*x.shape[:-rank], *(axis.outputs for axis in axes)))
+    indices = x.new_empty(out.shape if maximum else (0,), dtype=torch.int64)
+    window = math.prod(typical(axis.taps) for axis in axes)
+    taps = power_of_two(window // 16, 1, 256)
+    launch(
+        kernship_pool,
+        (blocks(out.numel(), 256 // taps),),
+        *(x, samples, out, indices if maximum else None, out.numel()),
+        *map(fixed, layout(x, -rank)),
+        fixed((0,) * (3 - rank) + x.stride()[-rank:]),
+        *map(fixed, [PoolAxis()] * (3 - rank) + axes),
+        KIND=kind,
+        LOWEST=_lowest(x.dtype) if maximum else 0,
+        DIVISOR=divisor,
+        WITH_PADDING=with_padding,
+        OUTPUTS=256 // taps,
+        TAPS=taps,
+    )
+    return out, indices
+
+
+def _fields(axes: Sequence[PoolAxis]) -> list[Any]:
+    return [field for axis in axes for field in axis]
+
+
+def _maximum(x: Tensor, axes: Sequence[PoolAxis], kind: str, samples: Tensor | None = None) -> Pair:
+    values, indices = pool_windows(x, samples, _fields(axes), kind, True, False, None)
+    return values, indices
+
+
+def _regular_axes(x: Tensor, rank: int, ceil_mode: bool, *arguments: Any) -> list[PoolAxis]:
+    """`arguments` are the kernel size, the stride, the padding and the dilation."""
+    axes = []
+    listed = (per_dim(argument, rank) for argument in arguments)
+    for size, taps, stride, padding, dilation in zip(x.shape[-rank:], *listed, strict=True):
+        room = size + 2 * padding - dilation * (taps - 1) - 1
+        outputs = (room + (stride - 1 if ceil_mode else 0)) // stride + 1
+        if ceil_mode and (outputs - 1) * stride >= size + padding:
+            outputs -= 1  # the last window may not start in the padding
+        axes.append(PoolAxis(size, outputs, taps, stride, padding, dilation))
+    return axes
+
+
+def _unrolled_maximum(x: Tensor, axes: Sequence[PoolAxis]) -> Tensor:
+    def tap(numbers: Sequence[int]) -> Tensor:
+        coordinates, inside = [], []
+        for dim, (number, axis) in enumerate(zip(numbers, axes, strict=True)):
+            starts = torch.arange(axis.outputs, device=x.device) * axis.stride - axis.padding
+            at = along(starts + number * axis.dilation, dim, len(axes))
+            coordinates.append(at)
+            inside.append((at >= 0) & (at < axis.size))
+        indices = [None] * (x.dim() - len(axes)) + coordinates
+        mask = functools.reduce(torch.logical_and, inside)
+        value: Tensor = aten._unsafe_masked_index(x, mask, indices, _lowest(x.dtype))
+        return value
+
+    taps = map(tap, itertools.product(*(range(axis.taps) for axis in axes)))
+    return functools.reduce(lambda best, v: torch.where((v > best) | (v != v), v, best), taps)
+
+
+def _max_pool(
+    rank: int,
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+) -> Pair:
+    axes = _regular_axes(x, rank, ceil_mode, kernel_size, stride or kernel_size, padding, dilation)
+    values, indices = _maximum(x, axes, "regular")
+    if math.prod(axis.taps for axis in axes) <= _SMALL_WINDOW:
+        # Most callers drop the indices, and then the launch above is dropped too.
+        values = _unrolled_maximum(x, axes)
+    return values, indices
+
+
+def _avg_pool(
+    rank: int,
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    if math.prod(per_dim(kernel_size, rank)) <= _SMALL_WINDOW or not x.is_floating_point():
+        return NotImplemented
+    axes = _regular_axes(x, rank, ceil_mode, kernel_size, stride or kernel_size, padding, 1)
+    options = (count_include_pad, divisor_override)
+    return pool_windows(x, None, _fields(axes), "regular", False, *options)[0]
+
+
+def _adaptive_axes(x: Tensor, output_size: Sequence[int]) -> list[PoolAxis]:
+    axes = []
+    for size, outputs in zip(x.shape[-len(output_size) :], output_size, strict=True):
+        parts = torch.sym_max(outputs, 1)
+        axes.append(PoolAxis(size, outputs, blocks(size + parts - 1, parts)))
+    return axes
+
+
+@decomposes(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
+def adaptive_avg_pool(x: Tensor, output_size: Sequence[int]) -> Any:
+    fields = _fields(_adaptive_axes(x, output_size))
+    return pool_windows(x, None, fields, "adaptive", False, False, None)[0]
+
+
+@decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(x: Tensor, output_size: Sequence[int]) -> Pair:
+    return _maximum(x, _adaptive_axes(x, output_size), "adaptive")
+
+
+@decomposes(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
+def fractional_max_pool(
+    x: Tensor, kernel_size: Sequence[int], output_size: Sequence[int], random_samples: Tensor
+) -> Pair:
+    rank = len(output_size)
+    order = (1, 0) if rank == 2 else (0, 1, 2)  # of the axes' random numbers
+    axes = [
+        PoolAxis(*fields, sample_at=at)
+        for *fields, at in zip(x.shape[-rank:], output_size, kernel_size, order, strict=True)
+    ]
+    return _maximum(x, axes, "fractional", random_samples.reshape(-1, rank))
+
+
+@decomposes(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(x: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any) -> Tensor:
+    rank, area = len(output_size), math.prod(output_size)
+    planes = x.shape[:-rank]
+    starts = torch.arange(math.prod(planes), device=x.device).view(*planes, *[1] * rank) * area
+    positions = torch.where((indices >= 0) & (indices < area), starts + indices, -1)
+    out: Tensor = combine_at(x.new_zeros((*planes, *output_size)), positions, x, "set")
+    return out
+
+
+decomposes(aten.max_pool2d_with_indices.default)(functools.partial(_max_pool, 2))
+decomposes(aten.max_pool3d_with_indices.default)(functools.partial(_max_pool, 3))
+decomposes(aten.avg_pool2d.default)(functools.partial(_avg_pool, 2))
+decomposes(aten.avg_pool3d.default)(functools.partial(_avg_pool, 3))
