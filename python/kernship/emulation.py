@@ -18,6 +18,7 @@ from .support.archs import ARCHS, parse_arch
 type Runner = Callable[[_native.EmulatedLaunch], None]
 
 _kernels: dict[str, Runner] = {}
+_stand_ins: dict[str, Runner] = {}
 _arch: int | None = None
 
 
@@ -39,8 +40,15 @@ class Opaque:
     cubin: bytes
     ptx: str
 
-    def __call__(self, _: _native.EmulatedLaunch) -> None:
-        raise UnavailableError(f"{self.name} needs a GPU; only Triton kernels can be emulated")
+    def __call__(self, launch: _native.EmulatedLaunch) -> None:
+        if self.name not in _stand_ins:
+            raise UnavailableError(f"{self.name} needs a GPU; only Triton kernels can be emulated")
+        _stand_ins[self.name](launch)
+
+
+def register_stand_in(name: str, kernel: Runner) -> None:
+    """Register what runs in place of every opaque kernel that has this name."""
+    _stand_ins[name] = kernel
 
 
 def register_opaque(image: bytes, kernel: Opaque) -> None:

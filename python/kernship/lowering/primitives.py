@@ -68,10 +68,15 @@ def primitive(wrapper: Function) -> Function:
 
 
 def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> None:
-    """`kernel[grid](*args, **kwargs)`, for use in a primitive."""
+    """`kernel[grid](*args, **kwargs)`, for use in a primitive.
+
+    With `preferred=cuda_kernel[grid, block].case(...)`, an op makes that launch instead wherever
+    its assumptions hold.
+    """
     if launcher := _launcher.get():
         launcher(kernel, grid, args, kwargs)
     else:
+        kwargs.pop("preferred", None)
         kernel[grid](*args, **kwargs)
 
 

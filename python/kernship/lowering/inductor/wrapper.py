@@ -14,7 +14,8 @@ import sympy
 import torch
 
 from ...errors import Site
-from ...frontends.cases import Slots
+from ...frontends.cases import Case, Slots
+from ...frontends.cuda.case import TracedLaunch
 from ...frontends.requests import LaunchRequest
 from ...frontends.triton.call import (
     CallBuilder,
@@ -161,8 +162,8 @@ class HostCode:
         structure, grid = tuple(range(len(names))), kernel.grid(given, config)
         self._record(TritonCall(Constexpr(kernel.function), (*arguments,), structure, grid), views)
 
-    def _record(self, call: TritonCall, views: Sequence[View]) -> None:
-        request = LaunchRequest((TritonCase(call),))
+    def _record(self, call: TritonCall, views: Sequence[View], *earlier: Case) -> None:
+        request = LaunchRequest((*earlier, TritonCase(call)))
         self.launches.append(LaunchEvent(request, tuple(views), self._site))
 
     # Primitives are ordinary wrappers, so they get fake tensors
@@ -192,8 +193,10 @@ class HostCode:
 
     def _launch_written(self, kernel: Any, grid: Any, args: Any, kwargs: Any) -> None:
         slots = Slots(self)  # type: ignore[arg-type]  # Triton needs only the methods below
+        preferred = kwargs.pop("preferred", None)
+        earlier = [TracedLaunch(preferred).case(slots)] if preferred else []
         call = CallBuilder(slots, kernel).build(*bind(kernel, args, kwargs), grid)
-        self._record(call, [*map(self._view, slots.tensors)])
+        self._record(call, [*map(self._view, slots.tensors)], *earlier)
 
     # The part of the `Recorder` protocol that the Triton front end uses to read a launch
 
