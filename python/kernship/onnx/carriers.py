@@ -8,7 +8,6 @@ import sympy
 
 from ..serving.scalars import FLOAT_WORD_BITS, float_words
 from ..tracing.signature import Signature
-from . import torchlib
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def _carrier(signature: Signature, symbol: sympy.Symbol) -> Carrier:
     else:
         extents = [(variable.low - origin, int(example) - origin, variable.high - origin)]
         names = [name]
-    values = [*map(torchlib.new_value, names)]
+    values = [ir.Value(name=name) for name in names]
     for value in values:
         value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape([0, value.name])
     return Carrier(values, origin, extents)

@@ -1,20 +1,19 @@
 """Rewrites one trace, with its views and in-place writes, as immutable values (terms) and nodes.
 
-Ordinary PyTorch operators split a trace into stretches of launches, copies and fills. Some of those
-steps need real memory: a launch, or a write to part of a buffer. In each stretch, everything from
-the first such step to the last becomes one kernship node. A copy or fill of a whole buffer outside
-that range needs no node, and only gives the buffer a new value.
+`placement` has decided which events run in a kernship node. Any other is an ONNX operator, or a
+copy or fill of a whole buffer, which only gives the buffer a new value.
 """
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ..assembly.compiling import Kernels
-from ..errors import Site
-from ..ir.events import Buffer, Compute, Copy, Fill, LaunchEvent, MemoryEvent, Trace, View
+from ..ir.events import Buffer, Compute, Copy, Event, Fill, Source, View
 from ..symbolic.functions import floor_div, product
 from ..tracing.memory import root_view
+from .listed import table
+from .placement import Placement
 from .terms import Term, Terms, inverse
 
 
@@ -22,7 +21,7 @@ from .terms import Term, Terms, inverse
 class Run:
     """One trace's part of a kernship node: its steps, and the buffers that they read and write."""
 
-    steps: list[MemoryEvent] = field(default_factory=list)
+    steps: list[Event] = field(default_factory=list)
     inputs: dict[Buffer, Term] = field(default_factory=dict)  # dimensions in memory order
     written: set[Buffer] = field(default_factory=set)
 
@@ -31,34 +30,36 @@ class ValueProgram:
     """A trace in functional form.
 
     `outputs` holds the term of each result, and `state` the final term of each input or constant
-    that the trace writes. `computes` and `sites` have an entry for each ordinary operator.
+    that the trace writes. `computes` has an entry for each operator that stays ONNX. The graph
+    holds the constants in `unpermuted` with their dimensions in memory order.
     """
 
-    def __init__(self, trace: Trace, terms: Terms, kernels: Kernels) -> None:
-        self.trace, self._terms, self._kernels = trace, terms, kernels
+    def __init__(
+        self, placement: Placement, terms: Terms, kernels: Kernels, unpermuted: Collection[Source]
+    ) -> None:
+        self.trace = trace = placement.trace
+        self._terms, self._kernels, self._unpermuted = terms, kernels, unpermuted
         self.runs: dict[int, Run] = {}  # by the number of operators before the run
         self.computes: list[Term] = []
         self.items: dict[Hashable, Term] = {}  # by (operator's position, result's index)
-        self.sites: list[Site] = []
         self._contents: dict[Buffer, Term] = {}
-        steps: list[MemoryEvent] = []
-        for event in trace.events:
-            if isinstance(event, Compute):
-                self._add_run(steps)
-                self._add_compute(event)
-                steps = []
-            else:
-                steps.append(event)
-        self._add_run(steps)
+        for index, stretch in enumerate(placement.stretches):
+            self._add_values(stretch.events[: stretch.first])
+            if stretch.first < stretch.end:
+                self._add_node(stretch.events[stretch.first : stretch.end])
+            self._add_values(
+                [*stretch.events[stretch.end :], *placement.products[index : index + 1]]
+            )
         self.outputs = [self._read(view) for view in trace.outputs]
         self.state = {
             b.source: t for b, t in self._contents.items() if b.source and t is not self._initial(b)
         }
 
-    def operators(self) -> tuple[object, ...]:
-        return tuple(event.operator for event in self.trace.events if isinstance(event, Compute))
-
     def _initial(self, buffer: Buffer) -> Term:
+        if buffer.source in self._unpermuted:
+            sizes = tuple(buffer.sizes[dim] for dim in buffer.order)
+            stored = self._terms.make("source", buffer.dtype, sizes, detail=buffer.source)
+            return self._terms.permute(stored, inverse(buffer.order))
         kind = "source" if buffer.source else "empty"
         return self._terms.make(kind, buffer.dtype, buffer.sizes, detail=buffer.source)
 
@@ -114,41 +115,34 @@ class ValueProgram:
             time=2 * position + 1,
         )
         self.computes.append(call)
-        self.sites.append(event.site)
-        for index, view in enumerate(event.results):
+        for index, view in enumerate(event.results[: table.BY_OPERATOR[event.operator].results]):
             if view:
                 item = self._terms.make("item", view.dtype, view.sizes, [call], index)
                 self._contents[view.buffer] = self.items[position, index] = item
 
-    def _add_run(self, steps: list[MemoryEvent]) -> None:
-        """Add the steps that lie between two operators, as values and at most one node."""
-        anchors = [i for i, step in enumerate(steps) if _needs_memory(step)]
-        first, end = (anchors[0], anchors[-1] + 1) if anchors else (len(steps), len(steps))
-        for step in steps[:first]:
-            self._add_value(step)
-        if anchors:
-            self._add_node(steps[first:end])
-        for step in steps[end:]:
-            self._add_value(step)
+    def _add_values(self, events: Sequence[Event]) -> None:
+        """Add events that are outside any kernship node."""
+        for event in events:
+            if isinstance(event, Compute):
+                self._add_compute(event)
+            elif isinstance(event, Copy):
+                value = self._terms.cast(self._read(event.source), event.target.dtype)
+                self._write_whole(event.target, value)
+            else:
+                assert isinstance(event, Fill)
+                target = event.target
+                value = self._terms.make("full", target.dtype, target.sizes, numbers=(event.value,))
+                self._write_whole(target, value)
 
-    def _add_value(self, step: MemoryEvent) -> None:
-        """Add a copy or fill of a whole buffer, which only replaces the buffer's term."""
-        assert not isinstance(step, LaunchEvent)
-        target = step.target
-        if isinstance(step, Copy):
-            value = self._terms.cast(self._read(step.source), target.dtype)
-        else:
-            value = self._terms.make("full", target.dtype, target.sizes, numbers=(step.value,))
-        self._write_whole(target, value)
-
-    def _add_node(self, steps: list[MemoryEvent]) -> None:
+    def _add_node(self, steps: Sequence[Event]) -> None:
         position = len(self.computes)
         run = self.runs[position] = Run()
         first_uses = {view.buffer: step for step in reversed(steps) for view in step.views}
         for buffer in dict.fromkeys(view.buffer for step in steps for view in step.views):
             content, step = self._in_memory(buffer), first_uses[buffer]
             overwritten = (
-                not _needs_memory(step)
+                isinstance(step, Fill | Copy)
+                and step.target.is_whole
                 and [v.buffer for v in step.views].count(buffer) == 1
                 and step.views[0].buffer is buffer
             )
@@ -164,13 +158,3 @@ class ValueProgram:
                 "result", buffer.dtype, sizes, detail=(position, buffer), time=2 * position
             )
             self._contents[buffer] = self._terms.permute(result, inverse(buffer.order))
-
-
-def _needs_memory(step: MemoryEvent) -> bool:
-    """Whether the step must run inside a kernship node, instead of becoming a term."""
-    if isinstance(step, LaunchEvent):
-        return True
-    # A copy from a view with another dtype counts too, since ONNX Runtime cannot reinterpret bits.
-    return not step.target.is_whole or (
-        isinstance(step, Copy) and step.source.dtype != step.source.buffer.dtype
-    )

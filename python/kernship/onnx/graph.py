@@ -1,6 +1,7 @@
 """Writes merged terms as an ONNX graph."""
 
 import base64
+import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,25 +15,25 @@ from .. import _native
 from .._native import Access
 from ..assembly.analysis import Analysis
 from ..assembly.assembler import Assembly, TracedVariant
-from ..errors import Error, located, refusal, root_cause, summary
-from ..ir.events import Source
-from ..ir.ops import Port
+from ..errors import Error, located
+from ..ir.events import Copy, Source
+from ..ir.ops import Place, Port
 from ..serving.bundle import DOMAIN, MAX_IN_PLACE
-from ..symbolic.domain import Region
-from . import torchlib
+from ..symbolic.domain import Region, any_of
+from .builder import cast, describe, onnx_dtype, op, record, recording, stored
 from .carriers import Carrier
 from .functional import ValueProgram
-from .node_dtypes import NodeDtypes, bits, cast
-from .nodes import NodeOp, OpNode, dense_port
+from .locating import dense_view
+from .node_dtypes import NodeDtypes, bits
+from .nodes import NodeOp, OpNode, edge_port
 from .sizes import SizeGraph
 from .terms import Term
-from .torchlib import opset as op
-from .translate import Translator, describe
+from .translate import Translator
 
 
 @dataclass
 class Branch:
-    """Traces that share one graph. A model with several branches chooses among them by If nodes."""
+    """Traces with the same products, which share one graph. If nodes choose among branches."""
 
     programs: Sequence[ValueProgram]
     results: Sequence[Term]  # the outputs, then the final state
@@ -85,13 +86,13 @@ class GraphWriter:
             sized = {size: (value, dim) for dim, size in enumerate(spec.sizes) if size.is_Symbol}
             self._origins = sized | self._origins
             if dtype != spec.dtype:
-                self._casts.append(cast(value, dtype))
-                value = self._casts[-1].outputs[0]
-            port = dense_port(spec.name, dtype, spec.sizes)
+                with recording() as nodes:
+                    value = cast(value, dtype)
+                self._casts += nodes
+            port = edge_port(spec.name, dtype, spec.sizes)
             self._inputs[dataclasses.replace(port, access=Access.ShapeOnly)] = value
         self.has_float64 = False
-        """Whether an ordinary operator gives one of the model's tensors in float64."""
-        self.functions: dict[Any, ir.Function] = {}
+        """Whether an ONNX operator gives one of the model's tensors in float64."""
         self._count = 0
 
     def check_nodes(self, name: str) -> list[ir.Node]:
@@ -118,9 +119,7 @@ class GraphWriter:
         self._count += 1
         name = f"{name or assembly.name}_{self._count}"
         outputs = [
-            describe(
-                torchlib.new_value(f"{name}.{port.name}"), port.dtype, port.sizes, self._domain
-            )
+            describe(ir.Value(name=f"{name}.{port.name}"), port.dtype, port.sizes, self._domain)
             for port in assembly.outputs
         ]
         workspace = ir.val(f"{name}.workspace", ir.DataType.INT32, [None])
@@ -140,6 +139,17 @@ class GraphWriter:
         node.meta["in_place"], node.meta["reads"] = in_place, len(inputs)
         return node
 
+    def copy(self, value: Any, like: Term) -> ir.Node:
+        """A kernship node that copies a value, which has the dtype and sizes of `like`."""
+        job = self._analysis.job
+        inputs, outputs = [[edge_port(name, like.dtype, like.sizes)] for name in ("in0", "out0")]
+        assembly = Assembly(self._analysis, "commit", inputs, outputs)
+        target, origin = (dense_view(like.dtype, like.sizes) for _ in range(2))
+        places = {origin.buffer: Place("input", 0), target.buffer: Place("output", 0)}
+        steps = [Copy(target, origin, job.site)]
+        assembly.add(TracedVariant((), job.signature.example, steps, places))
+        return self.node(assembly, [value])
+
     def write(
         self, branches: Sequence[Branch], checked: Any, given: Region = ()
     ) -> tuple[list[ir.Node], list[Any]]:
@@ -148,57 +158,61 @@ class GraphWriter:
         `checked` is the check node's output. `given` holds the conditions that the enclosing If
         nodes have established.
         """
-        recorder = torchlib.NodeRecorder()
         sizes = SizeGraph(self._domain, self._origins, self._scalars)
-        with recorder.active():
+        with recording() as nodes:
             if len(branches) == 1:
-                values = self._write_terms(
-                    branches[0], checked, recorder, Translator(self._domain, sizes)
-                )
+                values = self._write_terms(branches[0], checked, sizes)
             else:
-                values = self._write_choice(branches, checked, given, recorder, sizes)
-            results = [op.Identity(value) for value in values]
-        for result, value in zip(results, values, strict=True):
-            result.dtype, result.shape = value.dtype, value.shape
-        self.functions |= {function.identifier(): function for function in recorder.ir_functions()}
-        return recorder.nodes, results
+                values = self._write_choice(branches, checked, given, sizes)
+            results: list[Any] = []
+            for value, term in zip(values, branches[0].results, strict=True):
+                if value.producer() is None or value in results:
+                    value = self._duplicate(value, term, checked)
+                results.append(value)
+        return nodes, results
 
-    def _write_choice(
-        self,
-        branches: Sequence[Branch],
-        checked: Any,
-        given: Region,
-        recorder: torchlib.NodeRecorder,
-        sizes: SizeGraph,
-    ) -> list[Any]:
-        """Write an If node that chooses between the first branch and all the others."""
-        taken = self._domain.simplified(
-            [program.trace.region for program in branches[0].programs], given
-        )
+    @contextlib.contextmanager
+    def _locating(self) -> Iterator[None]:
+        """Name the model in an error about a size that ONNX cannot compute."""
         try:
-            condition = sizes.condition(taken)
+            yield
         except Error as error:
             raise located(error, self._analysis.job.site) from None
+
+    def _duplicate(self, value: Any, term: Term, checked: Any) -> Any:
+        if term.dtype.is_floating_point and term.dtype.itemsize == 1:  # Identity takes no fp8
+            wait_for(node := record(self.copy(value, term)), [checked])
+            return node.outputs[0]
+        result = op.Identity(value)
+        result.dtype, result.shape = value.dtype, value.shape
+        return result
+
+    def _write_choice(
+        self, branches: Sequence[Branch], checked: Any, given: Region, sizes: SizeGraph
+    ) -> list[Any]:
+        """Write an If node that chooses between two halves, which keeps the nesting shallow."""
+        half = len(branches) // 2
+        regions = [p.trace.region for branch in branches[:half] for p in branch.programs]
+        taken = self._domain.simplified(regions, given)
         sides = {
-            "then_branch": (branches[:1], given),
-            "else_branch": (branches[1:], (*given, sympy.Not(taken))),
+            "then_branch": (branches[:half], (*given, taken)),
+            "else_branch": (branches[half:], (*given, sympy.Not(taken))),
         }
-        attributes = []
+        graphs = {}
         for name, (side, known) in sides.items():
             nodes, results = self.write(side, checked, known)
-            attributes.append(ir.AttrGraph(name, ir.Graph([], results, nodes=nodes, name=name)))
-        outputs = [torchlib.new_value() for _ in branches[0].results]
+            graphs[name] = ir.Graph([], results, nodes=nodes, name=name)
+        with self._locating():
+            condition = sizes.condition(taken)
+        outputs: list[Any] = op.If(condition, outputs=len(results), **graphs)
         for output, term in zip(outputs, branches[0].results, strict=True):
-            output.dtype, output.shape = (
-                torchlib.onnx_dtype(term.dtype),
-                ir.Shape([None] * len(term.sizes)),
-            )
-        recorder.nodes.append(ir.Node("", "If", [condition], attributes, outputs=outputs))
+            dtype, shape = stored(term.dtype, term.sizes)
+            output.dtype, output.shape = onnx_dtype(dtype), ir.Shape([None] * len(shape))
         return outputs
 
-    def _write_terms(
-        self, branch: Branch, checked: Any, recorder: torchlib.NodeRecorder, translate: Translator
-    ) -> list[Any]:
+    def _write_terms(self, branch: Branch, checked: Any, sizes: SizeGraph) -> list[Any]:
+        region = (any_of(program.trace.region for program in branch.programs),)
+        translate = Translator(self._domain, region, sizes)
         terms = [*_in_order(branch.results)]
         used: dict[OpNode, set[int]] = {}
         for node, slot in (_node_of(term) for term in terms if term.kind == "result"):
@@ -209,15 +223,13 @@ class GraphWriter:
         }
         values: dict[Term, Any] = {}
         written: dict[OpNode, ir.Node] = {}
-        passed: dict[Term, Any] = {}  # values in the dtypes that `Edges` chose for them
-        sites = branch.programs[0].sites
+        passed: dict[Term, Any] = {}  # values in the dtypes that `NodeDtypes` chose for them
 
         def entering(term: Term) -> Any:
             dtype = self._node_dtypes.entering(term)
             if term not in passed and dtype != term.dtype:
                 convert = bits if self._node_dtypes.as_bits(term) else cast
-                recorder.nodes.append(convert(values[term], dtype))
-                passed[term] = recorder.nodes[-1].outputs[0]
+                passed[term] = convert(values[term], dtype)
             return passed.get(term, values[term])
 
         for term in terms:
@@ -230,32 +242,16 @@ class GraphWriter:
                     inputs = [entering(node.inputs[i]) for i in ops[node].input_slots]
                     written[node] = self.node(ops[node].assembly, inputs, ops[node].in_place)
                     wait_for(written[node], [checked])
-                    recorder.nodes.append(written[node])
+                    record(written[node])
                 values[term] = written[node].outputs[ops[node].output_slots.index(slot)]
                 if self._node_dtypes.widened(term.dtype) != term.dtype:
                     passed[term] = values[term]
-                    recorder.nodes.append(cast(values[term], term.dtype))
-                    values[term] = recorder.nodes[-1].outputs[0]
+                    values[term] = cast(values[term], term.dtype)
             else:
                 self.has_float64 |= term.dtype == torch.float64
-                try:
+                with self._locating():
                     values[term] = translate(term, [values[child] for child in term.children])
-                except Exception as error:
-                    computes = term.kind == "compute"
-                    site = sites[term.time // 2] if computes else self._user_of(term, terms, sites)
-                    name, cause = term.detail[1] if computes else "this", summary(root_cause(error))
-                    raise refusal(f"{name} cannot be written as ONNX: {cause}", site) from error
         return [values[term] for term in branch.results]
-
-    def _user_of(self, term: Term, terms: Sequence[Term], sites: Sequence[Any]) -> Any:
-        """The source line of the first operator that depends on `term`, for an error message."""
-        tainted = {term}
-        for later in terms:
-            if tainted.intersection(later.children):
-                if later.kind == "compute":
-                    return sites[later.time // 2]
-                tainted.add(later)
-        return self._analysis.job.site
 
 
 def wait_for(node: ir.Node, values: Sequence[Any]) -> None:

@@ -2,32 +2,33 @@
 
 Traces differ in the copies that they make, in the shapes of their buffers and in what their
 kernship nodes do. Where the terms for one value differ in structure, the difference is moved into a
-kernship node, whose op has a variant for each trace. If no node can absorb the difference, the
-traces cannot share a graph.
+kernship node, whose op has a variant for each trace. So is a view, cast or fill that is not on the
+list. If no existing node can absorb it, it gets a node of its own, so merging always succeeds.
 """
 
 import collections
 import contextlib
-import dataclasses
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
 import sympy
 
 from ..assembly.merging import common_size, merge_sizes
+from ..errors import Site
 from ..ir.events import Buffer, Trace, View
 from ..symbolic.domain import Domain, any_of
-from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, contiguous_strides, equal, product
-from ..tracing.memory import is_packed
-from .functional import ValueProgram
+from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, equal, hazards, product
+from .functional import Run, ValueProgram
+from .locating import Locator, dense_view
 from .nodes import OpNode
 from .terms import VIEW_KINDS, Term, Terms
+from .translate import has_onnx_form
 
 type Versions = Mapping[Trace, Term]  # each trace's term for the same value; all of equal rank
 
 
 class MismatchError(Exception):
-    """These traces need graphs of their own."""
+    """One way of merging a value does not work."""
 
 
 class Merger:
@@ -36,21 +37,22 @@ class Merger:
     The "lead" is the first of a value's versions. The others are made to match it.
     """
 
-    def __init__(self, programs: Sequence[ValueProgram], terms: Terms, domain: Domain) -> None:
+    def __init__(
+        self, programs: Sequence[ValueProgram], terms: Terms, domain: Domain, site: Site
+    ) -> None:
         self.programs = {program.trace: program for program in programs}
-        self._terms, self._domain = terms, domain
+        self._terms, self._domain, self._site = terms, domain, site
+        self._copied: dict[Hashable, Term] = {}
         self._everywhere = (any_of(trace.region for trace in self.programs),)
         self._merged: dict[Hashable, Term | None] = {}
         self.nodes: dict[int, OpNode] = {}
         # Merging in order of execution keeps the recursion shallow: earlier values are cached.
         for position in range(len(programs[0].computes) + 1):
             if runs := {p.trace: p.runs[position] for p in programs if position in p.runs}:
-                self.nodes[position] = OpNode(position, runs, [*self.programs])
+                self.nodes[position] = OpNode(position, runs, [*self.programs], site)
                 self._connect(self.nodes[position])
             if position < len(programs[0].computes):
-                # A mismatch matters only if the result is needed, and is raised again then.
-                with contextlib.suppress(MismatchError):
-                    self.merge(self._compute_at(position))
+                self.merge(self._compute_at(position))
 
     def _compute_at(self, position: int) -> Versions:
         return {trace: program.computes[position] for trace, program in self.programs.items()}
@@ -70,24 +72,33 @@ class Merger:
                 seen[key] += 1
         for group in groups.values():
             try:
-                self._feed(node, group)
+                self._feed(node, group, may_copy=len(group) == 1)
             except MismatchError:
                 for trace, buffer in group.items():
-                    self._feed(node, {trace: buffer})
+                    self._feed(node, {trace: buffer}, may_copy=True)
 
-    def _feed(self, node: OpNode, buffers: Mapping[Trace, Buffer]) -> None:
+    def _feed(self, node: OpNode, buffers: Mapping[Trace, Buffer], may_copy: bool) -> None:
         """Merge the contents of one buffer per trace into one input of the node."""
         terms = {trace: _flat(node.runs[trace].inputs[buffer]) for trace, buffer in buffers.items()}
         lead = next(iter(terms.values()))
         for trace, term in terms.items():
             if self._domain.equal(product(term.sizes), product(lead.sizes), trace.region):
                 terms[trace] = self._terms.reshape(term, lead.sizes)
-        slot = node.input_slot(_flat(self.merge(terms)))
+        slot = node.input_slot(_flat((self.merge if may_copy else self._try_merge)(terms)))
         for trace, buffer in buffers.items():
             node.slots[trace][buffer] = slot
 
     def merge(self, versions: Versions) -> Term:
         """One term that equals each version in its own trace, and is defined in all traces."""
+        with contextlib.suppress(MismatchError):
+            return self._try_merge(versions)
+        key = tuple(versions.items())
+        if key not in self._copied:
+            self._copied[key] = self._in_new_node(versions)
+        return self._copied[key]
+
+    def _try_merge(self, versions: Versions) -> Term:
+        """Like `merge`, but raises `MismatchError` instead of adding a node."""
         key = tuple(versions.items())
         if key not in self._merged:
             self._merged[key] = None
@@ -116,26 +127,28 @@ class Merger:
         lead = next(iter(versions.values()))
         if lead.kind == "result" or not all(_same_head(term, lead) for term in versions.values()):
             raise MismatchError
+        if not all(map(has_onnx_form, versions.values())):
+            raise MismatchError
         if lead.kind == "item" and len(versions) < len(self.programs):
             versions = {t: p.items[lead.time // 2, lead.detail] for t, p in self.programs.items()}
             return self.merge(versions)
         numbers = self._sizes({trace: term.numbers for trace, term in versions.items()})
-        if lead.kind == "compute" and any(number.is_Piecewise for number in numbers):
-            raise MismatchError
         if lead.kind == "reshape" and not self._same_shape(
             {t: v.child for t, v in versions.items()}
         ):
             raise MismatchError
+        merge = self.merge if lead.kind == "compute" else self._try_merge
         children = [
-            self.merge({trace: term.children[i] for trace, term in versions.items()})
+            merge({trace: term.children[i] for trace, term in versions.items()})
             for i in range(len(lead.children))
         ]
         sizes = self._sizes({trace: term.sizes for trace, term in versions.items()})
         merged = self._terms.make(
             lead.kind, lead.dtype, sizes, children, lead.detail, numbers, lead.time
         )
-        if len(versions) < len(self.programs) and not self._domain.proves(
-            _defined(merged), self._everywhere
+        everywhere = len(versions) == len(self.programs)
+        if not has_onnx_form(merged) or not (
+            everywhere or self._domain.proves(_defined(merged), self._everywhere)
         ):
             raise MismatchError
         return merged
@@ -187,7 +200,7 @@ class Merger:
                     break
         if simplified == versions:
             raise MismatchError
-        return self.merge(simplified)
+        return self._try_merge(simplified)
 
     def _moves_nothing(self, term: Term, trace: Trace) -> bool:
         """Whether, in this trace, a view lists its child's elements in the same order."""
@@ -203,51 +216,53 @@ class Merger:
 
     def _through_node(self, versions: Versions) -> Term:
         """Merge by making the value an output of the last node that any version comes from."""
-        made = [term.root.time // 2 for term in versions.values() if term.root.kind == "result"]
+        made = [term.base.time // 2 for term in versions.values() if term.base.kind == "result"]
         if not made:
             raise MismatchError
         node = self.nodes[max(made)]
-        sizes = self._sizes({trace: term.sizes for trace, term in versions.items()})
-        if not all(self._domain.proves(at_most(0, size), self._everywhere) for size in sizes):
-            raise MismatchError
         contents: dict[Trace, View | int] = {}
         for trace, term in versions.items():
             if term.time < 2 * node.position:
                 contents[trace] = node.input_slot(_flat(self.merge({trace: _flat(term)})))
-            else:
-                contents[trace] = self._locate(term, trace, node.position)
+            elif term.time > 2 * node.position:
+                raise MismatchError
+        for trace, term in versions.items():
+            if trace not in contents:
+                locate = Locator(self._domain, trace.region, node.site, lambda t: t.detail[1])
+                contents[trace] = locate(term)
+                node.runs[trace].steps += locate.steps
+        return self._output(node, versions, contents)
+
+    def _in_new_node(self, versions: Versions) -> Term:
+        """Merge by adding a node that makes each version from the value that it derives from."""
+        runs, contents = dict[Trace, Run](), dict[Trace, View | int]()
+        for trace, term in versions.items():
+            base = term.base
+            buffer = dense_view(base.dtype, base.sizes).buffer
+            locate = Locator(self._domain, trace.region, self._site, {base: buffer}.__getitem__)
+            contents[trace] = locate(term)
+            inputs = {} if base.kind in ("full", "empty") else {buffer: base}
+            runs[trace] = Run(locate.steps, inputs)
+        position = max(term.time for term in versions.values()) // 2 + 1
+        node = OpNode(position, runs, [*self.programs], self._site)
+        self._connect(node)
+        return self._output(node, versions, contents)
+
+    def _output(
+        self, node: OpNode, versions: Versions, contents: Mapping[Trace, View | int]
+    ) -> Term:
+        """The term for a new output of the node, which is empty where its sizes make no sense."""
+        own = {trace: term.sizes for trace, term in versions.items()}
+        sizes = self._sizes(own)
+        sane = (
+            self._domain.proves(at_most(0, size), self._everywhere) and not hazards(size)
+            for size in sizes
+        )
+        if len(versions) < len(self.programs) and not all(sane):
+            sizes = self._sizes({t: own.get(t, (ZERO,) * len(sizes)) for t in self.programs})
         dtype = next(iter(versions.values())).dtype
         detail = (node.position, node.output_slot(dtype, sizes, contents))
         return self._terms.make("result", dtype, sizes, detail=detail, time=2 * node.position)
-
-    def _locate(self, term: Term, trace: Trace, position: int) -> View:
-        """The view that holds `term`, within a buffer that the node at `position` writes."""
-        sizes, packed = term.sizes, contiguous_strides(term.sizes)
-        if term.kind == "result" and term.time == 2 * position:
-            return View(term.detail[1], term.dtype, ZERO, sizes, packed)
-        if term.kind not in (*VIEW_KINDS, "bitcast"):
-            raise MismatchError
-        base = self._locate(term.child, trace, position)
-        offset, strides = base.offset, [*base.strides]
-        dims = term.detail if isinstance(term.detail, tuple) else ()
-        if term.kind in ("reshape", "bitcast"):
-            if not self._domain.proves(
-                is_packed(base.sizes, base.strides, range(len(strides))), trace.region
-            ):
-                raise MismatchError
-            strides = [*packed]
-        elif term.kind == "permute":
-            strides = [strides[dim] for dim in dims]
-        elif term.kind == "expand":
-            kept = zip(base.sizes, strides, strict=True)
-            strides = [ZERO] * (len(sizes) - len(strides))
-            strides += [ZERO if self._domain.equal(n, ONE, trace.region) else s for n, s in kept]
-        else:
-            offset += term.numbers[0] * strides[dims[0]] * term.dtype.itemsize
-            strides[dims[0] : dims[0] + 1] = [strides[dims[0]] * step for step in term.numbers[1:]]
-        return dataclasses.replace(
-            base, dtype=term.dtype, offset=offset, sizes=sizes, strides=tuple(strides)
-        )
 
 
 def _flat(term: Term) -> Term:

@@ -15,26 +15,29 @@ from ..assembly.analysis import Analysis
 from ..assembly.assembler import Assembly, TracedVariant
 from ..assembly.merging import common_result, merge_sizes
 from ..errors import refusal
-from ..ir.events import Copy, LaunchEvent, Source
-from ..ir.ops import Place
+from ..ir.events import LaunchEvent, Source
 from ..runtime.tensors import overlapping
 from ..serving import precision
 from ..serving.bundle import DOMAIN, Manifest
 from ..tracing.options import DENSE, SizeRule, TraceOptions
-from . import state, torchlib
+from . import state
+from .builder import OPSET, describe, stored
 from .carriers import carriers
 from .functional import ValueProgram
 from .graph import Branch, GraphWriter
-from .merge import Merger, MismatchError
+from .listed import table
+from .merge import Merger
 from .node_dtypes import NodeDtypes
-from .nodes import dense_port, dense_view
+from .nodes import dense_port
+from .operators import OnnxOperators
+from .placement import Placement, grouped
 from .terms import Term, Terms
-from .translate import describe
+from .translate import keep_sums_apart
 
 
 def onnx_options(sizes: SizeRule, archs: Any = None) -> TraceOptions:
     """How to trace a model for a `ModelBuilder`."""
-    return TraceOptions(torchlib.OnnxOperators(), sizes, DENSE, archs)
+    return TraceOptions(OnnxOperators(), sizes, DENSE, archs)
 
 
 @dataclass
@@ -58,10 +61,23 @@ class ModelBuilder:
         self._signature, self._domain = self._job.signature, self._job.signature.domain
         self._traces = analysis.paths.traces
         self._terms = Terms()
-        self._programs = [
-            ValueProgram(trace, self._terms, analysis.kernels) for trace in self._traces
+        events = [event for trace in self._traces for event in trace.events]
+        written = {buffer.source for event in events for buffer in analysis.kernels.written(event)}
+        held = {Source(False, i): tensor for i, tensor in enumerate(self._job.constants.tensors)}
+        weights = {source: tensor for source, tensor in held.items() if source not in written}
+        # ONNX may not transpose these weights, so the graph holds them as they lie in memory.
+        self._orders = {
+            view.buffer.source: view.buffer.order
+            for event in events
+            for view in event.views
+            if view.buffer.source in weights and view.buffer.dtype not in table.MOVABLE
+        }
+        placements = [Placement(trace, analysis, weights, for_tensorrt) for trace in self._traces]
+        self._groups = [
+            [ValueProgram(p, self._terms, analysis.kernels, self._orders) for p in group]
+            for group in grouped(placements)
         ]
-        changed = {source for program in self._programs for source in program.state}
+        changed = {source for group in self._groups for p in group for source in p.state}
         self._state = sorted(changed, key=lambda source: (not source.is_input, source.index))
         self._notes: list[str] = []
         self._scalars = carriers(self._signature)
@@ -126,43 +142,22 @@ class ModelBuilder:
                     site,
                 )
 
-    def _merge(self, programs: Sequence[ValueProgram]) -> Branch | None:
-        """Merge the programs into one branch, or return None if they cannot share a graph."""
-        if len({program.operators() for program in programs}) > 1:
-            return None
+    def _merge(self, programs: Sequence[ValueProgram]) -> Branch:
         columns = [
             [*p.outputs, *(p.state.get(s) or self._initial(s) for s in self._state)]
             for p in programs
         ]
         traces = [program.trace for program in programs]
-        try:
-            merger = Merger(programs, self._terms, self._domain)
-            rows = zip(*columns, strict=True)
-            return Branch(
-                programs, [merger.merge(dict(zip(traces, row, strict=True))) for row in rows]
-            )
-        except MismatchError:
-            return None
+        merger = Merger(programs, self._terms, self._domain, self._job.site)
+        rows = zip(*columns, strict=True)
+        return Branch(programs, [merger.merge(dict(zip(traces, r, strict=True))) for r in rows])
 
     def _branches(self) -> list[Branch]:
-        """One branch for all traces if possible; otherwise each joins the first that it fits."""
-        if together := self._merge(self._programs):
-            return [together]
-        branches: list[Branch] = []
-        for program in self._programs:
-            joined = (
-                (i, self._merge([*branch.programs, program])) for i, branch in enumerate(branches)
-            )
-            index, branch = next(((i, b) for i, b in joined if b), (len(branches), None))
-            branch = branch or self._merge([program])
-            if branch is None:
-                raise refusal("the model's values could not be arranged as a graph", self._job.site)
-            branches[index : index + 1] = [branch]
-        for branch in branches[1:]:
-            regions = [program.trace.region for program in branch.programs]
-            where = self._domain.text(self._domain.simplified(regions))
+        branches = [*map(self._merge, self._groups)]
+        if others := [program.trace.region for group in self._groups[1:] for program in group]:
+            where = self._domain.text(self._domain.simplified(others))
             self._notes.append(
-                f"the ordinary operators differ where {where}, "
+                f"the matrix products or convolutions differ where {where}, "
                 "so the graph has an If node, which rules out CUDA graphs"
             )
         return branches
@@ -183,23 +178,18 @@ class ModelBuilder:
         outputs = [value for i, value in enumerate(results) if i not in returned]
         graph = ir.Graph(
             [*(v for v in values.values() if v.const_value is None), *self._carriers],
-            # The optimiser would drop the check node if no other node waits for it, so its result
-            # is a graph output until the graph has been simplified.
+            # The check node would count as unused if no other node waits for it, so its result is a
+            # graph output until the graph has been cleaned up.
             [*outputs, check.outputs[0]],
             nodes=[*casts, check, *nodes],
             initializers=[value for value in values.values() if value.const_value is not None],
-            opset_imports={"": torchlib.OPSET, DOMAIN: 1},
+            opset_imports={"": OPSET, DOMAIN: 1},
             name=self._name,
         )
         model = ir.Model(
-            graph,
-            ir_version=10,
-            producer_name="kernship",
-            producer_version=_native.version,
-            functions=[*writer.functions.values()],
+            graph, ir_version=10, producer_name="kernship", producer_version=_native.version
         )
-        self._analysis.progress("simplifying the graph")
-        _simplify(model)
+        _clean_up(model)
         if widened := precision.widen(model, precision.cuda_has):
             self._notes.append(
                 f"ONNX Runtime lacks {', '.join(widened)} in bfloat16, "
@@ -209,7 +199,7 @@ class ModelBuilder:
         first = len(outputs) - len(self._state)
         pairs = [(values[source], first + i) for i, source in enumerate(self._state)]
         copied = state.protect(
-            graph, pairs, lambda i, new: self._commit(writer, self._state[i], new)
+            graph, pairs, lambda i, new: writer.copy(new, self._initial(self._state[i]))
         )
         self._node_dtypes.widen_ordering_inputs(graph)
         self._notes += [
@@ -232,7 +222,10 @@ class ModelBuilder:
         )
         ranges = {
             self._names[Source(True, i)]: [
-                [max(int(self._domain.value(size, point) or 0), 0) for size in spec.sizes]
+                [
+                    max(int(self._domain.value(size, point) or 0), 0)
+                    for size in stored(spec.dtype, spec.sizes)[1]
+                ]
                 for point in points
             ]
             for i, spec in enumerate(self._signature.tensors)
@@ -245,14 +238,13 @@ class ModelBuilder:
 
     def _source_value(self, source: Source) -> Any:
         """The ONNX value of a source: an initializer for an unwritten constant, else an input."""
-        term = self._initial(source)
-        value = describe(
-            torchlib.new_value(self._names[source]), term.dtype, term.sizes, self._domain
-        )
+        term, value = self._initial(source), ir.Value(name=self._names[source])
+        order = self._orders.get(source, range(len(term.sizes)))
+        describe(value, term.dtype, [term.sizes[dim] for dim in order], self._domain)
         if not source.is_input and source not in self._state:
-            value.const_value = ir.tensor(
-                self._tensor(source).detach().cpu().contiguous(), name=value.name
-            )
+            data = self._tensor(source).detach().cpu().permute(tuple(order)).contiguous()
+            data = torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
+            value.const_value = ir.tensor(data, name=value.name)
         return value
 
     def _returned_state(self) -> dict[int, Source]:
@@ -270,20 +262,6 @@ class ModelBuilder:
             ):
                 returned[index] = source
         return returned
-
-    def _commit(self, writer: GraphWriter, source: Source, new: ir.Value) -> ir.Node:
-        """A kernship node that copies `new`, a value of the state `source`, into its output."""
-        term = self._initial(source)
-        inputs, outputs = [[dense_port(name, term.dtype, term.sizes)] for name in ("in0", "out0")]
-        assembly = Assembly(self._analysis, "commit", inputs, outputs)
-        target, origin = (dense_view(term.dtype, term.sizes) for _ in range(2))
-        places = {origin.buffer: Place("input", 0), target.buffer: Place("output", 0)}
-        assembly.add(
-            TracedVariant(
-                (), self._signature.example, [Copy(target, origin, self._job.site)], places
-            )
-        )
-        return writer.node(assembly, [new])
 
     def _finish(
         self,
@@ -363,12 +341,11 @@ class ModelBuilder:
         )
 
 
-def _simplify(model: ir.Model) -> None:
-    """Inline the operators' functions, and fold the shape arithmetic that static sizes allow."""
-    for function in model.functions.values():
-        model.opset_imports.setdefault(function.domain, 1)
-    for node in ir.traversal.RecursiveGraphIterator(model.graph):
-        node.version = node.version or (1 if node.domain else torchlib.OPSET)
+def _clean_up(model: ir.Model) -> None:
+    """Name all values, drop unused ones, and make constants initializers. No result changes."""
+    keep_sums_apart(model.graph)
     passes.NameFixPass()(model)
-    torchlib.optimize(model)
-    passes.ClearMetadataAndDocStringPass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    passes.LiftSubgraphInitializersToMainGraphPass()(model)
+    passes.DeduplicateInitializersPass()(model)

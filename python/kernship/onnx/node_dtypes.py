@@ -13,7 +13,8 @@ import torch
 
 from ..ir.events import Source
 from ..serving.bundle import DOMAIN
-from . import torchlib
+from . import builder
+from .builder import onnx_dtype
 from .terms import Term
 
 # TensorRT casts uint8 only to and from floats.
@@ -50,24 +51,18 @@ class NodeDtypes:
 
     def widen_ordering_inputs(self, graph: ir.Graph) -> None:
         """Also cast the inputs whose data a node does not read, such as those from `wait_for`."""
-        wider = {torchlib.onnx_dtype(narrow): wide for narrow, wide in self._wider.items()}
+        wider = {onnx_dtype(narrow): wide for narrow, wide in self._wider.items()}
         for node in [node for node in graph if node.domain == DOMAIN]:
             for index, value in [*enumerate(node.inputs)][node.meta["reads"] :]:
                 if value is not None and value.dtype in wider:
-                    graph.insert_before(node, widening := cast(value, wider[value.dtype]))
-                    node.replace_input_with(index, widening.outputs[0])
+                    with builder.recording() as widening:
+                        node.replace_input_with(index, builder.cast(value, wider[value.dtype]))
+                    graph.insert_before(node, widening)
 
 
-def cast(value: Any, dtype: torch.dtype) -> ir.Node:
-    result = torchlib.new_value()
-    result.dtype, result.shape = torchlib.onnx_dtype(dtype), value.shape
-    return ir.node("Cast", [value], {"to": int(torchlib.onnx_dtype(dtype))}, outputs=[result])
-
-
-def bits(constant: Any, dtype: torch.dtype) -> ir.Node:
-    """A Constant node with the bytes of `constant`, reinterpreted as `dtype`."""
-    result = torchlib.new_value(f"{constant.name}.bits")
-    onnx_dtype = torchlib.onnx_dtype(dtype)
-    result.dtype, result.shape = onnx_dtype, constant.shape
-    tensor = ir.Tensor(constant.const_value.numpy().view(onnx_dtype.numpy()))
-    return ir.node("Constant", [], {"value": tensor}, outputs=[result])
+def bits(constant: Any, dtype: torch.dtype) -> Any:
+    """A constant with the bytes of `constant`, reinterpreted as `dtype`."""
+    tensor = ir.Tensor(constant.const_value.numpy().view(onnx_dtype(dtype).numpy()))
+    result = builder.op.Constant(value=tensor)
+    result.name, result.dtype, result.shape = f"{constant.name}.bits", tensor.dtype, constant.shape
+    return result

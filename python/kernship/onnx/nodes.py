@@ -11,12 +11,13 @@ from .._native import Access
 from ..assembly.analysis import Analysis
 from ..assembly.assembler import Assembly, TracedVariant
 from ..errors import Site
-from ..ir.events import Buffer, Copy, LaunchEvent, MemoryEvent, Trace, View
+from ..ir.events import Buffer, Compute, Copy, Event, LaunchEvent, Trace, View
 from ..ir.ops import Place, Port
 from ..lowering.transfers import same_elements
 from ..symbolic.domain import Domain
 from ..symbolic.functions import ZERO, Sizes, contiguous_strides, product
-from ..tracing.memory import root_view
+from .builder import stored
+from .locating import dense_view
 from .node_dtypes import NodeDtypes
 from .terms import Term
 
@@ -36,23 +37,27 @@ class NodeOutput:
 
 
 class OpNode:
-    """A kernship node: the launches of all traces between the same two ordinary operators.
+    """A kernship node: the steps of all traces between the same two ONNX operators.
 
     `position` is the number of operators before the node, and `runs` holds the steps of each trace
     that has any there. A slot is an index into `inputs` or `outputs`. For each trace, `slots` says
     which input provides the initial contents of each buffer.
     """
 
-    def __init__(self, position: int, runs: Mapping[Trace, "Run"], traces: Sequence[Trace]) -> None:
+    def __init__(
+        self, position: int, runs: Mapping[Trace, "Run"], traces: Sequence[Trace], site: Site
+    ) -> None:
         self.position, self.runs, self.traces = position, runs, traces
         self.inputs: list[Term] = []
         self.outputs: list[NodeOutput] = []
         self.slots: dict[Trace, dict[Buffer, int]] = {trace: {} for trace in traces}
         steps = [step for run in runs.values() for step in run.steps]
         launches = [step for step in steps if isinstance(step, LaunchEvent)]
-        names = [*dict.fromkeys(launch.request.name for launch in launches)]
+        computes = [step for step in steps if isinstance(step, Compute)]
+        names = [launch.request.name for launch in launches]
+        names = [*dict.fromkeys(names or [c.operator.overloadpacket.__name__ for c in computes])]
         self.name = "+".join(names[:3]) + ("+..." if names[3:] else "") or "update"
-        self.site: Site = (launches or steps)[0].site
+        self.site = (launches or steps)[0].site if steps else site
 
     def input_slot(self, term: Term) -> int:
         """The slot of this input, which is added if the node does not have it yet."""
@@ -83,8 +88,9 @@ def dense_port(name: str, dtype: torch.dtype, sizes: Sizes) -> Port:
     return Port(name, dtype, sizes, contiguous_strides(sizes))
 
 
-def dense_view(dtype: torch.dtype, sizes: Sizes) -> View:
-    return root_view(Buffer(dtype, sizes, tuple(range(len(sizes)))))
+def edge_port(name: str, dtype: torch.dtype, sizes: Sizes) -> Port:
+    """The port by which a node takes or gives a value of the graph."""
+    return dense_port(name, *stored(dtype, sizes))
 
 
 class NodeOp:
@@ -111,13 +117,13 @@ class NodeOp:
         self.in_place = len(self._in_place)
         inputs, outputs = [], []
         for i, slot in enumerate(self.input_slots):
-            port = dense_port(
+            port = edge_port(
                 f"in{i}", node_dtypes.entering(node.inputs[slot]), node.inputs[slot].sizes
             )
             access = Access.Write if i < self.in_place else Access.Read
             inputs.append(dataclasses.replace(port, access=access, storage=i))
         for i, slot in enumerate(self.output_slots):
-            port = dense_port(
+            port = edge_port(
                 f"out{i}", node_dtypes.widened(node.outputs[slot].dtype), node.outputs[slot].sizes
             )
             outputs.append(dataclasses.replace(port, view_of=i if i < self.in_place else -1))
@@ -161,8 +167,8 @@ class NodeOp:
         node, site = self._node, self._node.site
         run = node.runs.get(trace)
         places: dict[Buffer, Place] = {}
-        before: list[MemoryEvent] = []
-        after: list[MemoryEvent] = []
+        before: list[Event] = []
+        after: list[Event] = []
 
         def converted(slot: int) -> bool:
             term = node.inputs[slot]

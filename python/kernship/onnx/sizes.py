@@ -1,21 +1,22 @@
 """Computes size expressions inside an ONNX graph, from its inputs' shapes."""
 
 import functools
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import sympy
+import torch
 
 from .._native import ExprKind as Kind
 from ..errors import UnsupportedError
 from ..symbolic.domain import Domain
 from ..symbolic.encoding import Encoder
 from ..symbolic.functions import Expr
+from .builder import cast, constant, onnx_dtype, op
 from .carriers import Carrier
-from .torchlib import opset as op
 
 # When an expression's result is used: each enclosing condition (by its index in the expression
 # pool) with the value that it must have. () means always. None marks an operand of a compound
@@ -23,7 +24,7 @@ from .torchlib import opset as op
 type Needed = tuple[tuple[int, int], ...] | None
 
 _DIVISIONS = (Kind.FloorDiv, Kind.Mod)
-_INT, _REAL, _BOOL = ir.DataType.INT64, ir.DataType.DOUBLE, ir.DataType.BOOL
+_INT, _REAL, _BOOL = torch.int64, torch.float64, torch.bool
 _DIRECT = {
     **{kind: kind.name.removeprefix("F") for kind in (Kind.FAdd, Kind.FSub, Kind.FMul, Kind.FDiv)},
     **{kind: kind.name.removeprefix("F") for kind in (Kind.FPow, Kind.FMin, Kind.FMax)},
@@ -44,12 +45,6 @@ _TO_INT = {
 }
 
 
-def constant(value: Any, dtype: ir.DataType = _INT) -> Any:
-    result = op.Constant(value=ir.tensor(np.array(value, dtype.numpy())))
-    result.dtype, result.shape = dtype, ir.Shape(np.shape(value))
-    return result
-
-
 class SizeGraph:
     """Emits the ONNX nodes that evaluate size expressions, and reuses common subexpressions.
 
@@ -66,6 +61,7 @@ class SizeGraph:
         self._symbols: list[sympy.Symbol] = []
         self._lower = Encoder(self._declare)
         self._values: dict[tuple[int, Needed], Any] = {}
+        self._vectors: dict[tuple[Expr, ...], Any] = {}
         self._divides = functools.cache(self._has_dynamic_divisor)
 
     def _declare(self, symbol: sympy.Symbol) -> Any:
@@ -79,19 +75,24 @@ class SizeGraph:
     def scalar(self, expr: Expr) -> Any:
         """The expression's value, as a 0-d int64 or double tensor."""
         value = self._emit(self._lower(expr))
-        value.dtype, value.shape = _REAL if self._domain.is_float(expr) else _INT, ir.Shape(())
+        value.dtype = onnx_dtype(_REAL if self._domain.is_float(expr) else _INT)
+        value.shape = ir.Shape(())
         return value
 
     def vector(self, exprs: Sequence[Expr]) -> Any:
+        key = tuple(exprs)
+        if key in self._vectors:
+            return self._vectors[key]
         if all(expr.is_Integer for expr in exprs):
-            return constant([*map(int, exprs)])
-        parts = [
-            self.vector([e]) if e.is_Integer else op.Unsqueeze(self.scalar(e), [0]) for e in exprs
-        ]
-        return op.Concat(*parts, axis=0)
+            value = constant([*map(int, exprs)])
+        elif len(exprs) == 1:
+            value = op.Unsqueeze(self.scalar(exprs[0]), [0])
+        else:
+            value = op.Concat(*(self.vector([expr]) for expr in exprs), axis=0)
+        return self._vectors.setdefault(key, value)
 
     def condition(self, expr: Expr) -> Any:
-        return op.Cast(self.scalar(expr), to=_BOOL)
+        return cast(self.scalar(expr), _BOOL)
 
     def _emit(self, index: int, needed: Needed = ()) -> Any:
         key = (index, needed if self._divides(index) else ())
@@ -136,7 +137,7 @@ class SizeGraph:
         if kind in _DIRECT:
             return getattr(op, _DIRECT[kind])(*operands)
         if kind in _TO_INT:
-            return op.Cast(getattr(op, _TO_INT[kind])(*operands), to=_INT)
+            return cast(getattr(op, _TO_INT[kind])(*operands), _INT)
         match kind, operands:
             case Kind.Int, ():
                 return constant(value)
@@ -149,9 +150,9 @@ class SizeGraph:
             case Kind.Not, (a,):
                 return op.Sub(constant(1), a)
             case Kind.Select, (condition, a, b):
-                return op.Where(op.Cast(condition, to=_BOOL), a, b)
+                return op.Where(cast(condition, _BOOL), a, b)
             case Kind.ToFloat, (a,):
-                return op.Cast(a, to=_REAL)
+                return cast(a, _REAL)
             case Kind.NextPow2, (a,):
                 powers = constant([0, *(2**i for i in range(63))])
                 return op.Gather(powers, _count(op.Less(powers, a)))
@@ -171,7 +172,7 @@ def _float_of(head: Any, high: Any, low: Any) -> Any:
     """
 
     def real(value: Any) -> Any:
-        return op.Cast(value, to=_REAL)
+        return cast(value, _REAL)
 
     def scaled(value: Any, factor: float) -> Any:
         return op.Mul(value, constant(factor, _REAL))
@@ -184,8 +185,8 @@ def _float_of(head: Any, high: Any, low: Any) -> Any:
     is_nan = op.Greater(op.Add(exponent, op.Min(op.Add(high, low), constant(1))), constant(2047))
     # The Where operator would lose the sign of a zero, so the sign is applied last.
     sign = real(op.Sub(constant(1), op.Add(negative, negative)))
-    return op.Mul(op.Where(is_nan, constant(np.nan, _REAL), size), sign)
+    return op.Mul(op.Where(is_nan, constant(math.nan, _REAL), size), sign)
 
 
 def _count(flags: Any) -> Any:
-    return op.ReduceSum(op.Cast(flags, to=_INT), keepdims=0)
+    return op.ReduceSum(cast(flags, _INT), keepdims=0)

@@ -20,7 +20,7 @@ class Term:
     source   a model input or constant; `detail` is its Source
     empty    uninitialised memory
     full     one repeated value; `numbers` is (value,)
-    compute  all results of an ordinary operator; `detail` is (position, operator, arguments)
+    compute  all results of an ONNX operator; `detail` is (position, operator, arguments)
     item     result number `detail` of a compute
     result   a buffer that a kernship node wrote, with its dimensions in memory order; `detail` is
              (the node's position, the Buffer), or after merging (position, (OpNode, output slot))
@@ -49,6 +49,12 @@ class Term:
     def root(self) -> "Term":
         """The term that this one is a view of, through any number of views."""
         return self.child.root if self.kind in VIEW_KINDS else self
+
+    @property
+    def base(self) -> "Term":
+        """Like `root`, but also through casts, bitcasts and strided views."""
+        derived = self.kind in (*VIEW_KINDS, "cast", "bitcast", "strided")
+        return self.child.base if derived else self
 
 
 class Terms:

@@ -6,38 +6,39 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from ..errors import UnsupportedError
-from ..ir.events import Operand
-from ..support import trees
-from ..symbolic.domain import Domain
-from ..symbolic.functions import ONE, ZERO, Expr
-from . import torchlib
-from .sizes import SizeGraph, constant
-from .terms import Term
-from .torchlib import onnx_dtype
-from .torchlib import opset as op
-
-_HALVES = (torch.float16, torch.bfloat16)
-_ARITHMETIC = {
-    getattr(torch.ops.aten, name) for name in ("add", "sub", "rsub", "mul", "div", "pow")
-}
+from ..symbolic.domain import Domain, Region
+from ..symbolic.functions import ZERO, free_symbols
+from .builder import cast, constant, describe, op
+from .listed import table
+from .listed.calls import MAX_RANK, OperatorCall, TensorOperand, named
+from .sizes import SizeGraph
+from .terms import VIEW_KINDS, Term
 
 
-def describe(value: Any, dtype: torch.dtype, sizes: Sequence[Expr], domain: Domain) -> Any:
-    """Set the dtype and shape of an ONNX value, and return the value.
-
-    A dynamic dimension is named by its expression, so that equal names mean equal sizes.
-    """
-    value.dtype = onnx_dtype(dtype)
-    value.shape = ir.Shape([int(size) if size.is_Integer else domain.text(size) for size in sizes])
-    return value
+def has_onnx_form(term: Term) -> bool:
+    """Whether the list allows a view, cast or fill as an ONNX node. Other terms always pass."""
+    if term.kind in ("source", "compute", "item", "result"):
+        return True
+    if term.dtype not in table.MOVABLE or any(
+        len(tensor.sizes) > MAX_RANK for tensor in (term, *term.children)
+    ):
+        return False
+    if term.kind == "cast":
+        return (term.child.dtype, term.dtype) in table.CASTS
+    if term.kind in ("full", "empty"):
+        # ONNX Runtime would make any other on the CPU, and the copy would rule out CUDA graphs.
+        return not free_symbols((*term.sizes, *term.numbers))
+    return term.kind in VIEW_KINDS
 
 
 class Translator:
-    """Called with a term and the ONNX values of its children, returns the term's ONNX value."""
+    """Called with a term and the ONNX values of its children, returns the term's ONNX value.
 
-    def __init__(self, domain: Domain, sizes: SizeGraph) -> None:
-        self._domain, self._sizes = domain, sizes
+    The nodes run only for calls in `region`.
+    """
+
+    def __init__(self, domain: Domain, region: Region, sizes: SizeGraph) -> None:
+        self._domain, self._region, self._sizes = domain, region, sizes
 
     def __call__(self, term: Term, children: Sequence[Any]) -> Any:
         if term.kind == "compute":
@@ -49,11 +50,7 @@ class Translator:
         dims = [*term.detail] if isinstance(term.detail, tuple) else []
         match term.kind:
             case "item":
-                result = child[term.detail]
-                known = result.dtype is not None and result.dtype != onnx_dtype(term.dtype)
-                # The result may be the operator's own input. Identity makes a new value, so that
-                # `describe` does not overwrite that input's dtype and shape.
-                return op.Cast(result, to=onnx_dtype(term.dtype)) if known else op.Identity(result)
+                return child[term.detail]
             case "reshape":
                 return op.Reshape(child, vector(term.sizes), allowzero=1)
             case "permute":
@@ -63,114 +60,49 @@ class Translator:
             case "select":
                 # Unlike Gather, Slice reads its index from CPU memory, where sizes are computed.
                 bounds = (vector([numbers[0] + step]) for step in (0, 1))
-                return op.Squeeze(op.Slice(child, *bounds, constant(dims)), constant(dims))
+                return op.Squeeze(op.Slice(child, *bounds, dims), dims)
             case "slice":
                 end = numbers[0] + term.sizes[dims[0]] * numbers[1]
                 return op.Slice(
-                    child, vector(numbers[:1]), vector([end]), constant(dims), vector(numbers[1:])
+                    child, vector(numbers[:1]), vector([end]), dims, vector(numbers[1:])
                 )
             case "cast":
-                return op.Cast(child, to=onnx_dtype(term.dtype))
-            case "full" | "empty":
-                return op.Expand(
-                    self._number(numbers[0] if numbers else ZERO, term.dtype), vector(term.sizes)
-                )
-            case "strided":
-                index = self._sizes.scalar(numbers[0])
-                for size, stride in zip(term.sizes, numbers[1:], strict=True):
-                    steps = op.Range(*map(self._sizes.scalar, (ZERO, size, ONE)))
-                    index = op.Add(
-                        op.Unsqueeze(index, [-1]), op.Mul(steps, self._sizes.scalar(stride))
-                    )
-                return op.Gather(child, index, axis=0)
-        raise UnsupportedError(
-            f"ONNX cannot view {term.child.dtype} as {term.dtype}; clone() the view first"
+                return cast(child, term.dtype)
+        plain = self._domain.value((*numbers, ZERO)[0], {})
+        exact = torch.tensor(plain, dtype=torch.float64 if type(plain) is float else torch.int64)
+        return op.Expand(constant(exact, term.dtype), vector(term.sizes))
+
+    def _compute(self, term: Term, values: Sequence[Any]) -> Sequence[Any]:
+        _, operator, arguments = term.detail
+        tensors = [
+            TensorOperand(child.dtype, child.sizes, value)
+            for child, value in zip(term.children, values, strict=True)
+        ]
+        numbers = [self._domain.value(number, {}) for number in term.numbers]
+        call = OperatorCall(
+            operator,
+            named(operator, arguments, tensors, numbers),
+            term.dtype,
+            self._domain,
+            self._region,
+            self._sizes.vector,
         )
+        result = table.BY_OPERATOR[operator].write(call)
+        return result if isinstance(result, list) else [result]
 
-    def _number(self, expr: Expr, dtype: torch.dtype) -> Any:
-        if expr.free_symbols:
-            value = self._sizes.scalar(expr)
-            if not self._domain.is_float(expr):
-                # Copying a size from the CPU to the GPU would rule out CUDA graphs. Range creates
-                # the value on the GPU without a copy.
-                value = op.Squeeze(op.Range(value, self._sizes.scalar(expr + 1), constant(1)))
-            return describe(op.Cast(value, to=onnx_dtype(dtype)), dtype, (), self._domain)
-        plain = self._domain.value(expr, {})
-        exact = torch.tensor(
-            plain, dtype=torch.float64 if isinstance(plain, float) else torch.int64
-        )
-        return describe(op.Constant(value=ir.tensor(exact.to(dtype))), dtype, (), self._domain)
 
-    def _compute(self, term: Term, tensors: Sequence[Any]) -> Sequence[Any]:
-        """Call an operator's torchlib function, after applying PyTorch's type promotion."""
-        _, operator, (args, kwargs) = term.detail
-        slots = {**dict(enumerate(args)), **dict(kwargs)}
+def keep_sums_apart(graph: ir.Graph) -> None:
+    """Write an Add that feeds a Softmax or a LayerNormalization as Sum.
 
-        def fill(argument: Any, tensor: Any, number: Any) -> Any:
-            def value(item: Any, _: trees.KeyPath) -> Any:
-                if not isinstance(item, Operand):
-                    return item
-                return tensor(item.index) if item.is_tensor else number(term.numbers[item.index])
-
-            return trees.fold(argument, value, lambda _, items: [*items.values()])
-
-        def example(index: int) -> torch.Tensor:
-            child = term.children[index]
-            return torch.empty([1] * len(child.sizes), dtype=child.dtype, device="meta")
-
-        def split(values: dict[Any, Any]) -> tuple[list[Any], dict[str, Any]]:
-            return [values[i] for i in range(len(args))], {name: values[name] for name, _ in kwargs}
-
-        kinds = {
-            k: fill(v, example, lambda e: 1.0 if self._domain.is_float(e) else 1)
-            for k, v in slots.items()
-        }
-        dtypes = torchlib.promoted_dtypes(operator, *split(kinds))
-        if operator.overloadpacket in _ARITHMETIC and not all(
-            self._fits(n, term.dtype) for n in term.numbers
-        ):
-            dtypes = dict.fromkeys(dtypes, torch.float32)
-
-        def convert(position: int | str, item: Any) -> Any:
-            dtype = dtypes.get(position)
-
-            def tensor(index: int) -> Any:
-                child = term.children[index]
-                if dtype in (None, child.dtype):
-                    return tensors[index]
-                return describe(
-                    op.Cast(tensors[index], to=onnx_dtype(dtype)), dtype, child.sizes, self._domain
-                )
-
-            def number(expr: Expr) -> Any:
-                if dtype and (expr.free_symbols or torchlib.takes_tensor(operator, position)):
-                    return self._number(expr, dtype)
-                if expr.free_symbols:
-                    return self._sizes.scalar(expr)
-                plain = self._domain.value(expr, {})
-                return (
-                    float(plain or 0)
-                    if dtype and dtype.is_floating_point and type(plain) is int
-                    else plain
-                )
-
-            return torchlib.plain_argument(position, fill(item, tensor, number))
-
-        call_args, call_kwargs = split({k: convert(k, v) for k, v in slots.items()})
-        result = torchlib.function_for(operator)(*call_args, **call_kwargs)
-        results = [*result] if isinstance(result, tuple | list) else [result]
-        if set(dtypes.values()) == {torch.float32} and term.dtype in _HALVES:
-            results[0] = op.Cast(results[0], to=onnx_dtype(term.dtype))
-        return results
-
-    def _fits(self, number: Expr, dtype: torch.dtype) -> bool:
-        """Whether a scalar operand is known to be within the range of a 16-bit float `dtype`.
-
-        PyTorch keeps the scalar operand of such a tensor in float32, whereas ONNX would round it to
-        the tensor's dtype. Always true for other dtypes.
-        """
-        if dtype not in _HALVES:
-            return True
-        value = None if number.free_symbols else self._domain.value(number, {})
-        limits = torch.finfo(dtype)
-        return value is not None and (value == 0 or limits.tiny <= abs(value) <= limits.max)
+    ONNX Runtime would merge such an Add into a kernel that computes otherwise: one does not round
+    the sum, and the other takes the variance as a difference of large squares.
+    """
+    passing = ("Reshape", "Transpose", "Cast", "Slice", "Expand", "Squeeze", "Unsqueeze", "Concat")
+    pending = [n for n in graph.all_nodes() if n.op_type in ("Softmax", "LayerNormalization")]
+    while pending:
+        operand = pending.pop().inputs[0]
+        producer = operand.producer() if operand else None
+        if producer and producer.op_type == "Add":
+            producer.op_type = "Sum"
+        elif producer and producer.op_type in passing:
+            pending.append(producer)
