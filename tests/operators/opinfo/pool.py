@@ -1,0 +1,120 @@
+"""Runs cases in long-lived worker processes, and replaces a worker that dies or hangs.
+
+A task is (operator, turn, target), and stands for the operator's case number `turn`. Only workers
+import PyTorch, and they are spawned, because importing OpInfo starts CUDA, which a fork breaks.
+"""
+
+import itertools
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+from multiprocessing.connection import wait
+
+from .report import CRASHED, SKIPPED
+
+_STARTUP_SECONDS = 600
+
+
+def _serve(connection, options, folder):
+    """A worker. It sends the operators' names, and then answers tasks."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["OMP_NUM_THREADS"] = "1"
+    from .trial import Trials
+
+    with Trials(options, folder, lambda *step: connection.send(("step", step))) as trials:
+        if not options.verbose:
+            for stream in (1, 2):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        connection.send(("ready", trials.operators))
+        while True:
+            record = trials.run(*connection.recv())
+            connection.send(("done" if trials.device_works() else "spent", record))
+
+
+class Worker:
+    def __init__(self, options, folder):
+        context = multiprocessing.get_context("spawn")
+        self.connection, theirs = context.Pipe()
+        arguments = (theirs, options, tempfile.mkdtemp(dir=folder))
+        self.process = context.Process(target=_serve, args=arguments, daemon=True)
+        self.process.start()
+        theirs.close()
+        self.deadline = time.monotonic() + _STARTUP_SECONDS
+        self.task = self.step = None
+
+    def receive(self):
+        """The next message, where ("lost", why) stands for one that will never come."""
+        try:
+            if self.connection.poll():
+                return self.connection.recv()
+        except (EOFError, ConnectionError):
+            self.process.join(10)
+            return "lost", f"the process ended with status {self.process.exitcode}"
+        return ("lost", "there was no answer in time") if time.monotonic() > self.deadline else None
+
+    def lost_record(self, why):
+        if self.step is None:
+            raise RuntimeError(f"a worker failed before it began a case ({self.task}): {why}")
+        record, doing, is_ours = self.step
+        record.outcome, record.detail = CRASHED if is_ours else SKIPPED, f"{doing}: {why}"
+        return record
+
+    def stop(self):
+        self.process.kill()
+        self.process.join()
+        self.connection.close()
+
+
+def _tasks(operators, exhausted, options):
+    """Each operator's first case, then each one's second, and so on."""
+    chance = random.Random(options.seed)
+    order = chance.sample(operators, len(operators))
+    targets = [options.target] if options.target else ["op", "onnx"]
+    for turn in itertools.count():
+        if exhausted.issuperset(operators):
+            return
+        for operator, target in itertools.product(order, targets):
+            # Draw for every task, so that the selection does not depend on the workers' timing.
+            if chance.random() < options.share and operator not in exhausted:
+                yield operator, turn, target
+
+
+def run(options):
+    """Yield the record of each selected case as it ends."""
+    if options.share <= 0:
+        return
+    end = time.monotonic() + (options.seconds or float("inf"))
+    tasks, exhausted = None, set()
+    with tempfile.TemporaryDirectory(prefix="opinfo-") as folder:
+        workers = [Worker(options, folder) for _ in range(options.jobs)]
+        try:
+            while workers and time.monotonic() < end:
+                wait([worker.connection for worker in workers], timeout=1)
+                for worker in [*workers]:
+                    if (message := worker.receive()) is None:
+                        continue
+                    kind, content = message
+                    worker.deadline = time.monotonic() + options.timeout
+                    if kind == "step":
+                        worker.step = content
+                        continue
+                    if kind == "ready":
+                        tasks = tasks or _tasks(content, exhausted, options)
+                    elif content is None:
+                        exhausted.add(worker.task[0])
+                    else:
+                        yield worker.lost_record(content) if kind == "lost" else content
+                    usable = kind in ("ready", "done")
+                    worker.task, worker.step = next(tasks, None) if usable else None, None
+                    if worker.task:
+                        worker.connection.send(worker.task)
+                        continue
+                    worker.stop()
+                    workers.remove(worker)
+                    if not usable:
+                        workers.append(Worker(options, folder))
+        finally:
+            for worker in workers:
+                worker.stop()

@@ -1,0 +1,149 @@
+"""What is out of scope, and where eager PyTorch is no reference. Each rule gives its reason."""
+
+import re
+
+import torch
+
+_FACTORISATIONS = re.compile(
+    r"_?linalg_(cholesky|eig|svd|qr|lu|ldl|inv|solve|det|slogdet|lstsq|pinv|householder).*"
+    r"|cholesky.*|geqrf|ormqr|lu_unpack|triangular_solve"
+)
+_PRODUCTS = re.compile(
+    r"(add|badd|_scaled_)?b?mm(_v2)?|(add)?mv|v?dot|_?convolution|_trilinear|_euclidean_dist"
+    r"|linalg_matrix_exp"
+)
+_SHAPED_BY_DATA = {
+    *("argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"),
+}
+_UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?")
+_ANY_OF_EQUALS = {"argsort", "sort", "topk", "kthvalue", "median", "nanmedian", "mode"}
+_CHOOSES_A_ZERO = re.compile(r"f?(max|min)(imum|\.binary)?|clamp.*|.*\.(relu6?|hardtanh)")
+
+
+def _shape_depends_on_data(case):
+    args, kwargs = case.arguments
+    match case.name:
+        case "__getitem__":
+            return any(t.dtype in (torch.bool, torch.uint8) for t in case.tensors[1:])
+        case "repeat_interleave":
+            return len(case.tensors) > 1 and kwargs.get("output_size") is None
+        case "tensor_split":
+            return len(case.tensors) > 1
+        case "nn.functional.one_hot":
+            return kwargs.get("num_classes", args[1] if args[1:] else -1) == -1
+    return case.name in _SHAPED_BY_DATA
+
+
+def is_sparse(case):
+    return "sparse" in case.name or any(t.layout != torch.strided for t in case.tensors)
+
+
+def out_of_scope(case, calls, target):
+    """Why kernship need not run this case, or None. `calls` are the ATen calls that it makes."""
+    names = {call.name for call in calls} | {case.name.removeprefix("torch.")}
+    if _shape_depends_on_data(case):
+        return "the result's shape depends on data"
+    if case.name in ("item", "equal", "allclose"):
+        return "the result is a Python value that depends on data"
+    if any(map(_FACTORISATIONS.fullmatch, names)):
+        return "a linear-algebra factorisation"
+    if any(name.startswith("_fft_") for name in names):
+        return "an FFT"
+    is_attention = case.name == "nn.functional.scaled_dot_product_attention"
+    if target == "op" and not is_attention and any(map(_PRODUCTS.fullmatch, names)):
+        return "a product or convolution, in an op"
+    return None
+
+
+def unseeded(case, kind):
+    """The positions of tensors that these special values would put outside the contract."""
+    if case.name in ("searchsorted", "bucketize"):  # the boundaries must stay sorted
+        return {int(case.name == "bucketize")}
+    if "fractional_max_pool" in case.name:  # its random samples must lie in [0, 1)
+        return {1}
+    if case.name == "isin" and case.arguments[1].get("assume_unique"):
+        return {0, 1}
+    if "_polynomial_" in case.name and kind in ("NaN", "infinities", "large integers"):
+        return {1}  # the degree, which eager converts to an integer and counts up to
+    return set()
+
+
+def may_resize(case, size):
+    """False where other sizes would break a condition that eager relies on and does not check."""
+    if case.name.startswith(("_unsafe_", "_segment_reduce")) or case.name.endswith("_backward"):
+        return False  # indices would point outside their tensor
+    if case.name in ("searchsorted", "bucketize", "isin"):  # repeats are unsorted, and not unique
+        return size <= 1
+    return True
+
+
+def _casts_out_of_range(call):
+    source, dtype = call.arguments.get("self"), call.arguments.get("dtype")
+    if not isinstance(source, torch.Tensor) or not isinstance(dtype, torch.dtype):
+        return False
+    if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
+        return False
+    if call.name.startswith("new_") or call.name.endswith("_like"):
+        return False
+    if not (source.is_floating_point() or source.is_complex()):
+        return False
+    limits = torch.iinfo(torch.int64 if dtype == torch.uint8 else dtype)  # it goes through int64
+    values = source.to(torch.complex128).real
+    return not ((values > float(limits.min) - 1) & (values < float(limits.max) + 1)).all()
+
+
+def values_are_unspecified(case, calls, device):
+    """Whether only the shapes and dtypes of the results can be compared."""
+    if _UNINITIALISED.fullmatch(case.name):
+        return True
+    # C++ leaves the cast of a float that no integer holds undefined, and the CPU's is not CUDA's.
+    return device == "cpu" and any(map(_casts_out_of_range, calls))
+
+
+def sign_of_zero_matters(case):
+    """Not for a sum, which has no set order, nor for the larger of 0.0 and -0.0, which tie."""
+    return case.is_elementwise and not _CHOOSES_A_ZERO.fullmatch(case.name)
+
+
+def _by_value(results, call):
+    """Replace the indices of a sort or selection, which may name any of several equal values."""
+    source, dim = call.arguments["self"], call.arguments["dim"]
+    *values, indices = results
+    source, indices = torch.atleast_1d(source, indices)
+    if indices.dim() < source.dim():
+        indices = indices.unsqueeze(dim)
+    inside = (indices >= 0) & (indices < source.shape[dim])
+    distinct = indices.sort(dim).values.diff(dim=dim) != 0 if indices.numel() else inside
+    named = source.gather(dim, indices * inside)
+    if call.arguments.get("sorted") is False:  # then topk may give them in any order
+        matches = torch.isclose(named, values[0], rtol=0, atol=0, equal_nan=True)
+        return [named.sort(dim).values, matches, inside, distinct]
+    return [*values, named, inside, distinct]
+
+
+def specified_part(case, outcome, tensors, calls):
+    """An outcome without the choices that PyTorch leaves open."""
+    count = len(outcome) - len(tensors)
+    results, inputs = outcome[:count], outcome[count:]
+    if case.name in _ANY_OF_EQUALS:
+        call = next((c for c in reversed(calls) if c.name in _ANY_OF_EQUALS), None)
+        if call and "dim" in call.arguments and not call.arguments.get("stable"):
+            results = _by_value(results, call)
+    elif "max_unpool" in case.name:
+        # Where indices repeat, any of their values may be the one that is kept.
+        ranks = torch.arange(tensors[0].numel(), dtype=torch.float64).view(tensors[0].shape)
+        dims = range(-int(re.search(r"(\d)d", case.name)[1]), 0)
+        (last,) = case.function("cpu")(ranks, tensors[1])
+        (first,) = case.function("cpu")(ranks.flip(*dims), tensors[1].flip(*dims))
+        results = [results[0].masked_fill(first != last, 0)]
+    return [*results, *inputs]
+
+
+def comparable(case, outcome, tensors, device):
+    """An outcome without the results whose shape or dtype on the CPU is not that on CUDA."""
+    if device == "cpu" and re.fullmatch(
+        r"_?(native_(layer|batch)_norm|batch_norm_with).*", case.name
+    ):
+        # The statistics are for the backward pass. CUDA keeps them in float32, also in inference.
+        return [outcome[0], *outcome[len(outcome) - len(tensors) :]]
+    return outcome
