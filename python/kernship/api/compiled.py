@@ -25,6 +25,7 @@ from ..runtime.tensors import described, device_of, input_dtypes, output_dtypes,
 from ..serving import bundle
 from ..serving.scalars import shapes
 from ..serving.session import OnnxSession
+from ..serving.tf32 import Tf32Rule
 from ..support import settings
 from ..tensorrt import plugin
 from ..tensorrt.engine import Engine
@@ -61,6 +62,7 @@ class Compiled:
         self._identity = _identity(path)  # before reading, so that no replacement goes unseen
         model, self.manifest = bundle.read(path)
         self._only_ops = all(node.domain == bundle.DOMAIN for node in model.graph.node)
+        self._tf32, self._is_random = Tf32Rule(model), bundle.is_random(model)
         bundle.check_files(path, self.manifest)
         signature = self.manifest.signature_op()
         self._binding = _native.Binding(signature)
@@ -69,8 +71,8 @@ class Compiled:
         self._dtypes = output_dtypes(data)
         self.input_dtypes = input_dtypes(data)
         """The dtype of each tensor argument, by name and in order."""
-        self._sessions: dict[tuple[torch.device, int | None, bool], OnnxSession] = {}
-        self._engines: dict[tuple[torch.device, int | None], Engine] = {}
+        self._sessions: dict[tuple[torch.device, int | None, bool, bool], OnnxSession] = {}
+        self._engines: dict[tuple[torch.device, int | None, bool], Engine] = {}
         self._lock = threading.Lock()
         self.state: dict[str, torch.Tensor] = {}
         """The buffers that the model updates, by name. They carry over from run to run."""
@@ -172,17 +174,22 @@ class Compiled:
         return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
 
     def _session(self, device: torch.device, cuda_graph: bool) -> OnnxSession:
-        key = (device, emulation.active_arch(), cuda_graph and device.type == "cuda")
+        # A session keeps its precision, so a change of PyTorch's settings needs another one.
+        cuda_graph, tf32 = cuda_graph and device.type == "cuda", self._tf32.allows()
+        key = (device, emulation.active_arch(), cuda_graph, tf32)
         with self._lock:
             if key not in self._sessions:
-                self._sessions[key] = self._open(OnnxSession, device, key[2], self._only_ops)
+                self._sessions[key] = self._open(
+                    OnnxSession, device, cuda_graph, self._only_ops, tf32, self._is_random
+                )
             return self._sessions[key]
 
     def _engine(self, device: torch.device) -> Engine:
-        key = (device, emulation.active_arch())
+        tf32 = self._tf32.allows()
+        key = (device, emulation.active_arch(), tf32)
         with self._lock:
             if key not in self._engines:
-                self._engines[key] = self._open(Engine, device)
+                self._engines[key] = self._open(Engine, device, tf32, self._is_random)
             return self._engines[key]
 
     def _open[Host](self, host: Callable[..., Host], *arguments: object) -> Host:
@@ -196,6 +203,12 @@ class Compiled:
             return host(self.onnx_path, *arguments)
         finally:
             self._check_unchanged()
+
+    def _close(self) -> None:
+        """Free the sessions and engines. A later run opens them again."""
+        with self._lock:
+            self._sessions.clear()
+            self._engines.clear()
 
     def _check_unchanged(self) -> None:
         if _identity(self.onnx_path) != self._identity:
@@ -226,7 +239,9 @@ class Compiled:
                 kind=ArgumentTypeError,
             )
         return reference.verify(
-            lambda args, state: self._run(args, state, chosen, False), tolerance
+            lambda args, state: self._run(args, state, chosen, False),
+            tolerance,
+            self._tf32.eager_may_use_it(),
         )
 
     def _verify_rows(self) -> None:

@@ -12,11 +12,12 @@ from ..errors import ArgumentError, FileError, refusal
 from ..frontends.plugins import as_function
 from ..onnx.model import Exported, ModelBuilder, onnx_options
 from ..onnx.tactics import add_tactics
-from ..serving import bundle
+from ..serving import bundle, tf32
 from ..support import log, settings
 from ..tracing.declared import DeclaredSizes
 from .compiled import Compiled, check_backend
 from .engines import TensorRTExport
+from .trial import try_out
 from .verify import Reference
 
 
@@ -39,7 +40,8 @@ def compile(
     `inputs` are example arguments; CPU tensors will do. `dynamic_shapes` is what torch.export
     takes, or True for each input's leading dimension. `dynamic_max` is the upper bound for
     dimensions that declare none, in place of the default. `archs` defaults to this GPU, and
-    `out_dir` to the folder `name` in the cache. If the export fails, an earlier export in that
+    `out_dir` to the folder `name` in the cache. The new export is opened in its back ends, and on
+    a GPU it is compared with eager on the example. If anything fails, an earlier export in that
     folder stays intact.
 
     `backends` defaults to "onnx", and also "tensorrt" if that is installed. `tactics` is how many
@@ -76,11 +78,18 @@ def compile(
         with build() as (analysis, exported):
             reference = Reference(analysis, exported.buffers)
         add_tactics(analysis, exported, build, tactics)
+        if any(trace.sets_tf32 for trace in analysis.paths.traces):
+            exported.model.metadata_props[tf32.SETS_ITS_OWN] = "1"
         manifest = exported.manifest
         manifest.backends = [*dict.fromkeys(named or ["onnx", *["tensorrt"] * tensorrt.wanted])]
         manifest.plugin_api = tensorrt.plugin_api
         analysis.progress(f"saving to {folder}")
-        path = bundle.save(folder, exported.model, manifest, exported.buffers, tensorrt.complete)
+
+        def complete(staged: Path) -> None:
+            tensorrt.complete(staged)
+            try_out(staged, reference)
+
+        path = bundle.save(folder, exported.model, manifest, exported.buffers, complete)
     for note in exported.manifest.notes:
         log.note(f"{name}: {note}")
     log.detail(f"wrote {path}")

@@ -12,6 +12,7 @@ from google.protobuf import text_encoding
 from .. import emulation
 from ..errors import ArgumentError, Error, VerificationError, refusal
 from ..serving import bundle
+from ..serving.tf32 import Tf32Rule
 from ..support import disk, log
 from ..support.installation import ONNXRUNTIME_LIBRARY
 from .compiled import Compiled
@@ -68,7 +69,7 @@ def model_repository(
     library = root / manifest.name / _VERSION / ONNXRUNTIME_LIBRARY.name
     config = Path(folder) / manifest.name / "config.pbtxt"
     bundle.copy(compiled.onnx_path, manifest, config.with_name(_VERSION), [])
-    disk.write_bytes(config, "\n".join(_config(model.graph, manifest, library, most)).encode())
+    disk.write_bytes(config, "\n".join(_config(model, manifest, library, most)).encode())
     return config
 
 
@@ -146,20 +147,20 @@ def _port(kind: str, value: onnx.ValueInfoProto, batched: bool) -> str:
 
 
 def _config(
-    graph: onnx.GraphProto, manifest: bundle.Manifest, library: PurePosixPath, most: int
+    model: onnx.ModelProto, manifest: bundle.Manifest, library: PurePosixPath, most: int
 ) -> Iterator[str]:
     """The lines of config.pbtxt. `most` is the largest batch size, or 0 for no batching."""
     yield f"name: {_quoted(manifest.name)}"
     yield 'backend: "onnxruntime"'
     yield f"default_model_filename: {_quoted(f'{manifest.name}.onnx')}"
     yield f"max_batch_size: {most}"
-    yield from (_port("input", value, most > 0) for value in graph.input)
-    yield from (_port("output", value, most > 0) for value in graph.output)
+    yield from (_port("input", value, most > 0) for value in model.graph.input)
+    yield from (_port("output", value, most > 0) for value in model.graph.output)
     if most:
         yield f"dynamic_batching {{ max_queue_delay_microseconds: {_DELAY_MICROSECONDS} }}"
     yield "instance_group { kind: KIND_GPU }"
     yield f"model_operations {{ op_library_filename: {_quoted(library)} }}"
-    tf32 = int(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    tf32 = int(Tf32Rule(model).allows())
     yield "optimization { execution_accelerators { gpu_execution_accelerator {"
     yield f'  name: "cuda" parameters {{ key: "use_tf32" value: "{tf32}" }}'
     yield "} } }\n"

@@ -12,7 +12,8 @@ import torch
 from .. import emulation
 from ..assembly.analysis import Analysis, analyse
 from ..errors import UnsupportedError, UserCodeError, VerificationError, site_of, summary
-from ..ir.events import LaunchEvent
+from ..frontends.seeds import SeedRequest
+from ..ir.events import Buffer, Compute, Copy, LaunchEvent, Trace
 from ..onnx.model import ModelBuilder, onnx_options
 from ..runtime.tensors import device_of, scratch_copies
 from ..serving.bundle import Manifest
@@ -22,10 +23,14 @@ from ..symbolic.functions import at_most, divisible, product
 from ..tracing import eager
 from ..tracing.declared import DeclaredSizes
 from ..tracing.rerun import edges
+from .comparing import TOLERANCES, check_form, compare
+from .jitter import Jitter, Spread
 
-# An element may be off by tolerance * (its magnitude + the root mean square of its tensor).
-_TOLERANCES = {torch.float64: 1e-7, torch.float32: 5e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-_FP8_TOLERANCE = 0.25
+# `run(arguments, state)` runs the export. `state` holds the model's own buffers, by name.
+type Run = Callable[[Any, dict[str, torch.Tensor]], Any]
+type Named = dict[str, torch.Tensor]
+
+_JITTERED_RUNS = 6
 _MAX_ELEMENTS, _MAX_EMULATED_ELEMENTS, _MAX_EMULATED_PROGRAMS = 2**28, 2**21, 600
 
 
@@ -74,10 +79,33 @@ class Reference:
                 found.append(domain.find([*region, *wish]) and domain.typical([*region, *wish]))
             yield from ({**self._signature.example, **point} for point in found if point)
 
+    def _trace_at(self, point: Point) -> Trace:
+        traces = self._analysis.paths.traces
+        return next(t for t in traces if self._domain.contains(t.region, point))
+
+    def _random(self, point: Point) -> list[str]:
+        """The tensors, named as by `_named`, whose values depend on random numbers."""
+        trace, drawn = self._trace_at(point), set[Buffer]()
+        for event in trace.events:
+            reads = any(view.buffer in drawn for view in event.views)
+            if isinstance(event, LaunchEvent) and (reads or isinstance(event.request, SeedRequest)):
+                ways = self._analysis.kernels.alternatives(event.request)
+                drawn.update(event.views[slot].buffer for way in ways for slot in way.written)
+            elif isinstance(event, Compute) and reads:
+                drawn.update(view.buffer for view in event.results if view)
+            elif isinstance(event, Copy) and reads:
+                drawn.add(event.target.buffer)
+        tensors = self._analysis.job.constants.tensors
+        held = {id(tensors[b.source.index]) for b in drawn if b.source and not b.source.is_input}
+        inputs = zip(self._signature.tensors, trace.inputs, strict=True)
+        return [
+            *(f"output {i}" for i, view in enumerate(trace.outputs) if view.buffer in drawn),
+            *(f"input {spec.name} afterwards" for spec, view in inputs if view.buffer in drawn),
+            *(f"{name} afterwards" for name, tensor in self._buffers.items() if id(tensor) in held),
+        ]
+
     def _too_large(self, point: Point, emulated: bool) -> bool:
-        trace = next(
-            t for t in self._analysis.paths.traces if self._domain.contains(t.region, point)
-        )
+        trace = self._trace_at(point)
 
         def count(exprs: Any) -> float:
             value = self._domain.value(product(exprs), point)
@@ -102,12 +130,10 @@ class Reference:
         )
         return elements > _MAX_EMULATED_ELEMENTS or programs > _MAX_EMULATED_PROGRAMS
 
-    def verify(
-        self, run: Callable[[Any, dict[str, torch.Tensor]], Any], tolerance: float | None
-    ) -> Report:
+    def verify(self, run: Run, tolerance: float | None, tf32: bool) -> Report:
         """Compare the export with the eager model; raises VerificationError if they differ.
 
-        `run(arguments, state)` runs the export. `state` holds the model's own buffers, by name.
+        `tf32` says that either of them may round float32 operands to TF32.
         """
         device, progress = device_of([], []), log.Progress()
         report = Report(emulated=device.type == "cpu")
@@ -122,30 +148,78 @@ class Reference:
             tensors = eager.inputs_at(self._signature, point)
             try:
                 expected = self._eager(tensors, point, device)
-            except Exception as failure:
+            except UserCodeError as failure:
                 if point is self._signature.example:
-                    raise UserCodeError(
-                        f"{site_of(failure)}: the eager model fails: {summary(failure)}"
-                    ) from failure
-                report.skipped[at] = f"the eager model fails: {summary(failure)}"
-                continue
-            given = scratch_copies(tensors, device)
-            state = {
-                n: t.detach().to(device, copy=True).contiguous() for n, t in self._buffers.items()
-            }
-            result = run(self._signature.arguments(given, point.__getitem__), state)
-            actual = self._named(result, given, state)
-            if [*actual] != [*expected]:
-                raise VerificationError(
-                    f"at {at} the export has {[*actual]}, and the eager model {[*expected]}"
+                    raise
+                report.skipped[at] = (
+                    f"the eager model fails: {summary(failure.__cause__ or failure)}"
                 )
-            errors = [
-                _compare(actual[n], expected[n], tolerance, f"at {at}, {n}") for n in expected
-            ]
-            report.checked[at] = max(errors)
+                continue
+            actual = self._exported(run, tensors, point, device, expected)
+            report.skipped |= {f"the values of {n}": "they are random" for n in self._random(point)}
+            errors = (
+                compare(
+                    actual[n], expected[n], _allowed(actual[n], tolerance, tf32), f"at {at}, {n}"
+                )
+                for n in actual
+            )
+            report.checked[at] = max(errors, default=0.0)
         return report
 
-    def verify_rows(self, run: Callable[[Any, dict[str, torch.Tensor]], Any]) -> None:
+    def example_gpu(self) -> torch.device | None:
+        return next((tensor.device for tensor in self._signature.examples if tensor.is_cuda), None)
+
+    def check_example(self, run: Run, device: torch.device, tf32: bool) -> None:
+        """Raise VerificationError if the example's result differs by more than rounding."""
+        point = self._signature.example
+        tensors = eager.inputs_at(self._signature, point)
+        expected = self._eager(tensors, point, device)
+        actual = self._exported(run, tensors, point, device, expected)
+        doubts: dict[str, tuple[Spread, VerificationError]] = {}
+        for name, tensor in actual.items():
+            try:
+                compare(
+                    tensor, expected[name], _allowed(tensor, None, tf32), f"the example's {name}"
+                )
+            except VerificationError as error:
+                doubts[name] = Spread(expected[name]), error
+        for number in range(_JITTERED_RUNS):
+            if not doubts:
+                return
+            jittered = self._eager(tensors, point, device, jitter := Jitter(number, tf32))
+            if jitter.saw_a_race:
+                raise UserCodeError("the example scatters several values to one element")
+            for name, (spread, _) in [*doubts.items()]:
+                spread.add(jittered[name])
+                if spread.covers(actual[name]):
+                    del doubts[name]
+        for _, failure in doubts.values():
+            raise failure
+
+    def _exported(
+        self,
+        run: Run,
+        tensors: list[torch.Tensor],
+        point: Point,
+        device: torch.device,
+        expected: Named,
+    ) -> Named:
+        """Run the export on copies, and check its tensors' shapes. Random ones are left out."""
+        given, at = scratch_copies(tensors, device), self._domain.point_text(point)
+        state = {n: t.detach().to(device, copy=True).contiguous() for n, t in self._buffers.items()}
+        with eager.keeping_generators(self._analysis.paths.traces, device):
+            result = run(self._signature.arguments(given, point.__getitem__), state)
+        actual = self._named(result, given, state)
+        if [*actual] != [*expected]:
+            raise VerificationError(
+                f"at {at} the export has {[*actual]}, and the eager model {[*expected]}"
+            )
+        for name, tensor in actual.items():
+            check_form(tensor, expected[name], f"at {at}, {name}")
+        random = self._random(point)
+        return {name: tensor for name, tensor in actual.items() if name not in random}
+
+    def verify_rows(self, run: Run) -> None:
         """Check that each row gives the same result in a batch as it does alone.
 
         The first dimension of every tensor must be the batch.
@@ -156,6 +230,8 @@ class Reference:
         point = {**signature.example, rows: count}
         if not any(self._domain.contains(t.region, point) for t in self._analysis.paths.traces):
             raise UnsupportedError(f"the model cannot run {count} rows")
+        if self._random(point):
+            raise UnsupportedError("its results are random")
         if self._too_large(point, device.type == "cpu"):
             raise UnsupportedError(
                 "the example is too large for one" + " without a GPU" * (device.type == "cpu")
@@ -177,7 +253,7 @@ class Reference:
         for row in range(count):
             for name, alone in outcome(slice(row, row + 1)).items():
                 try:
-                    _compare(together[name][row : row + 1], alone, None, name)
+                    compare(together[name][row : row + 1], alone, None, name)
                 except VerificationError:
                     raise VerificationError(f"row {row} of {name} is different alone") from None
 
@@ -196,16 +272,38 @@ class Reference:
         }
 
     def _eager(
-        self, tensors: list[torch.Tensor], point: Point, device: torch.device
-    ) -> dict[str, torch.Tensor]:
+        self,
+        tensors: list[torch.Tensor],
+        point: Point,
+        device: torch.device,
+        jitter: Jitter | None = None,
+    ) -> Named:
+        """Run the eager model on copies. Raises UserCodeError if it fails."""
         job, arch = self._analysis.job, emulation.active_arch()
+        held, state = job.constants.tensors, [*self._buffers.values()]
         given = scratch_copies(tensors, device)
-        with eager.on_copies(
-            job.function, job.constants.tensors, [*self._buffers.values()], device
-        ):
-            with eager.target(arch) if arch else contextlib.nullcontext():
-                result = job.function(*self._signature.arguments(given, point.__getitem__))
-            return self._named(result, given, self._buffers)
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(eager.keeping_generators(self._analysis.paths.traces, device))
+                stack.enter_context(eager.on_copies(job.function, held, state, device))
+                if device.type == "cuda":
+                    stack.enter_context(torch.cuda.device(device))
+                if jitter:
+                    for tensor in given:
+                        jitter.shake(tensor)
+                pretence = eager.target(arch) if arch else contextlib.nullcontext()
+                with pretence, jitter or contextlib.nullcontext():
+                    result = job.function(*self._signature.arguments(given, point.__getitem__))
+                return self._named(result, given, self._buffers)
+        except Exception as failure:
+            message = f"{site_of(failure)}: the eager model fails: {summary(failure)}"
+            raise UserCodeError(message) from failure
+
+
+def _allowed(tensor: torch.Tensor, tolerance: float | None, tf32: bool) -> float | None:
+    """The tolerance for a tensor. TF32 has as many digits as float16."""
+    coarse = tolerance is None and tf32 and tensor.dtype == torch.float32
+    return TOLERANCES[torch.float16] if coarse else tolerance
 
 
 def reference_for(
@@ -216,37 +314,3 @@ def reference_for(
     with analyse(model, inputs, options) as analysis:
         builder = ModelBuilder(analysis, "reference", "tensorrt" in manifest.backends)
         return Reference(analysis, builder.build().buffers)
-
-
-def _compare(
-    actual: torch.Tensor, expected: torch.Tensor, tolerance: float | None, what: str
-) -> float:
-    """Return the largest error as a fraction of the allowed error; raise if that exceeds 1."""
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        raise VerificationError(
-            f"{what} is {actual.dtype} {[*actual.shape]} in the export, "
-            f"and {expected.dtype} {[*expected.shape]} in the eager model"
-        )
-    if actual.numel() == 0:
-        return 0.0
-    if expected.is_floating_point():
-        wide = torch.float64 if expected.dtype == torch.float64 else torch.float32
-        a, b = actual.to(wide), expected.to(wide)
-        scale = b.nan_to_num(0.0, 0.0, 0.0).abs()
-        typical = scale.double().square().mean().sqrt()
-        allowed = (scale + typical) * (
-            _TOLERANCES.get(expected.dtype, _FP8_TOLERANCE) if tolerance is None else tolerance
-        )
-        same = (a == b) | (a.isnan() & b.isnan())
-        shares = torch.where(same, 0.0, ((a - b).abs() / allowed).nan_to_num(math.inf, math.inf))
-    else:
-        shares = torch.where(actual == expected, 0.0, math.inf)
-    worst = float(shares.max())
-    if worst > 1:
-        index = tuple(int(i) for i in torch.unravel_index(shares.argmax(), shares.shape))
-        raise VerificationError(
-            f"{what} differs from the eager model in {int((shares > 1).sum())} of {shares.numel()} "
-            f"elements; at {[*index]} it is {actual[index].item()} "
-            f"instead of {expected[index].item()}"
-        )
-    return worst

@@ -8,7 +8,7 @@ import torch
 
 from .. import _native
 from ..errors import ArgumentTypeError, Error, GuardError, located, refusal
-from . import internals
+from . import internals, random
 from .calling import Convention
 from .tensors import check_plain, output_dtypes
 
@@ -79,6 +79,7 @@ def make_callee(
         gradient_flags=gradient_flags,
         same_objects=same_objects,
         new_views=new_views,
+        new_random_state=random.state_maker(device) if op.is_random() else None,
     )
 
 

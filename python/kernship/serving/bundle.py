@@ -349,3 +349,10 @@ def ops(model: onnx.ModelProto) -> dict[str, Op]:
     """The op of each kernship node, by the node's name. Reading an op verifies it."""
     parse = functools.cache(Op)
     return {n.name: parse(op_of(n)) for n in nodes(model.graph) if n.domain == DOMAIN}
+
+
+def is_random(model: onnx.ModelProto) -> bool:
+    """Whether any node draws random numbers."""
+    found = {op_of(node) for node in nodes(model.graph) if node.domain == DOMAIN}
+    # Format 1 has no random state, so those ops need not be parsed.
+    return any(data[4:8] != b"\1\0\0\0" and _native.Op.parse(data).is_random() for data in found)

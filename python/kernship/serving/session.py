@@ -12,6 +12,7 @@ import onnx_ir.tensor_adapters
 import torch
 
 from ..errors import ExecutionError, UnavailableError, UnsupportedError
+from ..runtime import random
 from ..support import log
 from ..support.installation import ONNXRUNTIME_LIBRARY
 from . import precision
@@ -41,11 +42,56 @@ def _refusing() -> Iterator[None]:
         raise ExecutionError(f"ONNX Runtime: {text}") from None
 
 
+def can_run_on(device: torch.device) -> bool:
+    providers = import_onnxruntime().get_available_providers()
+    return device.type != "cuda" or "CUDAExecutionProvider" in providers
+
+
+def _options(ort: Any) -> Any:
+    options = ort.SessionOptions()
+    options.log_severity_level = 2 if log.is_verbose() else 4
+    options.register_custom_ops_library(str(ONNXRUNTIME_LIBRARY))
+    return options
+
+
+def open_without_cuda(path: Path) -> None:
+    """Have ONNX Runtime load a model as far as its CPU provider can, and raise if it is invalid."""
+    ort = import_onnxruntime()
+    try:
+        with _refusing():
+            options = _options(ort)
+            # Both would read every weight, and neither says anything about the CUDA provider.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+            ort.InferenceSession(
+                str(path),
+                options,
+                ["CPUExecutionProvider"],
+                enable_fallback=False,
+                disabled_optimizers=["ConstantFolding"],
+            )
+    except ExecutionError as error:
+        # Kernels are chosen only after the graph and its types have been checked.
+        if not any(
+            lack in str(error) for lack in ("NOT_IMPLEMENTED", "needs CUDAExecutionProvider")
+        ):
+            raise
+        log.detail(f"the CPU provider can check only the graph: {error}")
+
+
 class OnnxSession:
     """Runs an exported model on one device, optionally through ONNX Runtime's CUDA graphs."""
 
-    def __init__(self, path: Path, device: torch.device, cuda_graph: bool, only_ops: bool) -> None:
-        """`only_ops` says that the model has no nodes but kernship's."""
+    def __init__(
+        self,
+        path: Path,
+        device: torch.device,
+        cuda_graph: bool,
+        only_ops: bool,
+        tf32: bool = False,
+        is_random: bool = False,
+    ) -> None:
+        """`only_ops` says that all nodes are kernship's, and `is_random` that some of them draw."""
+        self._new_random_state = random.state_maker(device) if is_random else None
         self._only_ops = only_ops
         self._ort = ort = import_onnxruntime()
         self._device, self._lock = device, threading.Lock()
@@ -53,7 +99,7 @@ class OnnxSession:
         self._stream: torch.cuda.Stream | None = None
         provider: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
         if device.type == "cuda":
-            if "CUDAExecutionProvider" not in ort.get_available_providers():
+            if not can_run_on(device):
                 raise UnavailableError(
                     "this ONNX Runtime has no CUDA provider; replace it with onnxruntime-gpu"
                 )
@@ -64,19 +110,16 @@ class OnnxSession:
                 "device_id": device.index,
                 "user_compute_stream": self._stream.cuda_stream,
                 "enable_cuda_graph": int(cuda_graph),
-                "use_tf32": int(torch.backends.cuda.matmul.fp32_precision == "tf32"),
+                "use_tf32": int(tf32),
             }
             provider = (
                 "CUDAExecutionProvider",
                 {key: str(value) for key, value in settings.items()},
             )
-        options = ort.SessionOptions()
-        options.log_severity_level = 2 if log.is_verbose() else 4
         with _refusing(), tempfile.TemporaryDirectory(prefix="kernship-") as folder:
-            options.register_custom_ops_library(str(ONNXRUNTIME_LIBRARY))
             self._session = ort.InferenceSession(
                 str(path if self._stream else precision.for_cpu(path, Path(folder))),
-                options,
+                _options(ort),
                 [provider],
                 enable_fallback=False,
             )
@@ -87,6 +130,9 @@ class OnnxSession:
             )
         # An address for empty tensors: ONNX Runtime treats a null one as an error even for them.
         self._nowhere = torch.empty(16, device=device)
+        # CUDA graphs keep this address, so each run's state is copied here.
+        with torch.inference_mode(False):
+            self._random_state = torch.empty(2, dtype=torch.int64, device=device)
 
     def run(
         self,
@@ -101,16 +147,21 @@ class OnnxSession:
         the shapes of the empty inputs that carry scalars (see `scalars.py`).
         """
         if self._stream is None:
-            self._enqueue(self._bind(inputs, carriers, outputs), None)
+            with random.lending(self._new_random_state() if self._new_random_state else None):
+                self._enqueue(self._bind(inputs, carriers, outputs), None)
             return
         if torch.cuda.is_current_stream_capturing():
             raise UnsupportedError(
                 "a session's memory is not safe in your CUDA graph; pass cuda_graph=True"
             )
         caller = torch.cuda.current_stream(self._device)
-        with self._lock, torch.cuda.device(self._device):
+        with self._lock, torch.cuda.device(self._device), random.lending(self._random_state):
             self._stream.wait_stream(caller)
             try:
+                if self._new_random_state:
+                    with torch.cuda.stream(self._stream):
+                        self._random_state.copy_(self._new_random_state())
+                    state = [*state, self._random_state]
                 if self._graphs is None:
                     self._enqueue(self._bind(inputs, carriers, outputs), None)
                     return

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..errors import UnsupportedError
+from ..runtime import random
 from ..support import cache, log
 from . import builder, reading
 from .process import process
@@ -24,8 +25,9 @@ type Shape = tuple[int, ...]
 class Engine:
     """Loads the engine for this GPU and TensorRT, and builds it if there is none that loads."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
-        recipe = EngineRecipe(path, device)
+    def __init__(self, path: Path, device: torch.device, tf32: bool, is_random: bool) -> None:
+        recipe = EngineRecipe(path, device, tf32)
+        self._new_random_state = random.state_maker(device) if is_random else None
         self._process, self._device, self._lock = process(), device, threading.Lock()
         self._state, self._aliased = recipe.manifest.state, recipe.aliased
         self._alignment = _ALIGNMENT if builder.on_gpu(device) else 1
@@ -98,7 +100,8 @@ class Engine:
                     if not self._context.set_tensor_address(name, address):
                         raise failure(f"rejects the address of {name}")
                     self._addresses[name] = address
-            succeeded = self._enqueue()
+            with random.lending(self._new_random_state() if self._new_random_state else None):
+                succeeded = self._enqueue()
             if (cause := self._process.plugin_error()) or not succeeded:
                 raise failure("failed", cause)
         for name in self._state.values():

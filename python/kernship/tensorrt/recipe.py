@@ -11,6 +11,7 @@ from .. import _native, emulation
 from ..errors import UnavailableError, UnsupportedError
 from ..serving import bundle
 from ..serving.bundle import Manifest
+from ..serving.tf32 import Tf32Rule
 from .release import Release, import_tensorrt, installed
 
 # The dtypes that a plugin can be given in every supported release.
@@ -26,9 +27,10 @@ class EngineRecipe:
     """All that determines an engine: the export, the GPU, the TensorRT release and the options.
 
     `model` is the exported model, with the node attributes that depend on this TensorRT filled in.
+    `tf32` follows PyTorch's settings unless it is given.
     """
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    def __init__(self, path: Path, device: torch.device, tf32: bool | None = None) -> None:
         trt, self.release = import_tensorrt(), installed()
         if emulation.active_arch() is not None and not getattr(trt, "emulated", False):
             raise UnavailableError("TensorRT needs a GPU, and cannot run under kernship.emulate()")
@@ -36,7 +38,7 @@ class EngineRecipe:
         self.model, self.manifest = bundle.read(path)
         check_types(self.model, self.manifest, self.release)
         self.api = self.release.choose_api(self.manifest.plugin_api)
-        self.tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        self.tf32 = Tf32Rule(self.model).allows() if tf32 is None else tf32
         gpu, arch, _, _ = _native.device_info(device.index or 0)
         self.machine = re.sub(r"[^\w.]+", "-", f"trt{trt.__version__} {gpu} sm_{arch}")
         self.aliased: set[str] = set()

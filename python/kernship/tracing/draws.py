@@ -42,7 +42,7 @@ def _require(condition: Any, message: str) -> None:
 
 
 def _check_as_eager(name: str, dtype: torch.dtype, *parameters: Any) -> None:
-    """Raise what eager raises for these parameters, by drawing one number from a spare generator."""
+    """Raise what eager raises for these parameters, by drawing once from a spare generator."""
     with internals.unobserved():
         one = torch.empty(1, dtype=dtype, device="cpu")
         getattr(one, f"{name}_")(*parameters, generator=torch.Generator())
