@@ -184,7 +184,7 @@ struct Attention {
   }
 
   // `warp` counts from the first that computes.
-  __device__ void compute(int warp, T* out, const Sizes& sizes, float scale) {
+  __device__ void compute(int warp, T* out, const Sizes& sizes, float scale, int* failed) {
     const int group = warp / 4;
     Ring<QueryStages> query_ring = query_ring_of(group);
     float scores[Columns / 2], sums[Size / 2] = {};
@@ -277,7 +277,7 @@ struct Attention {
       if (fresh) {
         wgmma_wait<0>(sums, weights);
         release(value_ring);
-        store(sums, totals, warp, out, sizes);
+        store(sums, totals, warp, out, sizes, failed);
       } else {
         if (moved) {
           wgmma_wait<0>(sums, weights);
@@ -293,14 +293,23 @@ struct Attention {
     start_sums(false);
     if (group != Groups - 1) pass_turn();
     wgmma_wait<0>(sums, weights);
-    store(sums, totals, warp, out, sizes);
+    store(sums, totals, warp, out, sizes, failed);
+  }
+
+  // Adds one to the exponent of each number. Only a NaN or an infinity carries into its sign bit.
+  static __device__ u32 exponent_carries(uint4 chunk) {
+    const u32 exponents = pack<T>(kInfinity, kInfinity);
+    const u32 ones = 0x80008000 - exponents;
+    const auto next = [&](u32 pair) { return (pair & exponents) + ones; };
+    return next(chunk.x) | next(chunk.y) | next(chunk.z) | next(chunk.w);
   }
 
   // A warp turns its 16 rows into whole cache lines in a buffer of its own, so it waits for no
   // other. TMA could not stop at the first query of a packed sequence.
   __device__ void store(const float (&sums)[Size / 2], const float (&totals)[2], int warp, T* out,
-                        const Sizes& sizes) {
+                        const Sizes& sizes, int* failed) {
     const Tile tile = tile_at(tile_ring.stage);
+    u32 carries = 0;
     const u32 lane = lane_index();
     const u32 staging = kStaging + warp * kStagingBytes;
     const u32 written = base + staging + swizzled(lane % 16, lane / 16);
@@ -332,9 +341,13 @@ struct Attention {
       __syncwarp();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (top + 4 * i >= max(tile.outside, blind)) to[4 * i * pitch + 8 * panel] = chunks[i];
+        if (top + 4 * i >= max(tile.outside, blind)) {
+          to[4 * i * pitch + 8 * panel] = chunks[i];
+          carries |= exponent_carries(chunks[i]);
+        }
       }
     }
+    if (failed != nullptr && (carries & 0x80008000) != 0) *failed = 1;
 #pragma unroll 1
     for (int row = 0; row < 16 && 16 * warp + row < blind; row += 4) {
 #pragma unroll
@@ -347,15 +360,11 @@ struct Attention {
   }
 };
 
-// `scale` includes log2(e). `drawn` starts at zero, and only causal and ragged launches need it.
 template <class T, int Size, bool Causal, bool Ragged, int Groups, int... Tuning>
-__global__ void __launch_bounds__(128 * (Groups + 1), 1)
-    attention(const __grid_constant__ CUtensorMap q, const __grid_constant__ CUtensorMap k,
-              const __grid_constant__ CUtensorMap v, T* out, const int4* runs, int* drawn,
-              float scale, int batch, int queries, int keys, int heads, int sharing,
-              int cached_keys) {
+__device__ __forceinline__ void attend(const CUtensorMap& q, const CUtensorMap& k,
+                                       const CUtensorMap& v, T* out, const int4* runs, int* drawn,
+                                       float scale, const Sizes& sizes, int* failed) {
   Attention<T, Size, Causal, Ragged, Groups, Tuning...> block;
-  const Sizes sizes{batch, queries, keys, heads, sharing, cached_keys};
   const int warp = warp_index();
   if (warp == 0 && elected()) block.init();
   if (warp == 1 && elected()) prefetch_map(q), prefetch_map(k), prefetch_map(v);
@@ -367,14 +376,38 @@ __global__ void __launch_bounds__(128 * (Groups + 1), 1)
       block.schedule_and_load_keys(k, sizes, reinterpret_cast<const Run*>(runs),
                                    reinterpret_cast<u32*>(drawn));
     } else if (warp == 1) {
-      block.load_values(v, sharing);
+      block.load_values(v, sizes.sharing);
     } else if (warp == 2) {
       block.load_queries(q);
     }
   } else {
     raise_registers<Groups == 2 ? 240 : 160>();
-    block.compute(warp - 4, out, sizes, scale);
+    block.compute(warp - 4, out, sizes, scale, failed);
   }
+}
+
+// `scale` includes log2(e). `drawn` starts at zero, and only causal and ragged launches need it.
+template <class T, int Size, bool Causal, bool Ragged, int Groups, int... Tuning>
+__global__ void __launch_bounds__(128 * (Groups + 1), 1)
+    attention(const __grid_constant__ CUtensorMap q, const __grid_constant__ CUtensorMap k,
+              const __grid_constant__ CUtensorMap v, T* out, const int4* runs, int* drawn,
+              float scale, int batch, int queries, int keys, int heads, int sharing,
+              int cached_keys) {
+  const Sizes sizes{batch, queries, keys, heads, sharing, cached_keys};
+  attend<T, Size, Causal, Ragged, Groups, Tuning...>(q, k, v, out, runs, drawn, scale, sizes,
+                                                     nullptr);
+}
+
+// As `attention`, for dense sequences. `status` holds two zeros. The first serves as `drawn`, and
+// the second is set to 1 if any result is not finite.
+template <class T, int Size, bool Causal, int Groups, int... Tuning>
+__global__ void __launch_bounds__(128 * (Groups + 1), 1)
+    checked_attention(const __grid_constant__ CUtensorMap q, const __grid_constant__ CUtensorMap k,
+                      const __grid_constant__ CUtensorMap v, T* out, int* status, float scale,
+                      int batch, int queries, int keys, int heads, int sharing, int cached_keys) {
+  const Sizes sizes{batch, queries, keys, heads, sharing, cached_keys};
+  attend<T, Size, Causal, false, Groups, Tuning...>(q, k, v, out, nullptr, status, scale, sizes,
+                                                    status + 1);
 }
 
 template <int Rows>

@@ -137,6 +137,42 @@ def attention(
     return out
 
 
+def checked_case(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    out: torch.Tensor,
+    status: torch.Tensor,
+    causal: bool,
+    scale: float,
+    most_blocks: Any,
+) -> Any:
+    """A launch of `attention` for a caller that has a slower kernel to fall back on.
+
+    It assumes all that `attention` would check or mend with a copy, and writes into `out`. `status`
+    is two int32 zeros, of which the second becomes 1 if any result is not finite.
+    """
+    (batch, queries, heads, size), (_, keys, kv_heads, _) = q.shape, k.shape
+    tuning = _tuning(size, causal, False)
+    tiles = batch * heads * ceil_div(queries, 64 * tuning.groups)
+    maps = (
+        ks.tensor_map(x, (1, tokens, 1, 64), swizzle=128, read_only=True)
+        for x, tokens in ((q, 64), (k, tuning.columns), (v, tuning.columns))
+    )
+    kernel = hopper.hopper_kernel(__file__, "checked_attention")
+    return kernel[torch.sym_min(tiles, most_blocks), 128 * (tuning.groups + 1)].case(
+        *(*maps, out, status, scale * math.log2(math.e), batch, queries, keys, heads),
+        *(heads // kv_heads, tuning.cached_bytes // (4 * size)),
+        template=(q.dtype, size, causal, *tuning[:-1]),
+        shared_bytes=_shared_bytes(size, tuning),
+        aligned={3: 16},
+        assume=[
+            *(count <= MAX_TOKENS for count in (batch, queries, keys, heads, tiles)),
+            *(stride > 0 for x in (q, k, v) for stride in x.stride()),
+        ],
+    )
+
+
 KERNEL_META = hopper.meta("attention", "attention")
 
 

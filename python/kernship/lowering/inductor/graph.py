@@ -12,7 +12,7 @@ from ...ir.events import Operand
 from ...support import trees
 from ...symbolic.functions import Expr
 from ...tracing import internals
-from ..primitives import CannotLowerError
+from ..primitives import DECOMPOSITIONS, CannotLowerError
 from ..runs import Run, Value
 from ..supported import TENSOR_OVERLOADS
 from .shapes import DEVICE, Shapes
@@ -209,5 +209,7 @@ class _Evaluator:
         named = dict(zip((name for name, _ in kwargs), keywords, strict=True))
         if "device" in internals.named_arguments(operator, (), {}):
             named["device"] = DEVICE
-        result = operator(*positional, **named)
+        # The dispatcher would take a composite operator apart before our decomposition saw it.
+        ours = internals.is_composite(operator) and DECOMPOSITIONS.get(operator)
+        result = (ours or operator)(*positional, **named)
         return result.to(dtype) if widens else result

@@ -1,0 +1,150 @@
+"""`scaled_dot_product_attention`: brings its many forms into the one that our kernels take."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..primitives import decomposes
+from .attention_flash import flash_attention
+from .common import aten, computed_in, known
+
+_FLASH_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_SCALES = (1e-15, 1e15)  # the kernels need a positive scale that cannot overflow by itself
+
+
+@decomposes(aten.scaled_dot_product_attention.default)
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    rank = max(x.dim() for x in (query, key, value))
+    # Inputs without heads get a single one. The axis before the tokens is then a batch.
+    headless = rank == 3 and not enable_gqa
+    q, k, v = (_with_heads(x, rank, headless) for x in (query, key, value))
+    mask = None if attn_mask is None else _with_heads(attn_mask, rank, headless)
+    outer = [_broadcast(*(x.shape[d] for x in (q, k, v))) for d in range(q.dim() - 3)]
+    heads = q.shape[-3] if enable_gqa else _broadcast(*(x.shape[-3] for x in (q, k, v)))
+    queries, keys = q.shape[-2], k.shape[-2]
+    shape = (*outer, heads, queries, v.shape[-1])
+
+    if known(math.prod(shape) == 0) or known(keys == 0):
+        out = q.new_zeros(shape)
+    else:
+        q = _one_batch(q, outer, heads)
+        k, v = (_one_batch(x, outer) for x in (k, v))
+        if k.shape[1] != v.shape[1]:
+            k, v = (_for_each_head(x, heads) for x in (k, v))
+        if mask is not None:
+            mask = _one_batch(mask, outer)
+            for dim, size in enumerate((q.shape[0], heads, queries, keys)):
+                mask = _broadcastable(mask, dim, size)
+        q = q.expand(math.prod(outer), -1, -1, -1) if known(q.shape[0] == 1) else q
+        flash = (
+            q.dtype in _FLASH_DTYPES
+            and dropout_p == 0
+            and (scale is None or _SCALES[0] < scale < _SCALES[1])
+        )
+        # PyTorch's fused kernels never read a key that `is_causal` hides. Where it has none, it
+        # adds a mask, which lets a NaN in such a key spread.
+        fused = query.dim() == 4 and not (enable_gqa and q.dtype == torch.float32)
+        if is_causal and not (flash and fused):
+            mask, is_causal = _with_causal(mask, q, keys), False
+        if flash:
+            out = flash_attention(q, k, v, mask, is_causal, scale).transpose(1, 2)
+        else:
+            out = _plain(q, k, v, mask, dropout_p, scale)
+        out = out.unflatten(0, outer) if len(outer) > 1 else out
+    if headless:
+        return out.squeeze(1)
+    return out[(0,) * (4 - rank)] if rank < 4 else out
+
+
+def _with_heads(x: Tensor, rank: int, headless: bool) -> Tensor:
+    """A view as [batch dimensions, heads, tokens, size], with at least one batch dimension."""
+    x = x[(None,) * (rank - x.dim())]
+    return x.unsqueeze(1) if headless else x[(None,) * max(4 - rank, 0)]
+
+
+def _broadcast(*sizes: Any) -> Any:
+    """The size that `sizes` broadcast to. Equal sizes are not asked whether they are 1."""
+    open_sizes = [size for size in sizes if not known(size == 1)]
+    return functools.reduce(lambda a, b: a if a == b or b == 1 else b, open_sizes or [1])
+
+
+def _broadcastable(x: Tensor, dim: int, size: Any) -> Tensor:
+    """`x`, whose dimension `dim` is either `size` or the constant 1."""
+    if known(x.shape[dim] == 1) or x.shape[dim] == size:
+        return x
+    return x.select(dim, 0).unsqueeze(dim)
+
+
+def _one_batch(x: Tensor, outer: list[Any], heads: Any = None) -> Tensor:
+    """`x` with one batch dimension, which is 1 if all batch items share it."""
+    if heads is not None and not known(x.shape[-3] == heads):
+        x = _broadcastable(x, x.dim() - 3, heads).expand(*x.shape[:-3], heads, -1, -1)
+    for dim, size in enumerate(outer):
+        x = _broadcastable(x, dim, size)
+    if len(outer) > 1 and not all(known(size == 1) for size in x.shape[:-3]):
+        x = x.expand(*outer, -1, -1, -1)
+    return x.flatten(0, -4)
+
+
+def _for_each_head(x: Tensor, heads: Any) -> Tensor:
+    """Keys or values, repeated for each head of queries that shares them."""
+    if known(x.shape[1] == heads):
+        return x
+    group = torch.sym_max(heads // torch.sym_max(x.shape[1], 1), 1)
+    index = torch.arange(heads, device=x.device) // group
+    return aten._unsafe_index(x, [None, index])  # type: ignore[no-any-return]
+
+
+def _with_causal(mask: Tensor | None, q: Tensor, keys: Any) -> Tensor:
+    """A mask that also hides from each query the keys after its own position."""
+    query, key = (torch.arange(count, device=q.device) for count in (q.shape[2], keys))
+    seen = (key <= query[:, None])[None, None]
+    if mask is None:
+        return seen
+    return mask & seen if mask.dtype == torch.bool else mask + _as_bias(seen, mask.dtype)
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask).to(dtype)
+
+
+def _plain(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, scale: float | None
+) -> Tensor:
+    """The formula itself, which keeps every score in memory."""
+    dtype, wide = q.dtype, computed_in(q.dtype)
+    q, k, v = (_for_each_head(x, q.shape[1]).to(wide) for x in (q, k, v))
+    if scale is None:
+        q = q / q.new_full((), q.shape[3]).sqrt()
+    else:
+        q = q * scale
+    scores = _product(q, k.transpose(2, 3))
+    if mask is not None:
+        scores = scores + _as_bias(mask, wide)
+    # The extra column gives a row of no keys a maximum too.
+    top = aten.constant_pad_nd(scores, [0, 1], -math.inf).amax(-1, keepdim=True)
+    weights = (scores - torch.where(top == -math.inf, 0.0, top)).exp()
+    total = weights.sum(-1, keepdim=True)
+    weights = weights / torch.where(total == 0, 1.0, total)
+    if dropout_p > 0:
+        weights = aten.native_dropout(weights, dropout_p, True)[0]
+    return _product(weights, v).to(dtype)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    outer = a.shape[:2]
+    left, right = (x.expand(*outer, -1, -1).flatten(0, 1) for x in (a, b))
+    return torch.bmm(left, right).unflatten(0, outer)
