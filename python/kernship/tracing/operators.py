@@ -1,6 +1,7 @@
 """Records PyTorch operators as views, fills, copies and computations."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from .internals import Operator
 from .memory import Constants, Memory, is_packed
 from .options import OperatorSet
 from .path import TracePath
+from .recurrent import SHAPE_FUNCTIONS
 from .views import VIEW_NAMES, Views
 
 aten = torch.ops.aten
@@ -35,6 +37,7 @@ _FULL = {
     "new_full": "fill_value",
     "scalar_tensor": "s",
 }
+_MAX_SPELLED_OUT = 128  # values in a literal tensor
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
 
@@ -177,10 +180,16 @@ class Operators:
         with internals.unobserved():
             shape, dtype, count = tensor.shape, tensor.dtype, tensor.numel()
             key = (dtype, shape, tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
-            value = tensor.item() if count == 1 else 0
-        if count > 1:
+            values = tensor.reshape(-1).tolist() if count <= _MAX_SPELLED_OUT else None
+        if values is None or (count > 1 and self._target.holds_data):
             return self.call(aten.clone.default, self._memory.constant(tensor, key))
-        return self.call(aten.full.default, shape, value, dtype=dtype)
+        result = self.call(aten.full.default, shape, values[0] if values else 0, dtype=dtype)
+        if count > 1:  # an op holds no data, so a kernel picks each value by its position
+            positions = self.call(aten.view.default, self.call(aten.arange.default, count), shape)
+            for position, value in enumerate(values[1:], 1):
+                here = self.call(aten.eq.Scalar, positions, position)
+                result = self.call(aten.masked_fill.Scalar, result, here, value)
+        return result
 
     def _aten_fill_(self, tensor: Any, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -232,13 +241,39 @@ class Operators:
 
     # Everything else
 
+    def _aten_one_hot(self, tensor: Any, num_classes: Any = -1) -> Any:
+        """A scatter, which checks the classes. PyTorch's form for fake tensors does not."""
+        if num_classes < 0:
+            raise refusal("one_hot needs num_classes; it would depend on the tensor's contents")
+        zeros = self.call(aten.zeros.default, [*tensor.shape, num_classes], dtype=torch.int64)
+        classes = self.call(aten.unsqueeze.default, tensor, -1)
+        return self.call(aten.scatter.value, zeros, -1, classes, 1)
+
+    def _aten_batch_norm(self, *args: Any) -> Any:
+        """PyTorch's form branches on an empty input, which would add a path with other operators."""
+        x, *vectors, training, momentum, eps, _ = args
+        if (
+            training
+            or x.dim() < 2
+            or any(vector is None for vector in vectors[2:])
+            or any(vector.shape != x.shape[1:2] for vector in vectors if vector is not None)
+        ):
+            return self._decompose(aten.batch_norm.default, args, {})
+        inference = aten._native_batch_norm_legit_no_training.default
+        return self.call(inference, x, *vectors, momentum, eps)[0]
+
+    def _aten__assert_async(self, condition: Any, assert_msg: str = "an assertion failed") -> None:
+        # The message becomes a string in a kernel's source.
+        message = re.sub(r"[^\w .,:;!?()<>=+*/-]", " ", assert_msg, flags=re.ASCII)
+        self._record_compute(aten._assert_async.msg, (condition, message), {}, [])
+
     def _mutate(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
         """Record an in-place or out= operator as its functional form followed by copies."""
         twin = internals.functional_twin(operator)
         if twin is None or name in ("resize_", "resize_as_", "set_"):
             if internals.is_composite(operator):
                 return self._decompose(operator, args, kwargs)
-            raise refusal(f"{operator} changes a tensor in a way that cannot be exported")
+            return self._mutate_aside(operator, args, kwargs)
         functional, names = twin
         named = internals.named_arguments(operator, args, kwargs)
         targets = [named[target] for target in names]
@@ -252,10 +287,25 @@ class Operators:
             self._aten_copy_(target, value)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
+    def _mutate_aside(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Record an operator that updates arguments besides its results, as batch norm does."""
+        twin = internals.pure_twin(operator)
+        if twin is None:
+            raise refusal(f"{operator} changes a tensor in a way that cannot be exported")
+        functional, names = twin
+        named = internals.named_arguments(operator, args, kwargs)
+        results = self.call(functional, *args, **kwargs)
+        for name, value in zip(names, results[-len(names) :], strict=True):
+            if named[name] is not None:
+                self._aten_copy_(named[name], value)
+        own = results[: -len(names)]
+        return own[0] if len(own) == 1 else own
+
     def _compute(self, operator: Operator, args: Any, kwargs: Any, supported: bool) -> Any:
         """Record an ordinary operator, or its decomposition if the target does not support it."""
         known = operator.namespace in ("aten", "prims")
-        result = self._memory.run(operator, args, kwargs) if known or supported else None
+        shapes = SHAPE_FUNCTIONS.get(operator, operator)
+        result = self._memory.run(shapes, args, kwargs) if known or supported else None
         made = [item for item in trees.leaves(result) if isinstance(item, torch.Tensor)]
         if known and not made:
             return result  # a question about shapes, or an assertion
