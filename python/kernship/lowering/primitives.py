@@ -23,6 +23,9 @@ DECOMPOSITIONS: dict[Any, Function] = {}  # by overload; they take precedence ov
 PRIMITIVES: dict[str, Function] = {}  # the wrapper behind each of NAMESPACE's operators
 
 ONE_PATH = contextvars.ContextVar("one_path", default=False)  # whether this is for `ks.jit`
+# While an operator is decomposed: the strides that its first result must have in memory, or None if
+# only later operators of the run read that result. It may decide only what is fast.
+STORED_STRIDES = contextvars.ContextVar[list[Any] | None]("stored_strides", default=None)
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 _launcher = contextvars.ContextVar[Launcher | None]("launcher", default=None)

@@ -12,7 +12,7 @@ from ...ir.events import Operand
 from ...support import trees
 from ...symbolic.functions import Expr
 from ...tracing import internals
-from ..primitives import DECOMPOSITIONS, CannotLowerError
+from ..primitives import DECOMPOSITIONS, STORED_STRIDES, CannotLowerError
 from ..runs import Run, Value
 from ..supported import TENSOR_OVERLOADS
 from .shapes import DEVICE, Shapes
@@ -103,10 +103,16 @@ class _Evaluator:
         run, made, given = self._run, self._made, iter(inputs)
         mode: Any = get_proxy_mode()
         needed, seen = self._needed(), len(mode.tracer.graph.nodes)
+        stored = {
+            item.operands[0]: self._shapes.numbers(strides)
+            for index, strides in run.outputs
+            if (item := run.values[index]).kind == "item" and item.detail == 0
+        }
         for index, value in enumerate(run.values):
             if value.kind == "input":
                 made[index] = next(given)
             elif index in needed:
+                STORED_STRIDES.set(stored.get(index))
                 try:
                     made[index] = self._evaluate(value, *(made[i] for i in value.operands))
                 except Exception as failure:
@@ -118,6 +124,7 @@ class _Evaluator:
                 for node, _ in zip(reversed(nodes), range(len(nodes) - seen), strict=False):
                     origins.setdefault(str(node.target), index)
                 seen = len(nodes)
+        STORED_STRIDES.set(None)
         # A result that is a view of an input would change when that input is updated.
         held = {internals.storage_id(tensor) for tensor in inputs}
 
