@@ -37,6 +37,7 @@ class Branch:
 
     programs: Sequence[ValueProgram]
     results: Sequence[Term]  # the outputs, then the final state
+    asserting: Sequence[Term]  # an output of each node that must run because it has an assertion
 
 
 def _node_of(term: Term) -> tuple[OpNode, int]:
@@ -213,7 +214,7 @@ class GraphWriter:
     def _write_terms(self, branch: Branch, checked: Any, sizes: SizeGraph) -> list[Any]:
         region = (any_of(program.trace.region for program in branch.programs),)
         translate = Translator(self._domain, region, sizes)
-        terms = [*_in_order(branch.results)]
+        terms = [*_in_order([*branch.results, *branch.asserting])]
         used: dict[OpNode, set[int]] = {}
         for node, slot in (_node_of(term) for term in terms if term.kind == "result"):
             used.setdefault(node, set()).add(slot)
@@ -251,7 +252,15 @@ class GraphWriter:
                 self.has_float64 |= term.dtype == torch.float64
                 with self._locating():
                     values[term] = translate(term, [values[child] for child in term.children])
-        return [values[term] for term in branch.results]
+        results = [values[term] for term in branch.results]
+        needed = {_node_of(term)[0] for term in _in_order(branch.results) if term.kind == "result"}
+        unneeded = [term for term in branch.asserting if _node_of(term)[0] not in needed]
+        if unneeded and results:
+            # A host may drop a node on which no result depends.
+            last = record(self.copy(results[-1], branch.results[-1]))
+            wait_for(last, [values[term] for term in unneeded])
+            results[-1] = last.outputs[0]
+        return results
 
 
 def wait_for(node: ir.Node, values: Sequence[Any]) -> None:

@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
 import sympy
+import torch
 
 from ..assembly.merging import common_size, merge_sizes
 from ..errors import Site
@@ -53,6 +54,12 @@ class Merger:
                 self._connect(self.nodes[position])
             if position < len(programs[0].computes):
                 self.merge(self._compute_at(position))
+
+    def asserting(self) -> list[Term]:
+        """For each node that has an assertion, an output that holds nothing of use."""
+        nodes = [node for node in self.nodes.values() if node.asserts]
+        details = ((node.position, node.output_slot(torch.int32, (ONE,), {})) for node in nodes)
+        return [self._terms.make("result", torch.int32, (ONE,), detail=item) for item in details]
 
     def _compute_at(self, position: int) -> Versions:
         return {trace: program.computes[position] for trace, program in self.programs.items()}

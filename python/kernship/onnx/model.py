@@ -150,7 +150,8 @@ class ModelBuilder:
         traces = [program.trace for program in programs]
         merger = Merger(programs, self._terms, self._domain, self._job.site)
         rows = zip(*columns, strict=True)
-        return Branch(programs, [merger.merge(dict(zip(traces, r, strict=True))) for r in rows])
+        results = [merger.merge(dict(zip(traces, row, strict=True))) for row in rows]
+        return Branch(programs, results, merger.asserting())
 
     def _branches(self) -> list[Branch]:
         branches = [*map(self._merge, self._groups)]

@@ -57,6 +57,7 @@ class OpNode:
         names = [launch.request.name for launch in launches]
         names = [*dict.fromkeys(names or [c.operator.overloadpacket.__name__ for c in computes])]
         self.name = "+".join(names[:3]) + ("+..." if names[3:] else "") or "update"
+        self.asserts = any(not compute.results for compute in computes)
         self.site = (launches or steps)[0].site if steps else site
 
     def input_slot(self, term: Term) -> int:
@@ -141,7 +142,7 @@ class NodeOp:
         """Whether `output` can reuse the memory of the input in `slot`, in every trace."""
         node = self._node
         wanted, given = node.outputs[output], node.inputs[slot]
-        if self._node_dtypes.entering(given) != given.dtype:
+        if not wanted.contents or self._node_dtypes.entering(given) != given.dtype:
             return False
         written_somewhere = False
         for trace in node.traces:

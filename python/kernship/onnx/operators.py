@@ -9,7 +9,5 @@ from .listed import table
 class OnnxOperators(LoweredOperators):
     """All that a kernship node can run, and the composite operators on the list, such as linear."""
 
-    holds_data = True
-
     def supports(self, operator: Any) -> bool:
         return operator in table.BY_OPERATOR or super().supports(operator)

@@ -1,12 +1,15 @@
-"""Works around ONNX Runtime's missing bfloat16 kernels by casting to float32 and back."""
+"""Works around ONNX Runtime's missing 16-bit kernels by casting to float32 and back.
 
-from collections.abc import Callable
+`for_cpu` also makes the CPU provider, which emulation uses, compute what the CUDA provider does.
+"""
+
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, ShapeInferencePass
 
-_BF16, _F32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+_BF16, _F16, _F32 = ir.DataType.BFLOAT16, ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 # For these operators, every execution provider either accepts bfloat16 or removes the node.
 _ANYWHERE = {"Cast", "Constant", "If"}
@@ -19,15 +22,12 @@ _ON_CPU = {
 }
 _ON_CUDA = _ON_CPU | {
     *("Add", "Div", "Expand", "Gemm", "MatMul", "Mul", "Relu", "Sigmoid", "Softmax", "Sub", "Tanh"),
+    *("LayerNormalization", "Sum"),
 }
 
 
 def cuda_has(op_type: str) -> bool:
     return op_type in _ON_CUDA
-
-
-def _is_bf16(value: ir.Value | None) -> bool:
-    return value is not None and value.dtype == _BF16
 
 
 def _cast(value: ir.Value, to: ir.DataType) -> ir.Node:
@@ -36,13 +36,19 @@ def _cast(value: ir.Value, to: ir.DataType) -> ir.Node:
     return node
 
 
-def widen(model: ir.Model, has_kernel: Callable[[str], bool]) -> list[str]:
-    """Put casts around each standard bfloat16 operator for which `has_kernel` is false.
+def widen(
+    model: ir.Model, has_kernel: Callable[[str], bool], dtypes: Collection[ir.DataType] = (_BF16,)
+) -> list[str]:
+    """Put casts around each standard operator on `dtypes` for which `has_kernel` is false.
 
     Changes `model` in place, so that those operators run in float32, and returns their types.
     """
+
+    def is_narrow(value: ir.Value | None) -> bool:
+        return value is not None and value.dtype in dtypes
+
     nodes = [*model.graph.all_nodes()]
-    if not any(_is_bf16(value) for node in nodes for value in (*node.inputs, *node.outputs)):
+    if not any(is_narrow(value) for node in nodes for value in (*node.inputs, *node.outputs)):
         return []
     ShapeInferencePass(check_type=False, strict_mode=False)(model)
     changed = set()
@@ -51,12 +57,12 @@ def widen(model: ir.Model, has_kernel: Callable[[str], bool]) -> list[str]:
         if node.domain or node.op_type in _ANYWHERE or has_kernel(node.op_type) or graph is None:
             continue
         for index, value in enumerate(node.inputs):
-            if value is not None and _is_bf16(value):
+            if value is not None and is_narrow(value):
                 graph.insert_before(node, up := _cast(value, _F32))
                 node.replace_input_with(index, up.outputs[0])
                 changed.add(node.op_type)
-        for value in filter(_is_bf16, node.outputs):
-            down = _cast(value, _BF16)
+        for value in filter(is_narrow, node.outputs):
+            down = _cast(value, value.dtype or _BF16)
             value.replace_all_uses_with(down.outputs[0], replace_graph_outputs=True)
             down.replace_input_with(0, value)
             graph.insert_after(node, down)
@@ -70,10 +76,38 @@ def widen(model: ir.Model, has_kernel: Callable[[str], bool]) -> list[str]:
     return sorted(changed)
 
 
+def _pad_empty_products(model: ir.Model) -> bool:
+    """Append a zero to each inner dimension that may be empty. Returns whether there was one.
+
+    For a batch of products over nothing, the CPU provider clears only the first result.
+    """
+    products = [node for node in model.graph.all_nodes() if node.op_type == "MatMul"]
+    if products:
+        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    changed = False
+    for node in products:
+        shape = node.inputs[1].shape if node.inputs[1] else None
+        inner = shape[-2:][0] if shape else None
+        if (shape and len(shape) < 3) or (isinstance(inner, int) and inner > 0) or not node.graph:
+            continue
+        for index, axis in enumerate((-1, -2)):
+            pads, axes = (ir.node("Constant", [], {"value_ints": v}) for v in ([0, 1], [axis]))
+            pad = ir.node("Pad", [node.inputs[index], pads.outputs[0], None, axes.outputs[0]])
+            node.graph.insert_before(node, [pads, axes, pad])
+            node.replace_input_with(index, pad.outputs[0])
+        changed = True
+    return changed
+
+
 def for_cpu(path: Path, folder: Path) -> Path:
-    """For emulation: the model itself, or a copy in `folder` that the CPU provider can run."""
+    """For emulation: the model itself, or a copy in `folder` that the CPU provider runs rightly.
+
+    Left to itself, that provider would not round float16 values between operators.
+    """
     model = ir.load(path)
-    if not widen(model, _ON_CPU.__contains__):
+    padded = _pad_empty_products(model)
+    if not widen(model, _ON_CPU.__contains__, (_BF16, _F16)) and not padded:
         return path
+    NameFixPass()(model)
     ir.save(model, folder / path.name, external_data="weights")
     return folder / path.name
