@@ -14,6 +14,7 @@ from ..lowering.transfers import same_elements
 from ..runtime.op import Op
 from ..symbolic.domain import Domain
 from ..symbolic.functions import ZERO, Sizes, free_symbols
+from ..tracing.complex_views import as_pairs
 from ..tracing.memory import strides_in
 from ..tracing.options import AS_GIVEN, SizeRule, TraceOptions
 from .analysis import Analysis
@@ -119,7 +120,8 @@ class _FunctionAssembler:
                 view.buffer.bytes, buffer.bytes, trace.region
             )
             if not (fills_it and same_elements(view, final, self._domain, trace.region)):
-                self._events[trace].append(Copy(final, view, self._analysis.job.site))
+                copy = Copy(as_pairs(final), as_pairs(view), self._analysis.job.site)
+                self._events[trace].append(copy)
                 view = final
             places[view.buffer] = Place("output", index)
         return Port(name, lead.dtype, sizes, strides)

@@ -53,6 +53,7 @@ class Derivation:
     - select: `dims` = (dim,) and `numbers` = (index,).
     - bitcast: the view's own dtype.
     - strided: the view's own offset and strides within the buffer.
+    - complex: nothing. The parent is real, and holds the two parts along its last dimension.
     """
 
     kind: str

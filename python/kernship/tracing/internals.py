@@ -200,6 +200,27 @@ def is_subclass_with_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """Whether the tensor stands for the conjugate of its memory, and whether for the negative."""
+    keys, key = torch._C._dispatch_keys(tensor), torch._C.DispatchKey
+    return keys.has(key.Conjugate), keys.has(key.Negative)
+
+
+def set_lazy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
+    torch._C._set_conj(tensor, conjugate and tensor.dtype.is_complex)
+    torch._C._set_neg(tensor, negative)
+
+
+def operand_names(operator: Operator) -> list[str]:
+    """The arguments that are tensors, lists of tensors, or numbers of any type."""
+    kinds = {a.name: str(a.type) for a in operator._schema.arguments}
+    return [name for name, kind in kinds.items() if "Tensor" in kind or "number" in kind]
+
+
+def returns_tensors(operator: Operator) -> bool:
+    return any("Tensor" in str(result.type) for result in operator._schema.returns)
+
+
 def is_overload(operator: object) -> bool:
     return isinstance(operator, torch._ops.OpOverload)
 
@@ -250,6 +271,19 @@ def functional_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
         if fits and not twin._schema.is_mutable:
             return twin, [target.name for target in targets]
     return None
+
+
+def pure_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
+    """For an operator that updates some arguments, the form that returns them after its results.
+
+    Also returns the names of those arguments.
+    """
+    schema = operator._schema
+    targets = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    packet = getattr(torch.ops.aten, f"{schema.name.partition('::')[2]}_functional", None)
+    if packet is None or operator.namespace != "aten" or any(a.is_out for a in schema.arguments):
+        return None
+    return packet.default, targets
 
 
 def dim_kind(dim: object) -> str | None:

@@ -14,6 +14,7 @@ from ..runtime import calling
 from ..support import trees
 from ..symbolic.functions import Expr
 from . import internals
+from .complex_views import as_pairs
 from .memory import Memory
 from .path import TracePath
 
@@ -46,7 +47,7 @@ class Journal:
         results.
         """
         if id(tensor) not in self._names:
-            view = self._memory.view(tensor)
+            view = as_pairs(self._memory.view(tensor))
             self._names[id(tensor)] = (view.derivation is None and view.buffer.source) or fresh
             self._tensors[self._names[id(tensor)]] = tensor
         return self._names[id(tensor)]

@@ -13,6 +13,7 @@ from ..ir.dtypes import dtype_code
 from ..ir.events import Buffer, Derivation, Source, View
 from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, contiguous_strides, equal
 from . import internals
+from .complex_views import on_pairs
 from .path import TracePath
 from .signature import MAX_RANK, TensorSpec
 
@@ -89,8 +90,7 @@ class Memory:
 
     def _source(self, buffer: Buffer, strides: Sizes) -> torch.Tensor:
         tensor: torch.Tensor = self._empty(buffer.dtype, buffer.sizes, strides)
-        self._views[id(tensor)] = (tensor, self._measure(tensor, buffer, None))
-        return tensor
+        return self._keep(tensor, self._measure(tensor, buffer, None))
 
     def input(self, index: int, spec: TensorSpec) -> torch.Tensor:
         sizes = tuple(self._path.expr(self._path.number(size)) for size in spec.sizes)
@@ -148,6 +148,7 @@ class Memory:
         strides = strides_in(order, view.sizes)
         if strides != view.strides or view.offset != 0 or id(tensor) in self._views:
             tensor = self._empty(view.dtype, view.sizes, strides)
+        internals.set_lazy_bits(tensor, False, False)
         return self._keep(tensor, root_view(Buffer(view.dtype, view.sizes, order)))
 
     def derived(self, tensor: Any, derivation: Derivation) -> Any:
@@ -163,6 +164,7 @@ class Memory:
         span = offset + 1 + sum(max(n - 1, 0) * s for n, s in zip(sizes, strides, strict=True))
         room = self.fake(torch.empty, max(span, 0), dtype=layout.dtype)
         other: torch.Tensor = self.fake(torch.as_strided, room, sizes, strides, offset)
+        internals.set_lazy_bits(other, *internals.lazy_bits(tensor))
         return self._keep(
             other,
             self._measure(
@@ -177,7 +179,7 @@ class Memory:
         self._views[id(tensor)] = (tensor, self.view(other))
 
     def _keep(self, tensor: torch.Tensor, view: View) -> torch.Tensor:
-        self._views[id(tensor)] = (tensor, view)
+        self._views[id(tensor)] = (tensor, on_pairs(view))
         return tensor
 
     def _order(self, view: View) -> tuple[int, ...]:

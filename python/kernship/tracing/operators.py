@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
 from . import device, internals
+from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .draws import Draws
 from .internals import Operator
 from .memory import Constants, Memory, is_packed
@@ -63,6 +64,7 @@ class Operators:
         self.draws = Draws(
             memory, self.call, lambda *call: self._compute(*call, supported=True), self._decompose
         )
+        self.complex = ComplexOperators(memory, self._recording, self._decompose)
         self.tf32_settings = {device.tf32_settings()}  # at the start, and at each computation
         self._outermost: Operator | None = None
         self.hook = internals.OperatorHook(self._enter)
@@ -71,6 +73,7 @@ class Operators:
         """Append an event, and forget the known value of any buffer that it may overwrite."""
         for view in event.views if self._literals and not isinstance(event, Compute) else ():
             self._literals.pop(view.buffer, None)
+        self.complex.notice(event)
         self._events.append(event)
 
     def _enter(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -110,6 +113,8 @@ class Operators:
             return self._create(name, operator, args, kwargs)
         if internals.is_mutating(operator):
             return self._mutate(name, operator, args, kwargs)
+        if name in MAKE_COMPLEX or involves_complex(args, kwargs):
+            return self.complex.record(name, operator, args, kwargs)
         supported = self._target.supports(operator)
         if internals.is_composite(operator) and (operator.is_view or not supported):
             return self._decompose(operator, args, kwargs)
@@ -118,6 +123,12 @@ class Operators:
     def _decompose(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         with self.hook:
             return internals.decompose(operator, args, kwargs)
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """Record the operators that our own code calls within the block."""
+        with internals.unobserved(), self.hook, self._path.oblivious():
+            yield
 
     def call(self, operator: Operator, *args: Any, **kwargs: Any) -> Any:
         """Run and record an operator as if the user's code had called it."""
@@ -171,6 +182,8 @@ class Operators:
         if name in _FILLED or name in _FULL:
             named = internals.named_arguments(operator, args, kwargs)
             self._aten_fill_(result, _FILLED[name] if name in _FILLED else named[_FULL[name]])
+        elif name not in _ALLOCATIONS and involves_complex(result, args[0]):
+            self.complex.copy(result, args[0])
         elif name not in _ALLOCATIONS:
             self.record(Copy(view, self._memory.view(args[0]), user_site()))
         return result
@@ -194,6 +207,8 @@ class Operators:
     def _aten_fill_(self, tensor: Any, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return self._aten_copy_(tensor, value)
+        if involves_complex(tensor, value):
+            return self.complex.copy(tensor, value)
         view = self._memory.view(tensor)
         number = int(value) if isinstance(value, bool | torch.SymBool) else value
         self.record(Fill(view, self._path.expr(number), user_site()))
@@ -206,6 +221,8 @@ class Operators:
         return self._aten_fill_(tensor, 0)
 
     def _aten_copy_(self, target: Any, source: Any, non_blocking: bool = False) -> Any:
+        if involves_complex(target, source):
+            return self.complex.copy(target, source)
         buffer = self._memory.view(source).buffer
         if buffer in self._literals and self._memory.view(source).dtype == buffer.dtype:
             return self._aten_fill_(target, self._literals[buffer])
@@ -223,7 +240,8 @@ class Operators:
             raise RuntimeError("a tensor with several elements cannot be converted to a scalar")
         if view.buffer in self._literals and view.dtype == view.buffer.dtype:
             return self._literals[view.buffer]
-        if source is None or source.is_input or view.dtype != view.buffer.dtype:
+        as_stored = view.dtype == view.buffer.dtype and not involves_complex(tensor)
+        if source is None or source.is_input or not as_stored:
             raise refusal(
                 "this reads a tensor's value into Python (.item(), a condition or an index), "
                 "which would freeze it in the export"
@@ -232,6 +250,7 @@ class Operators:
         position = self._path.plain(self._path.number(view.offset)) // view.dtype.itemsize
         with internals.unobserved():
             real = self._constants.tensors[source.index]
+            real = torch.view_as_real(real.resolve_conj()) if real.is_complex() else real
             return real.permute(view.buffer.order).reshape(-1)[position].item()
 
     _aten_item = _aten__local_scalar_dense
@@ -309,6 +328,8 @@ class Operators:
         made = [item for item in trees.leaves(result) if isinstance(item, torch.Tensor)]
         if known and not made:
             return result  # a question about shapes, or an assertion
+        if involves_complex(made) and not internals.is_composite(operator):
+            raise refusal(f"{self._outermost} is not supported, as it gives complex numbers")
         given = [item for item in trees.leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
         aliased = {*map(internals.storage_id, given)} & {*map(internals.storage_id, made)}
         if aliased and internals.is_composite(operator):

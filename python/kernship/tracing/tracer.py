@@ -247,7 +247,7 @@ class Tracer:
 
     def _output(self, value: Any, name: str) -> calling.Tree:
         if isinstance(value, torch.Tensor):
-            self.trace.outputs.append(self._memory.view(value))
+            self.trace.outputs.append(self._memory.view(self._operators.complex.resolved(value)))
             return {"tensor": len(self.trace.outputs) - 1}
         with contextlib.suppress(ValueError, SyntaxError):
             if isinstance(value, calling.CONSTANTS) and ast.literal_eval(repr(value)) == value:

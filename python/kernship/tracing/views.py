@@ -18,7 +18,11 @@ aten = torch.ops.aten
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "unsqueeze", "alias", "detach", "squeeze"}
 _PIECES = {"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"}
 _STRIDED = {"as_strided", "diagonal", "unfold"}
+_LAZY = {"_conj", "_neg_view"}  # these flip one of the tensor's lazy bits
+_RETYPES = {"view_as_real", "view_as_complex"}
 VIEW_NAMES = {
+    *_LAZY,
+    *_RETYPES,
     *_RESHAPES,
     *_PIECES,
     *_STRIDED,
@@ -45,8 +49,14 @@ class Views:
         resizes = operator in (aten.view.default, aten._unsafe_view.default)
         if resizes and (layout := self._packed_view(parent, args[1])):
             result = self._memory.run(aten.as_strided.default, (args[0], *layout), {})
+        elif name in _LAZY:
+            result = self._memory.run(aten.alias.default, args, {})
         else:
             result = self._memory.run(operator, args, kwargs, name not in _SIZE_AWARE)
+        conjugate, negative = internals.lazy_bits(args[0])
+        for tensor in result if name in _PIECES else [result]:
+            bits = conjugate != (name == "_conj"), negative != (name == "_neg_view")
+            internals.set_lazy_bits(tensor, *bits)
         named = internals.named_arguments(operator, args, kwargs)
         if name in _PIECES:
             steps = self._pieces(name, parent, named["dim"] % len(parent.sizes), result)
@@ -87,8 +97,10 @@ class Views:
 
     def _derivation(self, name: str, parent: View, named: dict[str, Any]) -> Derivation:
         rank, expr = len(parent.sizes), self._path.expr
-        if name in _RESHAPES:
-            return Derivation("bitcast" if "dtype" in named else "reshape", parent)
+        if name in _RETYPES or "dtype" in named:
+            return Derivation("bitcast", parent)
+        if name in _RESHAPES or name in _LAZY:
+            return Derivation("reshape", parent)
         if name in _STRIDED or name == "expand":
             return Derivation("expand" if name == "expand" else "strided", parent)
         if name == "permute":

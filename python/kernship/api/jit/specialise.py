@@ -19,6 +19,7 @@ from ...runtime.op import Op
 from ...support import log
 from ...support.patching import Patches
 from ...tracing import rerun
+from ...tracing.complex_views import as_pairs
 from ...tracing.around import Around, Reach
 from ...tracing.device import PretendCuda
 from ...tracing.driver import traced
@@ -103,7 +104,7 @@ def _attempt(call: Arguments, name: str, device: torch.device, around: Around) -
         bool(askers) or any(isinstance(event, Compute) for event in trace.events),
         [x.requires_grad for x in job.signature.examples] if trace.asks_gradient_flags else [],
         [i if t.same_as < 0 else t.same_as for i, t in enumerate(job.signature.tensors)],
-        [view.derivation is not None for view in trace.outputs],
+        [as_pairs(view).derivation is not None for view in trace.outputs],
     )
 
 
