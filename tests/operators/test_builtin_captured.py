@@ -1,6 +1,5 @@
 """The built-in kernels inside ops, at sizes other than the example's."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from builtin_support import awkward, moved

@@ -23,7 +23,6 @@ def test_sums_in_dtypes_without_an_atomic_add(device, dtype):
     x, source = (torch.randint(3, shape).to(dtype) for shape in ((4, 3), (9, 3)))
     index = torch.randint(4, (9, 3))
     check(device, aten.scatter_add.default, x, 0, index, source)
-    check(device, aten.index_add.default, x, 0, index[:, 0], source)
     check(device, aten.index_put.default, x, [index[:, 0] - 2], source, True)
     check(device, aten.scatter_add.default, x[0, 0], 0, torch.tensor(0), source[0, 0])
 

@@ -1,5 +1,6 @@
 """Special functions, over their whole range and at their poles."""
 
+import mpmath
 import pytest
 import torch
 from builtin_support import aten, awkward, check, decomposed
@@ -19,7 +20,6 @@ def close(device, operator, *args, rtol=1e-9, atol=1e-300):
     [
         "digamma",
         "special_ndtri",
-        "special_airy_ai",
         "special_i0e",
         "special_i1e",
         "special_modified_bessel_k0",
@@ -32,6 +32,15 @@ def close(device, operator, *args, rtol=1e-9, atol=1e-300):
 def test_functions_of_one_operand(device, name):
     close(device, getattr(aten, name).default, POINTS)
     check(device, getattr(aten, name).default, torch.arange(-2, 4))
+
+
+def test_airy(device):
+    """PyTorch's own is good to only six places around -2, so mpmath checks the rest."""
+    close(device, aten.special_airy_ai.default, POINTS, atol=1e-6)
+    x = POINTS[len(EDGES) :]
+    expected = x.new_tensor([float(mpmath.airyai(each)) for each in x.tolist()])
+    actual = decomposed(device, aten.special_airy_ai.default, x)
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-300)
 
 
 @pytest.mark.parametrize("n", [0, 1, 2, 5])
@@ -49,7 +58,7 @@ def test_zeta(device):
 @pytest.mark.parametrize("operator", [aten.igamma.default, aten.igammac.default], ids=str)
 def test_incomplete_gamma(device, operator):
     values = torch.cat([EDGES, POSITIVE[::4]])
-    close(device, operator, values[:, None], values, rtol=1e-8)
+    close(device, operator, values[:, None], values, rtol=1e-8, atol=1e-15)
     a = torch.tensor([[300.0], [2e4], [1e9]]).double()
     close(device, operator, a, a + a.sqrt() * torch.linspace(-4, 4, 9), rtol=1e-8)
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..primitives import decomposes, launch, primitive, typical
-from .common import along, aten, blocks, fixed, layout, per_dim, power_of_two
+from .common import aten, blocks, fixed, layout, per_dim, power_of_two
 from .pooling_kernels import kernship_pool
 from .scatter import combine_at
 
 type Pair = tuple[Tensor, Tensor]
 
-_SMALL_WINDOW = 25  # up to this many taps, a pool is unrolled and fused with its neighbours
+_SMALL_WINDOW = 25  # up to this many taps, Inductor fuses an average with its neighbours
 
 
 class PoolAxis(NamedTuple):
@@ -40,38 +40,39 @@ def pool_windows(
     samples: Tensor | None,
     fields: Sequence[int],
     kind: str,
-    maximum: bool,
+    result: str,
     with_padding: bool,
     divisor: float | None,
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
     """Pool the last axes of `x`, whose `PoolAxis` fields follow each other in `fields`.
 
-    `kind` is "regular", "adaptive" or "fractional". An average has empty indices.
+    `kind` is "regular", "adaptive" or "fractional". `result` is "average", "maximum" or "index".
     """
     axes = [PoolAxis(*axis) for axis in itertools.batched(fields, len(PoolAxis._fields))]
     rank = len(axes)
     if samples is not None:
         plane, step = samples.stride()
         axes = [a._replace(sample_at=a.sample_at * step, sample_stride=plane) for a in axes]
-    out = x.new_empty((*x.shape[:-rank], *(axis.outputs for axis in axes)))
-    indices = x.new_empty(out.shape if maximum else (0,), dtype=torch.int64)
+    shape = (*x.shape[:-rank], *(axis.outputs for axis in axes))
+    out = x.new_empty(shape, dtype=torch.int64 if result == "index" else x.dtype)
     window = math.prod(typical(axis.taps) for axis in axes)
     taps = power_of_two(window // 16, 1, 256)
     launch(
         kernship_pool,
         (blocks(out.numel(), 256 // taps),),
-        *(x, samples, out, indices if maximum else None, out.numel()),
+        *(x, samples, out, out.numel()),
         *map(fixed, layout(x, -rank)),
         fixed((0,) * (3 - rank) + x.stride()[-rank:]),
         *map(fixed, [PoolAxis()] * (3 - rank) + axes),
         KIND=kind,
-        LOWEST=_lowest(x.dtype) if maximum else 0,
+        RESULT=result,
+        START=0 if result == "average" else _lowest(x.dtype),
         DIVISOR=divisor,
         WITH_PADDING=with_padding,
         OUTPUTS=256 // taps,
         TAPS=taps,
     )
-    return out, indices
+    return out
 
 
 def _fields(axes: Sequence[PoolAxis]) -> list[Any]:
@@ -79,7 +80,11 @@ def _fields(axes: Sequence[PoolAxis]) -> list[Any]:
 
 
 def _maximum(x: Tensor, axes: Sequence[PoolAxis], kind: str, samples: Tensor | None = None) -> Pair:
-    values, indices = pool_windows(x, samples, _fields(axes), kind, True, False, None)
+    """The values and their indices. Most callers drop the indices, and with them their launch."""
+    values, indices = (
+        pool_windows(x, samples, _fields(axes), kind, result, False, None)
+        for result in ("maximum", "index")
+    )
     return values, indices
 
 
@@ -96,23 +101,6 @@ def _regular_axes(x: Tensor, rank: int, ceil_mode: bool, *arguments: Any) -> lis
     return axes
 
 
-def _unrolled_maximum(x: Tensor, axes: Sequence[PoolAxis]) -> Tensor:
-    def tap(numbers: Sequence[int]) -> Tensor:
-        coordinates, inside = [], []
-        for dim, (number, axis) in enumerate(zip(numbers, axes, strict=True)):
-            starts = torch.arange(axis.outputs, device=x.device) * axis.stride - axis.padding
-            at = along(starts + number * axis.dilation, dim, len(axes))
-            coordinates.append(at)
-            inside.append((at >= 0) & (at < axis.size))
-        indices = [None] * (x.dim() - len(axes)) + coordinates
-        mask = functools.reduce(torch.logical_and, inside)
-        value: Tensor = aten._unsafe_masked_index(x, mask, indices, _lowest(x.dtype))
-        return value
-
-    taps = map(tap, itertools.product(*(range(axis.taps) for axis in axes)))
-    return functools.reduce(lambda best, v: torch.where((v > best) | (v != v), v, best), taps)
-
-
 def _max_pool(
     rank: int,
     x: Tensor,
@@ -123,11 +111,7 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> Pair:
     axes = _regular_axes(x, rank, ceil_mode, kernel_size, stride or kernel_size, padding, dilation)
-    values, indices = _maximum(x, axes, "regular")
-    if math.prod(axis.taps for axis in axes) <= _SMALL_WINDOW:
-        # Most callers drop the indices, and then the launch above is dropped too.
-        values = _unrolled_maximum(x, axes)
-    return values, indices
+    return _maximum(x, axes, "regular")
 
 
 def _avg_pool(
@@ -144,7 +128,7 @@ def _avg_pool(
         return NotImplemented
     axes = _regular_axes(x, rank, ceil_mode, kernel_size, stride or kernel_size, padding, 1)
     options = (count_include_pad, divisor_override)
-    return pool_windows(x, None, _fields(axes), "regular", False, *options)[0]
+    return pool_windows(x, None, _fields(axes), "regular", "average", *options)
 
 
 def _adaptive_axes(x: Tensor, output_size: Sequence[int]) -> list[PoolAxis]:
@@ -158,7 +142,7 @@ def _adaptive_axes(x: Tensor, output_size: Sequence[int]) -> list[PoolAxis]:
 @decomposes(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_avg_pool(x: Tensor, output_size: Sequence[int]) -> Any:
     fields = _fields(_adaptive_axes(x, output_size))
-    return pool_windows(x, None, fields, "adaptive", False, False, None)[0]
+    return pool_windows(x, None, fields, "adaptive", "average", False, None)
 
 
 @decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)

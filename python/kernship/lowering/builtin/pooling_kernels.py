@@ -49,7 +49,6 @@ def kernship_pool(
     x,
     samples,
     out,
-    indices,
     total: tl.int64,
     plane_sizes,
     plane_strides,
@@ -58,13 +57,14 @@ def kernship_pool(
     height,
     width,
     KIND: tl.constexpr,
-    LOWEST: tl.constexpr,
+    RESULT: tl.constexpr,
+    START: tl.constexpr,
     DIVISOR: tl.constexpr,
     WITH_PADDING: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TAPS: tl.constexpr,
 ):
-    """Average each window, or find its maximum if there are `indices` to fill.
+    """Reduce each window, TAPS of its elements at a time.
 
     `depth`, `height` and `width` each hold the fields of `pooling.PoolAxis`.
     """
@@ -78,7 +78,7 @@ def kernship_pool(
     w_start, w_count = _window(index % width[1], plane, samples, width, KIND)
     source = x + offset_of(plane, plane_sizes, plane_strides)
 
-    state = widened(tl.full([OUTPUTS, TAPS], LOWEST, x.dtype.element_ty))
+    state = widened(tl.full([OUTPUTS, TAPS], START, x.dtype.element_ty))
     best = tl.full([OUTPUTS, TAPS], -1, tl.int64)
     for first in range(0, depth[2] * height[2] * width[2], TAPS):
         tap = first + tl.arange(0, TAPS)
@@ -88,14 +88,14 @@ def kernship_pool(
         inside = d_inside & h_inside & w_inside
         at = source[:, None] + d * steps[0] + h * steps[1] + w * steps[2]
         value = widened(tl.load(at, inside, 0))
-        if indices is None:
+        if RESULT == "average":
             state += value
         else:
             better = inside & ((value > state) | (value != value) | (best < 0))
             state = tl.where(better, value, state)
             best = tl.where(better, (d * height[0] + h) * width[0] + w, best)
 
-    if indices is None:
+    if RESULT == "average":
         if DIVISOR is None:
             count = _covered(d_start, d_count, depth, WITH_PADDING)
             count *= _covered(h_start, h_count, height, WITH_PADDING)
@@ -110,6 +110,11 @@ def kernship_pool(
         largest = (best >= 0) & (state == tl.max(state, 1, keep_dims=True))
         chosen = tl.min(tl.where(largest, best, tl.max(best, 1, keep_dims=True)), 1)
         chosen = tl.where(last_nan >= 0, last_nan, chosen)
-        offset = offset_of(chosen, (depth[0], height[0], width[0]), steps)
-        tl.store(out + output, tl.load(source + offset, chosen >= 0, LOWEST), live)
-        tl.store(indices + output, tl.maximum(chosen, 0), live)
+        if RESULT == "index":
+            result = tl.maximum(chosen, 0)
+        elif TAPS == 1:
+            result = tl.reshape(state, [OUTPUTS])
+        else:
+            offset = offset_of(chosen, (depth[0], height[0], width[0]), steps)
+            result = tl.load(source + offset, chosen >= 0, START)
+        tl.store(out + output, result, live)

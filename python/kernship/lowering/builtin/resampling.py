@@ -118,7 +118,7 @@ def grid_sampler(
     def term(taps: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
         at = [coordinate.to(torch.int64) for coordinate, _ in taps]
         bounds = ((each >= 0) & (each < size) for each, size in zip(at, sizes, strict=True))
-        inside = functools.reduce(torch.logical_and, bounds)
+        inside = functools.reduce(torch.logical_and, bounds).expand(*x.shape[:2], *grid.shape[2:-1])
         value: Tensor = aten._unsafe_masked_index(x, inside, plane + at, 0)
         return value.to(wide) * functools.reduce(torch.mul, (weight for _, weight in taps))
 

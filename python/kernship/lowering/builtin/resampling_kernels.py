@@ -34,7 +34,7 @@ def kernship_antialias(
     CUBIC: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Resample an axis from `size` to `outputs`. `strides` has 0 for it, and `step` is its stride."""
+    """Resample an axis from `size` to `outputs`. Its stride is `step`, and is 0 in `strides`."""
     REAL: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     if ALIGN_CORNERS:
         ratio = (size - 1).to(tl.float64) / tl.maximum(outputs - 1, 1).to(tl.float64)

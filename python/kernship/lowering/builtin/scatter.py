@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..primitives import CannotLowerError, decomposes, launch, primitive
 from .common import CHECKED, along, aten, blocks, computed_in, fixed, layout, require
-from .common_kernels import kernship_dense_copy
+from .copying import dense_copy
 from .scatter_kernels import kernship_combine_at
 
 _BLOCK = 256
@@ -23,9 +23,7 @@ def combine_at(base: Tensor, positions: Tensor, values: Tensor, kind: str) -> Te
     `kind` is "set", "sum", "prod", or for integers "amax" or "amin". All but "set" need elements
     of 32 or 64 bits. A position outside `base` is an error at run time.
     """
-    out, room, count = base.new_empty(base.shape), base.numel(), positions.numel()
-    copied = (base, out, room, *map(fixed, layout(base)))
-    launch(kernship_dense_copy, (blocks(room, 4 * _BLOCK),), *copied, BLOCK=4 * _BLOCK)
+    out, room, count = dense_copy(base), base.numel(), positions.numel()
     launch(
         kernship_combine_at,
         (blocks(count, _BLOCK),),
@@ -142,13 +140,6 @@ def index_reduce(
     spread = along(torch.atleast_1d(index), dim % source.dim(), source.dim()).expand(source.shape)
     positions = scattered_positions(x.shape, dim, spread)
     return reduce_at(x, positions, source, reduce, include_self)
-
-
-@decomposes(aten.index_add.default)
-def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
-    if not isinstance(alpha, int) or alpha != 1:
-        source = source * torch.scalar_tensor(alpha, dtype=x.dtype, device=x.device)
-    return index_reduce(x, dim, index, source, "sum")
 
 
 def _put_under_mask(

@@ -122,7 +122,7 @@ def kernship_search(
     RIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """A binary search for each value. As in PyTorch, a comparison with NaN sends it to the right."""
+    """A binary search for each value. As in PyTorch, a comparison with NaN sends it right."""
     index = block_indices(BLOCK)
     value = widened(tl.load(values + offset_of(index, sizes, value_strides), index < count))
     sequence = sequences + offset_of(index, sizes, sequence_strides)

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from ..primitives import decomposes, launch, primitive
@@ -48,15 +49,15 @@ _OTHERS = {"gcd": (special.gcd,), "trigamma": (gamma.trigamma,), "polygamma": (g
 
 @primitive
 def special_function(name: str, a: Tensor, b: Tensor) -> Tensor:
-    """Apply a function to operands of one shape and dtype. A function of one operand ignores `b`."""
+    """Apply a function to operands of one shape and dtype. A unary function ignores `b`."""
     function, *options = (_FUNCTIONS | _OTHERS)[name]
     out = a.new_empty(a.shape)
     launch(
         special.kernship_elementwise,
         (blocks(out.numel(), _BLOCK),),
         *(a, b, out, out.numel(), *map(fixed, (*layout(a), layout(b)[1]))),
+        tuple(map(tl.constexpr, options)),
         FUNCTION=function,
-        OPTIONS=tuple(options),
         BLOCK=_BLOCK,
         enable_reflect_ftz=False,
     )

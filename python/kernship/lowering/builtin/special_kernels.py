@@ -18,14 +18,14 @@ def kernship_elementwise(
     sizes,
     a_strides,
     b_strides,
+    constants,
     FUNCTION: tl.constexpr,
-    OPTIONS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     index = block_indices(BLOCK)
     first = widened(tl.load(a + offset_of(index, sizes, a_strides), index < count, 1))
     second = widened(tl.load(b + offset_of(index, sizes, b_strides), index < count, 1))
-    value = FUNCTION(first, second, *OPTIONS)
+    value = FUNCTION(first, second, *constants)
     tl.store(out + index, value.to(first.dtype), index < count)
 
 

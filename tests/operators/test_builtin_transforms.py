@@ -1,0 +1,34 @@
+"""Determinants, the Fourier transform and fake quantisation."""
+
+import pytest
+import torch
+from builtin_support import aten, awkward, check, decomposed
+
+
+@pytest.mark.parametrize("shape", [(0, 0), (1, 1), (2, 3, 4, 4), (35, 35)], ids=str)
+def test_determinants(device, shape):
+    a = torch.randn(shape, dtype=torch.float64).mT
+    torch.testing.assert_close(decomposed(device, aten._linalg_det.default, a)[0], a.det())
+    actual = decomposed(device, aten._linalg_slogdet.default, a)[:2]
+    torch.testing.assert_close(actual, tuple(a.slogdet()))
+
+
+def test_a_singular_matrix(device):
+    sign, log = decomposed(device, aten._linalg_slogdet.default, torch.ones(3, 3))[:2]
+    assert (sign.item(), log.item()) == (0, -torch.inf)
+
+
+@pytest.mark.parametrize(
+    ("length", "normalization", "onesided"), [(1, 0, True), (12, 1, True), (7, 2, False)]
+)
+def test_fourier_transform(device, length, normalization, onesided):
+    check(device, aten._fft_r2c.default, torch.randn(2, length, 3), [1], normalization, onesided)
+
+
+def test_fake_quantisation(device):
+    x, scale = awkward((4, 3, 9)).nan_to_num(0, 1e9, -1e9), torch.tensor([0.1, 0.25, 3])
+    zero = torch.tensor([0, -3, 5], dtype=torch.int32)
+    check(device, aten.fake_quantize_per_tensor_affine_cachemask.default, x, 0.25, 3, -8, 7)
+    check(device, aten.fake_quantize_per_channel_affine_cachemask.default, x, scale, zero, 1, -8, 7)
+    operator = aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default
+    check(device, operator, x, scale[1:2], zero[1:2], torch.tensor([1]), -8, 7)
