@@ -19,8 +19,8 @@ from ...runtime.op import Op
 from ...support import log
 from ...support.patching import Patches
 from ...tracing import rerun
-from ...tracing.complex_views import as_pairs
 from ...tracing.around import Around, Reach
+from ...tracing.complex_views import as_pairs
 from ...tracing.device import PretendCuda
 from ...tracing.driver import traced
 from . import cache
