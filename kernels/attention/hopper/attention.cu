@@ -10,6 +10,14 @@
 
 using namespace kernship;
 
+// Where the results go.
+template <class T>
+struct Results {
+  T* out;
+  bool heads_first = false;  // whether `out` is [batch, heads, tokens, size]
+  int* failed = nullptr;     // if given, it is set to 1 by any result that is not finite
+};
+
 template <class T, int Size, bool Causal, bool Ragged, int Groups, int Columns, int QueryStages,
           int KeyStages, int ValueStages, int Slack, int Lead>
 struct Attention {
@@ -184,7 +192,7 @@ struct Attention {
   }
 
   // `warp` counts from the first that computes.
-  __device__ void compute(int warp, T* out, const Sizes& sizes, float scale, int* failed) {
+  __device__ void compute(int warp, const Results<T>& results, const Sizes& sizes, float scale) {
     const int group = warp / 4;
     Ring<QueryStages> query_ring = query_ring_of(group);
     float scores[Columns / 2], sums[Size / 2] = {};
@@ -277,7 +285,7 @@ struct Attention {
       if (fresh) {
         wgmma_wait<0>(sums, weights);
         release(value_ring);
-        store(sums, totals, warp, out, sizes, failed);
+        store(sums, totals, warp, results, sizes);
       } else {
         if (moved) {
           wgmma_wait<0>(sums, weights);
@@ -293,7 +301,7 @@ struct Attention {
     start_sums(false);
     if (group != Groups - 1) pass_turn();
     wgmma_wait<0>(sums, weights);
-    store(sums, totals, warp, out, sizes, failed);
+    store(sums, totals, warp, results, sizes);
   }
 
   // Adds one to the exponent of each number. Only a NaN or an infinity carries into its sign bit.
@@ -306,8 +314,9 @@ struct Attention {
 
   // A warp turns its 16 rows into whole cache lines in a buffer of its own, so it waits for no
   // other. TMA could not stop at the first query of a packed sequence.
-  __device__ void store(const float (&sums)[Size / 2], const float (&totals)[2], int warp, T* out,
-                        const Sizes& sizes, int* failed) {
+  __device__ void store(const float (&sums)[Size / 2], const float (&totals)[2], int warp,
+                        const Results<T>& results, const Sizes& sizes) {
+    const auto [out, heads_first, failed] = results;
     const Tile tile = tile_at(tile_ring.stage);
     u32 carries = 0;
     const u32 lane = lane_index();
@@ -316,9 +325,12 @@ struct Attention {
     const u32 read = staging + swizzled(lane / 8, lane % 8);
     const int top = 16 * warp + lane / 8;
     const int blind = Causal ? kRows - tile.reach : tile.reach == 0 ? kRows : 0;  // leading rows
-    const i64 pitch = i64{sizes.heads} * (Size / 8);
-    uint4* const to = reinterpret_cast<uint4*>(out) + i64{tile.head} * (Size / 8) + lane % 8 +
-                      (i64{tile.batch} * sizes.queries + (tile.query + top)) * pitch;
+    // With the heads first, each head of a batch item is laid out as an item that has one head.
+    const i64 item = heads_first ? i64{tile.batch} * sizes.heads + tile.head : tile.batch;
+    const i64 head = heads_first ? 0 : tile.head;
+    const i64 pitch = i64{heads_first ? 1 : sizes.heads} * (Size / 8);
+    uint4* const to = reinterpret_cast<uint4*>(out) + head * (Size / 8) + lane % 8 +
+                      (item * sizes.queries + (tile.query + top)) * pitch;
     const float inverses[2] = {inverse_of_total(totals[0]), inverse_of_total(totals[1])};
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
@@ -362,8 +374,9 @@ struct Attention {
 
 template <class T, int Size, bool Causal, bool Ragged, int Groups, int... Tuning>
 __device__ __forceinline__ void attend(const CUtensorMap& q, const CUtensorMap& k,
-                                       const CUtensorMap& v, T* out, const int4* runs, int* drawn,
-                                       float scale, const Sizes& sizes, int* failed) {
+                                       const CUtensorMap& v, const Results<T>& results,
+                                       const int4* runs, int* drawn, float scale,
+                                       const Sizes& sizes) {
   Attention<T, Size, Causal, Ragged, Groups, Tuning...> block;
   const int warp = warp_index();
   if (warp == 0 && elected()) block.init();
@@ -382,7 +395,7 @@ __device__ __forceinline__ void attend(const CUtensorMap& q, const CUtensorMap& 
     }
   } else {
     raise_registers<Groups == 2 ? 240 : 160>();
-    block.compute(warp - 4, out, sizes, scale, failed);
+    block.compute(warp - 4, results, sizes, scale);
   }
 }
 
@@ -394,20 +407,19 @@ __global__ void __launch_bounds__(128 * (Groups + 1), 1)
               float scale, int batch, int queries, int keys, int heads, int sharing,
               int cached_keys) {
   const Sizes sizes{batch, queries, keys, heads, sharing, cached_keys};
-  attend<T, Size, Causal, Ragged, Groups, Tuning...>(q, k, v, out, runs, drawn, scale, sizes,
-                                                     nullptr);
+  attend<T, Size, Causal, Ragged, Groups, Tuning...>(q, k, v, {out}, runs, drawn, scale, sizes);
 }
 
 // As `attention`, for dense sequences. `status` holds two zeros. The first serves as `drawn`, and
 // the second is set to 1 if any result is not finite.
-template <class T, int Size, bool Causal, int Groups, int... Tuning>
+template <class T, int Size, bool Causal, bool HeadsFirst, int Groups, int... Tuning>
 __global__ void __launch_bounds__(128 * (Groups + 1), 1)
     checked_attention(const __grid_constant__ CUtensorMap q, const __grid_constant__ CUtensorMap k,
                       const __grid_constant__ CUtensorMap v, T* out, int* status, float scale,
                       int batch, int queries, int keys, int heads, int sharing, int cached_keys) {
   const Sizes sizes{batch, queries, keys, heads, sharing, cached_keys};
-  attend<T, Size, Causal, false, Groups, Tuning...>(q, k, v, out, nullptr, status, scale, sizes,
-                                                    status + 1);
+  attend<T, Size, Causal, false, Groups, Tuning...>(q, k, v, {out, HeadsFirst, status + 1}, nullptr,
+                                                    status, scale, sizes);
 }
 
 template <int Rows>

@@ -142,6 +142,7 @@ def checked_case(
     k: torch.Tensor,
     v: torch.Tensor,
     out: torch.Tensor,
+    heads_first: bool,
     status: torch.Tensor,
     causal: bool,
     scale: float,
@@ -149,8 +150,9 @@ def checked_case(
 ) -> Any:
     """A launch of `attention` for a caller that has a slower kernel to fall back on.
 
-    It assumes all that `attention` would check or mend with a copy, and writes into `out`. `status`
-    is two int32 zeros, of which the second becomes 1 if any result is not finite.
+    It assumes all that `attention` would check or mend with a copy, and writes into `out`, which
+    has the heads before the tokens if `heads_first`. `status` is two int32 zeros, of which the
+    second becomes 1 if any result is not finite.
     """
     (batch, queries, heads, size), (_, keys, kv_heads, _) = q.shape, k.shape
     tuning = _tuning(size, causal, False)
@@ -163,7 +165,7 @@ def checked_case(
     return kernel[torch.sym_min(tiles, most_blocks), 128 * (tuning.groups + 1)].case(
         *(*maps, out, status, scale * math.log2(math.e), batch, queries, keys, heads),
         *(heads // kv_heads, tuning.cached_bytes // (4 * size)),
-        template=(q.dtype, size, causal, *tuning[:-1]),
+        template=(q.dtype, size, causal, heads_first, *tuning[:-1]),
         shared_bytes=_shared_bytes(size, tuning),
         aligned={3: 16},
         assume=[

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..primitives import decomposes
+from ..primitives import STORED_STRIDES, decomposes, typical
 from .attention_flash import flash_attention
 from .common import aten, computed_in, known
 
@@ -60,13 +60,21 @@ def scaled_dot_product_attention(
         if is_causal and not (flash and fused):
             mask, is_causal = _with_causal(mask, q, keys), False
         if flash:
-            out = flash_attention(q, k, v, mask, is_causal, scale).transpose(1, 2)
+            heads_first = rank != 4 or _is_stored_heads_first()
+            out = flash_attention(q, k, v, mask, is_causal, scale, heads_first)
+            out = out if heads_first else out.transpose(1, 2)
         else:
             out = _plain(q, k, v, mask, dropout_p, scale)
         out = out.unflatten(0, outer) if len(outer) > 1 else out
     if headless:
         return out.squeeze(1)
     return out[(0,) * (4 - rank)] if rank < 4 else out
+
+
+def _is_stored_heads_first() -> bool:
+    """A result that need not be stored is best made tokens first, since models then join heads."""
+    strides = STORED_STRIDES.get()
+    return strides is not None and len(strides) == 4 and typical(strides[1]) > typical(strides[2])
 
 
 def _with_heads(x: Tensor, rank: int, headless: bool) -> Tensor:

@@ -20,9 +20,9 @@ _SKIP_ROWS = 1024  # with fewer rows, checking the keys costs more than skipping
 
 @primitive
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, heads_first: bool
 ) -> Tensor:
-    """Attention, as [batch, queries, heads, value size].
+    """Attention, as [batch, queries, heads, value size], or with heads before queries.
 
     `q`, `k` and `v` are [batch, heads, tokens, size], and the heads of `k` and `v` divide those of
     `q`. `mask` is [batch, heads, queries, keys], boolean or additive. Any dimension of `mask`, and
@@ -38,7 +38,10 @@ def flash_attention(
         arch, few, max(call.block_d, call.block_v), q.itemsize, call.mask_tile_itemsize()
     )
     multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
-    return call.run(tiles, multiprocessors, hopper=arch == 90 and not few)
+    middle = (call.heads, call.queries) if heads_first else (call.queries, call.heads)
+    out = q.new_empty(call.batch, *middle, v.shape[3])
+    call.run(out, heads_first, tiles, multiprocessors, hopper=arch == 90 and not few)
+    return out
 
 
 def _strides(x: Tensor) -> list[Any]:
@@ -145,9 +148,8 @@ class _AttentionCall:
         strides = (stride for x in (self.q, self.k, self.v) for stride in _strides(x)[:3])
         return vector if sum(stride % vector for stride in strides) == 0 else 1
 
-    def run(self, tiles: AttentionTiles, multiprocessors: int, hopper: bool) -> Tensor:
+    def run(self, out: Tensor, heads_first: bool, tiles: AttentionTiles, multiprocessors: int, hopper: bool) -> None:
         q, k, v, mask = self.q, self.k, self.v, self.mask
-        out = q.new_empty(self.batch, self.queries, self.heads, v.shape[3])
         row_tiles, most_programs = blocks(self.rows, tiles.rows), multiprocessors * tiles.occupancy
         splits = self._splits(tiles, row_tiles * self.pairs, most_programs)
         partial_sums = partial_softmax = None
@@ -164,7 +166,7 @@ class _AttentionCall:
             offered = torch.sym_min(worth, 1 // splits)
             if not known(offered == 0):
                 status = attention_hopper.offer(
-                    q, k, v, out, self.size, self.causal, self.scale, offered
+                    q, k, v, out, heads_first, self.size, self.causal, self.scale, offered
                 )
 
         mask_strides = [0] * 4 if mask is None else _strides(mask)
@@ -182,6 +184,7 @@ class _AttentionCall:
             CAUSAL=self.causal,
             ADDITIVE=self.additive,
             ONE_MASK_ROW=self.mask_tile_itemsize() == 0,
+            HEADS_FIRST=heads_first,
             CHUNKED=self.chunked,
             ALIGN=self._alignment(),
             BLOCK_M=tiles.rows,
@@ -205,4 +208,3 @@ class _AttentionCall:
                 BLOCK_S=_MAX_SPLITS,
                 BLOCK_V=self.block_v,
             )
-        return out

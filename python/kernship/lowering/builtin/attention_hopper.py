@@ -64,7 +64,7 @@ def worth_offering(q: Tensor, k: Tensor, size: int, causal: bool) -> Any:
 
 
 def offer(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, size: int, causal: bool, scale: float, when: Any
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads_first: bool, size: int, causal: bool, scale: float, when: Any
 ) -> Tensor:
     """Launch the kernel if `when` is 1, and return the status that it leaves."""
     status = q.new_empty(2, dtype=torch.int32)
@@ -75,6 +75,6 @@ def offer(
     )
     blocks = when * torch.cuda.get_device_properties(0).multi_processor_count
     library = importlib.import_module(_LIBRARY_MODULE)
-    case = library.checked_case(*tokens_first, out, status, causal, scale, blocks)
+    case = library.checked_case(*tokens_first, out, heads_first, status, causal, scale, blocks)
     launch(kernship_attention_status, (when,), status, FAILED=1, num_warps=1, preferred=case)
     return status

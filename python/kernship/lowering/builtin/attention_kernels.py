@@ -122,7 +122,7 @@ def kernship_attention(
     mask_batch: tl.int64, mask_head: tl.int64, mask_token: tl.int64, mask_column,
     mask_width: tl.int64, queries: tl.int64, keys: tl.int64, kv_heads, group, size, value_size,
     tiles: tl.int32, pairs: tl.int32, splits: tl.int32, offered: tl.int32,
-    SCALE: tl.constexpr, CAUSAL: tl.constexpr, ONE_MASK_ROW: tl.constexpr, CHUNKED: tl.constexpr,
+    SCALE: tl.constexpr, CAUSAL: tl.constexpr, ONE_MASK_ROW: tl.constexpr, HEADS_FIRST: tl.constexpr, CHUNKED: tl.constexpr,
     ALIGN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_V: tl.constexpr, ADDITIVE: tl.constexpr, LAG: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -218,7 +218,10 @@ def kernship_attention(
             sums = _add_values(sums, weights, decay, v + at * v_tile, wanted & present[:, None], PRECISION)
 
     real = first_row + lane < rows
-    out_row = (batch * queries + query) * kv_heads * group + head
+    if HEADS_FIRST:
+        out_row = (batch * kv_heads * group + head) * queries + query
+    else:
+        out_row = (batch * queries + query) * kv_heads * group + head
     finished = real[:, None] & wanted
     if partial_sums is not None:
         if splits > 1:
