@@ -1,16 +1,14 @@
 """Device time of captured kernels against eager Triton, with every size dynamic."""
 
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import triton
 import triton.language as tl
+from replay import SETS, device_times
 from report import Row, show
 
 import kernship as ks
-
-SETS, CALLS, ROUNDS = 4, 8, 40
 
 
 @triton.jit
@@ -71,25 +69,10 @@ def compare(
     shapes: Sequence[Sequence[int]],
     limit: float,
 ) -> Row:
-    """Replays CUDA graphs in turn, which leaves out the host, on inputs that rotate out of L2."""
     sets = [tensors(shapes) for _ in range(SETS)]
     if not torch.equal(op(*sets[0]), eager(*sets[0])):
         raise AssertionError(f"{what} differs from eager Triton")
-    graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
-    for graph, function in zip(graphs, (op, eager), strict=True):
-        with torch.cuda.graph(graph):
-            for call in range(CALLS):
-                function(*sets[call % SETS])
-    times: tuple[list[float], list[float]] = ([], [])
-    for turn in range(ROUNDS):
-        for side in (turn % 2, 1 - turn % 2):
-            began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            began.record()
-            graphs[side].replay()
-            ended.record()
-            ended.synchronize()
-            times[side].append(began.elapsed_time(ended) * 1000 / CALLS)
-    ours, theirs = map(statistics.median, times)
+    ours, theirs = device_times([op, eager], sets)
     return Row(what, ours, "eager Triton", theirs, "us", limit)
 
 

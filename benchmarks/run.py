@@ -2,12 +2,14 @@
 
 import itertools
 
+import attention_time
 import device_time
 import export_time
 import jit_overhead
 import launch_overhead
 import layer_time
 import llama_decode
+import operator_time
 import scale
 from report import show
 
@@ -17,6 +19,8 @@ if __name__ == "__main__":
             launch_overhead.measure(),
             jit_overhead.measure(),
             device_time.measure(),
+            operator_time.measure(),
+            attention_time.measure(),
             export_time.measure(),
             scale.measure(),
             llama_decode.measure(),

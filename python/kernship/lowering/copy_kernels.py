@@ -25,19 +25,34 @@ def _offsets(index, sizes, strides):
 
 
 @triton.jit
+def _converted(value, to: tl.constexpr):
+    """Convert as CUDA C++ does, and so eager PyTorch: narrow types go through wider ones."""
+    if value.dtype != to:
+        if to.is_floating():
+            value = value.to(tl.float64 if to == tl.float64 else tl.float32)
+        elif value.dtype.is_floating():
+            value = value.to(tl.float64 if value.dtype == tl.float64 else tl.float32)
+            if to == tl.uint8:
+                value = value.to(tl.int64)
+            elif to == tl.uint16:
+                value = value.to(tl.uint32)
+            elif to == tl.int8 or to == tl.int16:
+                value = value.to(tl.int32)
+    return value.to(to)
+
+
+@triton.jit
 def kernship_copy(target, source, count, sizes, to_strides, from_strides, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(source + _offsets(index, sizes, from_strides), index < count)
-    if value.dtype != target.dtype.element_ty and value.dtype.is_floating():
-        value = value.to(tl.float64 if value.dtype == tl.float64 else tl.float32)
-    value = value.to(target.dtype.element_ty)
+    value = _converted(value, target.dtype.element_ty)
     tl.store(target + _offsets(index, sizes, to_strides), value, index < count)
 
 
 @triton.jit
 def kernship_fill(target, value, count, sizes, to_strides, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    value = value.to(target.dtype.element_ty)
+    value = _converted(value, target.dtype.element_ty)
     tl.store(target + _offsets(index, sizes, to_strides), value, index < count)
 
 

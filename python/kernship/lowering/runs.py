@@ -15,6 +15,7 @@ from ..errors import Site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, View
 from ..symbolic.functions import Sizes
 from ..tracing.memory import root_view
+from .transfers import as_held, needs_generated_code
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,8 @@ class _RunBuilder:
 
     def finish(self, needed: Collection[Buffer]) -> Sequence[Event | BoundRun]:
         """The run, which stores the buffers in `needed`; or its events if none is an operator."""
-        first = next((event for event in self.events if isinstance(event, Compute)), None)
+        generated = (e for e in self.events if isinstance(e, Compute) or needs_generated_code(e))
+        first = next(generated, None)
         if first is None:
             return self.events
         outputs = tuple(root_view(buffer) for buffer in self.made if buffer in needed)
@@ -151,8 +153,9 @@ class _RunBuilder:
             tuple((self.made[view.buffer], view.strides) for view in outputs),
             tuple((self.inputs[view], value) for view, value in self.updated.items()),
         )
+        inputs, outputs = (*map(as_held, self.inputs),), (*map(as_held, outputs),)
         written = (*outputs, *self.updated)
-        return [BoundRun(run, (*self.inputs,), outputs, written, (*self.sites,), first.site)]
+        return [BoundRun(run, inputs, outputs, written, (*self.sites,), first.site)]
 
 
 def _memory(buffer: Buffer) -> Hashable:
@@ -169,8 +172,18 @@ def _can_derive(view: View) -> bool:
     return step.kind != "strided" and not resized and _can_derive(step.parent)
 
 
+def _staged(event: Event) -> list[Event]:
+    """Split a conversion that only a run can do, if its source and target may overlap."""
+    if not (isinstance(event, Copy) and needs_generated_code(event)) or _RunBuilder().fits(event):
+        return [event]
+    source = event.source
+    spare = root_view(Buffer(source.dtype, source.sizes, tuple(range(len(source.sizes)))))
+    return [Copy(spare, source, event.site), Copy(event.target, spare, event.site)]
+
+
 def grouped(events: Sequence[Event], kept: Collection[Buffer]) -> Iterator[Event | BoundRun]:
     """The events, with each run in place of its own. `kept` holds the buffers that outlive them."""
+    events = [step for event in events for step in _staged(event)]
     last_use = {view.buffer: i for i, event in enumerate(events) for view in event.views}
 
     def finish(builder: _RunBuilder, end: int) -> Sequence[Event | BoundRun]:

@@ -44,8 +44,8 @@ class Lowered:
 class Lowering:
     """Lowers the paths of one capture.
 
-    With `one_path`, a path is lowered only for the calls that are like its typical one. `gpus` holds
-    the local GPU by its architecture, if kernels can be tuned on it.
+    With `one_path`, a path is lowered only for the calls that are like its typical one. `gpus`
+    holds the local GPU by its architecture, if kernels can be tuned on it.
     """
 
     def __init__(
@@ -141,7 +141,7 @@ class Lowering:
         if failure := fused.failure:
             index = failure.index
             if index is None:
-                index = next(i for i, v in enumerate(bound.run.values) if v.kind == "compute")
+                index = bound.sites.index(bound.site)
             site, reason = bound.sites[index], f"{runs.name_of(bound.run, index)} {failure}"
             # Eager PyTorch refuses some operators at the edges too, such as the max of nothing.
             at_an_edge = wide or any(point[s] < 2 for s in domain.of_kind(SymbolKind.Size))
@@ -151,8 +151,8 @@ class Lowering:
         for expr in () if self._one_path else fused.fixed:
             if not domain.cases([expr], region, MAX_LOWERINGS // 2):
                 raise refusal(
-                    f"these operators need {domain.text(expr)} as a plain number, and it takes over "
-                    f"{MAX_LOWERINGS // 2} values; narrow its range to that many or make it static",
+                    f"these operators need {domain.text(expr)} as a plain number, and it takes "
+                    f"over {MAX_LOWERINGS // 2} values; narrow its range or make it static",
                     bound.site,
                 )
         for event in fused.events:

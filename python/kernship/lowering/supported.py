@@ -8,7 +8,7 @@ from ..tracing.internals import Operator
 aten = torch.ops.aten
 
 # Composite operators that lowering takes whole. The trace decomposes all others.
-_WHOLE = {aten.scaled_dot_product_attention, aten.one_hot}
+_WHOLE = {aten.scaled_dot_product_attention}
 _PRODUCTS = {
     *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten._addmm_activation),
     *(aten._int_mm, aten._scaled_mm, aten._grouped_mm, aten.convolution, aten._convolution),
@@ -31,7 +31,7 @@ class LoweredOperators:
     """The `OperatorSet` of an op. Lowering may still refuse an operator, with the user's line."""
 
     takes_decompositions = False
-    holds_data = False
+    holds_data = True
 
     def supports(self, operator: Operator) -> bool:
         if operator.overloadpacket in _WHOLE:
@@ -48,6 +48,8 @@ class LoweredOperators:
 
 class OpOperators(LoweredOperators):
     """For a standalone op, which has no fast matrix products or convolutions."""
+
+    holds_data = False
 
     def supports(self, operator: Operator) -> bool:
         return operator.overloadpacket not in _PRODUCTS and super().supports(operator)

@@ -1,7 +1,7 @@
 """Lowers a fill or copy to a memset or memcpy where layouts allow, and otherwise to a launch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 import torch
@@ -9,9 +9,10 @@ import torch
 from ..errors import Site
 from ..frontends.requests import LaunchRequest
 from ..frontends.triton.launch import TritonCase
-from ..ir.events import Copy, Fill, LaunchEvent, View
+from ..ir.events import Copy, Event, Fill, LaunchEvent, View
 from ..symbolic.domain import Domain, Point, Region
 from ..symbolic.functions import ONE, ZERO, Expr, Sizes, equal, product
+from ..tracing import internals
 from .copy_kernels import copy_call, fill_call, raw_dtype
 
 
@@ -28,6 +29,33 @@ class DenseTransfer:
     @property
     def views(self) -> tuple[View, ...]:
         return (self.target,) if self.source is None else (self.target, self.source)
+
+
+def is_byte_float(dtype: torch.dtype) -> bool:
+    """Whether this is an 8-bit float, or a pair of 4-bit ones. Kernels take these as `uint8`."""
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def as_held(view: View) -> View:
+    """The view that a generated kernel gets for a tensor."""
+    return replace(view, dtype=torch.uint8) if is_byte_float(view.dtype) else view
+
+
+def needs_generated_code(event: Event) -> bool:
+    """Whether this is a copy or fill that `lower` cannot do, since it converts 8-bit floats."""
+    if isinstance(event, Copy):
+        dtypes = {view.dtype for view in event.views}
+        return len(dtypes) == 2 and any(map(is_byte_float, dtypes))
+    varies = isinstance(event, Fill) and bool(event.value.free_symbols)
+    return varies and is_byte_float(event.views[0].dtype)
+
+
+def bytes_of(number: float, dtype: torch.dtype) -> bytes:
+    """The element that eager PyTorch fills a tensor with."""
+    if dtype == torch.float4_e2m1fn_x2 and number == 0:  # PyTorch can only zero these
+        return b"\0"
+    with internals.unobserved():
+        return bytes(torch.full((1,), number, dtype=dtype, device="cpu").view(torch.uint8).tolist())
 
 
 def lower(
@@ -52,15 +80,14 @@ def lower(
     else:
         value = domain.value(step.value, point)
         assert value is not None
-        element = torch.full((1,), value, dtype=target.dtype)
-        pattern = element.view(torch.uint8).numpy().tobytes()
+        pattern = element = bytes_of(value, target.dtype)
         while len(pattern) > 1 and pattern == pattern[: len(pattern) // 2] * 2:
             pattern = pattern[: len(pattern) // 2]
         if dense and len(pattern) <= 4:
             return DenseTransfer(target, None, count, pattern, step.site)
-        raw = element.view(raw_dtype(target.dtype))
-        where = (raw.dtype, target.offset, strides[0])
-        call = fill_call(sizes, where, sympy.Integer(raw.item()), False)
+        where = (raw_dtype(target.dtype), target.offset, strides[0])
+        raw = int.from_bytes(element, "little", signed=True)
+        call = fill_call(sizes, where, sympy.Integer(raw), False)
     return LaunchEvent(LaunchRequest((TritonCase(call),)), step.views, step.site)
 
 

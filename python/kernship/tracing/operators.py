@@ -38,6 +38,12 @@ _FULL = {
     "new_full": "fill_value",
     "scalar_tensor": "s",
 }
+_SHIFTS = {
+    "__lshift__": aten.bitwise_left_shift,
+    "__rshift__": aten.bitwise_right_shift,
+    "__ilshift__": aten.bitwise_left_shift_,
+    "__irshift__": aten.bitwise_right_shift_,
+}
 _MAX_SPELLED_OUT = 128  # values in a literal tensor
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
@@ -99,6 +105,11 @@ class Operators:
 
     def _handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         name = operator.overloadpacket.__name__ if operator.namespace == "aten" else ""
+        if name in _SHIFTS:
+            shift = _SHIFTS[name]
+            return self.call(
+                shift.Tensor if torch.is_tensor(args[1]) else shift.Tensor_Scalar, *args
+            )
         if body := internals.custom_body(operator):
             self._outermost = None
             with self.hook, self._as_user():

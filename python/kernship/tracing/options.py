@@ -15,6 +15,7 @@ class OperatorSet(Protocol):
 
     # Whether to look for PyTorch's decomposition of an operator that is not supported.
     takes_decompositions: bool
+    holds_data: bool  # whether the target can store constant tensors
 
     def supports(self, operator: Operator) -> bool: ...
 

@@ -1,7 +1,7 @@
 """Turns a run of ordinary operators into Triton launches, with TorchInductor's code generator.
 
 graph     traces the run into an FX graph of the operators that Inductor knows
-codegen   calls Inductor, with no GPU and no compiler; its private names are confined here
+codegen   calls Inductor, with no GPU and no compiler, and with our `corrections`
 shapes    gives PyTorch the run's sizes, and records what is assumed about them
 kernels   reads the kernels out of the generated module
 wrapper   runs the generated module's host code, and records its launches

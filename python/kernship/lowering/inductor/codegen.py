@@ -1,6 +1,6 @@
 """Calls Inductor's code generator, with no GPU and no compiler.
 
-All uses of Inductor's private names are in this file.
+This file and `corrections` hold the uses of Inductor's private names.
 """
 
 import contextlib
@@ -23,7 +23,6 @@ from torch._inductor.codegen.simd import SIMDScheduling
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
-from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import hints, triton_heuristics
 from torch._inductor.virtualized import V
 
@@ -31,6 +30,7 @@ from ...support.archs import ARCHS
 from ...support.patching import Patches
 from ...tracing import internals
 from .. import builtin, primitives
+from . import corrections
 
 # What every generated kernel's module starts with.
 KERNEL_IMPORTS = """\
@@ -83,7 +83,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         importlib.import_module(f"{builtin.__name__}.{module.name}")
     for name in primitives.PRIMITIVES:
         lowering.make_fallback(getattr(getattr(torch.ops, primitives.NAMESPACE), name).default)
-    native = lowering.lowerings.keys() - lowering.fallbacks
+    native = {op for op, f in lowering.lowerings.items() if not hasattr(f, "_is_fallback_handler")}
     table = {op: f for op, f in torch._decomp.decomposition_table.items() if op not in native}
     table |= select_decomp_table()
 
@@ -147,6 +147,7 @@ def targeting(arch: int, multiprocessors: int, wide: bool) -> Iterator[None]:
         warnings.catch_warnings(action="ignore"),
     ):
         internals.silence_fake_errors(patches)
+        corrections.apply(patches)
         for owner, name, answer in answers:
             original = functools.partial(lambda value: value, getattr(owner, name))
             ours = functools.partial(lambda answer, *_, **__: answer, answer)
@@ -163,7 +164,9 @@ def generate(
     output.meta["user_visible_output_idxs"] = [*range(len(strides))]
     output.meta["original_output_strides"] = [*map(tuple, strides)]
     with V.set_fake_mode(mode), DebugContext():
-        graph = GraphLowering(module, inputs, shape_env=mode.shape_env, is_inference=True)
+        graph = corrections.BoundedLowering(
+            module, inputs, shape_env=mode.shape_env, is_inference=True
+        )
         with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
             graph.run(*inputs)
             return str(graph.codegen()[0].value)

@@ -12,9 +12,11 @@ from ...ir.events import Operand
 from ...support import trees
 from ...symbolic.functions import Expr
 from ...tracing import internals
+from ..builtin import casts
 from ..primitives import DECOMPOSITIONS, STORED_STRIDES, CannotLowerError
 from ..runs import Run, Value
 from ..supported import TENSOR_OVERLOADS
+from ..transfers import is_byte_float
 from .shapes import DEVICE, Shapes
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -58,7 +60,8 @@ def _floats(run: Run, shapes: Shapes) -> list[tuple[Expr, torch.dtype]]:
 
 def trace(run: Run, shapes: Shapes, decompositions: dict[Any, Callable[..., Any]]) -> TracedRun:
     symbols, floats = [*shapes.meanings.values()], _floats(run, shapes)
-    tensors = [shapes.empty(v.dtype, v.sizes, v.numbers) for v in run.values if v.kind == "input"]
+    given = (value for value in run.values if value.kind == "input")
+    tensors = [shapes.empty(casts.held_as(v.dtype), v.sizes, v.numbers) for v in given]
     origins: dict[str, int] = {}
 
     def function(*inputs: Any) -> tuple[torch.Tensor, ...]:
@@ -70,8 +73,14 @@ def trace(run: Run, shapes: Shapes, decompositions: dict[Any, Callable[..., Any]
         scalars = [torch.empty((), dtype=dtype, device="cpu") for _, dtype in floats]
         inputs = [*shapes.numbers(symbols), *scalars, *tensors]
         module = make_fx(function, decompositions, tracing_mode="symbolic")(*inputs)
+    casts.cancel_bit_casts(module.graph)
     module.graph.eliminate_dead_code()
     _update_in_place(module.graph)
+    for cast in module.graph.find_nodes(
+        op="call_function", target=prims.convert_element_type.default
+    ):
+        # Inductor computes in float32, and really rounds to 16 bits only at nodes with this mark.
+        cast.meta["low_precision_pointwise_barrier"] = True
     return TracedRun(module, inputs, symbols, [expr for expr, _ in floats], origins)
 
 
@@ -91,7 +100,10 @@ def _update_in_place(graph: torch.fx.Graph) -> None:
 
 
 class _Evaluator:
-    """Computes a run's values with PyTorch, on the fake tensors that are being traced."""
+    """Computes a run's values with PyTorch, on the fake tensors that are being traced.
+
+    A value whose dtype is an 8-bit float is a tensor of `uint8`.
+    """
 
     def __init__(
         self, run: Run, shapes: Shapes, floats: dict[tuple[Expr, torch.dtype], torch.Tensor]
@@ -153,15 +165,22 @@ class _Evaluator:
         if value.kind == "full":
             return self._full(value.numbers[0], sizes, dtype)
         (parent,) = operands
+        if (
+            value.kind in ("reshape", "expand")
+            and self._run.values[value.operands[0]].sizes == value.sizes
+        ):
+            return parent
         match value.kind:
             case "item":
                 # The trace ran on the CPU, where some statistics have another dtype.
                 item = parent[value.detail] if isinstance(parent, tuple | list) else parent
                 if [*item.shape] != sizes:
                     raise CannotLowerError("gives another shape on a GPU than in the trace")
-                return item if item.dtype == dtype else prims.convert_element_type(item, dtype)
+                if item.itemsize == 1 and is_byte_float(dtype):
+                    return item.view(torch.uint8)
+                return casts.convert(item, item.dtype, dtype)
             case "cast":
-                return prims.convert_element_type(parent, dtype)
+                return casts.convert(parent, self._run.values[value.operands[0]].dtype, dtype)
             case "reshape":
                 return parent.clone(memory_format=torch.contiguous_format).view(sizes)
             case "permute":
@@ -169,7 +188,7 @@ class _Evaluator:
             case "expand":
                 return parent.expand(sizes)
             case "bitcast":
-                return parent.view(dtype)
+                return parent.view(casts.held_as(dtype))
         (dim,), (start, *step) = value.detail, self._shapes.numbers(value.numbers)
         if value.kind == "select":
             return parent.select(dim, start)
@@ -181,10 +200,10 @@ class _Evaluator:
 
     def _full(self, number: Expr, sizes: list[Any], dtype: Any) -> Any:
         if not self._is_variable(number):
-            return torch.full(sizes, self._shapes.number(number), dtype=dtype, device=DEVICE)
+            return casts.full(sizes, self._shapes.number(number), dtype, DEVICE)
         exact = torch.float32 if dtype in (*_HALVES, torch.float32) else torch.float64
         ones = torch.ones(sizes, dtype=exact, device=DEVICE)
-        return (ones * self._floats[number, exact]).to(dtype)
+        return casts.convert(ones * self._floats[number, exact], exact, dtype)
 
     def _compute(self, value: Value, tensors: Sequence[Any]) -> Any:
         operator, (args, kwargs) = value.detail
@@ -216,6 +235,11 @@ class _Evaluator:
         named = dict(zip((name for name, _ in kwargs), keywords, strict=True))
         if "device" in internals.named_arguments(operator, (), {}):
             named["device"] = DEVICE
+        operands = zip(tensors, value.operands, strict=True)
+        dtypes: dict[int, Any] = {id(x): self._run.values[i].dtype for x, i in operands}
+        if any(map(is_byte_float, dtypes.values())):
+            named = internals.named_arguments(operator, positional, named)
+            return casts.call_with_byte_floats(operator, named, dtypes)
         # The dispatcher would take a composite operator apart before our decomposition saw it.
         ours = internals.is_composite(operator) and DECOMPOSITIONS.get(operator)
         result = (ours or operator)(*positional, **named)

@@ -1,5 +1,8 @@
 """Gives PyTorch the sizes of a run as symbols, and records all that it assumes about them."""
 
+import itertools
+import sys
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,12 +16,14 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..._native import SymbolKind
 from ...symbolic.domain import Domain, Point, Region, has_value, is_condition
-from ...symbolic.functions import ZERO, Expr, at_most, equal
+from ...symbolic.functions import ONE, TRUE, ZERO, Expr, at_most, equal, hazards
 from ..runs import Run
 
 DEVICE = torch.device("cuda", 0)
 # Inductor knows these functions. Any other is computed by the op, and passed in as one symbol.
 _KNOWN = {"Add", "Mul", "Pow", "FloorDiv", "CleanDiv", "Min", "Max"}
+
+_DIVISIONS = {"FloorDiv", "CleanDiv", "Mod", "PythonMod", "IntTrueDiv", "FloatTrueDiv"}
 
 _ShapeEnv: Any = ShapeEnv
 
@@ -42,6 +47,19 @@ class _RecordingEnv(_ShapeEnv):
         return bool(self.evaluate_expr(expr))
 
 
+def _asks_about_density() -> bool:
+    """Whether PyTorch is sorting strides to see if a tensor is dense.
+
+    The answer for larger sizes holds at a size of 1 too, where some strides merely tie.
+    """
+    callers = itertools.islice(traceback.walk_stack(sys._getframe()), 12)
+    return any("non_overlapping_and_dense" in frame.f_code.co_name for frame, _ in callers)
+
+
+def _or_one(divisor: Expr) -> Expr:
+    return sympy.Piecewise((ONE, equal(divisor, ZERO)), (divisor, TRUE), evaluate=False)
+
+
 class Shapes:
     """The sizes of one run, for the calls in `region` that are like the one at `point`.
 
@@ -61,7 +79,7 @@ class Shapes:
         sizes = dict.fromkeys(n for value in run.values for n in value.sizes if n.free_symbols)
         self._sizes = [size for size in sizes if self.decide(at_most(1, size))]
         self._theirs |= {size: ZERO for size in sizes if size not in self._sizes}
-        self._above_one = [at_most(2, n) for n in self._sizes if domain.possible(at_most(2, n))]
+        self._above_one = [at_most(2, size) for size in self._sizes if self.value(size) > 1]
         numbers = (n for value in run.values for n in value.numbers)
         strides = (n for _, strides in run.outputs for n in strides)
         for expr in (*sizes, *numbers, *strides):
@@ -78,21 +96,33 @@ class Shapes:
         """The value of one of our expressions at `point`, with a guard that it has that value.
 
         PyTorch gives a `general_answer` where its code for that answer is right for all sizes, and
-        the other is a shortcut. A shortcut for a size of 1 is not worth a variant, so gets no guard.
+        the other is a shortcut. A shortcut for a size of 1 is not worth a variant or a guard.
         """
         value = self.value(expr)
         answer = sympy.sympify(bool(value) if is_condition(expr) else value)
         if not expr.free_symbols:
             return answer
-        guard = has_value(expr, value)
-        waived = general_answer is not None and bool(value) == general_answer
-        if not self.domain.proves(guard, self._above_one if waived and self._is_general() else ()):
+        guard = has_value(self._defined_everywhere(expr), value)
+        waived = general_answer is not None and (
+            bool(value) == general_answer or _asks_about_density()
+        )
+        if not self.domain.proves(guard, self._above_one if waived else ()):
             self.guards[guard] = None
             self.fixed += [] if is_condition(expr) else [expr]
         return answer
 
-    def _is_general(self) -> bool:
-        return self.domain.contains(self._above_one, self.point)
+    def _defined_everywhere(self, expr: Expr) -> Expr:
+        """`expr` with 1 in place of any divisor that is 0, and a guard that none is.
+
+        Otherwise a call that divides by 0 would meet neither a guard nor its negation.
+        """
+        divisors = [hazard.lhs for hazard in hazards(expr) if hazard.is_Equality]
+        risky = [d for d in divisors if self.domain.possible(equal(d, ZERO))]
+        self.guards |= {sympy.Not(equal(divisor, ZERO)): None for divisor in risky}
+        return expr.replace(
+            lambda part: type(part).__name__ in _DIVISIONS and part.args[1] in risky,
+            lambda part: part.func(part.args[0], _or_one(part.args[1]), evaluate=False),
+        )
 
     def theirs(self, expr: Expr) -> Expr:
         """One of our integer expressions, in PyTorch's symbols."""

@@ -1,0 +1,89 @@
+"""Mends the places where Inductor would compute something else than eager PyTorch does."""
+
+import math
+import threading
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import ir
+from torch._inductor.codegen.triton import TritonKernelOverrides, TritonOverrides
+from torch._inductor.graph import GraphLowering
+from torch._inductor.index_propagation import IndexPropagation
+from torch._inductor.virtualized import V
+
+from ...support import trees
+from ...support.patching import Patches
+
+_MAX_INLINED = 200  # operations
+_GraphLowering: Any = GraphLowering
+
+
+class BoundedLowering(_GraphLowering):
+    """Keeps the time of code generation linear in the size of the graph.
+
+    Inductor walks an operand once for each use, so repeated squaring would take exponential time.
+    A value that is marked to be stored ends the walk. Fusion usually drops the store again.
+    """
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        result = super().run_node(node)
+        if isinstance(result, ir.TensorBox) and not ir.is_storage_and_layout(result):
+            operands = (x for x in trees.leaves(node.args) if isinstance(x, torch.fx.Node))
+            inlined = 1 + sum(operand.meta.get("inlined", 0) for operand in operands)
+            if inlined > _MAX_INLINED:
+                result.realize()
+            else:
+                node.meta["inlined"] = inlined
+        return result
+
+
+def apply(patches: Patches) -> None:
+    constant, index_expr = TritonOverrides._shaped_constant, TritonKernelOverrides.index_expr
+    fold, thread = IndexPropagation.propagate_sympy, threading.get_ident()
+
+    def signed_constant(value: Any, dtype: torch.dtype, shape: Any) -> Any:
+        """Triton reads the literal -0.0 as 0.0."""
+        if dtype.is_floating_point and value == 0 and math.copysign(1, value) < 0:
+            return f"({constant(0.0, dtype, shape)} * -1.0)"
+        return constant(value, dtype, shape)
+
+    def typed_index(expr: Any, dtype: torch.dtype) -> Any:
+        """Inductor leaves an int64 `arange` in 32 bits, where arithmetic on it would overflow."""
+        value = index_expr(expr, dtype)
+        if dtype not in (torch.int32, torch.int64):
+            return value
+        kernel = V.kernel
+        cast = kernel.cse.generate(
+            kernel.compute,
+            TritonOverrides.to_dtype(value, dtype),
+            bounds=value.bounds,
+            dtype=dtype,
+            shape=value.shape,
+        )
+        cast.mask_vars = value.mask_vars
+        return cast
+
+    def fold_exactly(self: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """Inductor folds arithmetic on constants and indices as if numbers had no width."""
+        folded = fold(self, name, args, kwargs)
+        if name in ("constant", "index_expr", "value_expr") or threading.get_ident() != thread:
+            return folded
+        if getattr(folded, "is_symbolic", False) and not _is_exact(self, name, folded.value):
+            return self.fallback(name, args, kwargs)
+        return folded
+
+    for owner, name, ours, theirs in (
+        (TritonOverrides, "_shaped_constant", signed_constant, constant),
+        (TritonKernelOverrides, "index_expr", typed_index, index_expr),
+    ):
+        patches.set(owner, name, patches.confined(ours, lambda theirs=theirs: theirs))
+    patches.set(IndexPropagation, "propagate_sympy", fold_exactly)
+
+
+def _is_exact(folder: Any, name: str, folded: Any) -> bool:
+    """Whether a folded value is an integer that the kernel's 32-bit index arithmetic can hold."""
+    value = sympy.sympify(folded.expr)
+    if name == "mod" or folded.dtype not in (torch.int32, torch.int64) or not value.is_integer:
+        return False  # Inductor's "mod" is right only for operands that are not negative
+    return all(folder.statically_true(bound) for bound in (value >= -(2**31), value < 2**31))
