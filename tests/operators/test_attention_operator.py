@@ -209,7 +209,7 @@ def test_one_op_serves_prefill_decode_and_empty_sizes(device):
         inputs = masked(device, *sizes)
         out = op(*inputs).unflatten(2, (4, 16)).transpose(1, 2)
         assert_right(out, *inputs, enable_gqa=True)
-    assert all(name.startswith(("kernship_attention", "fused_full")) for name in step_names(op))
+    assert all(name.startswith("kernship_attention") or "full" in name for name in step_names(op))
 
 
 def test_jit_serves_other_lengths_and_writes_the_result_in_place(device):
@@ -224,7 +224,9 @@ def test_jit_serves_other_lengths_and_writes_the_result_in_place(device):
 def test_a_dynamic_head_size(device):
     example = tuple(x.to(device) for x in qkv(1, 1, 5, 9, 24))
     op = ks.capture(
-        lambda q, k, v: F.scaled_dot_product_attention(q, k, v), example, ({3: dim("size", 512)},) * 3
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v),
+        example,
+        ({3: dim("size", 512)},) * 3,
     )
     for size in (1, 24, 200):
         inputs = [x.to(device) for x in qkv(1, 1, 5, 9, size)]

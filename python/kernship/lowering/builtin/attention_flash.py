@@ -20,7 +20,13 @@ _SKIP_ROWS = 1024  # with fewer rows, checking the keys costs more than skipping
 
 @primitive
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, heads_first: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    heads_first: bool,
 ) -> Tensor:
     """Attention, as [batch, queries, heads, value size], or with heads before queries.
 
@@ -69,7 +75,13 @@ class _AttentionCall:
     """The launches of one attention, in their order: `copy_mask` if wanted, and then `run`."""
 
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float | None,
     ) -> None:
         self.q, self.k, self.v, self.mask, self.causal = q, k, v, mask, causal
         (self.batch, self.heads, self.queries, size), (_, self.kv_heads, self.keys, value_size) = (
@@ -109,7 +121,9 @@ class _AttentionCall:
         batch, queries = (1 if known(strides[d] == 0) else mask.shape[d] for d in (0, 2))
         self.mask_width = blocks(self.keys, 16) * 16
         dtype = mask.dtype if self.additive else self.q.dtype
-        self.mask = mask.new_empty(batch, 1, queries, self.mask_width, dtype=dtype)
+        # `new_empty` would put a maximum in the strides, which hides that they are aligned.
+        dense = (queries * self.mask_width, 0, self.mask_width, 1)
+        self.mask = mask.new_empty_strided((batch, 1, queries, self.mask_width), dense, dtype=dtype)
         if skip and not known(queries == 1):
             self.spans = mask.new_empty(batch, queries, 2, dtype=torch.int64)
             self.ordinary = mask.new_empty(self.pairs, CHECKS.value, dtype=torch.int32)
@@ -148,7 +162,14 @@ class _AttentionCall:
         strides = (stride for x in (self.q, self.k, self.v) for stride in _strides(x)[:3])
         return vector if sum(stride % vector for stride in strides) == 0 else 1
 
-    def run(self, out: Tensor, heads_first: bool, tiles: AttentionTiles, multiprocessors: int, hopper: bool) -> None:
+    def run(
+        self,
+        out: Tensor,
+        heads_first: bool,
+        tiles: AttentionTiles,
+        multiprocessors: int,
+        hopper: bool,
+    ) -> None:
         q, k, v, mask = self.q, self.k, self.v, self.mask
         row_tiles, most_programs = blocks(self.rows, tiles.rows), multiprocessors * tiles.occupancy
         splits = self._splits(tiles, row_tiles * self.pairs, most_programs)

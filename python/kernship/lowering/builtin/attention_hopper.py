@@ -64,7 +64,15 @@ def worth_offering(q: Tensor, k: Tensor, size: int, causal: bool) -> Any:
 
 
 def offer(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads_first: bool, size: int, causal: bool, scale: float, when: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    heads_first: bool,
+    size: int,
+    causal: bool,
+    scale: float,
+    when: Any,
 ) -> Tensor:
     """Launch the kernel if `when` is 1, and return the status that it leaves."""
     status = q.new_empty(2, dtype=torch.int32)

@@ -112,7 +112,16 @@ def _normalised(sums, total):
 
 
 @triton.jit(
-    do_not_specialize=["queries", "keys", "kv_heads", "group", "tiles", "pairs", "splits", "offered"]
+    do_not_specialize=[
+        "queries",
+        "keys",
+        "kv_heads",
+        "group",
+        "tiles",
+        "pairs",
+        "splits",
+        "offered",
+    ]
 )
 def kernship_attention(
     q, k, v, mask, spans, ordinary, status, out, partial_sums, partial_softmax,
@@ -198,9 +207,13 @@ def kernship_attention(
             decay = tl.zeros([BLOCK_M], tl.float32)
             for at in tl.range(first, whole, num_stages=STAGES):
                 scores = _scores(at, q, k, mask, layout, scale, False, ADDITIVE, CHUNKED, PRECISION)
-                sums = _add_values(sums, weights, decay, v + (at - 1) * v_tile, wanted & (at > first), PRECISION)
+                sums = _add_values(
+                    sums, weights, decay, v + (at - 1) * v_tile, wanted & (at > first), PRECISION
+                )
                 weights, decay, top, total = _weigh(scores, top, total, rate)
-            sums = _add_values(sums, weights, decay, v + (whole - 1) * v_tile, wanted & (whole > first), PRECISION)
+            sums = _add_values(
+                sums, weights, decay, v + (whole - 1) * v_tile, wanted & (whole > first), PRECISION
+            )
         else:
             for at in tl.range(first, whole, num_stages=STAGES):
                 scores = _scores(at, q, k, mask, layout, scale, False, ADDITIVE, CHUNKED, PRECISION)
@@ -215,7 +228,9 @@ def kernship_attention(
                 reach = tl.minimum(tl.maximum(query - at.to(tl.int64) * BLOCK_N, -1), BLOCK_N)
                 visible = visible & (tl.arange(0, BLOCK_N)[None, :] <= reach.to(tl.int32)[:, None])
             weights, decay, top, total = _weigh(tl.where(visible, scores, HIDDEN), top, total, rate)
-            sums = _add_values(sums, weights, decay, v + at * v_tile, wanted & present[:, None], PRECISION)
+            sums = _add_values(
+                sums, weights, decay, v + at * v_tile, wanted & present[:, None], PRECISION
+            )
 
     real = first_row + lane < rows
     if HEADS_FIRST:

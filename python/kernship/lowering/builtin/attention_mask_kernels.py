@@ -65,7 +65,10 @@ def kernship_attention_check(
     """Find out whether the keys and values are all ordinary. The grid is (pairs, CHECKS)."""
     pair = tl.program_id(0).to(tl.int64)
     batch, head = pair // kv_heads, pair % kv_heads
-    k_strides, v_strides = (k_batch, k_head, k_token, k_column), (v_batch, v_head, v_token, v_column)
+    k_strides, v_strides = (
+        (k_batch, k_head, k_token, k_column),
+        (v_batch, v_head, v_token, v_column),
+    )
     result = _head_is_ordinary(k, batch, head, k_strides, keys, size, BLOCK_D)
     result = result & _head_is_ordinary(v, batch, head, v_strides, keys, value_size, BLOCK_V)
     tl.store(ordinary + pair * CHECKS + tl.program_id(1), result)
