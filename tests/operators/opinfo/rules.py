@@ -1,8 +1,10 @@
 """What is out of scope, and where eager PyTorch is no reference. Each rule gives its reason."""
 
+import contextlib
 import re
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _FACTORISATIONS = re.compile(
     r"_?linalg_(cholesky|eig|svd|qr|lu|ldl|inv|solve|det|slogdet|lstsq|pinv|householder).*"
@@ -15,6 +17,7 @@ _PRODUCTS = re.compile(
 _SHAPED_BY_DATA = {
     *("argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"),
 }
+_ATTENTION = "nn.functional.scaled_dot_product_attention"
 _UNINITIALISED = re.compile(r"(new_)?empty(_like|_strided|_permuted)?|resize_(as_)?")
 _ANY_OF_EQUALS = {"argsort", "sort", "topk", "kthvalue", "median", "nanmedian", "mode"}
 _CHOOSES_A_ZERO = re.compile(r"f?(max|min)(imum|\.binary)?|clamp.*|.*\.(relu6?|hardtanh)")
@@ -49,8 +52,7 @@ def out_of_scope(case, calls, target):
         return "a linear-algebra factorisation"
     if any(name.startswith("_fft_") for name in names):
         return "an FFT"
-    is_attention = case.name == "nn.functional.scaled_dot_product_attention"
-    if target == "op" and not is_attention and any(map(_PRODUCTS.fullmatch, names)):
+    if target == "op" and case.name != _ATTENTION and any(map(_PRODUCTS.fullmatch, names)):
         return "a product or convolution, in an op"
     return None
 
@@ -75,6 +77,16 @@ def may_resize(case, size):
     if case.name in ("searchsorted", "bucketize", "isin"):  # repeats are unsorted, and not unique
         return size <= 1
     return True
+
+
+def as_on_cuda(case, device):
+    """A context in which eager on the CPU picks the algorithm that it would pick on CUDA."""
+    if device == "cpu" and case.name == _ATTENTION:
+        # CUDA has no fused kernel for these, and the plain formula spreads a hidden key's NaN.
+        grouped = case.arguments[1].get("enable_gqa")
+        if case.dtype == torch.float64 or (case.dtype == torch.float32 and grouped):
+            return sdpa_kernel(SDPBackend.MATH)
+    return contextlib.nullcontext()
 
 
 def _casts_out_of_range(call):
@@ -129,6 +141,10 @@ def specified_part(case, outcome, tensors, calls):
         call = next((c for c in reversed(calls) if c.name in _ANY_OF_EQUALS), None)
         if call and "dim" in call.arguments and not call.arguments.get("stable"):
             results = _by_value(results, call)
+    elif case.name.startswith(("var_mean", "std_mean")):
+        # Eager's running mean turns an infinity into NaN unless it happens to come last.
+        spread, mean = results
+        results = [spread, mean.masked_fill(~mean.isfinite(), torch.nan)]
     elif "max_unpool" in case.name:
         # Where indices repeat, any of their values may be the one that is kept.
         ranks = torch.arange(tensors[0].numel(), dtype=torch.float64).view(tensors[0].shape)

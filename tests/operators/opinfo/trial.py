@@ -130,7 +130,8 @@ class Trials(contextlib.ExitStack):
                 except RuntimeError as error:
                     if not isinstance(error, NotImplementedError):
                         raise
-            return eager.reference(case, tensors, self._device)
+            with rules.as_on_cuda(case, self._device):
+                return eager.reference(case, tensors, self._device)
         except Exception as error:
             raise NoReferenceError(_described(error)) from error
 
