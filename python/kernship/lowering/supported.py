@@ -8,7 +8,7 @@ from ..tracing.internals import Operator
 aten = torch.ops.aten
 
 # Composite operators that lowering takes whole. The trace decomposes all others.
-_WHOLE = {aten.scaled_dot_product_attention}
+_WHOLE = {aten.quantile, aten.nanquantile, aten.scaled_dot_product_attention}
 _PRODUCTS = {
     *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten._addmm_activation),
     *(aten._int_mm, aten._scaled_mm, aten._grouped_mm, aten.convolution, aten._convolution),

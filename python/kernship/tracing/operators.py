@@ -18,6 +18,7 @@ from .internals import Operator
 from .memory import Constants, Memory, is_packed
 from .options import OperatorSet
 from .path import TracePath
+from .quantiles import QUANTILE_SHAPES
 from .recurrent import SHAPE_FUNCTIONS
 from .views import VIEW_NAMES, Views
 
@@ -334,7 +335,7 @@ class Operators:
     def _compute(self, operator: Operator, args: Any, kwargs: Any, supported: bool) -> Any:
         """Record an ordinary operator, or its decomposition if the target does not support it."""
         known = operator.namespace in ("aten", "prims")
-        shapes = SHAPE_FUNCTIONS.get(operator, operator)
+        shapes = SHAPE_FUNCTIONS.get(operator) or QUANTILE_SHAPES.get(operator, operator)
         result = self._memory.run(shapes, args, kwargs) if known or supported else None
         made = [item for item in trees.leaves(result) if isinstance(item, torch.Tensor)]
         if known and not made:
