@@ -87,6 +87,16 @@ def test_median_of_all_elements(device, operator):
         check(device, operator, x)
 
 
+@pytest.mark.parametrize("interpolation", ["linear", "lower", "higher", "midpoint", "nearest"])
+@pytest.mark.parametrize("packet", [aten.quantile, aten.nanquantile], ids=str)
+def test_quantiles(device, packet, interpolation):
+    x, q = torch.randn(7, 4), torch.tensor([0, 0.25, 0.6, 1])
+    x[2, 1], x[:, 2] = torch.nan, torch.nan
+    check(device, packet.default, x, q, -2, True, interpolation=interpolation)
+    check(device, packet.scalar, x, 0.3, None, True, interpolation=interpolation)
+    check(device, packet.scalar, x[0, 0], 0.3, 0, True, interpolation=interpolation)
+
+
 def test_long_sums_and_products(device):
     check(device, aten.cumsum.default, torch.rand(8200, 2), 0, tolerance=1e-5)
     check(device, aten.cumsum.default, awkward((8200,), torch.int64), 0)

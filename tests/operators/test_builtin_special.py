@@ -20,6 +20,8 @@ def close(device, operator, *args, rtol=1e-9, atol=1e-300):
     [
         "digamma",
         "special_ndtri",
+        "i0",
+        "special_i1",
         "special_i0e",
         "special_i1e",
         "special_modified_bessel_k0",
@@ -32,6 +34,17 @@ def close(device, operator, *args, rtol=1e-9, atol=1e-300):
 def test_functions_of_one_operand(device, name):
     close(device, getattr(aten, name).default, POINTS)
     check(device, getattr(aten, name).default, torch.arange(-2, 4))
+
+
+@pytest.mark.parametrize("name", ["j0", "j1", "y0", "y1"])
+def test_oscillating_bessel_functions(device, name):
+    close(
+        device,
+        getattr(aten, f"special_bessel_{name}").default,
+        POINTS.float(),
+        rtol=1e-5,
+        atol=1e-5,
+    )
 
 
 def test_airy(device):
@@ -83,4 +96,4 @@ def test_polynomials(device, name):
 def test_gcd_and_lcm(device, dtype):
     a, b = (awkward((200,), dtype).clamp_min(torch.iinfo(dtype).min + 1) for _ in range(2))
     check(device, aten.gcd.default, a, b)
-    check(device, aten.lcm.default, a % 11, b % 11)
+    check(device, aten.lcm.default, a // 2, b // 2)

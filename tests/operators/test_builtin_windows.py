@@ -58,6 +58,32 @@ def test_unpool(device):
     check(device, aten.max_unpool2d.default, values, indices, [6, 7])
 
 
+def test_max_pool_backward(device):
+    args = (torch.randn(2, 9, 8), [3], [1], [1], [2], False)
+    values, indices = aten.max_pool2d_with_indices(*args)
+    check(device, aten.max_pool2d_with_indices_backward.default, values, *args, indices)
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("linear1d", ([13], False, 2.7)),
+        ("bilinear2d", ([3, 11], True)),
+        ("bilinear2d", ([1, 11], False, None, 2.3)),
+        ("bicubic2d", ([9, 3], False)),
+        ("trilinear3d", ([7, 2, 9], False)),
+    ],
+)
+def test_interpolation_keeps_an_infinity(device, name, args):
+    operator, x = getattr(aten, f"upsample_{name}").default, torch.randn(2, 3, *[5] * len(args[0]))
+    check(device, operator, x.mT if x.dim() > 3 else x, *args, tolerance=1e-5)
+    x.view(-1)[::37] = torch.inf
+    assert torch.equal(decomposed(device, operator, x, x.shape[2:], False), x)
+    if name != "bicubic2d":  # whose weights have both signs
+        x.fill_(torch.inf)
+        assert decomposed(device, operator, x, [2] * len(args[0]), False).eq(torch.inf).all()
+
+
 @pytest.mark.parametrize("name", ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"])
 @pytest.mark.parametrize("args", [([4, 21], False), ([5, 3], True), ([7, 5], False, 0.45, 0.5)])
 def test_antialiasing(device, name, args):

@@ -1,4 +1,4 @@
-"""Bessel and Airy functions that libdevice lacks. They compute in float64."""
+"""Bessel and Airy functions. Most compute in float64, whatever they are given."""
 
 import math
 
@@ -35,6 +35,26 @@ def i0e(x, unused):
 def i1e(x, unused):
     value = _scaled_i(tl.abs(x).to(tl.float64), 1)
     return tl.where(x < 0, value * -1, value)
+
+
+@triton.jit
+def growing(x, unused, ORDER: tl.constexpr):
+    """I(x). As in PyTorch, it overflows when exp(|x|) does, and is NaN at infinity."""
+    return libdevice.exp(tl.abs(x)) * (i0e(x, unused) if ORDER == 0 else i1e(x, unused))
+
+
+@triton.jit
+def oscillating(x, unused, NAME: tl.constexpr):
+    """J(x) or Y(x). As in PyTorch, it is NaN at infinity."""
+    if NAME == "j0":
+        value = libdevice.j0(x)
+    elif NAME == "j1":
+        value = libdevice.j1(x)
+    elif NAME == "y0":
+        value = libdevice.y0(x)
+    else:
+        value = libdevice.y1(x)
+    return tl.where(tl.abs(x) == float("inf"), float("nan"), value)
 
 
 @triton.jit

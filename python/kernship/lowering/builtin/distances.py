@@ -34,7 +34,7 @@ def pdist(x: Tensor, p: float = 2) -> Tensor:
     if rows <= 1:
         return x.new_empty((0,))
     row, pair = (torch.arange(n, device=x.device) for n in (rows, rows * (rows - 1) // 2))
-    starts = (row * (2 * rows - 1 - row)) >> 1  # the number of each row's first pair
+    starts = row * (2 * rows - 1 - row) // 2  # the number of each row's first pair
     first = search_rows(starts, pair, True, torch.int64) - 1
     second = pair - aten._unsafe_index(starts, [first]) + first + 1
     return _distance(aten._unsafe_index(x, [first]), aten._unsafe_index(x, [second]), p)

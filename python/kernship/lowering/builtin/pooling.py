@@ -12,7 +12,7 @@ from torch import Tensor
 from ..primitives import decomposes, launch, primitive, typical
 from .common import aten, blocks, fixed, layout, per_dim, power_of_two
 from .pooling_kernels import kernship_pool
-from .scatter import combine_at
+from .scatter import combine_at, reduce_at
 
 type Pair = tuple[Tensor, Tensor]
 
@@ -163,14 +163,25 @@ def fractional_max_pool(
     return _maximum(x, axes, "fractional", random_samples.reshape(-1, rank))
 
 
+def _across_planes(indices: Tensor, plane: Sequence[Any]) -> Tensor:
+    """Indices within planes of this shape as row-major positions, or -1 where out of range."""
+    planes, area = indices.shape[: -len(plane)], math.prod(plane)
+    numbers = torch.arange(math.prod(planes), device=indices.device).view(
+        *planes, *[1] * len(plane)
+    )
+    return torch.where((indices >= 0) & (indices < area), numbers * area + indices, -1)
+
+
 @decomposes(aten.max_unpool2d.default, aten.max_unpool3d.default)
-def max_unpool(x: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any) -> Tensor:
-    rank, area = len(output_size), math.prod(output_size)
-    planes = x.shape[:-rank]
-    starts = torch.arange(math.prod(planes), device=x.device).view(*planes, *[1] * rank) * area
-    positions = torch.where((indices >= 0) & (indices < area), starts + indices, -1)
-    out: Tensor = combine_at(x.new_zeros((*planes, *output_size)), positions, x, "set")
-    return out
+def max_unpool(x: Tensor, indices: Tensor, output_size: Sequence[int], *_: Any) -> Any:
+    zeros = x.new_zeros((*x.shape[: -len(output_size)], *output_size))
+    return combine_at(zeros, _across_planes(indices, output_size), x, "set")
+
+
+@decomposes(aten.max_pool2d_with_indices_backward.default)
+def max_pool_backward(gradient: Tensor, x: Tensor, *arguments: Any) -> Tensor:
+    positions = _across_planes(arguments[-1], x.shape[-2:])
+    return reduce_at(x.new_zeros(x.shape), positions, gradient, "sum")
 
 
 decomposes(aten.max_pool2d_with_indices.default)(functools.partial(_max_pool, 2))

@@ -1,7 +1,6 @@
-"""Antialiased interpolation, and `grid_sample`."""
+"""Linear and cubic interpolation. PyTorch's decompositions turn an infinity into NaN."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +9,10 @@ import torch
 from torch import Tensor
 
 from ..primitives import CannotLowerError, decomposes, launch, primitive
-from .common import along, aten, blocks, computed_in, fixed
-from .resampling_kernels import kernship_antialias
+from .common import aten, blocks, computed_in, fixed, layout
+from .resampling_kernels import kernship_antialias, kernship_interpolate
 
 _BLOCK = 256
-_LINEAR, _NEAREST = 0, 1  # PyTorch's numbers for the interpolation modes; 2 is cubic
-_ZEROS, _REFLECTION = 0, 2  # and for the padding modes; 1 is border
-_OUTSIDE = -100  # a coordinate that no tap can reach the input from
 
 
 @primitive
@@ -64,67 +60,37 @@ decomposes(aten._upsample_bilinear2d_aa.default)(functools.partial(_antialiased,
 decomposes(aten._upsample_bicubic2d_aa.default)(functools.partial(_antialiased, True))
 
 
-def _padded(at: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
-    """Bring coordinates inside as the padding mode says. Any that are not finite end up outside."""
-    if padding == _REFLECTION:
-        low = 0.0 if align_corners else -0.5
-        span = torch.full_like(at, size - 1 if align_corners else size)
-        distance = (at - low).abs()
-        extra = distance.fmod(span)
-        at = torch.where(distance.fmod(2 * span) < span, extra, span - extra) + low
-    if padding != _ZEROS:
-        at = torch.where(at > 0, at, 0).clamp_max(size - 1)
-    return torch.where(at.abs() < 2**31, at, _OUTSIDE)
-
-
-def _cubic_weight(distance: Tensor, near: bool) -> Tensor:
-    if near:
-        return (1.25 * distance - 2.25) * distance * distance + 1
-    return ((-0.75 * distance + 3.75) * distance - 6) * distance + 3
-
-
-def _taps(
-    grid: Tensor, size: Any, mode: int, padding: int, align_corners: bool
-) -> list[tuple[Tensor, Tensor]]:
-    """The coordinates that are read along one axis, each with its weight."""
-    at = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
-    if mode in (_LINEAR, _NEAREST):
-        at = _padded(at, size, padding, align_corners)
-    if mode == _NEAREST:
-        return [(at.round(), torch.ones_like(at))]
-    low = at.floor()
-    if mode == _LINEAR:
-        return [(low, low + 1 - at), (low + 1, at - low)]
-    return [
-        (
-            _padded(low + step, size, padding, align_corners),
-            _cubic_weight((at - low - step).abs(), near=step in (0, 1)),
-        )
-        for step in (-1, 0, 1, 2)
-    ]
-
-
-@decomposes(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
-def grid_sampler(
-    x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+@primitive
+def interpolate_planes(
+    x: Tensor, output_size: Sequence[int], scales: Sequence[float], align_corners: bool, cubic: bool
 ) -> Tensor:
-    wide, sizes = computed_in(x.dtype), x.shape[2:]
-    grid = grid.to(wide).unsqueeze(1)
-    options = (interpolation_mode, padding_mode, align_corners)
-    # The grid lists its coordinates from the last axis to the first.
-    axes = [_taps(grid[..., -1 - dim], size, *options) for dim, size in enumerate(sizes)]
-    plane = [along(torch.arange(x.shape[dim], device=x.device), dim, x.dim()) for dim in (0, 1)]
-
-    def term(taps: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-        at = [coordinate.to(torch.int64) for coordinate, _ in taps]
-        bounds = ((each >= 0) & (each < size) for each, size in zip(at, sizes, strict=True))
-        inside = functools.reduce(torch.logical_and, bounds).expand(*x.shape[:2], *grid.shape[2:-1])
-        value: Tensor = aten._unsafe_masked_index(x, inside, plane + at, 0)
-        return value.to(wide) * functools.reduce(torch.mul, (weight for _, weight in taps))
-
-    return functools.reduce(torch.add, map(term, itertools.product(*axes))).to(x.dtype)
+    """Resample all axes after the first two. `scales` are as for `antialias_axis`."""
+    out = x.new_empty((*x.shape[:2], *output_size))
+    axes = [*zip(x.shape[2:], output_size, x.stride()[2:], strict=True)]
+    launch(
+        kernship_interpolate,
+        (blocks(out.numel(), _BLOCK),),
+        *(x, out, out.numel(), *map(fixed, layout(x, 2)), tuple(map(fixed, reversed(axes)))),
+        *(*reversed(scales), 0.0, 0.0)[:3],
+        ALIGN_CORNERS=align_corners,
+        CUBIC=cubic,
+        BLOCK=_BLOCK,
+    )
+    return out
 
 
-@decomposes(aten.cudnn_grid_sampler.default)
-def cudnn_grid_sampler(x: Tensor, grid: Tensor) -> Tensor:
-    return grid_sampler(x, grid, _LINEAR, _ZEROS, True)
+def _interpolated(
+    cubic: bool, x: Tensor, output_size: Sequence[int], align_corners: bool, *scales: float | None
+) -> Any:
+    if not x.is_floating_point():
+        raise CannotLowerError(f"takes only floats on a GPU, got {x.dtype}")
+    given = [scale or 0.0 for scale in (*scales, None, None, None)[: len(output_size)]]
+    return interpolate_planes(x, output_size, given, align_corners, cubic)
+
+
+decomposes(
+    aten.upsample_linear1d.default,
+    aten.upsample_bilinear2d.default,
+    aten.upsample_trilinear3d.default,
+)(functools.partial(_interpolated, False))
+decomposes(aten.upsample_bicubic2d.default)(functools.partial(_interpolated, True))

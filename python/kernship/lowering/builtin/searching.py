@@ -82,6 +82,11 @@ def isin(elements: Any, tests: Any, *, assume_unique: bool = False, invert: bool
     return ~found if invert else found
 
 
+@decomposes(aten.take.default)
+def take(x: Tensor, index: Tensor) -> Any:
+    return aten.index(x.reshape(-1), [index.reshape(-1)]).view(index.shape)
+
+
 @decomposes(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Any:
     if output_size is None:

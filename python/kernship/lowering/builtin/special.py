@@ -1,4 +1,4 @@
-"""Elementwise functions for which Inductor has no Triton code."""
+"""Elementwise functions for which Inductor has no Triton code, or code that differs at the edges."""
 
 import functools
 from typing import Any
@@ -23,6 +23,14 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "special_zeta": (gamma.zeta,),
     "special_ndtri": (special.ndtri,),
     "special_airy_ai": (bessel.airy_ai,),
+    "i0": (bessel.growing, 0),
+    "special_i1": (bessel.growing, 1),
+    "special_modified_bessel_i0": (bessel.growing, 0),
+    "special_modified_bessel_i1": (bessel.growing, 1),
+    "special_bessel_j0": (bessel.oscillating, "j0"),
+    "special_bessel_j1": (bessel.oscillating, "j1"),
+    "special_bessel_y0": (bessel.oscillating, "y0"),
+    "special_bessel_y1": (bessel.oscillating, "y1"),
     "special_i0e": (bessel.i0e,),
     "special_i1e": (bessel.i1e,),
     "special_modified_bessel_k0": (bessel.modified_bessel_k0,),
@@ -112,5 +120,6 @@ def gcd(a: Tensor, b: Tensor) -> Tensor:
 @decomposes(aten.lcm.default)
 def lcm(a: Tensor, b: Tensor) -> Tensor:
     divisor = gcd(a, b)
-    share = a.to(divisor.dtype).div(torch.where(divisor == 0, 1, divisor), rounding_mode="trunc")
-    return (share * b.to(divisor.dtype)).abs()
+    wide = torch.promote_types(divisor.dtype, torch.int32)  # as C++ multiplies them
+    a, b, by = (x.to(divisor.dtype).to(wide) for x in (a, b, divisor))
+    return (a.div(torch.where(by == 0, 1, by), rounding_mode="trunc") * b).abs().to(divisor.dtype)
