@@ -295,7 +295,7 @@ def test_the_limits_of_a_case_do_not_bind_calls_that_pass_it_by(driver, prepare)
 
 
 def test_a_case_that_is_passed_by_may_hold_any_tensor(driver):
-    kernel, odd = declared("void* x"), torch.zeros(2, dtype=torch.complex64)
+    kernel, odd = declared("void* x"), torch.empty(2, dtype=torch.bits16)
     ks.first_of(kernel[1, 1].case(odd, assume=False), kernel[2, 1].case(torch.zeros(2)))
     assert [seen.grid[0] for seen in driver.launches] == [2]
 

@@ -358,7 +358,8 @@ def test_what_cannot_be_an_argument(device, reader):
     bad = {
         "lazily negated": torch.ones(2, dtype=torch.complex64, device=device).conj().imag,
         "sparse": x.to_sparse(),
-        "complex64": x.to(torch.complex64),
+        "lazily conjugated": x.to(torch.complex64).conj(),
+        "bits16": x.view(torch.bits16),
         "on device meta": x.to("meta"),
         "Linear, which could change": torch.nn.Linear(1, 1),
     }

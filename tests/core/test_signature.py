@@ -79,7 +79,7 @@ def test_bad_declarations(shapes, cause):
         ((torch.ones(2), object()), {}, "input y has type object"),
         ((torch.ones(2),), {}, "do not fit the parameters"),
         ({"x": 1}, {}, "inputs must be a tuple"),
-        ((torch.ones(2), torch.ones(2, dtype=torch.complex64)), {}, "complex64"),
+        ((torch.ones(2), torch.empty(2, dtype=torch.bits16)), {}, "bits16"),
         ((torch.ones(2), torch.ones(2)), {"archs": ["sm_11"]}, "unknown architecture"),
         ((torch.ones(2), torch.ones(2)), {"archs": []}, "archs is empty"),
     ],

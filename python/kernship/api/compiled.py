@@ -21,7 +21,14 @@ from ..errors import (
     refusal,
 )
 from ..runtime import calling
-from ..runtime.tensors import described, device_of, input_dtypes, output_dtypes, overlapping
+from ..runtime.tensors import (
+    described,
+    device_of,
+    input_dtypes,
+    output_dtypes,
+    overlapping,
+    real_pairs,
+)
 from ..serving import bundle
 from ..serving.scalars import shapes
 from ..serving.session import OnnxSession
@@ -154,9 +161,9 @@ class Compiled:
                     manifest.outputs, self._dtypes, layouts, strict=True
                 )
             }
-            session.run(
-                bound, shapes(manifest.scalars, scalars), outputs | state, [*state.values()]
-            )
+            read = {name: real_pairs(tensor) for name, tensor in bound.items()}
+            made = {name: real_pairs(tensor) for name, tensor in (outputs | state).items()}
+            session.run(read, shapes(manifest.scalars, scalars), made, [made[n] for n in state])
         except Error as error:
             raise located(error) from None
         written = [name for name in manifest.state if name in given]

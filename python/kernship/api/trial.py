@@ -55,7 +55,7 @@ def _try_backend(
             return
     elif device is None or not bundle.engines(compiled.out_dir, compiled.manifest):
         return  # building an engine was TensorRT's check, and without its GPU there is none
-    log.status(f"checking {compiled.name} on the back end '{backend}'")
+    log.detail(f"checking {compiled.name} on the back end '{backend}'")
     try:
         reference.check_example(
             lambda args, state: compiled._run(args, state, backend, False),

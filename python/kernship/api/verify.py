@@ -27,8 +27,8 @@ from .comparing import TOLERANCES, check_form, compare
 from .jitter import Jitter, Spread
 
 # `run(arguments, state)` runs the export. `state` holds the model's own buffers, by name.
-type Run = Callable[[Any, dict[str, torch.Tensor]], Any]
-type Named = dict[str, torch.Tensor]
+type _RunExport = Callable[[Any, dict[str, torch.Tensor]], Any]
+type _Named = dict[str, torch.Tensor]
 
 _JITTERED_RUNS = 6
 _MAX_ELEMENTS, _MAX_EMULATED_ELEMENTS, _MAX_EMULATED_PROGRAMS = 2**28, 2**21, 600
@@ -130,7 +130,7 @@ class Reference:
         )
         return elements > _MAX_EMULATED_ELEMENTS or programs > _MAX_EMULATED_PROGRAMS
 
-    def verify(self, run: Run, tolerance: float | None, tf32: bool) -> Report:
+    def verify(self, run: _RunExport, tolerance: float | None, tf32: bool) -> Report:
         """Compare the export with the eager model; raises VerificationError if they differ.
 
         `tf32` says that either of them may round float32 operands to TF32.
@@ -169,7 +169,7 @@ class Reference:
     def example_gpu(self) -> torch.device | None:
         return next((tensor.device for tensor in self._signature.examples if tensor.is_cuda), None)
 
-    def check_example(self, run: Run, device: torch.device, tf32: bool) -> None:
+    def check_example(self, run: _RunExport, device: torch.device, tf32: bool) -> None:
         """Raise VerificationError if the example's result differs by more than rounding."""
         point = self._signature.example
         tensors = eager.inputs_at(self._signature, point)
@@ -198,12 +198,12 @@ class Reference:
 
     def _exported(
         self,
-        run: Run,
+        run: _RunExport,
         tensors: list[torch.Tensor],
         point: Point,
         device: torch.device,
-        expected: Named,
-    ) -> Named:
+        expected: _Named,
+    ) -> _Named:
         """Run the export on copies, and check its tensors' shapes. Random ones are left out."""
         given, at = scratch_copies(tensors, device), self._domain.point_text(point)
         state = {n: t.detach().to(device, copy=True).contiguous() for n, t in self._buffers.items()}
@@ -219,7 +219,7 @@ class Reference:
         random = self._random(point)
         return {name: tensor for name, tensor in actual.items() if name not in random}
 
-    def verify_rows(self, run: Run) -> None:
+    def verify_rows(self, run: _RunExport) -> None:
         """Check that each row gives the same result in a batch as it does alone.
 
         The first dimension of every tensor must be the batch.
@@ -277,7 +277,7 @@ class Reference:
         point: Point,
         device: torch.device,
         jitter: Jitter | None = None,
-    ) -> Named:
+    ) -> _Named:
         """Run the eager model on copies. Raises UserCodeError if it fails."""
         job, arch = self._analysis.job, emulation.active_arch()
         held, state = job.constants.tensors, [*self._buffers.values()]

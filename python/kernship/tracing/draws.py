@@ -145,14 +145,15 @@ class Draws:
 
     def _like(self, blank: Any, operator: Operator, *parameters: Any) -> Any:
         """Draw a tensor with the sizes, dtype and order of dimensions of `blank`."""
-        order = self._memory.view(blank).buffer.order
+        # The buffer of a complex tensor has one more dimension, for the two parts.
+        order = [dim for dim in self._memory.view(blank).buffer.order if dim < blank.dim()]
         sizes, dtype = [blank.shape[dim] for dim in order], blank.dtype
         if dtype.is_complex:
             parts = (self._seeded(operator, sizes, dtype.to_real(), *parameters) for _ in range(2))
             result = self._call(aten.complex.default, *parts)
         else:
             result = self._seeded(operator, sizes, dtype, *parameters)
-        if [*order] == sorted(order):
+        if order == sorted(order):
             return result
         return self._call(aten.permute.default, result, [*map(order.index, sorted(order))])
 
