@@ -77,7 +77,8 @@ class Journal:
         made = [leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor)]
         if self._reference is not None:
             expected = self._expected(name, shown, len(made))
-            matched = [*map(self._match, made, expected.results)]
+            loose = any(map(self._has_small_size, operands.values()))
+            matched = [*map(self._match, made, expected.results, [loose] * len(made))]
             if any(new is not old for new, old in zip(matched, made, strict=True)):
                 result = _with_tensors(result, matched)
             made = matched
@@ -119,11 +120,20 @@ class Journal:
     def _numbers(self, exprs: Sequence[Expr]) -> list[int]:
         return [*map(self._path.number, exprs)]
 
-    def _match(self, tensor: torch.Tensor, traced: tuple[object, View]) -> torch.Tensor:
+    def _has_small_size(self, operand: Any) -> bool:
+        """Whether an operand is a tensor with a size of 0 or 1, at a point that has such a size."""
+        small = any(self._path.point[size] < 2 for size in self._path.domain.integers())
+        if not (small and isinstance(operand, torch.Tensor)):
+            return False
+        return any(size < 2 for size in self._numbers(self._memory.view(operand).sizes))
+
+    def _match(
+        self, tensor: torch.Tensor, traced: tuple[object, View], loose: bool
+    ) -> torch.Tensor:
         """Check a rerun's result against the trace's, and return it with the trace's layout.
 
         At sizes 0 and 1, PyTorch may choose other strides than in the trace. That is not a
-        divergence.
+        divergence. `loose` says that an operand has such a size, as a convolution's may.
         """
         (name, expected), view = traced, self._memory.view(tensor)
         sizes, strides = self._numbers(expected.sizes), self._numbers(expected.strides)
@@ -136,7 +146,7 @@ class Journal:
         same_layout = self._numbers([view.offset, *view.strides]) == self._numbers(
             [expected.offset, *expected.strides]
         )
-        if not same_layout and all(size > 1 for size in sizes):
+        if not same_layout and not loose and all(size > 1 for size in sizes):
             raise refusal(
                 f"this gives strides {[*view.strides]}, and the trace has {strides}",
                 kind=DivergenceError,
