@@ -25,7 +25,7 @@ from .carriers import Carrier
 from .functional import ValueProgram
 from .locating import dense_view
 from .node_dtypes import NodeDtypes, bits
-from .nodes import NodeOp, OpNode, edge_port
+from .nodes import NodeOp, OpNode, dense_port
 from .sizes import SizeGraph
 from .terms import Term
 from .translate import Translator
@@ -90,7 +90,7 @@ class GraphWriter:
                 with recording() as nodes:
                     value = cast(value, dtype)
                 self._casts += nodes
-            port = edge_port(spec.name, dtype, spec.sizes)
+            port = dense_port(spec.name, *stored(dtype, spec.sizes))
             self._inputs[dataclasses.replace(port, access=Access.ShapeOnly)] = value
         self.has_float64 = False
         """Whether an ONNX operator gives one of the model's tensors in float64."""
@@ -143,7 +143,7 @@ class GraphWriter:
     def copy(self, value: Any, like: Term) -> ir.Node:
         """A kernship node that copies a value, which has the dtype and sizes of `like`."""
         job = self._analysis.job
-        inputs, outputs = [[edge_port(name, like.dtype, like.sizes)] for name in ("in0", "out0")]
+        inputs, outputs = [[dense_port(name, like.dtype, like.sizes)] for name in ("in0", "out0")]
         assembly = Assembly(self._analysis, "commit", inputs, outputs)
         target, origin = (dense_view(like.dtype, like.sizes) for _ in range(2))
         places = {origin.buffer: Place("input", 0), target.buffer: Place("output", 0)}
@@ -207,8 +207,7 @@ class GraphWriter:
             condition = sizes.condition(taken)
         outputs: list[Any] = op.If(condition, outputs=len(results), **graphs)
         for output, term in zip(outputs, branches[0].results, strict=True):
-            dtype, shape = stored(term.dtype, term.sizes)
-            output.dtype, output.shape = onnx_dtype(dtype), ir.Shape([None] * len(shape))
+            output.dtype, output.shape = onnx_dtype(term.dtype), ir.Shape([None] * len(term.sizes))
         return outputs
 
     def _write_terms(self, branch: Branch, checked: Any, sizes: SizeGraph) -> list[Any]:

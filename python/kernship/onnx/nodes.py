@@ -15,8 +15,8 @@ from ..ir.events import Buffer, Compute, Copy, Event, LaunchEvent, Trace, View
 from ..ir.ops import Place, Port
 from ..lowering.transfers import same_elements
 from ..symbolic.domain import Domain
-from ..symbolic.functions import ZERO, Sizes, contiguous_strides, product
-from .builder import stored
+from ..symbolic.functions import Sizes, contiguous_strides, product
+from ..tracing.memory import root_view
 from .locating import dense_view
 from .node_dtypes import NodeDtypes
 from .terms import Term
@@ -89,11 +89,6 @@ def dense_port(name: str, dtype: torch.dtype, sizes: Sizes) -> Port:
     return Port(name, dtype, sizes, contiguous_strides(sizes))
 
 
-def edge_port(name: str, dtype: torch.dtype, sizes: Sizes) -> Port:
-    """The port by which a node takes or gives a value of the graph."""
-    return dense_port(name, *stored(dtype, sizes))
-
-
 class NodeOp:
     """The op that computes the `used` outputs of an `OpNode`, with a variant for each trace.
 
@@ -118,13 +113,13 @@ class NodeOp:
         self.in_place = len(self._in_place)
         inputs, outputs = [], []
         for i, slot in enumerate(self.input_slots):
-            port = edge_port(
+            port = dense_port(
                 f"in{i}", node_dtypes.entering(node.inputs[slot]), node.inputs[slot].sizes
             )
             access = Access.Write if i < self.in_place else Access.Read
             inputs.append(dataclasses.replace(port, access=access, storage=i))
         for i, slot in enumerate(self.output_slots):
-            port = edge_port(
+            port = dense_port(
                 f"out{i}", node_dtypes.widened(node.outputs[slot].dtype), node.outputs[slot].sizes
             )
             outputs.append(dataclasses.replace(port, view_of=i if i < self.in_place else -1))
@@ -177,17 +172,17 @@ class NodeOp:
                 term
             )
 
-        def entering(slot: int, dtype: torch.dtype, sizes: Sizes) -> View:
-            view = dense_view(self._node_dtypes.widened(dtype) if converted(slot) else dtype, sizes)
+        def entering(slot: int, like: Buffer) -> View:
+            """A node input, as a buffer with the layout of `like`."""
+            dtype = self._node_dtypes.widened(like.dtype) if converted(slot) else like.dtype
+            view = root_view(Buffer(dtype, like.sizes, like.order))
             places[view.buffer] = Place("input", self.input_slots.index(slot))
             return view
 
         for buffer, slot in node.slots[trace].items():
             written = run and buffer in run.written and slot not in self._in_place.values()
             if written or converted(slot):
-                flat = (product(buffer.sizes),)
-                target = View(buffer, buffer.dtype, ZERO, flat, contiguous_strides(flat))
-                before.append(Copy(target, entering(slot, buffer.dtype, flat), site))
+                before.append(Copy(root_view(buffer), entering(slot, buffer), site))
             else:
                 places[buffer] = Place("input", self.input_slots.index(slot))
         for i, slot in enumerate(self.output_slots):
@@ -198,7 +193,7 @@ class NodeOp:
             view = (
                 content
                 if isinstance(content, View)
-                else entering(content, output.dtype, output.sizes)
+                else entering(content, dense_view(output.dtype, output.sizes).buffer)
             )
             dtype = self._node_dtypes.widened(view.dtype)
             elsewhere = places.get(view.buffer, place) != place
