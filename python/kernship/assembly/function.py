@@ -113,7 +113,7 @@ class _FunctionAssembler:
         order = sorted(range(len(sizes)), key=lambda dim: 0 if 0 in steps else -steps[dim])
         strides = strides_in(order, sizes)
         for trace, view in zip(self._traces, views, strict=True):
-            buffer = Buffer(view.dtype, view.sizes, ())
+            buffer = Buffer(view.dtype, view.sizes, tuple(order))
             final = View(buffer, view.dtype, ZERO, view.sizes, strides)
             places = self._places[trace]
             fills_it = view.buffer not in places and self._domain.equal(

@@ -84,7 +84,7 @@ class Fuser:
 
     def _code(self, run: Run, shapes: Shapes, target: FusionTarget) -> _Generated:
         known = self._generated.setdefault((run, target), [])
-        symbols = [*shapes.meanings.values()]
+        symbols = shapes.integers
         for code in known:
             if code.symbols == symbols and self._domain.contains(code.guards, shapes.point):
                 return code

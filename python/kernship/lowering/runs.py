@@ -81,7 +81,7 @@ class _RunBuilder:
         if target is None:
             return True
         if target.buffer in self.made:
-            return target.is_whole
+            return target.is_whole and _can_derive(target)
         others = (*self.inputs, *reads)
         return all(v == target for v in others if _memory(v.buffer) == _memory(target.buffer))
 
@@ -110,7 +110,8 @@ class _RunBuilder:
             value = self._read(event.source)
             if event.source.dtype != target.dtype:
                 value = self._value("cast", target.dtype, target.sizes, (value,))
-        if target.is_whole and not target.buffer.source and target not in self.inputs:
+        whole = target.is_whole and _can_derive(target)
+        if whole and not target.buffer.source and target not in self.inputs:
             self._replace(target, value)
         else:
             self._input(target)
@@ -167,7 +168,7 @@ def _can_derive(view: View) -> bool:
     """Whether the view's value follows from its buffer's value, whatever the layout in memory."""
     step = view.derivation
     if step is None:
-        return True
+        return view == root_view(view.buffer)
     resized = step.kind == "bitcast" and view.dtype.itemsize != step.parent.dtype.itemsize
     return step.kind != "strided" and not resized and _can_derive(step.parent)
 

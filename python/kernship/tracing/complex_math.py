@@ -158,7 +158,7 @@ def expm1(z: Parts) -> Parts:
 def sqrt(z: Parts) -> Parts:
     # Scale by a power of 4, so that the sum below neither overflows nor is subnormal.
     large = _largest(z)
-    root = where(large > 1, 0.5, torch.full_like(large, 2.0**28))
+    root = where(large < 1, 2.0**28, torch.full_like(large, 0.5))
     scaled = z.scaled(root * root)
     major = (0.5 * (scaled.re.abs() + magnitude(scaled))).sqrt() / root
     minor = where(major == 0, 0.0, z.im.abs() / (2 * major))
@@ -201,7 +201,7 @@ def tanh(z: Parts) -> Parts:
     far = Parts(x.sign(), where(x.isinf(), 0.0, decay))
     is_far = x.isinf() | ((x.abs() > 20) & y.isfinite())
     result = choose(is_far, far, near)
-    return Parts(result.re, where(y == 0, y, result.im))
+    return Parts(where(x == 0, x, result.re), where(y == 0, y, result.im))
 
 
 def _arc(z: Parts) -> tuple[Tensor, Tensor, Tensor]:
@@ -213,18 +213,19 @@ def _arc(z: Parts) -> tuple[Tensor, Tensor, Tensor]:
     below, above = sqrt(Parts(1 - x, y)), sqrt(Parts(1 + x, y))
     sine = torch.atan2(x, where(huge, y, below.re * above.re + below.im * above.im))
     cosine = where(huge, torch.atan2(y, x), 2 * torch.atan2(below.re, above.re))
+    sine, cosine = where(x == 0, x, sine), where(x == 0, math.pi / 2, cosine)
     height = (below.re * above.im + below.im * above.re).asinh()
     return sine, cosine, where(huge, _log_magnitude(z) + math.log(2), height)
 
 
 def asin(z: Parts) -> Parts:
     sine, _, height = _arc(z)
-    return Parts(where(z.re == 0, z.re, sine), height.copysign(z.im))
+    return Parts(sine, height.copysign(z.im))
 
 
 def acos(z: Parts) -> Parts:
     _, cosine, height = _arc(z)
-    return Parts(where(z.re == 0, math.pi / 2, cosine), -height.copysign(z.im))
+    return Parts(cosine, -height.copysign(z.im))
 
 
 def acosh(z: Parts) -> Parts:
@@ -245,6 +246,14 @@ def atanh(z: Parts) -> Parts:
 
 def rsqrt(z: Parts) -> Parts:
     return z.constant(1) / sqrt(z)
+
+
+def logaddexp(a: Parts, b: Parts) -> Parts:
+    larger, smaller = choose(a.re < b.re, b, a), choose(a.re < b.re, a, b)
+    # Two equal infinities have no difference. Either both terms vanish, or both are infinite.
+    infinite = choose(smaller.re < 0, smaller, log(exp(a) + exp(b)))
+    is_infinite = smaller.re.isinf() & (smaller.re == larger.re)
+    return choose(is_infinite, infinite, log1p(exp(smaller - larger)) + larger)
 
 
 def power(base: Parts, exponent: Parts) -> Parts:

@@ -156,6 +156,12 @@ def _logical(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *given: function(*(cm.is_nonzero(x) if type(x) is Parts else x for x in given))
 
 
+def _logspace(start: Parts, end: Parts, steps: int, base: float, *_: Any) -> Parts:
+    ends = zip(_two(start), _two(end), strict=True)
+    exponents = Parts(*(torch.linspace(a, b, steps, dtype=a.dtype) for a, b in ends))
+    return cm.power(start.constant(base), exponents)
+
+
 def _eye(*arguments: Any) -> Tensor:
     *sizes, dtype, _layout, _device, _pinned = arguments
     return torch.eye(*sizes, dtype=dtype)
@@ -202,7 +208,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "sqrt": cm.sqrt,
     "rsqrt": cm.rsqrt,
     "pow": cm.power,
+    "ldexp": lambda z, exponent: z * cm.power(z.constant(2), exponent),
+    "logaddexp": cm.logaddexp,
+    "logspace": _logspace,
     "sigmoid": lambda z: z.constant(1) / (z.constant(1) + cm.exp(-z)),
+    "silu": lambda z: z / (z.constant(1) + cm.exp(-z)),
     "sinh": cm.sinh,
     "cosh": cm.cosh,
     "tanh": cm.tanh,

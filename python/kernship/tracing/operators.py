@@ -45,6 +45,7 @@ _SHIFTS = {
     "__ilshift__": aten.bitwise_left_shift_,
     "__irshift__": aten.bitwise_right_shift_,
 }
+_PLAIN_SIZES = {aten.size.default, aten.stride.default, aten.storage_offset.default}
 _MAX_SPELLED_OUT = 128  # values in a literal tensor
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
@@ -74,6 +75,7 @@ class Operators:
         self.complex = ComplexOperators(memory, self._recording, self._decompose)
         self.tf32_settings = {device.tf32_settings()}  # at the start, and at each computation
         self._outermost: Operator | None = None
+        self._can_avoid_fixing = False  # the composite being recorded has a Python form too
         self.hook = internals.OperatorHook(self._enter)
 
     def record(self, event: Event) -> None:
@@ -91,7 +93,9 @@ class Operators:
         if operator is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
             return self._literal(args[0])
         args, kwargs = trees.map_leaves((args, kwargs), self._memory.own)
-        if operator.namespace == "prim":
+        if operator in _PLAIN_SIZES and self._can_avoid_fixing:
+            raise RuntimeError(f"{self._outermost} needs plain sizes")
+        if operator.namespace == "prim" or operator in _PLAIN_SIZES:
             return self._memory.fake(operator, *args, **kwargs)
         outer, self._outermost = self._outermost, self._outermost or operator
         try:
@@ -133,8 +137,28 @@ class Operators:
         return self._compute(operator, args, kwargs, supported)
 
     def _decompose(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        """Record a composite operator as the operators that it is made of.
+
+        Many of PyTorch's C++ composites need plain sizes. Their Python forms are used where there
+        are any, and otherwise the sizes are fixed.
+        """
+        in_python = None if internals.is_mutating(operator) else internals.decomposition(operator)
+        recorded, outer, self._can_avoid_fixing = (
+            len(self._events),
+            self._can_avoid_fixing,
+            bool(in_python),
+        )
+        try:
+            with self.hook:
+                return internals.decompose(operator, args, kwargs)
+        except RuntimeError:
+            if not (in_python and self._path.symbolic):
+                raise
+        finally:
+            self._can_avoid_fixing = outer
+        del self._events[recorded:]
         with self.hook:
-            return internals.decompose(operator, args, kwargs)
+            return in_python(*args, **kwargs)
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:

@@ -125,13 +125,33 @@ class TracePath:
             for size in sizes
         )
 
+    def _plainer(self, expr: Expr) -> Expr:
+        """`expr` with `a % b` as `a` where that is smaller than `b`, as the solver may not see.
+
+        PyTorch takes such remainders of strides to put them in order.
+        """
+
+        def is_whole(part: Expr) -> bool:
+            if type(part).__name__ not in ("Mod", "PythonMod"):
+                return False
+            a, b = part.args
+            return self.domain.proves(at_most(0, a) & at_most(a + 1, b), self._generic)
+
+        return expr.replace(is_whole, lambda part: part.args[0])
+
     def _decide(self, expr: Expr) -> Expr:
         for hazard in hazards(expr):
             self._decide(hazard)
         generic = self._oblivious and self._generic and not self._asks_about_a_small_size(expr)
-        known = self._known(expr, self._generic if generic else ())
+        known = self._known(
+            self._plainer(expr) if generic else expr, self._generic if generic else ()
+        )
         if known is not None:
             return known
+        # A guard must be defined for every call, small sizes included.
+        with self.oblivious(False):
+            for hazard in hazards(expr):
+                self._decide(hazard)
         value = self._value(expr)
         condition = has_value(expr, value)
         if condition not in self.guards:

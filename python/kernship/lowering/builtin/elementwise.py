@@ -48,6 +48,11 @@ def _iota(length: Any, *, start: Any, step: Any, dtype: torch.dtype, **others: A
     return (counts * step + start).to(dtype)
 
 
+@decomposes(aten.frac.default)
+def _fraction(x: Tensor) -> Any:
+    return x - x.trunc()
+
+
 @decomposes(aten.signbit.default, prims.signbit.default)
 def _sign_bit(x: Tensor) -> Any:
     if not x.is_floating_point():

@@ -59,7 +59,7 @@ def _floats(run: Run, shapes: Shapes) -> list[tuple[Expr, torch.dtype]]:
 
 
 def trace(run: Run, shapes: Shapes, decompositions: dict[Any, Callable[..., Any]]) -> TracedRun:
-    symbols, floats = [*shapes.meanings.values()], _floats(run, shapes)
+    symbols, floats = shapes.integers, _floats(run, shapes)
     given = (value for value in run.values if value.kind == "input")
     tensors = [shapes.empty(casts.held_as(v.dtype), v.sizes, v.numbers) for v in given]
     origins: dict[str, int] = {}

@@ -86,6 +86,8 @@ def _kernel(function: ast.FunctionDef, helpers: Mapping[str, ast.FunctionDef]) -
     configs, for_triton, for_inductor = codegen.read_decorator(code)
     # Without its serial number, the same kernel has the same source in every run.
     function.name = re.sub(r"^triton_[a-z]+_|_\d+$", "", function.name)[:_MAX_NAME]
+    if all(kind != "i64" for name, kind in for_triton["signature"].items() if "numel" in name):
+        _divide_in_32_bits(function)
     names = {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
     parts = [*(helper for name, helper in helpers.items() if name in names), function]
     source = "\n\n".join([codegen.KERNEL_IMPORTS, *map(ast.unparse, parts)]) + "\n"
@@ -102,6 +104,21 @@ def _kernel(function: ast.FunctionDef, helpers: Mapping[str, ast.FunctionDef]) -
         for config in configs
     ]
     return GeneratedKernel(jitted, for_triton["signature"], settings, for_inductor["grid_type"])
+
+
+def _divide_in_32_bits(function: ast.FunctionDef) -> None:
+    """Narrow the sizes by which a 32-bit index is divided into coordinates.
+
+    Inductor passes every size in 64 bits, where division is several times slower. These sizes are
+    factors of the number of indices, so they fit.
+    """
+    for statement in ast.walk(function):
+        match statement:
+            case ast.Assign([ast.Name(target)], value) if re.fullmatch(r"([xyz]|r\d_)\d+", target):
+                for node in ast.walk(value):
+                    match node:
+                        case ast.BinOp(_, ast.FloorDiv() | ast.Mod(), ast.Name(size)):
+                            node.right = ast.parse(f"tl.cast({size}, tl.int32)", mode="eval").body
 
 
 @functools.lru_cache(maxsize=4096)

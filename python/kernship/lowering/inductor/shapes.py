@@ -47,13 +47,14 @@ class _RecordingEnv(_ShapeEnv):
         return bool(self.evaluate_expr(expr))
 
 
-def _asks_about_density() -> bool:
-    """Whether PyTorch is sorting strides to see if a tensor is dense.
+def _sorts_strides() -> bool:
+    """Whether PyTorch is sorting strides, to see if a tensor is dense or to lay out a result.
 
     The answer for larger sizes holds at a size of 1 too, where some strides merely tie.
     """
     callers = itertools.islice(traceback.walk_stack(sys._getframe()), 12)
-    return any("non_overlapping_and_dense" in frame.f_code.co_name for frame, _ in callers)
+    names = (frame.f_code.co_name for frame, _ in callers)
+    return any("non_overlapping_and_dense" in name or name == "should_swap" for name in names)
 
 
 def _or_one(divisor: Expr) -> Expr:
@@ -74,6 +75,7 @@ class Shapes:
         self.environment = _RecordingEnv(self)
         self.mode = FakeTensorMode(shape_env=self.environment, allow_fallback_kernels=False)
         self.mode.cache_enabled = False
+        self._numbers: dict[Expr, torch.SymInt] = {}
         self._theirs: dict[Expr, Expr] = {}
         self.meanings: dict[sympy.Symbol, Expr] = {}  # what each of PyTorch's symbols stands for
         sizes = dict.fromkeys(n for value in run.values for n in value.sizes if n.free_symbols)
@@ -82,9 +84,10 @@ class Shapes:
         self._above_one = [at_most(2, size) for size in self._sizes if self.value(size) > 1]
         numbers = (n for value in run.values for n in value.numbers)
         strides = (n for _, strides in run.outputs for n in strides)
-        for expr in (*sizes, *numbers, *strides):
-            if not domain.is_float(expr):
-                self.theirs(expr)
+        integers = [expr for expr in (*sizes, *numbers, *strides) if not domain.is_float(expr)]
+        varying = [expr for expr in integers if self.theirs(expr).free_symbols]
+        # The integers that a graph takes as inputs: first the symbols, then expressions of them.
+        self.integers = [*dict.fromkeys((*self.meanings.values(), *varying))]
 
     def value(self, expr: Expr) -> int | float:
         found = self.domain.value(expr, self.point)
@@ -103,9 +106,7 @@ class Shapes:
         if not expr.free_symbols:
             return answer
         guard = has_value(self._defined_everywhere(expr), value)
-        waived = general_answer is not None and (
-            bool(value) == general_answer or _asks_about_density()
-        )
+        waived = general_answer is not None and (bool(value) == general_answer or _sorts_strides())
         if not self.domain.proves(guard, self._above_one if waived else ()):
             self.guards[guard] = None
             self.fixed += [] if is_condition(expr) else [expr]
@@ -169,7 +170,10 @@ class Shapes:
         theirs = self.theirs(expr)
         if theirs.is_Integer:
             return int(theirs)
-        return torch.SymInt(SymNode(theirs, self.environment, int, self.value(expr)))
+        if expr not in self._numbers:  # a graph that is being traced knows its inputs by identity
+            node = SymNode(theirs, self.environment, int, self.value(expr))
+            self._numbers[expr] = torch.SymInt(node)
+        return self._numbers[expr]
 
     def numbers(self, exprs: Iterable[Expr]) -> list[Any]:
         return [*map(self.number, exprs)]
