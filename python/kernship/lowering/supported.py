@@ -9,6 +9,11 @@ aten = torch.ops.aten
 
 # Composite operators that lowering takes whole. The trace decomposes all others.
 _WHOLE = {aten.quantile, aten.nanquantile, aten.scaled_dot_product_attention}
+_WHOLE |= {
+    getattr(aten, f"{name}{rank}d")
+    for name in ("upsample_nearest", "_upsample_nearest_exact")
+    for rank in (1, 2, 3)
+}
 _PRODUCTS = {
     *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten._addmm_activation),
     *(aten._int_mm, aten._scaled_mm, aten._grouped_mm, aten.convolution, aten._convolution),

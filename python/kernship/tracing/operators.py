@@ -11,7 +11,7 @@ from ..errors import refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
-from . import device, internals
+from . import device, internals, upsampling
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .draws import Draws
 from .internals import Operator
@@ -115,6 +115,8 @@ class Operators:
             return self.call(
                 shift.Tensor if torch.is_tensor(args[1]) else shift.Tensor_Scalar, *args
             )
+        if upsampling.takes_scale_factors(name, operator):
+            return self.call(operator.overloadpacket.default, *upsampling.plain_arguments(*args))
         if body := internals.custom_body(operator):
             self._outermost = None
             with self.hook, self._as_user():
@@ -209,7 +211,8 @@ class Operators:
             asked = tuple(map(self._path.expr, args[-1]))
         result = self._memory.new(result)
         view = self._memory.view(result)
-        if asked and not self._path.decide(is_packed(view.sizes, asked, view.buffer.order)):
+        order = view.buffer.order[: len(view.sizes)]  # without that of a complex number's parts
+        if asked and not self._path.decide(is_packed(view.sizes, asked, order)):
             # The requested strides are not dense. Any padding is part of the allocation, so
             # allocate a flat buffer and return a strided view of it.
             span = 1 + sum((n - 1) * stride for n, stride in zip(*args[-2:], strict=True))

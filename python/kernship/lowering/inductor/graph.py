@@ -21,6 +21,7 @@ from .shapes import DEVICE, Shapes
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
+_AUTOGRAD = torch.DispatchKey.Autograd
 _HALVES = (torch.float16, torch.bfloat16)
 # With a 16-bit tensor, these keep a number operand in float32.
 _ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div}
@@ -240,7 +241,8 @@ class _Evaluator:
         if any(map(is_byte_float, dtypes.values())):
             named = internals.named_arguments(operator, positional, named)
             return casts.call_with_byte_floats(operator, named, dtypes)
-        # The dispatcher would take a composite operator apart before our decomposition saw it.
-        ours = internals.is_composite(operator) and DECOMPOSITIONS.get(operator)
+        # The dispatcher would take some operators apart before our decomposition saw them.
+        early = internals.is_composite(operator) or _AUTOGRAD in operator.py_kernels
+        ours = early and DECOMPOSITIONS.get(operator)
         result = (ours or operator)(*positional, **named)
         return result.to(dtype) if widens else result
