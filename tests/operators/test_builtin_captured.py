@@ -68,6 +68,22 @@ def test_pools_of_any_image(device):
     )
 
 
+def test_interpolation_of_any_image(device):
+    def resize(x):
+        return (
+            F.interpolate(x, scale_factor=2, mode="bilinear"),
+            F.interpolate(x, scale_factor=1.7, mode="nearest"),
+            F.interpolate(x, size=(4, 5), mode="nearest-exact"),
+        )
+
+    def make(height):
+        x = torch.randn(1, 2, height, 3)
+        x[0, 1] = torch.inf
+        return (x.index_fill(3, torch.tensor([0, 1]), 0).index_fill(2, torch.tensor([0, 1]), 0),)
+
+    serves(device, resize, make, (6,), [(3,), (17,)], ({2: dim("height", low=3)},))
+
+
 def test_routing_tokens_to_experts(device):
     def route(scores, tokens):
         experts = scores.topk(2).indices.flatten()

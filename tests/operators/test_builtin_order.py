@@ -4,6 +4,8 @@ import pytest
 import torch
 from builtin_support import aten, awkward, check, decomposed
 
+import kernship as ks
+
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 DTYPES = [*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64]
 
@@ -58,6 +60,11 @@ def test_topk_is_the_start_of_a_stable_sort(device, shape, k, dtype, largest):
     expected = [part[:, :k] for part in x.sort(stable=True, descending=largest)]
     actual = decomposed(device, aten.topk.default, x, k, -1, largest)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_topk_of_too_short_a_row_is_an_error(emulated):
+    with pytest.raises(ks.Error, match="larger than the row"):
+        decomposed("cpu", aten.kthvalue.default, torch.empty(2, 0), 1)
 
 
 @pytest.mark.parametrize("keepdim", [False, True])

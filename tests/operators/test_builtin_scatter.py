@@ -100,3 +100,19 @@ def test_segment_reduce(device, reduce, initial):
     lengths, offsets = torch.tensor([[2, 0, 4], [1, 4, 1]]), torch.tensor([[1, 1, 4], [0, 2, 6]])
     check(device, operator, data, reduce, lengths=lengths, axis=1, initial=initial)
     check(device, operator, data, reduce, offsets=offsets, axis=1, initial=initial)
+
+
+def test_embedding_renorm(device):
+    check(
+        device, aten.embedding_renorm.default, torch.randn(6, 4), torch.tensor([[1, 4, 1]]), 1.5, 3
+    )
+
+
+@pytest.mark.parametrize("reduction", [0, 1, 2])
+def test_margin_losses_pass_over_nan(device, reduction):
+    x, labels = torch.randn(3, 4), torch.tensor([[2, 0, -1, 1], [-1, 0, 0, 0], [3, 1, 1, -1]])
+    x[0, 3] = torch.nan
+    for row in (slice(None), 0):
+        check(device, aten.multilabel_margin_loss_forward.default, x[row], labels[row], reduction)
+        options = (2, 0.5, torch.rand(4), reduction)
+        check(device, aten.multi_margin_loss.default, x[row], labels[row, 1], *options)

@@ -1,4 +1,4 @@
-"""The result shapes of quantiles. PyTorch finds them with code that needs plain sizes and values."""
+"""The result shapes of quantiles. PyTorch's code for them needs plain sizes and values."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Linear and cubic interpolation. PyTorch's decompositions turn an infinity into NaN."""
+"""Interpolation. PyTorch's own decompositions lose infinities, and can pick other neighbours."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..primitives import CannotLowerError, decomposes, launch, primitive
-from .common import aten, blocks, computed_in, fixed, layout
+from .common import along, aten, blocks, computed_in, fixed, known, layout
 from .resampling_kernels import kernship_antialias, kernship_interpolate
 
 _BLOCK = 256
@@ -94,3 +94,31 @@ decomposes(
     aten.upsample_trilinear3d.default,
 )(functools.partial(_interpolated, False))
 decomposes(aten.upsample_bicubic2d.default)(functools.partial(_interpolated, True))
+
+
+def _nearest_sources(x: Tensor, size: Any, outputs: Any, factor: Any, exact: bool) -> Tensor:
+    position = torch.arange(outputs, device=x.device)
+    if factor in (1, 2, 4, 8) and known(outputs == size * int(factor)):
+        return position // int(factor)
+    if factor:
+        scale = x.new_full((), 1 / factor, dtype=torch.float64)
+    else:
+        scale = x.new_full((), size, dtype=torch.float64) / outputs
+    source = ((position.float() + (0.5 if exact else 0)) * scale.float()).long().clamp_max(size - 1)
+    if factor and x.dim() == 4:  # only in two dimensions does PyTorch leave an unchanged size alone
+        source = torch.where(position * 0 + size == outputs, position, source)
+    return source
+
+
+def _nearest(exact: bool, x: Tensor, output_size: Sequence[int], *scales: float | None) -> Any:
+    axes = zip(x.shape[2:], output_size, (*scales, None, None, None), strict=False)
+    sources = [
+        along(_nearest_sources(x, *axis, exact), dim, len(output_size))
+        for dim, axis in enumerate(axes)
+    ]
+    return aten._unsafe_index(x, [None, None, *sources])
+
+
+for _rank in (1, 2, 3):
+    for _name, _exact in (("upsample_nearest", False), ("_upsample_nearest_exact", True)):
+        decomposes(getattr(aten, f"{_name}{_rank}d").default)(functools.partial(_nearest, _exact))

@@ -1,4 +1,4 @@
-"""Reductions over stretches of varying length: `embedding_bag` and `segment_reduce`."""
+"""`embedding_bag`, `segment_reduce`, and the renormalising of embeddings."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..primitives import decomposes, launch, primitive, typical
 from .common import CHECKED, aten, blocks, computed_in, fixed, power_of_two, require
-from .scatter import neutral, reduce_at, scattered_positions
+from .scatter import count_at, neutral, reduce_at, scattered_positions
 from .scatter_kernels import kernship_embedding_bag
 from .searching import search_rows
 
@@ -102,3 +102,13 @@ def segment_reduce(
     if reduce == "mean":
         out = out / (sizes if initial is None else sizes.clamp_min(1))[trailing]
     return out.to(data.dtype).contiguous()
+
+
+@decomposes(aten.embedding_renorm.default)
+def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    rows, indices = weight.shape[0], indices.long()
+    used = count_at((rows,), torch.where(indices < 0, indices + rows, indices)) > 0
+    wide = weight.to(computed_in(weight.dtype))
+    norm = wide.abs().pow(norm_type).sum(1, keepdim=True).pow(1 / norm_type)
+    shrunk = (wide * (max_norm / (norm + 1e-7))).to(weight.dtype)
+    return torch.where(used[:, None] & (norm > max_norm), shrunk, weight)

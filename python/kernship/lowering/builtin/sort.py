@@ -38,9 +38,9 @@ def _threads(tile: int) -> dict[str, int]:
     return {"num_warps": warps, "SPREAD": max(tile // (32 * warps), 1).bit_length() - 1}
 
 
-def _checked(length: Any) -> dict[str, bool]:
-    """Options that turn on the kernel's check of the length, unless it cannot fail."""
-    return {} if known(length < 2**31) else CHECKED
+def _checked(length: Any, k: Any = 0) -> dict[str, bool]:
+    """Options that turn on the kernel's checks of the length, unless they cannot fail."""
+    return {} if known(length < 2**31) and known(k <= length) else CHECKED
 
 
 @primitive
@@ -126,6 +126,6 @@ def _first(x: Tensor, k: Any, run: int, descending: bool) -> tuple[Tensor, Tenso
         GROUP=group,
         SHIFT=_shift(x, length),
         **_threads(tile),
-        **_checked(length),
+        **_checked(length, k),
     )
     return values, indices

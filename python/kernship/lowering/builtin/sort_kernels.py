@@ -203,6 +203,7 @@ def kernship_topk(
     There are `count` candidates: the whole row, or the members of the row's `groups`.
     """
     tl.device_assert(length < 2**31, "topk takes rows of less than 2**31 elements")
+    tl.device_assert(k <= length, "k is larger than the row")
     BITS: tl.constexpr = bitonic.log2(RUN)
     row = tl.program_id(0).to(tl.int64)
     source = x + offset_of(row, sizes, strides)
@@ -230,4 +231,5 @@ def kernship_topk(
         major, minor = bitonic.merge_runs(major, minor, slot, falling, BITS, SPREAD, SHIFT)
 
     key, place = bitonic.unpack(major, minor, bitonic.key_type(x.dtype.element_ty), SHIFT)
-    _store_result(values, indices, row * k + slot, key, place, source, step, slot < k, DESCENDING)
+    wanted = slot < tl.minimum(k, length)
+    _store_result(values, indices, row * k + slot, key, place, source, step, wanted, DESCENDING)

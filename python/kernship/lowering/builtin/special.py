@@ -1,4 +1,4 @@
-"""Elementwise functions for which Inductor has no Triton code, or code that differs at the edges."""
+"""Elementwise functions that Inductor lacks, or computes unlike eager at the edges."""
 
 import functools
 from typing import Any
