@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from ..assembly.compiling import Kernels
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Source, View
 from ..symbolic.functions import floor_div, product
+from ..tracing.complex_views import as_pairs
 from ..tracing.memory import root_view
 from .listed import table
 from .placement import Placement
@@ -50,7 +51,7 @@ class ValueProgram:
             self._add_values(
                 [*stretch.events[stretch.end :], *placement.products[index : index + 1]]
             )
-        self.outputs = [self._read(view) for view in trace.outputs]
+        self.outputs = [self._read(as_pairs(view)) for view in trace.outputs]
         self.state = {
             b.source: t for b, t in self._contents.items() if b.source and t is not self._initial(b)
         }

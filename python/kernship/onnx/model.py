@@ -16,7 +16,7 @@ from ..assembly.assembler import Assembly, TracedVariant
 from ..assembly.merging import common_result, merge_sizes
 from ..errors import refusal
 from ..ir.events import LaunchEvent, Source
-from ..runtime.tensors import overlapping
+from ..runtime.tensors import overlapping, real_pairs
 from ..serving import precision
 from ..serving.bundle import DOMAIN, Manifest
 from ..tracing.options import DENSE, SizeRule, TraceOptions
@@ -64,7 +64,7 @@ class ModelBuilder:
         events = [event for trace in self._traces for event in trace.events]
         written = {buffer.source for event in events for buffer in analysis.kernels.written(event)}
         held = {Source(False, i): tensor for i, tensor in enumerate(self._job.constants.tensors)}
-        weights = {source: tensor for source, tensor in held.items() if source not in written}
+        weights = {source: real_pairs(t) for source, t in held.items() if source not in written}
         # ONNX may not transpose these weights, so the graph holds them as they lie in memory.
         self._orders = {
             view.buffer.source: view.buffer.order
@@ -99,7 +99,7 @@ class ModelBuilder:
             if source.is_input
             else map(sympy.Integer, tensor.shape)
         )
-        return self._terms.make("source", tensor.dtype, tuple(sizes), detail=source)
+        return self._terms.make("source", *stored(tensor.dtype, tuple(sizes)), detail=source)
 
     def _name_sources(self) -> dict[Source, str]:
         """A unique ONNX name for each input and constant, from its argument or module attribute."""
@@ -243,8 +243,8 @@ class ModelBuilder:
         order = self._orders.get(source, range(len(term.sizes)))
         describe(value, term.dtype, [term.sizes[dim] for dim in order], self._domain)
         if not source.is_input and source not in self._state:
-            data = self._tensor(source).detach().cpu().permute(tuple(order)).contiguous()
-            data = torch.view_as_real(data.resolve_conj()) if data.is_complex() else data
+            data = real_pairs(self._tensor(source)).detach().cpu().permute(tuple(order))
+            data = data.contiguous().resolve_neg()
             value.const_value = ir.tensor(data, name=value.name)
         return value
 

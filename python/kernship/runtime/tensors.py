@@ -38,6 +38,11 @@ def check_plain(tensors: Sequence[torch.Tensor]) -> None:
         dtype_code(tensor.dtype)
 
 
+def real_pairs(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as real numbers, with the parts along a last dimension; or else `tensor`."""
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor
+
+
 def described(tensors: Sequence[torch.Tensor]) -> list[Described]:
     check_plain(tensors)
     return [(t.data_ptr(), *DTYPES[t.dtype], t.get_device(), t.shape, t.stride()) for t in tensors]

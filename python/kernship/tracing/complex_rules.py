@@ -148,6 +148,18 @@ def _norm(z: Parts, order: Any = None, dim: Any = None, keepdim: bool = False, *
     return norm
 
 
+def _renorm(z: Parts, order: Any, dim: int, limit: Any) -> Parts:
+    norm = _norm(z, order, [d for d in range(z.re.dim()) if d != dim % z.re.dim()], True)
+    return z.scaled(torch.where(norm > limit, limit / (norm + 1e-7), 1.0))
+
+
+def _logsumexp(z: Parts, dims: list[int], keepdim: bool) -> Parts:
+    # The real logsumexp serves as the shift, since unlike a maximum it takes empty tensors.
+    shift = z.re.logsumexp(dims, True).nan_to_num(0.0, 0.0, 0.0)
+    total = cm.log(Parts(*(x.sum(dims, keepdim) for x in _two(cm.exp(Parts(z.re - shift, z.im))))))
+    return Parts(total.re + shift.reshape(total.re.shape), total.im)
+
+
 def _nansum(z: Parts, dim: Any, keepdim: bool, _: Any) -> Parts:
     return Parts(*(x.sum(dim, keepdim) for x in _two(cm.choose(cm.is_nan(z), z.constant(0), z))))
 
@@ -239,6 +251,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "std_mean": _with_mean(_deviation),
     "linalg_vector_norm": _norm,
     "norm": _norm,
+    "renorm": _renorm,
+    "logsumexp": _logsumexp,
     "dist": lambda a, b, order: _norm(a - b, order),
     # Products
     "mm": lambda a, b: cm.bilinear(torch.mm, a, b),
