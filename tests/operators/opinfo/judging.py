@@ -113,8 +113,8 @@ def different_values(got, expected, precise, *, epsilon, elementwise, signed_zer
             wrong = ours != theirs
         if wrong.any():
             message, at = _first(wrong, ours, theirs)
-            if elementwise:
-                inputs = [x for x in expected[position + 1 :] if x.shape == theirs.shape]
+            inputs = [x for x in expected[position + 1 :] if elementwise and x.shape == ours.shape]
+            if inputs:
                 message += f", for {[x[at].item() for x in inputs]}"
             return f"result {position}: {message}"
     return None

@@ -65,6 +65,10 @@ def unseeded(case, kind):
         return {1}
     if case.name == "isin" and case.arguments[1].get("assume_unique"):
         return {0, 1}
+    if kind == "infinities" and re.search("(batch|instance)_norm", case.name):
+        # Whether an infinite parameter gives NaN depends on how the affine map is bracketed, and
+        # PyTorch's CPU, CUDA and cuDNN kernels each have their own way.
+        return set(range(1, len(case.tensors)))
     if "_polynomial_" in case.name and kind in ("NaN", "infinities", "large integers"):
         return {1}  # the degree, which eager converts to an integer and counts up to
     return set()
