@@ -1,16 +1,15 @@
 """Device time of jitted `scaled_dot_product_attention` against the back end that PyTorch picks."""
 
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from replay import SETS, device_times
 from report import Row, show
 
 import kernship as ks
 
-SETS, CALLS, ROUNDS = 4, 8, 20
 LIMIT = 1.15
 
 
@@ -65,28 +64,6 @@ def inputs_of(case: Case) -> tuple[torch.Tensor | None, ...]:
     return (*tensors, mask_of(case))
 
 
-def microseconds(functions: Sequence[Callable[..., object]], sets: Sequence[tuple]) -> list[float]:
-    """Replays CUDA graphs in turn, which leaves out the host, on inputs that rotate out of L2."""
-    graphs = [torch.cuda.CUDAGraph() for _ in functions]
-    for graph, function in zip(graphs, functions, strict=True):
-        with torch.cuda.graph(graph):
-            for call in range(CALLS):
-                function(*sets[call % SETS])
-    turns = []
-    for turn in range(ROUNDS):
-        for side in (turn % 2, 1 - turn % 2):
-            began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            began.record()
-            graphs[side].replay()
-            ended.record()
-            turns.append((side, began, ended))
-    torch.cuda.synchronize()
-    return [
-        statistics.median(a.elapsed_time(b) for side, a, b in turns if side == own) * 1000 / CALLS
-        for own in range(2)
-    ]
-
-
 def compare(case: Case) -> Row:
     causal, grouped = case.mask == "causal", case.heads != case.kv_heads
 
@@ -95,7 +72,7 @@ def compare(case: Case) -> Row:
 
     ours, sets = ks.jit(attention), [inputs_of(case) for _ in range(SETS)]
     torch.testing.assert_close(ours(*sets[0]), attention(*sets[0]), rtol=0.02, atol=0.02)
-    mine, theirs = microseconds((ours, attention), sets)
+    mine, theirs = device_times((ours, attention), sets)
     what = f"{case.name} {case.batch}x{case.keys} {case.mask}"
     return Row(what, mine, "PyTorch's attention", theirs, "us", LIMIT)
 

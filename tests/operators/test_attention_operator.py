@@ -78,6 +78,16 @@ def test_any_strides(check):
     check(q[..., ::2], k[..., 1:17], v.mT.contiguous().mT, mask)
 
 
+def test_offsets_beyond_32_bits(check, device):
+    """Only the few pages that the views cover are ever touched."""
+    memory = torch.empty(2**31 + 2**26, dtype=torch.float16, device=device)
+    q, k, v = qkv(2, 1, 3, 130)
+    far_tokens = memory.as_strided(k.shape, (16, 0, 2**24, 1)).copy_(k)
+    far_items = memory.as_strided(q.shape, (2**31 + 16, 0, 16, 1), 1024).copy_(q)
+    check(far_items, far_tokens, v)
+    check(far_items, v, far_tokens)
+
+
 @pytest.mark.parametrize(
     ("size", "value_size"), [(0, 3), (1, 1), (72, 72), (192, 128), (256, 256), (300, 130)]
 )
@@ -158,16 +168,16 @@ def test_special_values_spread_as_in_the_formula(check, special, where, queries,
     check(*tensors)
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float16], ids=str)
 @pytest.mark.parametrize("spoiled", [None, 0, 1, 2])
-def test_hidden_tiles_are_skipped_unless_they_hide_a_nan(check, monkeypatch, dtype, spoiled):
+def test_hidden_tiles_are_skipped_unless_they_hide_a_nan(check, monkeypatch, spoiled):
     monkeypatch.setattr(attention_flash, "_SKIP_ROWS", 0)
+    monkeypatch.setattr(attention_flash, "_SKIP_KEYS", 0)
     tensors = qkv(1, 4, 150, 601, kv_heads=2)
     seen = torch.ones(150, 601, dtype=torch.bool).tril(300).triu(200)
     seen[:80] = False
     if spoiled is not None:
         tensors[spoiled][0, 0, 5, 1] = NAN
-    check(*tensors, seen if dtype == torch.bool else seen.to(dtype).log(), enable_gqa=True)
+    check(*tensors, seen, enable_gqa=True)
 
 
 def test_a_nan_in_a_later_key_spreads_only_where_pytorch_adds_a_causal_mask(attend, check):
@@ -219,6 +229,14 @@ def test_jit_serves_other_lengths_and_writes_the_result_in_place(device):
         assert_right(fast(*inputs), *inputs, enable_gqa=True)
     (op,) = fast.ops
     assert all(name.startswith("kernship_attention") for name in step_names(op))
+
+
+@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
+def test_the_largest_tiles_fit_in_shared_memory(arch):
+    inputs = (*qkv(1, 1, 48, 64, 256), torch.randn(48, 64))
+    op = ks.capture(lambda *x: F.scaled_dot_product_attention(*x), inputs, archs=[arch])
+    with ks.emulate(arch):
+        assert_right(op(*inputs), *inputs)
 
 
 def test_a_dynamic_head_size(device):

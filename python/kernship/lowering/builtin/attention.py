@@ -135,10 +135,7 @@ def _plain(
     """The formula itself, which keeps every score in memory."""
     dtype, wide = q.dtype, computed_in(q.dtype)
     q, k, v = (_for_each_head(x, q.shape[1]).to(wide) for x in (q, k, v))
-    if scale is None:
-        q = q / q.new_full((), q.shape[3]).sqrt()
-    else:
-        q = q * scale
+    q = q / q.new_full((), q.shape[3]).sqrt() if scale is None else q * scale
     scores = _product(q, k.transpose(2, 3))
     if mask is not None:
         scores = scores + _as_bias(mask, wide)

@@ -9,13 +9,15 @@ from ..primitives import launch, primitive, settled, typical
 from . import attention_hopper, attention_tiles
 from .attention_kernels import kernship_attention, kernship_attention_merge
 from .attention_mask_kernels import CHECKS, kernship_attention_check, kernship_attention_mask
-from .attention_tiles import AttentionTiles
+from .attention_tiles import AttentionForm, AttentionTiles
 from .common import blocks, fixed, known, power_of_two
 
 _FEW_ROWS = 32  # up to this many queries times grouped heads count as decoding
 _WHOLE_HEAD = 256  # a larger head is read in chunks
 _MAX_SPLITS = 32
-_SKIP_ROWS = 1024  # with fewer rows, checking the keys costs more than skipping some would save
+# With fewer rows or keys, checking the keys costs more than skipping hidden ones would save.
+_SKIP_ROWS, _SKIP_KEYS = 2048, 768
+_FLOAT32_PRODUCTS = "bf16x6"  # six products of bfloat16 parts are as accurate as one of float32
 
 
 @primitive
@@ -39,10 +41,11 @@ def flash_attention(
     major, minor = torch.cuda.get_device_capability()
     arch, few = 10 * major + minor, bool(call.rows <= _FEW_ROWS)
     if mask is not None and not few and _is_worth_copying(mask, q.shape[1]):
-        call.copy_mask(skip=not call.chunked and typical(call.rows) >= _SKIP_ROWS)
-    tiles = attention_tiles.choose(
-        arch, few, max(call.block_d, call.block_v), q.itemsize, call.mask_tile_itemsize()
-    )
+        long = typical(call.rows) >= _SKIP_ROWS and typical(call.keys) >= _SKIP_KEYS
+        call.copy_mask(skip=long and not call.chunked and not call.additive)
+    width, masks = max(call.block_d, call.block_v), (mask is not None, call.mask_tile_itemsize())
+    form = AttentionForm(few, width, call.chunked, q.itemsize, causal, *masks)
+    tiles = attention_tiles.choose(form, arch)
     multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
     middle = (call.heads, call.queries) if heads_first else (call.queries, call.heads)
     out = q.new_empty(call.batch, *middle, v.shape[3])
@@ -57,7 +60,7 @@ def _strides(x: Tensor) -> list[Any]:
 
 
 def _stride_arguments(x: Tensor) -> tuple[Any, ...]:
-    """The strides, of which those that a kernel's inner loop uses are compiled in if they can be."""
+    """The strides for a kernel. Those of its inner loop are compiled in if they are constant."""
     strides = _strides(x)
     return (*strides[:2], *fixed(strides[2:]))
 
@@ -84,10 +87,8 @@ class _AttentionCall:
         scale: float | None,
     ) -> None:
         self.q, self.k, self.v, self.mask, self.causal = q, k, v, mask, causal
-        (self.batch, self.heads, self.queries, size), (_, self.kv_heads, self.keys, value_size) = (
-            q.shape,
-            v.shape,
-        )
+        self.batch, self.heads, self.queries, size = q.shape
+        _, self.kv_heads, self.keys, value_size = v.shape
         self.size, self.value_size = settled(size), settled(value_size)
         ungrouped = known(self.heads == self.kv_heads)
         self.group = 1 if ungrouped else settled(self.heads // torch.sym_max(self.kv_heads, 1))
@@ -153,7 +154,7 @@ class _AttentionCall:
         return torch.sym_max(torch.sym_min(most_programs // torch.sym_max(programs, 1), most), 1)
 
     def _alignment(self) -> int:
-        """A number of elements that divides the outer strides, for Triton does not find all such."""
+        """A divisor of the outer strides, where Triton would not find it by itself; otherwise 1."""
         vector = 16 // self.q.itemsize
         if self.chunked or any(n % vector for n in (self.size, self.value_size)):
             return 1
@@ -184,7 +185,7 @@ class _AttentionCall:
         if hopper and mask is None and attention_hopper.suits(q, k, v, self.size, self.value_size):
             assert self.scale is not None
             worth = attention_hopper.worth_offering(q, k, self.size, self.causal)
-            offered = torch.sym_min(worth, 1 // splits)
+            offered = torch.sym_min(worth, 1 // splits)  # never with splits, which are merged later
             if not known(offered == 0):
                 status = attention_hopper.offer(
                     q, k, v, out, heads_first, self.size, self.causal, self.scale, offered
@@ -212,9 +213,8 @@ class _AttentionCall:
             BLOCK_N=tiles.keys,
             BLOCK_D=self.block_d,
             BLOCK_V=self.block_v,
-            LAG=tiles.lag,
             STAGES=None if self.chunked else tiles.stages,
-            PRECISION=tiles.precision if q.dtype == torch.float32 else None,
+            PRECISION=_FLOAT32_PRODUCTS if q.dtype == torch.float32 else None,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
             maxnreg=tiles.registers,

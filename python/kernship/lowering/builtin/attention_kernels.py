@@ -1,7 +1,7 @@
 """Flash attention in Triton. `attention_flash.py` launches these kernels.
 
-The query heads that share one head of keys form a *group*. A group's queries are packed into *rows*,
-with the head varying fastest, so that one program reads the keys once for all of them.
+The query heads that share one head of keys form a *group*. A group's queries are packed into
+*rows*, with the head varying fastest, so that one program reads the keys once for all of them.
 
 A row's softmax is kept as three running values: `top`, its greatest score so far; `total`, the sum
 of its weights 2^((score - top) * rate); and `sums`, the values summed with those weights.
@@ -20,7 +20,7 @@ _SECTION = tl.constexpr(8)
 
 @triton.jit
 def _aligned(offset, ALIGN: tl.constexpr):
-    """Triton itself only notices multiples of 16, which the strides of a head size of 72 are not."""
+    """Triton itself notices only multiples of 16, and so would read a head of 72 item by item."""
     if ALIGN > 1:
         offset = tl.multiple_of(offset, ALIGN)
     return offset
@@ -34,6 +34,15 @@ def _place(tiles, pairs):
     width = tl.minimum(pairs - first, _SECTION)
     within = program - first * tiles
     return tiles - 1 - within // width, first + within % width
+
+
+@triton.jit
+def _scale(size, SCALE: tl.constexpr):
+    if SCALE is None:
+        scale = tl.div_rn(1.0, tl.sqrt_rn(tl.maximum(size, 1).to(tl.float32)))
+    else:
+        scale = tl.full([], SCALE, tl.float32)
+    return scale
 
 
 @triton.jit
@@ -111,18 +120,10 @@ def _normalised(sums, total):
     return sums * (1.0 / tl.where(total == 0, 1.0, total))
 
 
-@triton.jit(
-    do_not_specialize=[
-        "queries",
-        "keys",
-        "kv_heads",
-        "group",
-        "tiles",
-        "pairs",
-        "splits",
-        "offered",
-    ]
-)
+_COUNTS = ["queries", "keys", "kv_heads", "group", "tiles", "pairs", "splits", "offered"]
+
+
+@triton.jit(do_not_specialize=_COUNTS)
 def kernship_attention(
     q, k, v, mask, spans, ordinary, status, out, partial_sums, partial_softmax,
     q_batch: tl.int64, q_head: tl.int64, q_token, q_column,
@@ -131,17 +132,18 @@ def kernship_attention(
     mask_batch: tl.int64, mask_head: tl.int64, mask_token: tl.int64, mask_column,
     mask_width: tl.int64, queries: tl.int64, keys: tl.int64, kv_heads, group, size, value_size,
     tiles: tl.int32, pairs: tl.int32, splits: tl.int32, offered: tl.int32,
-    SCALE: tl.constexpr, CAUSAL: tl.constexpr, ONE_MASK_ROW: tl.constexpr, HEADS_FIRST: tl.constexpr, CHUNKED: tl.constexpr,
-    ALIGN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_V: tl.constexpr, ADDITIVE: tl.constexpr, LAG: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
+    SCALE: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, ONE_MASK_ROW: tl.constexpr,
+    HEADS_FIRST: tl.constexpr, CHUNKED: tl.constexpr, ALIGN: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
+    STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tiles of rows * pairs, splits of the keys, chunks of the values' head).
 
-    `out` is contiguous [batch, queries, heads, value_size]. With several splits, each program
-    leaves its running values in the partial buffers for `kernship_attention_merge` instead.
+    A pair is a batch item and a head of keys. `out` is contiguous. With several splits, each
+    program leaves its running values in the partial buffers for `kernship_attention_merge` instead.
 
-    `spans` and `ordinary` come from the kernels for masks, and let hidden tiles be skipped. `status`
-    and `offered` say whether the Hopper kernel has done the work already.
+    `spans` and `ordinary` come from the kernels for masks, and let hidden tiles be skipped.
+    `status` and `offered` say whether the Hopper kernel has done the work already.
     """
     if status is not None:  # noqa: SIM102, since only the outer test is made at compile time
         if tl.load(status + 1, offered != 0, 1) == 0:
@@ -182,7 +184,7 @@ def kernship_attention(
         seen_by_any = tl.minimum(keys, (tl.minimum(first_row + BLOCK_M, rows) - 1) // group + 1)
     first, last = 0, tl.cdiv(seen_by_any, BLOCK_N).to(tl.int32)
     if spans is not None:
-        # A NaN or an infinity spreads even from where the mask hides it, so then nothing is skipped.
+        # A NaN or an infinity spreads even if the mask hides it, so then nothing is skipped.
         checks = tl.load(ordinary + pair.to(tl.int64) * CHECKS + tl.arange(0, CHECKS))
         if (tl.min(checks) & all_ordinary(q)) != 0:
             span = spans + (batch * mask_batch + query * mask_token) // mask_width * 2
@@ -202,23 +204,10 @@ def kernship_attention(
     # Without these tests, ptxas may see the sums set on the path that skips a loop, and then waits
     # for every wgmma instruction on its own (its note C7515).
     if first < whole:
-        if LAG:
-            weights = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-            decay = tl.zeros([BLOCK_M], tl.float32)
-            for at in tl.range(first, whole, num_stages=STAGES):
-                scores = _scores(at, q, k, mask, layout, scale, False, ADDITIVE, CHUNKED, PRECISION)
-                sums = _add_values(
-                    sums, weights, decay, v + (at - 1) * v_tile, wanted & (at > first), PRECISION
-                )
-                weights, decay, top, total = _weigh(scores, top, total, rate)
-            sums = _add_values(
-                sums, weights, decay, v + (whole - 1) * v_tile, wanted & (whole > first), PRECISION
-            )
-        else:
-            for at in tl.range(first, whole, num_stages=STAGES):
-                scores = _scores(at, q, k, mask, layout, scale, False, ADDITIVE, CHUNKED, PRECISION)
-                weights, decay, top, total = _weigh(scores, top, total, rate)
-                sums = _add_values(sums, weights, decay, v + at * v_tile, wanted, PRECISION)
+        for at in tl.range(first, whole, num_stages=STAGES):
+            scores = _scores(at, q, k, mask, layout, scale, False, ADDITIVE, CHUNKED, PRECISION)
+            weights, decay, top, total = _weigh(scores, top, total, rate)
+            sums = _add_values(sums, weights, decay, v + at * v_tile, wanted, PRECISION)
     if whole < last:
         for at in tl.range(whole, last, num_stages=STAGES):
             scores = _scores(at, q, k, mask, layout, scale, True, ADDITIVE, CHUNKED, PRECISION)
@@ -247,15 +236,6 @@ def kernship_attention(
         finished = finished & (splits == 1)
     result = _normalised(sums, total[:, None])
     tl.store(out + out_row[:, None] * value_size + value_feature, result, finished)
-
-
-@triton.jit
-def _scale(size, SCALE: tl.constexpr):
-    if SCALE is None:
-        scale = tl.div_rn(1.0, tl.sqrt_rn(tl.maximum(size, 1).to(tl.float32)))
-    else:
-        scale = tl.full([], SCALE, tl.float32)
-    return scale
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -19,7 +19,7 @@ def kernship_attention_mask(
     rows: tl.int64, queries: tl.int64, keys: tl.int64, width: tl.int64,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
-    """Copy a mask into aligned rows of `width` floats, and find the span of keys that each shows."""
+    """Copy a mask into aligned rows of `width` floats, and find the keys that each row spans."""
     row = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M), rows - 1)
     mask += (row // queries * batch_stride + row % queries * token_stride)[:, None]
     lane = tl.arange(0, BLOCK_N)[None, :]

@@ -1,9 +1,24 @@
-"""Chooses how the attention kernel divides its work."""
+"""Chooses how the attention kernel divides its work.
+
+The choices were timed on an H100. A GPU with less shared memory gets them cut down to fit.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...support.archs import ARCHS
+
+
+class AttentionForm(NamedTuple):
+    """What the choice of tiles depends on."""
+
+    few_rows: bool
+    width: int  # the larger head size, after padding
+    chunked: bool  # the head is read in pieces
+    itemsize: int
+    causal: bool
+    masked: bool
+    mask_itemsize: int  # bytes of mask per score; 0 if one row of it serves a whole tile
 
 
 class AttentionTiles(NamedTuple):
@@ -13,45 +28,59 @@ class AttentionTiles(NamedTuple):
     keys: int
     warps: int
     stages: int
+    registers: int | None = None  # a limit per thread, so that more programs run at once
     occupancy: int = 1  # programs per multiprocessor, up to which the keys are split
     split_keys: int = 512  # the fewest keys that are worth a split of their own
-    lag: bool = False
-    registers: int | None = None  # a limit per thread, so that more programs run at once
-    precision: str = "tf32x3"
 
 
-def choose(arch: int, few: bool, width: int, itemsize: int, mask_itemsize: int) -> AttentionTiles:
-    """The fastest tiles that fit in shared memory.
-
-    `few` says that there are few rows, and `width` is the larger head size after padding.
-    """
+def choose(form: AttentionForm, arch: int) -> AttentionTiles:
+    """The fastest tiles that fit in shared memory."""
+    fastest = _fastest(form) if arch == 90 else _fastest(form)._replace(registers=None)
+    *larger, smallest = _shrinking(fastest)
     room = ARCHS[arch].shared_bytes
-    for tiles in _shrinking(_fastest(few, width, itemsize)):
-        if _shared_bytes(tiles, width, itemsize, mask_itemsize) <= room:
-            break
-    return tiles
+    return next((tiles for tiles in larger if _shared_bytes(tiles, form, arch) <= room), smallest)
 
 
-def _fastest(few: bool, width: int, itemsize: int) -> AttentionTiles:
-    if few:
-        return AttentionTiles(16, 128 // itemsize, 4, 3, occupancy=2, split_keys=128)
-    if itemsize == 4:
-        return AttentionTiles(64, 32, 4, 2)
-    return AttentionTiles(64, 64, 4, 3) if width <= 64 else AttentionTiles(128, 64, 8, 3)
+def _fastest(form: AttentionForm) -> AttentionTiles:
+    if form.few_rows:
+        return AttentionTiles(16, 256 // form.itemsize, 4, 2, occupancy=2, split_keys=128)
+    if form.itemsize == 4:
+        return AttentionTiles(128, 64, 8, 2) if form.width <= 64 else AttentionTiles(64, 32, 4, 2)
+    if form.chunked:
+        return AttentionTiles(64, 128, 4, 3)
+    if form.width > 128:
+        return AttentionTiles(128, 32, 8, 3)
+    if form.width > 64:
+        return AttentionTiles(128, 64 if form.masked else 128, 8, 3)
+    if form.masked or form.causal:
+        return AttentionTiles(64, 64, 4, 3, registers=168)
+    return AttentionTiles(64, 32, 4, 3, registers=128)
 
 
 def _shrinking(tiles: AttentionTiles) -> Iterator[AttentionTiles]:
     """`tiles`, and then ever smaller ones."""
     yield tiles
-    for name, most in (("stages", 2), ("keys", 32), ("rows", 64), ("keys", 16), ("rows", 16)):
-        tiles = tiles._replace(**{name: min(getattr(tiles, name), most)})
-        yield tiles._replace(warps=min(tiles.warps, max(tiles.rows // 16, 4)))
-    yield tiles._replace(warps=4, stages=1)
+    for limits in (
+        {"keys": 64},
+        {"stages": 2},
+        {"keys": 32},
+        {"rows": 64, "warps": 4},
+        {"keys": 16},
+        {"rows": 32},
+        {"rows": 16},
+        {"stages": 1},
+    ):
+        tiles = tiles._replace(**{n: min(getattr(tiles, n), most) for n, most in limits.items()})
+        yield tiles
 
 
-def _shared_bytes(tiles: AttentionTiles, width: int, itemsize: int, mask_itemsize: int) -> int:
-    """An upper estimate. Float32 operands are held twice more, as their high and low parts."""
-    queries, keys = (count * width * itemsize for count in (tiles.rows, tiles.keys))
-    stage = 2 * keys + tiles.rows * tiles.keys * mask_itemsize
-    parts = queries + 2 * keys if itemsize == 4 else 0
+def _shared_bytes(tiles: AttentionTiles, form: AttentionForm, arch: int) -> int:
+    """An upper estimate of what Triton allocates."""
+    queries, keys = (count * form.width * form.itemsize for count in (tiles.rows, tiles.keys))
+    stage = 2 * keys + tiles.rows * tiles.keys * form.mask_itemsize
+    if not 90 <= arch < 120 or tiles.rows < 64:
+        return queries + max(tiles.stages - 1, 1) * stage + 16384
+    # These tensor cores read shared memory, which so holds every stage, and also the parts into
+    # which float32 operands are split.
+    parts = queries + 2 * keys if form.itemsize == 4 else 0
     return queries + tiles.stages * stage + parts + 2048
