@@ -4,6 +4,8 @@ import pytest
 import torch
 from builtin_support import aten, awkward, check, decomposed
 
+from kernship.tracing.complex_transforms import transform_to_pairs
+
 
 @pytest.mark.parametrize("shape", [(0, 0), (1, 1), (2, 3, 4, 4), (35, 35)], ids=str)
 def test_determinants(device, shape):
@@ -22,7 +24,7 @@ def test_a_singular_matrix(device):
     ("length", "normalization", "onesided"), [(1, 0, True), (12, 1, True), (7, 2, False)]
 )
 def test_fourier_transform(device, length, normalization, onesided):
-    check(device, aten._fft_r2c.default, torch.randn(2, length, 3), [1], normalization, onesided)
+    check(device, transform_to_pairs, torch.randn(2, length, 3), [1], normalization, onesided)
 
 
 def test_fake_quantisation(device):

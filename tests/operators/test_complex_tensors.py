@@ -97,17 +97,30 @@ def moved_and_reduced(z, w):
     )
 
 
-def check(run, function, make):
-    ours, eagers = make(), make()
+def spectra(z, w):
+    window = w.real[0, :4]
+    return torch.fft.rfft(z.real, dim=0).abs(), z.imag.stft(4, window=window, return_complex=True)
+
+
+def arguments(rows, device):
+    return [numbers(rows, 6, device=device, seed=seed) for seed in (1, 2)]
+
+
+def check(run, function, make, *settings):
+    ours, eagers = make(*settings), make(*settings)
     expected = function(*eagers)
     torch.testing.assert_close((run(*ours), ours), (expected, eagers), rtol=2e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("function", [views, lazy_bits, writes, made_and_cast, moved_and_reduced])
-def test_a_jitted_function_equals_eager(device, function):
-    jitted = ks.jit(function)
+@pytest.mark.parametrize("function", [views, writes, made_and_cast, moved_and_reduced, spectra])
+def test_an_op_equals_eager(device, function):
+    check(ks.capture(function, (*arguments(4, device),)), function, arguments, 4, device)
+
+
+def test_lazy_bits_are_applied_at_any_size(device):
+    jitted = ks.jit(lazy_bits)
     for rows in (4, 7):
-        check(jitted, function, lambda: [numbers(rows, 6, device=device, seed=s) for s in (1, 2)])
+        check(jitted, lazy_bits, arguments, rows, device)
 
 
 def test_results_have_eagers_layout(device):
@@ -145,7 +158,11 @@ def test_an_argument_with_a_lazy_bit_is_refused(device):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda z: torch.fft.fft(z), lambda z: torch.fft.rfft(z.real), lambda z: z.logcumsumexp(0)],
+    [
+        lambda z: torch.fft.fft(z),
+        lambda z: torch.linalg.eigvals(z.real.diag()),
+        lambda z: z.logcumsumexp(0),
+    ],
 )
 def test_an_operator_with_no_rule_is_refused_with_its_line(device, function):
     with pytest.raises(ks.errors.UnsupportedError, match="complex numbers") as refused:
@@ -179,4 +196,4 @@ def test_a_model_takes_holds_updates_and_returns_complex_tensors(device, tmp_pat
         model, make(), backends=["onnx"], dynamic_shapes=({0: rows}, None), out_dir=tmp_path / "out"
     )
     for count in (1, 4, 9):
-        check(compiled, model, lambda: make(count))
+        check(compiled, model, make, count)

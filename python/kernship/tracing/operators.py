@@ -13,6 +13,7 @@ from ..support import trees
 from ..symbolic.functions import Expr
 from . import device, internals, upsampling
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
+from .complex_transforms import transform_to_pairs
 from .draws import Draws
 from .internals import Operator
 from .memory import Constants, Memory, is_packed
@@ -298,6 +299,12 @@ class Operators:
         return bool(self._aten_item(tensor))
 
     # Everything else
+
+    def _aten__fft_r2c(self, tensor: Any, *options: Any) -> Any:
+        arguments = (self.complex.resolved(tensor), *options)
+        pairs = self._compute(transform_to_pairs, arguments, {}, supported=True)
+        result = self._memory.new(self._memory.run(aten._fft_r2c.default, arguments, {}))
+        return self._aten_copy_(result, self.call(aten.view_as_complex.default, pairs))
 
     def _aten_one_hot(self, tensor: Any, num_classes: Any = -1) -> Any:
         """A scatter, which checks the classes. PyTorch's form for fake tensors does not."""

@@ -14,6 +14,12 @@ _PRODUCTS = re.compile(
     r"(add|badd|_scaled_)?b?mm(_v2)?|(add)?mv|v?dot|_?convolution|_trilinear|_euclidean_dist"
     r"|linalg_matrix_exp"
 )
+# Where a complex result of these is not finite, eager's CPU and CUDA code disagree on which part is
+# NaN and which is infinite. test_complex_formulas.py holds the functions to C99 there.
+_COMPLEX_EDGES = re.compile(
+    rf"{_PRODUCTS.pattern}|addr|(cum)?prod|mean|sgn|pow|r?sqrt|exp.*|log.*|a?(sin|cos|tan)h?"
+    r"|sinc|sigmoid|silu"
+)
 _SHAPED_BY_DATA = {
     *("argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"),
 }
@@ -137,6 +143,13 @@ def _by_value(results, call):
     return [*values, named, inside, distinct]
 
 
+def _finite_or_nan(result):
+    if not (isinstance(result, torch.Tensor) and result.is_complex()):
+        return result
+    wide = result.to(torch.complex128)
+    return wide.masked_fill(~wide.isfinite(), complex(torch.nan, torch.nan)).to(result.dtype)
+
+
 def specified_part(case, outcome, tensors, calls):
     """An outcome without the choices that PyTorch leaves open."""
     count = len(outcome) - len(tensors)
@@ -156,6 +169,8 @@ def specified_part(case, outcome, tensors, calls):
         (last,) = case.function("cpu")(ranks, tensors[1])
         (first,) = case.function("cpu")(ranks.flip(*dims), tensors[1].flip(*dims))
         results = [results[0].masked_fill(first != last, 0)]
+    if any(_COMPLEX_EDGES.fullmatch(call.name) for call in calls):
+        results = [*map(_finite_or_nan, results)]
     return [*results, *inputs]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...tracing.complex_transforms import transform_to_pairs
 from ..primitives import CannotLowerError, decomposes
 from .common import aten, computed_in
 from .products import matrix_product
@@ -13,7 +14,7 @@ from .products import matrix_product
 _LONGEST = 8192  # the table of waves grows with the square of the length
 
 
-@decomposes(aten._fft_r2c.default)
+@decomposes(transform_to_pairs)
 def real_transform(x: Tensor, dim: Sequence[int], normalization: int, onesided: bool) -> Tensor:
     if len(dim) != 1:
         raise CannotLowerError("is supported along one dimension only")
@@ -35,4 +36,4 @@ def real_transform(x: Tensor, dim: Sequence[int], normalization: int, onesided: 
     waves = aten._unsafe_index(period, [phase]).flatten(1)
 
     out = matrix_product(rows.reshape(math.prod(rows.shape[:-1]), length).to(wide), waves, x.dtype)
-    return torch.view_as_complex(out.view(*rows.shape[:-1], count, 2)).movedim(-1, dim[0])
+    return out.view(*rows.shape[:-1], count, 2).movedim(-2, dim[0])
