@@ -176,3 +176,20 @@ def test_quantising_is_one_kernel(device):
     op = ks.capture(quantise, (x, scale), ({0: Dim("n", min=2, max=4096)}, None))
     assert max(len(variant.steps) for variant in op._native.data().variants) == 1
     assert_same([op(x, scale)], [quantise(x, scale)])
+
+
+def test_a_model_multiplies_8_bit_floats(device, tmp_path):
+    generator, dtype = torch.Generator().manual_seed(0), torch.float8_e4m3fn
+    # With small integers and these scales, every sum is exact in any order.
+    x, weight = torch.randint(-4, 5, (2, 16, 32), generator=generator).float().to(device)
+    weight, scale = weight.to(dtype), torch.tensor(0.25, device=device)
+
+    def linear(x):
+        outputs = (torch.bfloat16, dtype)
+        return [
+            torch._scaled_mm(x.to(dtype), weight.t(), scale, scale, None, None, d) for d in outputs
+        ]
+
+    compiled = ks.compile(linear, (x,), backends=["onnx"], out_dir=tmp_path)
+    exact = x @ weight.float().t() / 16
+    assert_same(compiled(x), [exact.bfloat16(), exact.to(dtype)])

@@ -180,7 +180,10 @@ def call_with_byte_floats(operator: Any, named: dict[str, Any], dtypes: dict[int
 
     def widened(x: Any) -> Any:
         dtype = dtypes.get(id(x))
-        return convert(x, dtype, torch.float32) if dtype and is_byte_float(dtype) else x
+        if not (dtype and is_byte_float(dtype)):
+            return x
+        is_product = operator is aten._scaled_mm.default  # its result depends on the dtypes
+        return x.view(dtype) if is_product else convert(x, dtype, torch.float32)
 
     return operator(**trees.map_leaves(named, widened))
 

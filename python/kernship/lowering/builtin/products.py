@@ -60,6 +60,31 @@ def int_mm(a: Tensor, b: Tensor) -> Tensor:
     return _product(a, b, torch.int32)
 
 
+@decomposes(aten._scaled_mm.default)
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """A product of 8-bit floats, all of which bfloat16 holds exactly."""
+    dtype = out_dtype or a.dtype
+    for scale, shape in ((scale_a, (a.shape[0], 1)), (scale_b, (1, b.shape[1]))):
+        if scale.dtype != torch.float32 or not (scale.shape == shape or scale.numel() == 1):
+            raise CannotLowerError("takes only one float32 scale per matrix, or per row and column")
+    if scale_result is not None and dtype.itemsize == 1:
+        raise CannotLowerError("cannot take scale_result")
+    out = _product(a.bfloat16(), b.bfloat16(), torch.float32) * scale_a * scale_b
+    out = out if bias is None else out + bias
+    if dtype.itemsize == 1:  # cuBLAS saturates
+        out = out.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return out.to(dtype)
+
+
 def _scaled_sum(x: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     """`beta * x + alpha * product`. A factor of 0 drops its term, NaNs included."""
     if not product.is_floating_point():
