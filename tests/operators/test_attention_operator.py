@@ -231,9 +231,11 @@ def test_jit_serves_other_lengths_and_writes_the_result_in_place(device):
     assert all(name.startswith("kernship_attention") for name in step_names(op))
 
 
-@pytest.mark.parametrize("arch", ["sm_86", "sm_90"])
-def test_the_largest_tiles_fit_in_shared_memory(arch):
-    inputs = (*qkv(1, 1, 48, 64, 256), torch.randn(48, 64))
+@pytest.mark.parametrize(
+    ("arch", "size", "dtype"), [("sm_86", 256, torch.float16), ("sm_100", 128, torch.float32)]
+)
+def test_the_largest_tiles_fit_other_gpus(arch, size, dtype):
+    inputs = (*qkv(1, 1, 48, 64, size, dtype=dtype), torch.randn(48, 64))
     op = ks.capture(lambda *x: F.scaled_dot_product_attention(*x), inputs, archs=[arch])
     with ks.emulate(arch):
         assert_right(op(*inputs), *inputs)

@@ -13,7 +13,7 @@ from .attention_tiles import AttentionForm, AttentionTiles
 from .common import blocks, fixed, known, power_of_two
 
 _FEW_ROWS = 32  # up to this many queries times grouped heads count as decoding
-_WHOLE_HEAD = 256  # a larger head is read in chunks
+_WHOLE_HEAD_BYTES = 512  # a larger head is read in chunks
 _MAX_SPLITS = 32
 # With fewer rows or keys, checking the keys costs more than skipping hidden ones would save.
 _SKIP_ROWS, _SKIP_KEYS = 2048, 768
@@ -93,10 +93,10 @@ class _AttentionCall:
         ungrouped = known(self.heads == self.kv_heads)
         self.group = 1 if ungrouped else settled(self.heads // torch.sym_max(self.kv_heads, 1))
         self.rows, self.pairs = self.queries * self.group, self.batch * self.kv_heads
-        sizes = (self.size, self.value_size)
-        self.chunked = not all(isinstance(n, int) and n <= _WHOLE_HEAD for n in sizes)
+        sizes, whole = (self.size, self.value_size), _WHOLE_HEAD_BYTES // q.itemsize
+        self.chunked = not all(isinstance(n, int) and n <= whole for n in sizes)
         self.block_d, self.block_v = (
-            (64, 128) if self.chunked else (power_of_two(n, 16, _WHOLE_HEAD) for n in sizes)
+            (64, 128) if self.chunked else (power_of_two(n, 16, whole) for n in sizes)
         )
         if scale is None and isinstance(self.size, int):
             scale = max(self.size, 1) ** -0.5

@@ -35,8 +35,13 @@ class AttentionTiles(NamedTuple):
 
 def choose(form: AttentionForm, arch: int) -> AttentionTiles:
     """The fastest tiles that fit in shared memory."""
-    fastest = _fastest(form) if arch == 90 else _fastest(form)._replace(registers=None)
-    *larger, smallest = _shrinking(fastest)
+    tiles = _fastest(form)
+    if arch != 90:
+        tiles = tiles._replace(keys=min(tiles.keys, 64), registers=None)
+    if 100 <= arch < 120 and form.itemsize == 4:
+        # From 64 rows on, each partial product of float32 would need its own tensor memory.
+        tiles = tiles._replace(rows=min(tiles.rows, 32), warps=4)
+    *larger, smallest = _shrinking(tiles)
     room = ARCHS[arch].shared_bytes
     return next((tiles for tiles in larger if _shared_bytes(tiles, form, arch) <= room), smallest)
 
@@ -79,7 +84,9 @@ def _shared_bytes(tiles: AttentionTiles, form: AttentionForm, arch: int) -> int:
     queries, keys = (count * form.width * form.itemsize for count in (tiles.rows, tiles.keys))
     stage = 2 * keys + tiles.rows * tiles.keys * form.mask_itemsize
     if not 90 <= arch < 120 or tiles.rows < 64:
-        return queries + max(tiles.stages - 1, 1) * stage + 16384
+        # A float32 query is held as three bfloat16 parts.
+        held = queries * 3 // 2 if form.itemsize == 4 else queries
+        return held + max(tiles.stages - 1, 1) * stage + 16384
     # These tensor cores read shared memory, which so holds every stage, and also the parts into
     # which float32 operands are split.
     parts = queries + 2 * keys if form.itemsize == 4 else 0
