@@ -190,27 +190,27 @@ def test_a_strided_copy_of_at_most_one_row_may_have_none(device):
 
 
 def reader_before(x):
-    before = x.sin()
+    before = x.tanh()
     increment(x)
     return before
 
 
 def reader_of_both(x):
     old = x.clone()
-    shifted = x.cos()
+    shifted = x.tanh()
     increment(x)
     return old * x + shifted
 
 
 def reader_through_view(x):
-    before = x.view(-1, 1).t().t() * 1
+    before = x.view(-1, 1).t().t().clone()
     increment(x)
     return before + x[:, None]
 
 
 def two_writers(x):
-    middle = increment(x).exp()
-    return middle, increment(x)
+    middle = increment(x) @ x
+    return middle, affine_into(x, x, 1, 1).add_(middle)
 
 
 def operator_writes(x):
@@ -227,7 +227,7 @@ def operator_writes(x):
         (reader_of_both, True),
         (reader_through_view, True),
         (two_writers, True),
-        (operator_writes, True),
+        (operator_writes, False),
     ],
 )
 def test_state_among_operators(device, model, copies):

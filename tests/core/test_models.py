@@ -61,6 +61,7 @@ OPERATORS = {
     "clamped_slice": lambda x: (x[:3].sum(0), x[-2:].exp(), x[1:] * 2),
     "dropout": lambda x: F.dropout(x, 0.5, training=False).type_as(x),
     "triangle": lambda x: (x @ x.T).tril() + torch.eye(len(x), device=x.device),
+    "reinterprets": lambda x: x.round().view(torch.int32) + 1,
     "floor_division": lambda x: ((x * 9).long() // 4, (x * 9).long() % 4),
 }
 
@@ -96,8 +97,8 @@ def test_different_operators_by_size(device):
 
     shapes = (*ROWS, None)
     compiled = export("model", model, torch.randn(4), torch.randn(1), dynamic_shapes=shapes)
-    assert node_types(compiled).count("If") == 2
-    assert any("If node" in note for note in compiled.notes)
+    assert "If" not in node_types(compiled)
+    assert not compiled.notes
     for rows in (1, 2, 3, 8, 9):
         agree(compiled, model, torch.randn(rows), torch.randn(1), device=device)
 
@@ -174,12 +175,8 @@ def masks(x):
     return x[x > 0]  # refused
 
 
-def has_no_onnx_form(x):
+def has_no_kernel(x):
     return torch.linalg.eigvalsh(x.view(2, 2))  # refused
-
-
-def reinterprets(x):
-    return x.view(torch.int32) + 1  # refused
 
 
 def resizes(x):
@@ -201,8 +198,7 @@ def autocasts(x):
         (reads_a_value, "reads a tensor's value into Python"),
         (branches_on_a_value, "reads a tensor's value into Python"),
         (masks, "out of a tensor's contents"),
-        (has_no_onnx_form, "no ONNX form"),
-        (reinterprets, "cannot view torch.float32 as torch.int32"),
+        (has_no_kernel, "kernship has no kernel"),
         (resizes, "cannot be exported"),
         (leaves_pytorch, "needs a tensor's memory"),
         (autocasts, "autocast"),
@@ -213,12 +209,12 @@ def test_what_cannot_be_exported_is_refused_by_line(emulated, model, cause):
         ks.compile(model, (torch.randn(4),))
 
 
-def test_an_operator_in_an_op_is_refused_by_line(emulated):
+def test_a_product_in_an_op_is_refused_by_line(emulated):
     def wrapper(x):
-        return add_one(x) * 2  # refused
+        return add_one(x) @ x  # refused
 
-    with refused_at(wrapper, "aten.mul.Tensor is not a kernel launch"):
-        ks.capture(wrapper, (torch.randn(4),))
+    with refused_at(wrapper, "is a matrix product or a convolution"):
+        ks.capture(wrapper, (torch.randn(4, 4),))
 
 
 def test_a_nodes_chain_of_launches_goes_through_a_graph(emulated, monkeypatch):

@@ -110,10 +110,6 @@ def recurrent(weight):
     return model, (2, "n", 4), (4, "n", 3), (4, "n", 3)
 
 
-def determinant(weight):
-    return (lambda a, b: (a.det(), b.det())), (3, 3), ("n", 2, 2)
-
-
 def batch_norm(weight):
     mean, variance, scale, shift = weight(3) * 20, weight(3).abs(), weight(3), weight(3)
 

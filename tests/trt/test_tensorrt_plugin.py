@@ -186,12 +186,26 @@ def test_a_bool_that_only_orders_a_node_is_cast(emulated, tensorrt):
     agree(export(model, torch.randn(8)), model, torch.randn(8))
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int64, torch.float64], ids=str)
+def test_any_dtype_passes_from_node_to_node(device, tensorrt, plugin_api, dtype):
+    weight = torch.tensor(torch.iinfo(torch.int16).max - 9, dtype=dtype, device=device)
+
+    def model(x):
+        kept = x.to(dtype) + weight
+        product = x @ (kept - weight).float()
+        return (kept - product.to(dtype)).float()
+
+    compiled = export(model, torch.ones(4), dynamic_shapes=ROWS)
+    assert node_types(compiled).count("Op") == 3
+    agree(compiled, model, torch.arange(-3.0, 4), device=device)
+
+
 @pytest.mark.parametrize(
     ("model", "example", "cause"),
     [
         (add_one, torch.ones(2).double(), "x is float64, which TensorRT does not have"),
-        (lambda x: add_one(x.short()).float(), torch.ones(2), "of node .* is int16, which"),
-        (lambda x: x.double().cumsum(0).float(), torch.ones(2), "operator works in float64"),
+        (lambda x: add_one(x.short()), torch.ones(2), "output is int16, which"),
+        (lambda x: x.double().cumsum(0), torch.ones(2), "output is float64, which"),
         (add_one, torch.ones([1] * 9), "x has 9 dimensions"),
         (lambda x: affine_into(x, x, 1, 1), torch.ones(2).byte(), "the state x is uint8"),
     ],

@@ -124,7 +124,7 @@ def test_a_real_builder_takes_everything_around_the_nodes(emulated, tensorrt, tm
         return cut_out_kernship_nodes(compiled, symbols)
 
     def scaled(x, scale, count):
-        return affine(x.sin(), scale, count)[:count] * scale
+        return affine(x.tanh(), scale, count)[:count].tanh()
 
     block, inputs, _ = transformer_block.build()
     masks, rows = (torch.arange(40).byte(), torch.rand(40) > 0.3), (1, 40, 64)

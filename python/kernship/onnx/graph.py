@@ -161,7 +161,7 @@ class GraphWriter:
         """
         sizes = SizeGraph(self._domain, self._origins, self._scalars)
         with recording() as nodes:
-            if len(branches) == 1:
+            if len(branches) == 1 or not branches[0].results:
                 values = self._write_terms(branches[0], checked, sizes)
             else:
                 values = self._write_choice(branches, checked, given, sizes)
@@ -214,6 +214,8 @@ class GraphWriter:
         region = (any_of(program.trace.region for program in branch.programs),)
         translate = Translator(self._domain, region, sizes)
         terms = [*_in_order([*branch.results, *branch.asserting])]
+        exposed = {*branch.results, *(child for term in terms for child in term.children)}
+        self._node_dtypes.note_private(t for t in terms if t.kind == "result" and t not in exposed)
         used: dict[OpNode, set[int]] = {}
         for node, slot in (_node_of(term) for term in terms if term.kind == "result"):
             used.setdefault(node, set()).add(slot)
@@ -226,7 +228,7 @@ class GraphWriter:
         passed: dict[Term, Any] = {}  # values in the dtypes that `NodeDtypes` chose for them
 
         def entering(term: Term) -> Any:
-            dtype = self._node_dtypes.entering(term)
+            dtype, _ = self._node_dtypes.entering(term)
             if term not in passed and dtype != term.dtype:
                 convert = bits if self._node_dtypes.as_bits(term) else cast
                 passed[term] = convert(values[term], dtype)
@@ -244,8 +246,8 @@ class GraphWriter:
                     wait_for(written[node], [checked])
                     record(written[node])
                 values[term] = written[node].outputs[ops[node].output_slots.index(slot)]
-                if self._node_dtypes.widened(term.dtype) != term.dtype:
-                    passed[term] = values[term]
+                passed[term] = values[term]
+                if self._node_dtypes.widened(term.dtype) != term.dtype and term in exposed:
                     values[term] = cast(values[term], term.dtype)
             else:
                 self.has_float64 |= term.dtype == torch.float64

@@ -113,19 +113,19 @@ class NodeOp:
         self.in_place = len(self._in_place)
         inputs, outputs = [], []
         for i, slot in enumerate(self.input_slots):
-            port = dense_port(
-                f"in{i}", node_dtypes.entering(node.inputs[slot]), node.inputs[slot].sizes
-            )
+            port = dense_port(f"in{i}", *node_dtypes.entering(node.inputs[slot]))
             access = Access.Write if i < self.in_place else Access.Read
             inputs.append(dataclasses.replace(port, access=access, storage=i))
         for i, slot in enumerate(self.output_slots):
-            port = dense_port(
-                f"out{i}", node_dtypes.widened(node.outputs[slot].dtype), node.outputs[slot].sizes
-            )
+            port = dense_port(f"out{i}", *self._leaving(slot))
             outputs.append(dataclasses.replace(port, view_of=i if i < self.in_place else -1))
         self.assembly = Assembly(analysis, node.name, inputs, outputs)
         for trace in node.traces:
             self.assembly.add(self._variant(trace))
+
+    def _leaving(self, slot: int) -> tuple[torch.dtype, Sizes]:
+        output = self._node.outputs[slot]
+        return self._node_dtypes.leaving((self._node, slot), output.dtype, output.sizes)
 
     def _is_all_of_buffer(self, view: View, trace: Trace) -> bool:
         whole = dense_view(view.dtype, view.sizes)
@@ -137,7 +137,8 @@ class NodeOp:
         """Whether `output` can reuse the memory of the input in `slot`, in every trace."""
         node = self._node
         wanted, given = node.outputs[output], node.inputs[slot]
-        if not wanted.contents or self._node_dtypes.entering(given) != given.dtype:
+        on_edges = {self._node_dtypes.entering(given)[0], self._leaving(output)[0]}
+        if not wanted.contents or on_edges != {given.dtype}:
             return False
         written_somewhere = False
         for trace in node.traces:
@@ -168,9 +169,8 @@ class NodeOp:
 
         def converted(slot: int) -> bool:
             term = node.inputs[slot]
-            return self._node_dtypes.entering(term) != term.dtype and not self._node_dtypes.as_bits(
-                term
-            )
+            widened = self._node_dtypes.widened(term.dtype) != term.dtype
+            return widened and not self._node_dtypes.as_bits(term)
 
         def entering(slot: int, like: Buffer) -> View:
             """A node input, as a buffer with the layout of `like`."""

@@ -315,7 +315,7 @@ class Operators:
         return self.call(aten.scatter.value, zeros, -1, classes, 1)
 
     def _aten_batch_norm(self, *args: Any) -> Any:
-        """PyTorch's form branches on an empty input, which would add a path with other operators."""
+        """PyTorch's form branches on an empty input, which adds a path with other operators."""
         x, *vectors, training, momentum, eps, _ = args
         if (
             training

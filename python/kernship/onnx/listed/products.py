@@ -155,11 +155,3 @@ def convolution(call: OperatorCall) -> Any:
         return op.Conv(*operands, **attributes)
     extra = call.per_dimension("output_padding", count)
     return op.ConvTranspose(*operands, output_padding=extra, **attributes)
-
-
-def has_rows(call: OperatorCall) -> bool:
-    return call.never_zero(call["A"].sizes[-1])
-
-
-def determinant(call: OperatorCall) -> Any:
-    return op.Det(call["A"].value)

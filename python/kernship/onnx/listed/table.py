@@ -55,9 +55,6 @@ ENTRIES = {
         recurrent.is_plain,
         results=3,
     ),
-    "determinant": ListEntry(
-        (aten._linalg_det.default,), (F32,), PRODUCT, products.determinant, products.has_rows
-    ),
     "batch_norm": ListEntry(
         (aten._native_batch_norm_legit_no_training.default,),
         (F16, BF16, F32),
