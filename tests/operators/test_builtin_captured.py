@@ -102,6 +102,14 @@ def test_routing_tokens_to_experts(device):
     )
 
 
+def test_histogram_of_integers(device):
+    """The CPU has no such kernel, but a GPU does, and mixtures of experts rely on it."""
+    count = ks.jit(lambda experts: torch.histc(experts, bins=8, min=0, max=7))
+    for tokens in (6, 50):
+        experts = torch.randint(8, (tokens,), dtype=torch.int32, device=device)
+        assert torch.equal(count(experts), experts.bincount(minlength=8).int())
+
+
 def test_masked_scatter_of_any_count(device):
     def make(rows, count):
         return torch.randn(rows, 3), torch.arange(rows)[:, None] < count, torch.randn(count, 3)

@@ -134,7 +134,7 @@ def airy_ai(x, unused):
         term *= ((6 * k - 5) * (6 * k - 1)) / (72 * k * zeta)
         wave, lagging = lagging, -wave
         left += term * wave
-    left /= libdevice.sqrt(_PI * root)
+    left /= libdevice.sqrt(root * _PI)
 
     value = tl.where(x > 2, right, tl.where(x < -7, left, near))
     return tl.where(tl.abs(x) == float("inf"), float("nan"), value)

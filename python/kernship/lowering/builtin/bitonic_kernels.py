@@ -4,8 +4,12 @@ A *key* is a signed integer that orders as its value does in PyTorch: both zeros
 is above everything. A *place* is an element's position in its row. Comparing (key, place) pairs
 leaves no ties, which makes the networks stable.
 
-A pair is held as `major` and `minor`. If SHIFT is not 0, `major` is `key << SHIFT | place` and
-`minor` is unused. Keys of 64 bits leave no room for that, so SHIFT is 0 and `minor` is the place.
+A pair is held as `major` and `minor`, in one of three ways that SHIFT names:
+
+    16  `major` is `key << 16 | place` in 32 bits, and `minor` is unused.
+    30  The same in 62 bits, with the key made positive. These bits order alike as a double, and a
+        GPU compares doubles in one instruction, on a unit that is otherwise idle here.
+    0   Keys of 64 bits leave no room, so `major` is the key and `minor` the place.
 
 A network treats a flat block as runs of 2**BITS *slots*. Triton spreads neighbouring elements over
 threads, but neighbouring slots are compared most often. So the lowest SPREAD bits of a slot's
@@ -85,6 +89,12 @@ def value_of(key, source, mask, DESCENDING: tl.constexpr):
     return value
 
 
+@triton.constexpr_function
+def last_major(shift):
+    """The major part of a pair that sorts last."""
+    return 1 << 62 if shift == 30 else largest(32 if shift == 16 else 64)
+
+
 @triton.jit
 def pack(key, place, valid, SHIFT: tl.constexpr):
     """The major and minor parts of pairs. Those that are not valid sort last."""
@@ -93,9 +103,9 @@ def pack(key, place, valid, SHIFT: tl.constexpr):
     elif SHIFT == 16:
         major = (key.to(tl.int32) << 16) | place.to(tl.int32)
     else:
-        major = (key.to(tl.int64) << 32) | place.to(tl.uint32).to(tl.int64)
+        major = ((key.to(tl.int64) + 2**31) << 30) | place.to(tl.uint32).to(tl.int64)
     minor = place.to(tl.int32)
-    return tl.where(valid, major, last_key(major)), tl.where(valid, minor, last_key(minor))
+    return tl.where(valid, major, last_major(SHIFT)), tl.where(valid, minor, last_key(minor))
 
 
 @triton.jit
@@ -103,7 +113,8 @@ def unpack(major, minor, KEY: tl.constexpr, SHIFT: tl.constexpr):
     if SHIFT == 0:
         key, place = major, minor.to(tl.int64)
     else:
-        key, place = (major >> SHIFT).to(KEY), major.to(tl.int64) & ((1 << SHIFT) - 1)
+        key = (major >> 30) - 2**31 if SHIFT == 30 else major >> 16
+        key, place = key.to(KEY), major.to(tl.int64) & ((1 << SHIFT) - 1)
     return key, place
 
 
@@ -131,7 +142,10 @@ def _partner(x, DISTANCE: tl.constexpr):
 @triton.jit
 def choose(major, minor, other_major, other_minor, larger, SHIFT: tl.constexpr):
     """The smaller of two pairs, or the larger where `larger` is set."""
-    smaller = other_major < major
+    if SHIFT == 30:
+        smaller = other_major.to(tl.float64, bitcast=True) < major.to(tl.float64, bitcast=True)
+    else:
+        smaller = other_major < major
     if SHIFT == 0:
         smaller |= (other_major == major) & (other_minor < minor)
         minor = tl.where(smaller != larger, other_minor, minor)

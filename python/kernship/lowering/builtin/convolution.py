@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..primitives import CannotLowerError, decomposes, launch, primitive, typical
+from ..primitives import decomposes, launch, primitive, typical
 from .common import along, aten, blocks, computed_in, fixed, per_dim
 from .product_kernels import kernship_convolution
 from .products import DOT_DTYPES, product_tiles
@@ -81,8 +81,6 @@ def convolution(
     groups: int,
     *_: bool,
 ) -> Tensor:
-    if x.is_complex():
-        raise CannotLowerError("cannot convolve complex tensors")
     rank = x.dim() - 2
     spacing = (per_dim(values, rank) for values in (stride, padding, dilation))
     dtype = x.dtype if bias is None else computed_in(x.dtype)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..primitives import CannotLowerError, decomposes, launch, primitive
+from ..primitives import decomposes, launch, primitive
 from .common import aten
 from .copying import dense_copy
 from .determinant_kernels import kernship_lu
@@ -21,8 +21,6 @@ def lu_factors(a: Tensor) -> tuple[Tensor, Tensor]:
 
 def _factored(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The sign of the row swaps, the diagonal of U, the factors and the pivots."""
-    if a.is_complex():
-        raise CannotLowerError("cannot factor complex matrices")
     factors, pivots = lu_factors(a)
     row = torch.arange(a.shape[-1], device=a.device)
     sign = 1 - 2 * ((pivots != row + 1).sum(-1) & 1)

@@ -35,5 +35,6 @@ def real_transform(x: Tensor, dim: Sequence[int], normalization: int, onesided: 
     phase = place[:, None] * torch.arange(count, device=x.device) % length
     waves = aten._unsafe_index(period, [phase]).flatten(1)
 
-    out = matrix_product(rows.reshape(math.prod(rows.shape[:-1]), length).to(wide), waves, x.dtype)
+    matrix = rows.reshape(math.prod(rows.shape[:-1]), length).to(wide)
+    out: Tensor = matrix_product(matrix, waves, x.dtype)
     return out.view(*rows.shape[:-1], count, 2).movedim(-2, dim[0])

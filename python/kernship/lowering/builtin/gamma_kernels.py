@@ -33,7 +33,7 @@ def digamma(x, unused):
     x = x.to(tl.float64)
     # Reflect negative arguments, then step up to where the asymptotic series is accurate.
     z = tl.where(x < 0, 1 - x, x)
-    total = tl.where(x < 0, -_PI / libdevice.tan(_PI * (x - libdevice.rint(x))), 0)
+    total = tl.where(x < 0, -1 / libdevice.tan((x - libdevice.rint(x)) * _PI) * _PI, 0)
     for _ in range(10):
         total = tl.where(z < 10, total - 1 / z, total)
         z = tl.where(z < 10, z + 1, z)
@@ -58,7 +58,7 @@ def zeta(s, q):
         a = tl.where(stepping, a + 1, a)
         last = libdevice.pow(a, -s)
         total = tl.where(stepping, total + last, total)
-        unsettled &= ~(tl.abs(last) < _EPSILON * total)
+        unsettled &= ~(tl.abs(last) < total * _EPSILON)
         stepping &= unsettled & ((a < 10) | (a - q < 10)) & (a + 1 != a)
 
     rest = last * a / (s - 1) - 0.5 * last
@@ -74,10 +74,10 @@ def zeta(s, q):
 @triton.jit
 def trigamma(x, unused):
     # PyTorch takes this sine in the input's precision, so the poles are large but finite.
-    sine = libdevice.sin(_PI * x).to(tl.float64)
+    sine = libdevice.sin(x * _PI).to(tl.float64)
     z = tl.where(x < 0.5, 1 - x.to(tl.float64), x.to(tl.float64))
     value = tl.where(z == float("inf"), 0, zeta(tl.zeros_like(z) + 2, z))
-    return tl.where(x < 0.5, _PI * _PI / (sine * sine) - value, value)
+    return tl.where(x < 0.5, 1 / (sine * sine) * _PI * _PI - value, value)
 
 
 @triton.jit
@@ -97,7 +97,7 @@ def _lower_series(a, x, going):
         a += 1
         term *= x / a
         total += term
-        going &= term > _EPSILON * total
+        going &= term > total * _EPSILON
     return total
 
 
@@ -128,7 +128,7 @@ def _for_large_a(a, x, UPPER: tl.constexpr):
     terms = tl.where(
         tl.abs(eta) < 0.01, near - (eta / 288 + 1 / 540) / a, 1 / mu - 1 / eta + second / a
     )
-    rest = libdevice.exp(-0.5 * a * eta * eta) / libdevice.sqrt(2 * _PI * a) * terms
+    rest = libdevice.exp(-0.5 * a * eta * eta) / libdevice.sqrt(2 * a * _PI) * terms
     sign: tl.constexpr = 1 if UPPER else -1
     return 0.5 * libdevice.erfc(sign * eta * libdevice.sqrt(a / 2)) + sign * rest
 
@@ -140,7 +140,7 @@ def _upper_for_tiny_a(a, x):
     for n in range(1, 20):
         term *= -x / n
         total += term / (a + n)
-    log_factorial = a * (_PI * _PI / 12 * a - _EULER)
+    log_factorial = a * (a * _PI * _PI / 12 - _EULER)
     return -libdevice.expm1(a * libdevice.log(x) - log_factorial + libdevice.log1p(a * total))
 
 

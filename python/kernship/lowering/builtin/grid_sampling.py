@@ -78,5 +78,5 @@ def grid_sampler(
 
 
 @decomposes(aten.cudnn_grid_sampler.default)
-def cudnn_grid_sampler(x: Tensor, grid: Tensor) -> Tensor:
+def cudnn_grid_sampler(x: Tensor, grid: Tensor) -> Any:
     return grid_sampler(x, grid, _LINEAR, _ZEROS, True)

@@ -1,13 +1,12 @@
 """Operators that depend on the order of a row's values: sort, topk, median, mode and others."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..primitives import decomposes, typical
-from .common import as_rows, aten, from_rows, known, power_of_two, require
+from .common import as_rows, aten, from_rows, known, power_of_two
 from .sort import LARGEST_K, sort_rows, topk_rows
 
 type Pair = tuple[Tensor, Tensor]
@@ -22,7 +21,7 @@ def stable_sort(
 
 
 @decomposes(aten.sort.default)
-def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Pair:
+def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
     return stable_sort(x, dim=dim, descending=descending)
 
 
@@ -105,42 +104,3 @@ def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     run_start = torch.where(values != previous, position, 0).cummax(-1).values
     longest = (position - run_start).argmax(-1, keepdim=True)
     return _reduced(_at((values, indices), longest), x, dim, keepdim)
-
-
-def _quantile(
-    skip_nan: bool,
-    x: Tensor,
-    q: Any,
-    dim: int | None = None,
-    keepdim: bool = False,
-    *,
-    interpolation: str = "linear",
-) -> Tensor:
-    if isinstance(q, Tensor):
-        require((q >= 0) & (q <= 1), "quantile: q must be between 0 and 1")
-    else:
-        q = x.new_full((), q)
-    ordered = sort_rows(x.reshape(-1) if dim is None else as_rows(x, dim), False)[0]
-    last = ordered.shape[-1] - 1
-    last_number = (ordered == ordered).sum(-1, keepdim=True) - 1
-    rank = torch.atleast_1d(q) * last_number.clamp_min(0)
-    if not skip_nan:
-        rank = torch.where(last_number < last, torch.full_like(rank, last), rank)
-
-    def at(position: Tensor) -> Tensor:
-        return ordered.gather(-1, position.long().clamp(0, last))
-
-    if interpolation in ("linear", "midpoint"):
-        weight = rank - rank.floor() if interpolation == "linear" else torch.full_like(rank, 0.5)
-        out = torch.lerp(at(rank), at(rank.ceil()), weight)
-    else:
-        rounding = {"lower": torch.floor, "higher": torch.ceil, "nearest": torch.round}
-        out = at(rounding[interpolation](rank))
-    out = out.movedim(-1, 0)
-    if keepdim and x.dim():
-        out = out[(..., *[None] * x.dim())] if dim is None else out.unsqueeze(dim % x.dim() + 1)
-    return out if q.dim() else out.squeeze(0)
-
-
-decomposes(aten.quantile.default, aten.quantile.scalar)(functools.partial(_quantile, False))
-decomposes(aten.nanquantile.default, aten.nanquantile.scalar)(functools.partial(_quantile, True))

@@ -157,8 +157,8 @@ def fractional_max_pool(
     rank = len(output_size)
     order = (1, 0) if rank == 2 else (0, 1, 2)  # of the axes' random numbers
     axes = [
-        PoolAxis(*fields, sample_at=at)
-        for *fields, at in zip(x.shape[-rank:], output_size, kernel_size, order, strict=True)
+        PoolAxis(x.shape[dim - rank], output_size[dim], kernel_size[dim], sample_at=at)
+        for dim, at in enumerate(order)
     ]
     return _maximum(x, axes, "fractional", random_samples.reshape(-1, rank))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..primitives import CannotLowerError, decomposes, launch, primitive, typical
+from ..primitives import decomposes, launch, primitive, typical
 from .common import aten, blocks, computed_in, power_of_two
 from .product_kernels import kernship_matmul
 
@@ -43,21 +43,14 @@ def matrix_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    if a.is_complex():
-        raise CannotLowerError("cannot multiply complex matrices")
-    out: Tensor = matrix_product(a, b, dtype)
-    return out
-
-
 @decomposes(aten.mm.default, aten.bmm.default, aten.mm.dtype, aten.bmm.dtype)
-def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    return _product(a, b, out_dtype or a.dtype)
+def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Any:
+    return matrix_product(a, b, out_dtype or a.dtype)
 
 
 @decomposes(aten._int_mm.default)
-def int_mm(a: Tensor, b: Tensor) -> Tensor:
-    return _product(a, b, torch.int32)
+def int_mm(a: Tensor, b: Tensor) -> Any:
+    return matrix_product(a, b, torch.int32)
 
 
 @decomposes(aten._scaled_mm.default)
@@ -78,7 +71,7 @@ def scaled_mm(
             raise CannotLowerError("takes only one float32 scale per matrix, or per row and column")
     if scale_result is not None and dtype.itemsize == 1:
         raise CannotLowerError("cannot take scale_result")
-    out = _product(a.bfloat16(), b.bfloat16(), torch.float32) * scale_a * scale_b
+    out = matrix_product(a.bfloat16(), b.bfloat16(), torch.float32) * scale_a * scale_b
     out = out if bias is None else out + bias
     if dtype.itemsize == 1:  # cuBLAS saturates
         out = out.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
@@ -103,12 +96,12 @@ def addmm(
     beta: Any = 1,
     alpha: Any = 1,
 ) -> Tensor:
-    product = _product(a, b, computed_in(a.dtype))
+    product = matrix_product(a, b, computed_in(a.dtype))
     return _scaled_sum(x, product, beta, alpha).to(out_dtype or a.dtype)
 
 
 @decomposes(aten.addbmm.default)
-def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     return addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 

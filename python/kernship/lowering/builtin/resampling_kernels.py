@@ -114,8 +114,9 @@ def kernship_interpolate(
     positions, scales = (), ()
     for dim in tl.static_range(len(axes)):
         size, outputs = count * 0 + axes[dim][0], count * 0 + axes[dim][1]
-        positions += (plane % axes[dim][1],)
-        scales += (_scale(size, outputs, given[dim], ALIGN_CORNERS).to(REAL),)
+        positions += (plane % axes[dim][1],)  # type: ignore[assignment]
+        scale = _scale(size, outputs, given[dim], ALIGN_CORNERS).to(REAL)
+        scales += (scale,)  # type: ignore[assignment]
         own += positions[dim] * axes[dim][2]
         resized |= size != outputs
         plane //= axes[dim][1]

@@ -34,7 +34,7 @@ def scan_rows(x: Tensor, kind: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]
 
 
 def _scan(x: Tensor, dim: int, kind: str, dtype: torch.dtype) -> Any:
-    if x.dim() == 0 or x.is_complex() or dtype.is_complex:
+    if x.dim() == 0:
         return NotImplemented
     rows = as_rows(x, dim)
     if typical(rows.shape[-1]) < _LONG_ROW or typical(row_count(rows)) > _PROGRAMS // 8:

@@ -70,8 +70,6 @@ def reduce_at(
     x: Tensor, positions: Tensor, values: Tensor, kind: str, include_self: bool = True
 ) -> Tensor:
     """`scatter_reduce` at row-major positions, for any real dtype."""
-    if x.is_complex():
-        raise CannotLowerError(f"cannot take the {kind} of complex numbers")
     wide = computed_in(x.dtype) if x.is_floating_point() or x.itemsize >= 4 else torch.int32
     base, combination = x.to(wide), "sum" if kind == "mean" else kind
     if kind == "mean" or not include_self:

@@ -66,7 +66,7 @@ def bucketize(
 
 
 @decomposes(aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)
-def isin(elements: Any, tests: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+def isin(elements: Any, tests: Any, *, assume_unique: bool = False, invert: bool = False) -> Any:
     dtype = torch.result_type(elements, tests)
     like = elements if isinstance(elements, Tensor) else tests
     elements, tests = _as_tensor(elements, dtype, like), _as_tensor(tests, dtype, like).reshape(-1)

@@ -15,6 +15,9 @@ from .common import CHECKED, blocks, known, layout, power_of_two, row_count
 
 LARGEST_K = 1024  # above this, sorting the whole row is about as fast
 _SORT_TILE = 2048
+_SORT_WARPS = 4
+_MERGE_TILE = 512
+_MERGE_WARPS = 1
 _TOPK_TILE = 1024
 _WARP_TILE = 256  # the most elements that one warp sorts alone
 _KEYS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -30,17 +33,17 @@ def _shift(x: Tensor, places: Any) -> int:
     """How many bits of a packed pair hold the place. See bitonic_kernels.py."""
     if x.dtype.itemsize == 8:
         return 0
-    return 16 if x.dtype.itemsize <= 2 and known(places < 2**16) else 32
+    return 16 if x.dtype.itemsize <= 2 and known(places < 2**16) else 30
 
 
-def _threads(tile: int) -> dict[str, int]:
-    warps = 1 if tile <= _WARP_TILE else 4
+def _threads(tile: int, warps: int = 4) -> dict[str, int]:
+    warps = 1 if tile <= _WARP_TILE else warps
     return {"num_warps": warps, "SPREAD": max(tile // (32 * warps), 1).bit_length() - 1}
 
 
 def _checked(length: Any, k: Any = 0) -> dict[str, bool]:
     """Options that turn on the kernel's checks of the length, unless they cannot fail."""
-    return {} if known(length < 2**31) and known(k <= length) else CHECKED
+    return {} if known(length < 2**30) and known(k <= length) else CHECKED
 
 
 @primitive
@@ -52,11 +55,13 @@ def sort_rows(x: Tensor, descending: bool) -> tuple[Tensor, Tensor]:
     block, tiles = max(tile, 32), rows * blocks(length, tile)
     source = (*layout(x, -1), x.stride(-1))
 
-    def scratch() -> tuple[Tensor, Tensor]:
-        keys = x.new_empty(x.shape, dtype=_KEYS[x.dtype.itemsize])
-        return keys, x.new_empty(x.shape, dtype=torch.int32)
+    shift, merge_tile = _shift(x, length), min(tile, _MERGE_TILE)
 
-    widths = [w for bit in range(31) if (w := tile << bit) < 2**31 and not known(length <= w)]
+    def scratch() -> tuple[Tensor, Tensor | None]:
+        majors = x.new_empty(x.shape, dtype=torch.int32 if shift == 16 else torch.int64)
+        return majors, None if shift else x.new_empty(x.shape, dtype=torch.int32)
+
+    widths = [w for bit in range(30) if (w := tile << bit) < 2**30 and not known(length <= w)]
     runs = scratch() if widths else (None, None)
     launch(
         kernels.kernship_sort_tiles,
@@ -66,7 +71,8 @@ def sort_rows(x: Tensor, descending: bool) -> tuple[Tensor, Tensor]:
         TILE=tile,
         BLOCK=block,
         SHIFT=_shift(x, tile),
-        **_threads(block),
+        MERGE_SHIFT=shift,
+        **_threads(block, _SORT_WARPS),
         **_checked(length),
     )
     merged = scratch() if widths else (None, None)
@@ -75,12 +81,12 @@ def sort_rows(x: Tensor, descending: bool) -> tuple[Tensor, Tensor]:
         needed = 1 if known(length > width) else torch.sym_min(torch.sym_max(length - width, 0), 1)
         launch(
             kernels.kernship_sort_merge,
-            (tiles * needed,),
+            (rows * blocks(length, merge_tile) * needed,),
             *(x, values, indices, *runs, *merged, length, width, *source),
             DESCENDING=descending,
-            TILE=tile,
-            SHIFT=_shift(x, length),
-            num_warps=_threads(tile)["num_warps"],
+            TILE=merge_tile,
+            SHIFT=shift,
+            num_warps=_MERGE_WARPS,
         )
         runs, merged = merged, runs
     return values, indices

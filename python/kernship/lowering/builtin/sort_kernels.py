@@ -14,13 +14,29 @@ def _store_result(values, indices, at, key, place, row, step, mask, DESCENDING: 
     tl.store(indices + at, place, mask)
 
 
+@triton.jit
+def _store_pairs(majors, minors, at, major, minor, mask):
+    tl.store(majors + at, major, mask)
+    if minors is not None:
+        tl.store(minors + at, minor, mask)
+
+
+@triton.jit
+def _load_pairs(majors, minors, first, number, count, SHIFT: tl.constexpr):
+    major = tl.load(majors + first + number, number < count, bitonic.last_major(SHIFT))
+    minor = number
+    if minors is not None:
+        minor = tl.load(minors + first + number, number < count, bitonic.largest(32))
+    return major, minor
+
+
 @unspecialised
 def kernship_sort_tiles(
     x,
     values,
     indices,
-    keys,
-    places,
+    majors,
+    minors,
     rows: tl.int64,
     length: tl.int64,
     sizes,
@@ -31,12 +47,13 @@ def kernship_sort_tiles(
     BLOCK: tl.constexpr,
     SPREAD: tl.constexpr,
     SHIFT: tl.constexpr,
+    MERGE_SHIFT: tl.constexpr,
 ):
     """Sort each tile of each row. A program takes several tiles only if SPREAD is 0.
 
-    A row of one tile is then done. Longer rows go to `keys` and `places`, to be merged.
+    A row of one tile is then done. Longer rows go to `majors` and `minors`, to be merged.
     """
-    tl.device_assert(length < 2**31, "sort takes rows of less than 2**31 elements")
+    tl.device_assert(length < 2**30, "sort takes rows of less than 2**30 elements")
     element = tl.arange(0, BLOCK)
     tile = tl.program_id(0).to(tl.int64) * (BLOCK // TILE)
     if BLOCK > TILE:
@@ -55,16 +72,19 @@ def kernship_sort_tiles(
     key, place = bitonic.unpack(major, minor, key.dtype, SHIFT)
 
     at = row * length + start + within
-    _store_result(values, indices, at, key, place, source, step, valid & (tiles == 1), DESCENDING)
-    if keys is not None:
-        tl.store(keys + at, key, valid & (tiles > 1))
-        tl.store(places + at, start + place, valid & (tiles > 1))
+    if majors is None:
+        _store_result(values, indices, at, key, place, source, step, valid, DESCENDING)
+    elif tiles == 1:
+        _store_result(values, indices, at, key, place, source, step, valid, DESCENDING)
+    else:
+        whole, whole_minor = bitonic.pack(key, start + place, valid, MERGE_SHIFT)
+        _store_pairs(majors, minors, at, whole, whole_minor, valid)
 
 
 @triton.jit
 def _taken_from_left(left, left_length, right, right_length, count):
     """How many of the first `count` merged keys come from the left run, which wins ties."""
-    PROBES: tl.constexpr = 64
+    PROBES: tl.constexpr = 32
     low, high = tl.maximum(count - right_length, 0), tl.minimum(count, left_length)
     while low < high:
         gap = tl.cdiv(high - low, PROBES)
@@ -82,10 +102,10 @@ def kernship_sort_merge(
     x,
     values,
     indices,
-    keys,
-    places,
-    next_keys,
-    next_places,
+    majors,
+    minors,
+    next_majors,
+    next_minors,
     length: tl.int64,
     width: tl.int64,
     sizes,
@@ -101,36 +121,30 @@ def kernship_sort_merge(
     """
     tiles = tl.cdiv(length, TILE)
     row, start = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE
-    first = start // (2 * width) * (2 * width)
+    first = start & -(2 * width)
     left_length = tl.minimum(width, length - first).to(tl.int32)
     right_length = tl.minimum(width, length - first - left_length).to(tl.int32)
     left = row * length + first
     right = left + left_length
     before = (start - first).to(tl.int32)
-    taken = _taken_from_left(keys + left, left_length, keys + right, right_length, before)
+    taken = _taken_from_left(majors + left, left_length, majors + right, right_length, before)
     left, left_length = left + taken, left_length - taken
     right, right_length = right + (before - taken), right_length - (before - taken)
 
     # The smaller of a rising and a falling tile, slot by slot, are the smallest of both.
     slot = tl.arange(0, TILE)
-    valid = slot < left_length
-    key = tl.load(keys + left + slot, valid)
-    major, minor = bitonic.pack(key, tl.load(places + left + slot, valid), valid, SHIFT)
-    back = TILE - 1 - slot
-    valid = back < right_length
-    key = tl.load(keys + right + back, valid)
-    other, other_minor = bitonic.pack(key, tl.load(places + right + back, valid), valid, SHIFT)
+    major, minor = _load_pairs(majors, minors, left, slot, left_length, SHIFT)
+    other, other_minor = _load_pairs(majors, minors, right, TILE - 1 - slot, right_length, SHIFT)
     major, minor = bitonic.choose(major, minor, other, other_minor, False, SHIFT)
     major, minor = bitonic.merge_runs(major, minor, slot, False, bitonic.log2(TILE), 0, SHIFT)
-    key, place = bitonic.unpack(major, minor, key.dtype, SHIFT)
 
-    at, valid = row * length + start + slot, slot < length - start
+    at, valid = row * length + start + slot, slot < (length - start).to(tl.int32)
     if 2 * width >= length:
         source = x + offset_of(row, sizes, strides)
+        key, place = bitonic.unpack(major, minor, bitonic.key_type(x.dtype.element_ty), SHIFT)
         _store_result(values, indices, at, key, place, source, step, valid, DESCENDING)
     else:
-        tl.store(next_keys + at, key, valid)
-        tl.store(next_places + at, place, valid)
+        _store_pairs(next_majors, next_minors, at, major, minor, valid)
 
 
 @unspecialised
@@ -202,7 +216,7 @@ def kernship_topk(
 
     There are `count` candidates: the whole row, or the members of the row's `groups`.
     """
-    tl.device_assert(length < 2**31, "topk takes rows of less than 2**31 elements")
+    tl.device_assert(length < 2**30, "topk takes rows of less than 2**30 elements")
     tl.device_assert(k <= length, "k is larger than the row")
     BITS: tl.constexpr = bitonic.log2(RUN)
     row = tl.program_id(0).to(tl.int64)
