@@ -223,6 +223,24 @@ def test_an_index_out_of_range_is_an_error(emulated, name):
         assert torch.equal(x, before)
 
 
+def test_an_index_that_is_made_from_nan_is_checked(emulated):
+    def function(x, positions):
+        return x[positions.clamp(0, 3).long()]
+
+    op = ks.capture(function, (torch.randn(4), torch.zeros(2)))
+    with pytest.raises(ExecutionError, match="assertion failed"):
+        op(torch.randn(4), torch.tensor([1, NAN]))
+
+
+def test_values_at_the_edges(device):
+    def function(x):
+        alone = F.layer_norm(x[:, None], (1,)), x[:, None].var(1, correction=0)
+        return *alone, *x[:0].expand(2, 0).t().contiguous().sum(0, True), *x.frexp(), x.frac()
+
+    x = torch.tensor([NAN, INF, -0.0, 1e-42, -6.5], device=device)
+    captured_agrees(function, x)
+
+
 def factorises(x):
     return torch.linalg.qr(x * 2)[0]  # refused
 

@@ -126,7 +126,12 @@ class Draws:
             _require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
             if p == 0 or not train:
                 return tensor
-            if name == "dropout" and p < 1:  # as on CUDA, which rounds once
+            if p == 1:  # a product, as in eager, so that NaN stays
+                zero = self._call(aten.zeros.default, [], dtype=tensor.dtype)
+                return self._call(
+                    (aten.mul_ if name.endswith("_") else aten.mul).Tensor, tensor, zero
+                )
+            if name == "dropout":  # as on CUDA, which rounds once
                 return self._call(aten.native_dropout.default, tensor, p, True)[0]
         return self._decompose(operator, args, kwargs)
 

@@ -166,8 +166,14 @@ def report_missing(patches: Patches, report: Callable[[torch.Tensor, str], None]
     patches.set(FakeTensor, "__getattr__", missing)
 
 
-def silence_fake_errors(patches: Patches) -> None:
-    """Turn off PyTorch's log of failing operators. We retry them, or report the user's line."""
+def quieten_fakes(patches: Patches) -> None:
+    """Keep fake tensors from touching a GPU, and from logging the operators that fail on them.
+
+    We retry such operators, or report the user's line.
+    """
+    module = sys.modules[FakeTensor.__module__]
+    start = module.init_gpu_context
+    patches.set(module, "init_gpu_context", patches.confined(lambda _: None, lambda: start))
     patches.set(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
 
 

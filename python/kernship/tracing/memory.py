@@ -11,6 +11,7 @@ import torch
 from ..errors import refusal
 from ..ir.dtypes import dtype_code
 from ..ir.events import Buffer, Derivation, Source, View
+from ..support import trees
 from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, contiguous_strides, equal
 from . import internals
 from .complex_views import on_pairs
@@ -82,6 +83,19 @@ class Memory:
                 return self.fake(operator, *args, **kwargs)
         with self._path.oblivious(False):
             return self.fake(operator, *args, **kwargs)
+
+    def run_as_on_gpu(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Like `run`, for an operator whose results have other dtypes or shapes on the CPU."""
+
+        def moved(value: Any, device: str) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            with internals.faking(self.mode), self._path.oblivious():
+                layout = value.shape, value.stride()
+                return torch.empty_strided(*layout, dtype=value.dtype, device=device)
+
+        given = trees.map_leaves((args, kwargs), lambda value: moved(value, "cuda:0"))
+        return trees.map_leaves(self.run(operator, *given), lambda value: moved(value, "cpu"))
 
     def _empty(self, dtype: torch.dtype, sizes: Sizes, strides: Sizes) -> Any:
         numbers = ([*map(self._path.number, exprs)] for exprs in (sizes, strides))

@@ -47,6 +47,12 @@ _SHIFTS = {
     "__irshift__": aten.bitwise_right_shift_,
 }
 _PLAIN_SIZES = {aten.size.default, aten.stride.default, aten.storage_offset.default}
+# On the CPU these keep their statistics in other dtypes or shapes, or take fewer dtypes.
+_AS_ON_GPU = {
+    *(aten.native_layer_norm, aten.native_batch_norm, aten.histc),
+    *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional),
+    *(aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional),
+}
 _MAX_SPELLED_OUT = 128  # values in a literal tensor
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
@@ -370,7 +376,12 @@ class Operators:
         """Record an ordinary operator, or its decomposition if the target does not support it."""
         known = operator.namespace in ("aten", "prims")
         shapes = SHAPE_FUNCTIONS.get(operator) or QUANTILE_SHAPES.get(operator, operator)
-        result = self._memory.run(shapes, args, kwargs) if known or supported else None
+        run = (
+            self._memory.run_as_on_gpu
+            if operator.overloadpacket in _AS_ON_GPU
+            else self._memory.run
+        )
+        result = run(shapes, args, kwargs) if known or supported else None
         made = [item for item in trees.leaves(result) if isinstance(item, torch.Tensor)]
         if known and not made:
             return result  # a question about shapes, or an assertion

@@ -159,7 +159,7 @@ class Tracer:
         job, leaks = self._job, Leaks(self._job.function)
         try:
             with Patches(threading.get_ident()) as patches, torch.inference_mode():
-                internals.silence_fake_errors(patches)
+                internals.quieten_fakes(patches)
                 self._shims = Shims(self.path, patches, leaks, job.plain_comparisons)
                 self._operators = Operators(
                     self.path,

@@ -53,6 +53,18 @@ def _fraction(x: Tensor) -> Any:
     return x - x.trunc()
 
 
+@decomposes(aten.frexp.Tensor)
+def _mantissa_and_exponent(x: Tensor) -> Any:
+    """Inductor's exponent is wrong for NaN and the infinities."""
+    wide = x.double()
+    tiny = wide.abs() < torch.finfo(torch.float64).tiny
+    bits = torch.where(tiny, wide * 2.0**64, wide).view(torch.int64)
+    exponent = ((bits >> 52) & 0x7FF) - 1022 - 64 * tiny
+    mantissa = ((bits & ~(0x7FF << 52)) | (1022 << 52)).view(torch.float64)
+    regular = x.isfinite() & (x != 0)
+    return torch.where(regular, mantissa.to(x.dtype), x), torch.where(regular, exponent, 0).int()
+
+
 @decomposes(aten.signbit.default, prims.signbit.default)
 def _sign_bit(x: Tensor) -> Any:
     if not x.is_floating_point():

@@ -1,5 +1,6 @@
-"""Softmax, with the maximum and the sum of a row taken in one pass over it."""
+"""Softmax and variance, which the normalisation layers are made of."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,11 +8,11 @@ from torch import Tensor
 from torch._inductor.inductor_prims import prepare_softmax_online
 
 from ..primitives import decomposes
-from .common import aten, computed_in
+from .common import aten, computed_in, known
 
 
 def _shifted(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """`x` less its maximum along `dim`, and the sum of the exponentials of that."""
+    """`x` less its maximum along `dim`, and the sum of the exponentials of that, in one pass."""
     wide = x.to(computed_in(x.dtype))
     largest, total = prepare_softmax_online(wide, dim)
     return wide - largest, total
@@ -31,3 +32,25 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
         return NotImplemented
     shifted, total = _shifted(x, dim)
     return (shifted - total.log()).to(torch.float32 if half_to_float else x.dtype)
+
+
+@decomposes(aten.var_mean.correction)
+def _variance_and_mean(
+    x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    """Inductor does not look at the values if there are fewer than two, and so misses a NaN."""
+    dims = [*(dim or range(x.dim()))]
+    count = math.prod(x.shape[d] for d in dims) if x.dim() else 1
+    if not known(count < 2):
+        return NotImplemented
+    wide = x.to(computed_in(x.dtype))
+    mean = wide.sum(dims, keepdim) / count
+    squares = (wide - wide).sum(dims, keepdim)
+    freedom = max(count - (1 if correction is None else correction), 0)
+    return (squares / freedom).to(x.dtype), mean.to(x.dtype)
+
+
+@decomposes(aten.var.correction)
+def _variance(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    both = _variance_and_mean(x, *args, **kwargs)
+    return both if both is NotImplemented else both[0]

@@ -47,6 +47,8 @@ _SETTINGS = {
     "eager_numerics.disable_ftz": True,
     "assert_indirect_indexing": True,
     "fallback_random": False,
+    "align_random_eager": False,
+    "use_rand4x": False,
     # Generate only allocations, views and plain launches. The op plans its own memory.
     "allow_buffer_reuse": False,
     "inplace_buffers": False,
@@ -146,7 +148,7 @@ def targeting(arch: int, multiprocessors: int, wide: bool) -> Iterator[None]:
         enable_python_dispatcher(),
         warnings.catch_warnings(action="ignore"),
     ):
-        internals.silence_fake_errors(patches)
+        internals.quieten_fakes(patches)
         corrections.apply(patches)
         for owner, name, answer in answers:
             original = functools.partial(lambda value: value, getattr(owner, name))

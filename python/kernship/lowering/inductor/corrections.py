@@ -1,5 +1,6 @@
 """Mends the places where Inductor would compute something else than eager PyTorch does."""
 
+import collections
 import math
 import threading
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import ir
+from torch._inductor.bounds import BoundVars
 from torch._inductor.codegen.triton import TritonKernelOverrides, TritonOverrides
 from torch._inductor.graph import GraphLowering
 from torch._inductor.index_propagation import IndexPropagation
 from torch._inductor.virtualized import V
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from ...support import trees
 from ...support.patching import Patches
@@ -40,6 +43,7 @@ class BoundedLowering(_GraphLowering):
 
 def apply(patches: Patches) -> None:
     constant, index_expr = TritonOverrides._shaped_constant, TritonKernelOverrides.index_expr
+    bounds = BoundVars.get_bounds
     fold, thread = IndexPropagation.propagate_sympy, threading.get_ident()
 
     def signed_constant(value: Any, dtype: torch.dtype, shape: Any) -> Any:
@@ -73,11 +77,17 @@ def apply(patches: Patches) -> None:
             return self.fallback(name, args, kwargs)
         return folded
 
+    def unbounded(self: Any) -> Any:
+        """Inductor drops the check of an index whose range it knows, but overlooks NaN there."""
+        ours = threading.get_ident() == thread
+        return collections.defaultdict(ValueRanges.unknown) if ours else bounds(self)
+
     for owner, name, ours, theirs in (
         (TritonOverrides, "_shaped_constant", signed_constant, constant),
         (TritonKernelOverrides, "index_expr", typed_index, index_expr),
     ):
         patches.set(owner, name, patches.confined(ours, lambda theirs=theirs: theirs))
+    patches.set(BoundVars, "get_bounds", unbounded)
     patches.set(IndexPropagation, "propagate_sympy", fold_exactly)
 
 

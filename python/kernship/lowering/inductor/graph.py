@@ -173,7 +173,7 @@ class _Evaluator:
             return parent
         match value.kind:
             case "item":
-                # The trace ran on the CPU, where some statistics have another dtype.
+                # A decomposition may leave its result in the dtype that it computed in.
                 item = parent[value.detail] if isinstance(parent, tuple | list) else parent
                 if [*item.shape] != sizes:
                     raise CannotLowerError("gives another shape on a GPU than in the trace")
