@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FrameType
 
 _PACKAGE = Path(__file__).parent
-_FRAMEWORKS = {"torch", "triton", "sympy", "numpy", "mpmath", "onnxscript", "onnx_ir"}
+_FRAMEWORKS = {"torch", "triton", "sympy", "numpy", "mpmath", "onnx_ir"}
 _COMPILED = (".pxi", ".pyx", ".c", ".cc", ".cpp", ".h")  # extensions add such frames to tracebacks
 _STDLIB = Path(sysconfig.get_path("stdlib"))
 

@@ -82,6 +82,6 @@ def test_serving_imports_nothing_that_exporting_needs():
 import sys, kernship as ks
 stored = {str(Path(ROOT, "tests/released/format1"))!r}
 ks.load(stored + "/model"), ks.Op.load(stored + "/wrapper.ksop").describe(), ks.model_repository
-print({{"triton", "onnxscript", "kernship.frontends", "kernship.tracing"}} & set(sys.modules))
+print({{"triton", "kernship.frontends", "kernship.tracing"}} & set(sys.modules))
 """
     assert output_of(sys.executable, "-c", script) == "set()\n"

@@ -97,7 +97,6 @@ _CHECKS: dict[str, tuple[Callable[[], str], bool]] = {
     "torch": (_version("torch"), True),
     "triton": (_triton, True),
     "onnx": (_version("onnx"), True),
-    "onnxscript": (_version("onnxscript"), True),
     "cache": (_cache, False),
     "gpu": (_gpu, False),
     "onnxruntime": (_onnxruntime, False),
