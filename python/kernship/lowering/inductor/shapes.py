@@ -131,7 +131,10 @@ class Shapes:
             return sympy.Integer(self.value(expr))
         if expr not in self._theirs:
             whole = expr.is_integer and not expr.atoms(sympy.Rational) - expr.atoms(sympy.Integer)
-            known = type(expr).__name__ in _KNOWN and whole
+            # The op reports a division by zero, and a kernel would not.
+            risky = any(map(self.domain.possible, hazards(expr)))
+            known = type(expr).__name__ in _KNOWN and whole and not risky
+            known &= not expr.is_Pow or expr.exp.is_Integer
             self._theirs[expr] = (
                 expr.func(*map(self.theirs, expr.args)) if known else self._symbol(expr)
             )
