@@ -187,10 +187,12 @@ def test_a_nan_in_a_later_key_spreads_only_where_pytorch_adds_a_causal_mask(atte
     check(q[0], k[0], v[0], is_causal=True)
 
 
-def test_dropout_zeroes_some_weights_and_scales_the_others(attend):
+def test_dropout_zeroes_some_weights_and_scales_the_others(device):
     q, k, _ = qkv(1, 1, 64, 32, dtype=torch.float32)
-    identity = torch.eye(32)[None, None]
-    weights, dropped = formula(q, k, identity).float(), attend(q, k, identity, None, 0.25)
+    inputs = tuple(x.to(device) for x in (q, k, torch.eye(32)[None, None]))
+    op = ks.capture(lambda *x: F.scaled_dot_product_attention(*x, dropout_p=0.25), inputs)
+    weights, dropped = formula(*inputs).float(), op(*inputs).cpu()
+    assert not torch.equal(op(*inputs).cpu(), dropped)
     kept = dropped != 0
     assert 0.7 < kept.float().mean() < 0.8
     torch.testing.assert_close(dropped[kept], weights[kept] / 0.75)

@@ -100,6 +100,8 @@ class Draws:
                 f"{name} is given a generator, and an op can follow only PyTorch's default one; "
                 "leave out `generator`, and call torch.manual_seed before the call"
             )
+        if name == "scaled_dot_product_attention" and named["dropout_p"]:
+            return self._attention(operator, named)
         if plain in _COMPOSITES or named.get("dropout_p"):
             return self._composite(name, operator, args, kwargs)
         method = self._draw_plain if plain in _PLAIN else getattr(self, f"_draw_{plain}", None)
@@ -134,6 +136,13 @@ class Draws:
             if name == "dropout":  # as on CUDA, which rounds once
                 return self._call(aten.native_dropout.default, tensor, p, True)[0]
         return self._decompose(operator, args, kwargs)
+
+    def _attention(self, operator: Operator, named: dict[str, Any]) -> Any:
+        *tensors, p, causal, scale, grouped = named.values()
+        _require(0 <= p <= 1, f"dropout probability has to be between 0 and 1, but got {p}")
+        # This call checks the arguments and gives the sizes. Nothing reads its result.
+        sizes = self._call(operator, *tensors, 0.0, causal, scale=scale, enable_gqa=grouped).shape
+        return self._seeded(seeded.attention, [*sizes], *tensors, p, causal, scale, grouped)
 
     def _seeded(self, operator: Operator, *args: Any) -> Any:
         return self._compute(operator, (self.seeds.take(), *args), {})

@@ -56,3 +56,11 @@ multinomial = _define(
     "Tensor weights, SymInt count, bool replacement",
     lambda weights, count, _: ([*weights.shape[:-1], count], torch.int64),
 )
+
+# `scaled_dot_product_attention` with dropout, which `lowering/builtin/attention.py` implements.
+attention = _define(
+    "attention",
+    "SymInt[] sizes, Tensor query, Tensor key, Tensor value, Tensor? mask, float p, bool causal, "
+    "float? scale, bool grouped",
+    lambda sizes, query, *_: (sizes, query.dtype),
+)

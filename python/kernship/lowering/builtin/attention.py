@@ -2,14 +2,18 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...tracing import seeded
 from ..primitives import STORED_STRIDES, decomposes, typical
 from .attention_flash import flash_attention
 from .common import aten, computed_in, known
+
+type Dropout = Callable[[Tensor], Tensor]
 
 _FLASH_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SCALES = (1e-15, 1e15)  # the kernels need a positive scale that cannot overflow by itself
@@ -26,6 +30,40 @@ def scaled_dot_product_attention(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+) -> Tensor:
+    assert dropout_p == 0, "the trace records a call with dropout as `seeded.attention`"
+    return _attention(query, key, value, attn_mask, is_causal, scale, enable_gqa, None)
+
+
+@decomposes(seeded.attention)
+def attention_with_dropout(
+    seed: Tensor,
+    sizes: list[Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    p: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Tensor:
+    def dropout(weights: Tensor) -> Tensor:
+        kept: Tensor = seeded.bernoulli(seed, [*weights.shape], weights.dtype, 1 - p)
+        return weights * kept * (0.0 if p == 1 else 1 / (1 - p))
+
+    return _attention(query, key, value, mask, causal, scale, grouped, dropout)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    dropout: Dropout | None,
 ) -> Tensor:
     rank = max(x.dim() for x in (query, key, value))
     # Inputs without heads get a single one. The axis before the tokens is then a batch.
@@ -51,7 +89,7 @@ def scaled_dot_product_attention(
         q = q.expand(math.prod(outer), -1, -1, -1) if known(q.shape[0] == 1) else q
         flash = (
             q.dtype in _FLASH_DTYPES
-            and dropout_p == 0
+            and dropout is None
             and (scale is None or _SCALES[0] < scale < _SCALES[1])
         )
         # PyTorch's fused kernels never read a key that `is_causal` hides. Where it has none, it
@@ -64,7 +102,7 @@ def scaled_dot_product_attention(
             out = flash_attention(q, k, v, mask, is_causal, scale, heads_first)
             out = out if heads_first else out.transpose(1, 2)
         else:
-            out = _plain(q, k, v, mask, dropout_p, scale)
+            out = _plain(q, k, v, mask, dropout, scale)
         out = out.unflatten(0, outer) if len(outer) > 1 else out
     if headless:
         return out.squeeze(1)
@@ -130,7 +168,12 @@ def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _plain(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: Dropout | None,
+    scale: float | None,
 ) -> Tensor:
     """The formula itself, which keeps every score in memory."""
     dtype, wide = q.dtype, computed_in(q.dtype)
@@ -144,9 +187,7 @@ def _plain(
     weights = (scores - torch.where(top == -math.inf, 0.0, top)).exp()
     total = weights.sum(-1, keepdim=True)
     weights = weights / torch.where(total == 0, 1.0, total)
-    if dropout_p > 0:
-        weights = aten.native_dropout(weights, dropout_p, True)[0]
-    return _product(weights, v).to(dtype)
+    return _product(dropout(weights) if dropout else weights, v).to(dtype)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
