@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from support import dim, export
 
 import kernship as ks
 
@@ -196,3 +197,47 @@ def test_what_cannot_be_drawn_is_refused_with_the_users_line(function, cause):
     with pytest.raises(ks.Error, match=f"(?s)test_random_distributions.py:{line}.*{cause}"):
         ks.capture(function, (torch.ones(2),), archs="sm_90")
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_only_the_sizes_with_too_many_draws_are_refused(device, kind):
+    def outer(x):
+        return torch.rand(x.shape[0], x.shape[0], device=x.device).amax(1)
+
+    x = torch.zeros(8, device=device)
+    run = export(kind, outer, x, dynamic_shapes=({0: dim("n", 2**17)},))
+    assert run(x[:5]).unique().shape == (5,)
+    with pytest.raises(ks.Error, match=r"more than 2..32"):
+        run(x.new_zeros(2**16 + 1))
+
+
+def test_a_rate_of_dropout_may_be_an_argument(device):
+    fast, x = ks.jit(lambda x, p: F.dropout(x, p)), torch.ones(COUNT, device=device)
+    for p in (0.5, 0.125):
+        assert_same_distribution(fast(x, p), F.dropout(x, p), p)
+
+
+def test_attention_with_dropout_is_exported(device):
+    def attend(q, v):
+        return F.scaled_dot_product_attention(q, q, v, dropout_p=0.5)
+
+    # With equal scores and these values, the result is the matrix of weights.
+    q, v = torch.zeros(1, 2, 32, 32, device=device), torch.eye(32, device=device).repeat(1, 2, 1, 1)
+    weights = ks.compile(attend, (q, v))(q, v)
+    assert weights.unique().tolist() == [0, 1 / 16]
+    assert 0.45 < (weights == 0).float().mean() < 0.55
+
+
+@pytest.mark.parametrize("square", [False, True])
+def test_a_stored_draw_fuses_with_its_reduction_down_to_size_1(device, square):
+    def draw(x):
+        noisy = x + torch.rand_like(x)
+        return noisy, noisy.amax(1)
+
+    rows = dim("n")
+    sizes = ({0: rows, 1: rows if square else dim("m")},)
+    op = ks.capture(draw, (torch.zeros(8, 8, device=device),), sizes)
+    for shape in ((5, 5), (1, 1)) if square else ((5, 33), (7, 1), (1, 9)):
+        x = torch.arange(math.prod(shape), device=device).float().view(shape)
+        noisy, largest = op(x)
+        assert torch.equal(noisy.floor(), x)
+        assert torch.equal(largest, noisy.amax(1))

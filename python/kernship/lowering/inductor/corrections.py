@@ -9,10 +9,13 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.bounds import BoundVars
+from torch._inductor.codegen import simd
+from torch._inductor.codegen.simd import CantSplit, SIMDKernel
 from torch._inductor.codegen.triton import TritonKernelOverrides, TritonOverrides
 from torch._inductor.graph import GraphLowering
 from torch._inductor.index_propagation import IndexPropagation
 from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from ...support import trees
@@ -29,6 +32,13 @@ class BoundedLowering(_GraphLowering):
     A value that is marked to be stored ends the walk. Fusion usually drops the store again.
     """
 
+    def register_operation_list(self, operation_names: list[str]) -> str:
+        """Inductor would merge these, such as the parts of a cat, into one "foreach" kernel.
+
+        An op cannot compute the grid of such a kernel.
+        """
+        return ""
+
     def run_node(self, node: torch.fx.Node) -> Any:
         result = super().run_node(node)
         if isinstance(result, ir.TensorBox) and not ir.is_storage_and_layout(result):
@@ -43,7 +53,7 @@ class BoundedLowering(_GraphLowering):
 
 def apply(patches: Patches) -> None:
     constant, index_expr = TritonOverrides._shaped_constant, TritonKernelOverrides.index_expr
-    bounds = BoundVars.get_bounds
+    bounds, split = BoundVars.get_bounds, SIMDKernel._split_iteration_ranges
     fold, thread = IndexPropagation.propagate_sympy, threading.get_ident()
 
     def signed_constant(value: Any, dtype: torch.dtype, shape: Any) -> Any:
@@ -82,7 +92,27 @@ def apply(patches: Patches) -> None:
         ours = threading.get_ident() == thread
         return collections.defaultdict(ValueRanges.unknown) if ours else bounds(self)
 
+    def split_products(groups: Any, lengths: Any) -> Any:
+        """Inductor splits a loop of n * m in two only if m > 1, though it is as right for m = 1."""
+        groups, sizes = [*groups], V.graph.sizevars
+        exceeds = sizes.statically_known_gt
+
+        def may_exceed(a: Any, b: Any) -> Any:
+            return exceeds(a, b) or (b == 1 and a != 1 and sizes.statically_known_geq(a, 1))
+
+        def quotient(a: Any, b: Any) -> Any:  # FloorDiv leaves n * n // n as it is
+            return exact if (exact := sympy.sympify(a) / b).is_integer else FloorDiv(a, b)
+
+        try:
+            return split(groups, lengths)
+        except CantSplit:
+            with Patches(thread) as again:
+                again.set(simd, "FloorDiv", again.confined(quotient, lambda: FloorDiv))
+                again.set(sizes, "statically_known_gt", may_exceed)
+                return split(groups, lengths)
+
     for owner, name, ours, theirs in (
+        (SIMDKernel, "_split_iteration_ranges", split_products, split),
         (TritonOverrides, "_shaped_constant", signed_constant, constant),
         (TritonKernelOverrides, "index_expr", typed_index, index_expr),
     ):
