@@ -110,6 +110,15 @@ def test_histogram_of_integers(device):
         assert torch.equal(count(experts), experts.bincount(minlength=8).int())
 
 
+def test_operators_whose_forms_in_pytorch_read_values(device):
+    def summarise(x):
+        return x.quantile(0.3), torch.combinations(x, 2), torch.nonzero_static(x > 0, size=4)
+
+    serves(
+        device, summarise, lambda n: (torch.randn(n),), (5,), [(2,), (9,)], ({0: dim("n", low=2)},)
+    )
+
+
 def test_masked_scatter_of_any_count(device):
     def make(rows, count):
         return torch.randn(rows, 3), torch.arange(rows)[:, None] < count, torch.randn(count, 3)

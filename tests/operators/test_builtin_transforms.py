@@ -1,4 +1,4 @@
-"""Determinants, the Fourier transform and fake quantisation."""
+"""Determinants, the Fourier transform, fake quantisation and statistics."""
 
 import pytest
 import torch
@@ -34,3 +34,21 @@ def test_fake_quantisation(device):
     check(device, aten.fake_quantize_per_channel_affine_cachemask.default, x, scale, zero, 1, -8, 7)
     operator = aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default
     check(device, operator, x, scale[1:2], zero[1:2], torch.tensor([1]), -8, 7)
+
+
+def test_covariance(device):
+    x, counts, weights = torch.randn(3, 6), torch.randint(1, 4, (6,)), torch.rand(6)
+    check(device, aten.cov.default, x[0])
+    check(device, aten.cov.default, x.mul(9).long(), correction=0, fweights=counts)
+    check(device, aten.cov.default, x, correction=2, fweights=counts, aweights=weights)
+
+
+@pytest.mark.parametrize("r", [0, 1, 3, 5])
+def test_combinations(device, r):
+    for with_replacement in (False, True):
+        check(device, aten.combinations.default, torch.randn(4), r, with_replacement)
+
+
+def test_nonzero_static(device):
+    for size in (0, 3, 40):
+        check(device, aten.nonzero_static.default, awkward((4, 5)).relu(), size=size, fill_value=-7)

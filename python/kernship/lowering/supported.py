@@ -9,6 +9,7 @@ aten = torch.ops.aten
 
 # Composite operators that lowering takes whole. The trace decomposes all others.
 _WHOLE = {aten.quantile, aten.nanquantile, aten.scaled_dot_product_attention}
+_WHOLE |= {aten.cov, aten.combinations}
 _WHOLE |= {
     getattr(aten, f"{name}{rank}d")
     for name in ("upsample_nearest", "_upsample_nearest_exact")

@@ -19,8 +19,8 @@ from .internals import Operator
 from .memory import Constants, Memory, is_packed
 from .options import OperatorSet
 from .path import TracePath
-from .quantiles import QUANTILE_SHAPES
 from .recurrent import SHAPE_FUNCTIONS
+from .statistics import STATISTIC_SHAPES
 from .views import VIEW_NAMES, Views
 
 aten = torch.ops.aten
@@ -375,7 +375,7 @@ class Operators:
     def _compute(self, operator: Operator, args: Any, kwargs: Any, supported: bool) -> Any:
         """Record an ordinary operator, or its decomposition if the target does not support it."""
         known = operator.namespace in ("aten", "prims")
-        shapes = SHAPE_FUNCTIONS.get(operator) or QUANTILE_SHAPES.get(operator, operator)
+        shapes = SHAPE_FUNCTIONS.get(operator) or STATISTIC_SHAPES.get(operator, operator)
         run = (
             self._memory.run_as_on_gpu
             if operator.overloadpacket in _AS_ON_GPU

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..primitives import decomposes, launch, primitive, typical
-from .common import along, aten, blocks, computed_in, fixed, per_dim
+from .common import along, aten, blocks, computed_in, fixed, known, per_dim
 from .product_kernels import kernship_convolution
 from .products import DOT_DTYPES, product_tiles
 
@@ -52,8 +52,9 @@ def convolve(
     lengths, missing = [axis.outputs for axis in axes], 3 - len(axes)
     out = x.new_empty((x.shape[0], groups * outputs, *lengths), dtype=dtype)
     pixels = x.shape[0] * math.prod(lengths)
-    # tl.dot would multiply the gaps of a transposed convolution too, and 0 * inf is NaN.
-    dot = x.dtype in DOT_DTYPES and not transposed and typical(outputs) >= 8
+    # 0 * inf is NaN. PyTorch multiplies by the padding, unless transposed or depthwise.
+    skips = transposed or (groups > 1 and known(inputs == 1))
+    dot = x.dtype in DOT_DTYPES and not skips and typical(outputs) >= 8
     tiles = product_tiles(pixels, outputs, x.dtype, dot)
     tiles["DEPTH"] = min(tiles["DEPTH"], 32)
     launch(
@@ -63,6 +64,7 @@ def convolve(
         fixed((*channel_strides, *(0,) * missing, *weight.stride()[2:])),
         *map(fixed, [ConvolutionAxis()] * missing + axes),
         TRANSPOSED=transposed,
+        SKIP_PADDING=skips,
         **tiles,
     )
     return out

@@ -21,6 +21,13 @@ def _bernoulli(n):
 
 
 _EVEN_BERNOULLI = tl.constexpr(tuple(float(_bernoulli(2 * k)) for k in range(13)))
+# Riemann's zeta function at 2 to 8: the terms below 1000, and Euler-Maclaurin for the rest.
+_ZETA = tl.constexpr(
+    tuple(
+        math.fsum(n**-k for n in range(1, 1000)) + 1000**-k * (1000 / (k - 1) + 0.5 + k / 12000)
+        for k in range(2, 9)
+    )
+)
 
 
 @triton.jit
@@ -140,7 +147,10 @@ def _upper_for_tiny_a(a, x):
     for n in range(1, 20):
         term *= -x / n
         total += term / (a + n)
-    log_factorial = a * (a * _PI * _PI / 12 - _EULER)
+    log_factorial = tl.zeros_like(a)  # by its Taylor series, as 1 + a would round
+    for k in tl.static_range(8, 1, -1):
+        log_factorial = (log_factorial + _ZETA[k - 2] / k) * -a
+    log_factorial = (log_factorial + _EULER) * -a
     return -libdevice.expm1(a * libdevice.log(x) - log_factorial + libdevice.log1p(a * total))
 
 
@@ -155,7 +165,7 @@ def _incomplete_gamma(a, x, UPPER: tl.constexpr):
     direct = scale * tl.where(below, series, fraction)
     value = tl.where(below != UPPER, direct, 1 - direct)
     if UPPER:
-        value = tl.where(below & (a < 1e-6), _upper_for_tiny_a(a, x), value)
+        value = tl.where(below & (a < 0.01), _upper_for_tiny_a(a, x), value)
     value = tl.where(a > 1e4, _for_large_a(a, x, UPPER), value)
 
     empty = (x == 0) | (a == float("inf"))  # the lower function is 0

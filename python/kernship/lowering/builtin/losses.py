@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..primitives import decomposes
+from ..primitives import CannotLowerError, decomposes
 from .common import aten, computed_in
 
 _NONE, _MEAN = 0, 1  # PyTorch's numbers for reductions; 2 is the sum
@@ -19,6 +19,8 @@ def _reduced(terms: Tensor, x: Tensor, reduction: int) -> Tensor:
 
 @decomposes(aten.multilabel_margin_loss_forward.default)
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    if reduction != _NONE and x.numel() == 0:
+        raise CannotLowerError("gives no number for an empty batch")
     scores, labels = torch.atleast_1d(x).to(computed_in(x.dtype)), torch.atleast_1d(target)
     listed = (labels < 0).cumsum(-1) == 0  # a negative label ends a sample's list
     labels = torch.where(listed, labels, 0)

@@ -94,6 +94,7 @@ def kernship_convolution(
     height,
     width,
     TRANSPOSED: tl.constexpr,
+    SKIP_PADDING: tl.constexpr,
     DOT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -130,7 +131,7 @@ def kernship_convolution(
         left = tl.load(x + (k_slab // depth[2] * x_strides[1])[None, :] + d + h + w, counted, 0)
         taps = offset_of(k, window, weight_strides[2:])[:, None]
         right = tl.load(weight + taps, (k[:, None] < terms) & (column[None, :] < outputs), 0)
-        total = _accumulate(total, left, right, counted, DOT)
+        total = _accumulate(total, left, right, counted | (not SKIP_PADDING), DOT)
 
     plane = (image[:, None] * groups + group) * outputs + column[None, :]
     area = (down * 0 + depth[1]) * height[1] * width[1]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..primitives import decomposes, launch, primitive, typical
+from ..primitives import CannotLowerError, decomposes, launch, primitive, typical
 from .common import aten, blocks, computed_in, power_of_two
 from .product_kernels import kernship_matmul
 
@@ -121,5 +121,9 @@ def trilinear(
     for x, added in ((i1, expand1), (i2, expand2), (i3, expand3)):
         new = {dim % rank for dim in added}
         factors.append(x.to(wide)[tuple(None if d in new else slice(None) for d in range(rank))])
-    products = factors[0] * factors[1] * factors[2]
-    return (products.sum([*sumdim]) if sumdim else products).to(i1.dtype)
+    # As in PyTorch, dimensions that the third factor lacks are summed before it is multiplied in.
+    summed = sorted({dim % rank for dim in sumdim})
+    early = [dim for dim in summed if dim in {each % rank for each in expand3}]
+    products = factors[0] * factors[1]
+    products = (products.sum(early, keepdim=True) if early else products) * factors[2]
+    return (products.sum(summed) if summed else products).to(i1.dtype)

@@ -1,5 +1,6 @@
 """Binary searches and histograms, and the operators that are built on them."""
 
+import math
 from typing import Any
 
 import torch
@@ -97,6 +98,16 @@ def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Any
     )
     positions = torch.arange(output_size, device=repeats.device)
     return search_rows(repeats.cumsum(0), positions, True, repeats.dtype)
+
+
+@decomposes(aten.nonzero_static.default)
+def nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    if x.dim() == 0 or x.numel() == 0:
+        return x.new_full((size, x.dim()), fill_value, dtype=torch.int64)
+    seen = (x != 0).reshape(-1).cumsum(0)
+    position = search_rows(seen, torch.arange(size, device=x.device), True, torch.int64)
+    coordinates = [position // math.prod(x.shape[d + 1 :]) % x.shape[d] for d in range(x.dim())]
+    return torch.where(position[:, None] < x.numel(), torch.stack(coordinates, 1), fill_value)
 
 
 @decomposes(aten.histc.default)

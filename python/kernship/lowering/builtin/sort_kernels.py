@@ -72,9 +72,7 @@ def kernship_sort_tiles(
     key, place = bitonic.unpack(major, minor, key.dtype, SHIFT)
 
     at = row * length + start + within
-    if majors is None:
-        _store_result(values, indices, at, key, place, source, step, valid, DESCENDING)
-    elif tiles == 1:
+    if majors is None or tiles == 1:
         _store_result(values, indices, at, key, place, source, step, valid, DESCENDING)
     else:
         whole, whole_minor = bitonic.pack(key, start + place, valid, MERGE_SHIFT)

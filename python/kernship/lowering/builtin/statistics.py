@@ -1,14 +1,18 @@
-"""Quantiles, read from sorted rows."""
+"""Quantiles, covariances and combinations, whose forms in PyTorch read values into Python."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...tracing import internals
+from ...tracing.statistics import combination_count
 from ..primitives import decomposes
-from .common import as_rows, aten, require
+from .common import along, as_rows, aten, require
+from .products import matrix_product
+from .searching import nonzero_static
 from .sort import sort_rows
 
 
@@ -61,3 +65,39 @@ def _quantile(
 
 decomposes(aten.quantile.default, aten.quantile.scalar)(functools.partial(_quantile, False))
 decomposes(aten.nanquantile.default, aten.nanquantile.scalar)(functools.partial(_quantile, True))
+
+
+@decomposes(aten.cov.default)
+def cov(
+    x: Tensor,
+    *,
+    correction: int = 1,
+    fweights: Tensor | None = None,
+    aweights: Tensor | None = None,
+) -> Any:
+    rows = torch.atleast_2d(x)
+    given = [torch.atleast_1d(each) for each in (fweights, aweights) if each is not None]
+    for each in given:
+        require(each >= 0, "cov: weights cannot be negative")
+    weights = functools.reduce(torch.mul, given, rows.new_ones(rows.shape[1], dtype=torch.int64))
+    total = weights.sum()
+    if given:
+        require(total != 0, "cov: the weights add up to zero")
+    centred = rows - (rows * weights).sum(1, keepdim=True) / total
+    lost = correction if aweights is None else correction * (weights * aweights).sum() / total
+    products = matrix_product(centred, (centred * weights).t(), centred.dtype)
+    out = products / (total - lost).clamp_min(0)
+    return out.view(()) if rows.shape[0] == 1 else out
+
+
+@decomposes(aten.combinations.default)
+def combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
+    if r == 0:
+        return x.new_empty((0,))
+    length = x.shape[0]
+    places = [along(torch.arange(length, device=x.device), dim, r) for dim in range(r)]
+    rising = x.new_ones([length] * r, dtype=torch.bool)
+    for earlier, later in itertools.pairwise(places):
+        rising = rising & (earlier <= later if with_replacement else earlier < later)
+    chosen = nonzero_static(rising, size=combination_count(length, r, with_replacement))
+    return aten._unsafe_index(x, [chosen])
