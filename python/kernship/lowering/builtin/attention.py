@@ -193,4 +193,4 @@ def _plain(
 def _product(a: Tensor, b: Tensor) -> Tensor:
     outer = a.shape[:2]
     left, right = (x.expand(*outer, -1, -1).flatten(0, 1) for x in (a, b))
-    return torch.bmm(left, right).unflatten(0, outer)
+    return torch.unflatten(torch.bmm(left, right), 0, outer)
