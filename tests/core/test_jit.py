@@ -286,12 +286,12 @@ def test_tuning_changes_no_tensor_and_goes_by_powers_of_four(device):
         assert (total.item(), len(add_up.ops)) == (length + 7, variants)
 
 
-def test_an_operator_is_refused_by_line(device):
+def test_a_product_is_refused_by_line(device):
     def wrapper(x):
         y = affine(x, 2.0, 0.0)
-        return y.cos()  # refused
+        return y[None] @ y[:, None]  # refused
 
-    with refused_at(wrapper, "cos.* is not a kernel launch"):
+    with refused_at(wrapper, "matmul.* is a matrix product"):
         ks.jit(wrapper)(torch.ones(3, device=device))
 
 

@@ -1,6 +1,7 @@
 """Runs of ordinary operators inside an op give what eager gives, at every size."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.export import Dim
 import kernship as ks
 from kernship.errors import ExecutionError, GuardError
 from kernship.lowering.inductor import codegen
+from kernship.support import cache, settings
 from kernship.testing.conformance.kernels import add_one
 
 ROWS, COLUMNS = Dim("rows", min=0, max=1000), Dim("columns", min=0, max=1000)
@@ -263,3 +265,18 @@ def test_a_size_at_which_eager_fails_is_refused(device):
     agree(op, lambda x: x.amax(0), x)
     with pytest.raises(GuardError, match="amax"):
         op(x[:0])
+
+
+def test_a_small_example_does_not_give_tiny_blocks():
+    op = ks.capture(lambda x: x.sin(), (torch.ones(2),), ({0: Dim("n", min=1, max=2**20)},), "sm_90")
+    (block,) = set(re.findall(r"grid \[\(n \+ \d+\) // (\d+)", op.describe()))
+    assert int(block) >= 256
+
+
+@pytest.mark.gpu
+@pytest.mark.cold_cache
+def test_block_sizes_are_tuned_on_a_gpu():
+    x = torch.randn(512, 8192, device="cuda")
+    captured_agrees(lambda x: (x * x).sum(1), x, rtol=1e-5, atol=0)
+    (result,) = (settings.cache_dir() / cache.TUNING.folder).iterdir()
+    assert "fused" in result.read_text()

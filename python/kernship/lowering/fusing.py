@@ -1,14 +1,15 @@
 """Lowers one run of ordinary operators to launches, generating code once for equal runs."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ..errors import Error, root_cause, summary
 from ..ir.events import Buffer, Copy, LaunchEvent, View
+from ..support.patching import Patches
 from ..symbolic.domain import Domain, Point, Region
 from ..symbolic.functions import Expr
 from .inductor import codegen, graph, kernels, tuning
@@ -16,7 +17,7 @@ from .inductor.graph import ValueLoweringError
 from .inductor.shapes import Shapes
 from .inductor.wrapper import HostCode, NoKernelError
 from .primitives import ONE_PATH, CannotLowerError
-from .runs import BoundRun, Run
+from .runs import BoundRun, OperatorRun
 from .transfers import same_elements
 
 
@@ -57,17 +58,25 @@ class Fuser:
 
     def __init__(self, domain: Domain, one_path: bool) -> None:
         self._domain, self._one_path = domain, one_path
-        self._generated: dict[tuple[Run, FusionTarget], list[_Generated]] = {}
+        self._generated: dict[tuple[OperatorRun, FusionTarget], list[_Generated]] = {}
 
     def fuse(self, bound: BoundRun, region: Region, point: Point, target: FusionTarget) -> Fused:
         """Lower a run for the calls in `region` that are like the one at `point`."""
-        shapes = Shapes(bound.run, self._domain, region, point)
+        # One set of kernels is best for a size of 1 too, but Inductor is written for sizes from 2.
+        for least in (1, 2):
+            shapes = Shapes(bound.run, self._domain, region, point, least)
+            fused = self._attempt(bound, shapes, target)
+            if not (fused.failure and shapes.meanings):
+                break
+        return fused
+
+    def _attempt(self, bound: BoundRun, shapes: Shapes, target: FusionTarget) -> Fused:
         token = ONE_PATH.set(self._one_path)
         try:
-            with codegen.targeting(target.arch, target.multiprocessors, target.wide):
+            with codegen.targeting(target.arch, target.multiprocessors, target.wide) as patches:
                 code = self._code(bound.run, shapes, target)
                 shapes.guards |= dict.fromkeys(code.guards)
-                events = self._events(bound, code, shapes, target)
+                events = self._events(bound, code, shapes, target, patches)
         except Error:
             raise
         except Exception as error:
@@ -82,7 +91,7 @@ class Fuser:
             ONE_PATH.reset(token)
         return Fused(events, tuple(shapes.guards), [*shapes.fixed, *code.fixed])
 
-    def _code(self, run: Run, shapes: Shapes, target: FusionTarget) -> _Generated:
+    def _code(self, run: OperatorRun, shapes: Shapes, target: FusionTarget) -> _Generated:
         known = self._generated.setdefault((run, target), [])
         symbols = shapes.integers
         for code in known:
@@ -96,9 +105,17 @@ class Fuser:
         return known[-1]
 
     def _events(
-        self, bound: BoundRun, code: _Generated, shapes: Shapes, target: FusionTarget
+        self,
+        bound: BoundRun,
+        code: _Generated,
+        shapes: Shapes,
+        target: FusionTarget,
+        patches: Patches,
     ) -> list[LaunchEvent | Copy]:
-        choose = functools.partial(tuning.choose, target.arch, target.gpu, shapes.value)
+        def choose(kernel: kernels.GeneratedKernel, arguments: Any) -> Mapping[str, Any]:
+            with patches.lifted():
+                return tuning.choose(target.arch, target.gpu, shapes.value, kernel, arguments)
+
         host = HostCode(shapes, bound.site, choose, target.wide)
         try:
             results = host.run(code.module, code.symbols, code.floats, bound.inputs)

@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 
-type Function = Callable[..., Any]
+type Implementation = Callable[..., Any]
 type Launcher = Callable[[Any, tuple[Any, ...], tuple[Any, ...], dict[str, Any]], None]
 
 NAMESPACE = "kernship_lowering"
-DECOMPOSITIONS: dict[Any, Function] = {}  # by overload; they take precedence over Inductor's
-PRIMITIVES: dict[str, Function] = {}  # the wrapper behind each of NAMESPACE's operators
+DECOMPOSITIONS: dict[Any, Implementation] = {}  # by overload; they take precedence over Inductor's
+PRIMITIVES: dict[str, Implementation] = {}  # the wrapper behind each of NAMESPACE's operators
 
 ONE_PATH = contextvars.ContextVar("one_path", default=False)  # whether this is for `ks.jit`
 # While an operator is decomposed: the strides that its first result must have in memory, or None if
@@ -35,20 +35,20 @@ class CannotLowerError(Exception):
     """An operator cannot take these arguments. The message completes "<operator> ..."."""
 
 
-def decomposes(*operators: Any) -> Callable[[Function], Function]:
+def decomposes(*operators: Any) -> Callable[[Implementation], Implementation]:
     """Register a function as the decomposition of these overloads.
 
     It must not write in place. It may return NotImplemented to leave a call to Inductor.
     """
 
-    def register(function: Function) -> Function:
+    def register(function: Implementation) -> Implementation:
         DECOMPOSITIONS.update(dict.fromkeys(operators, function))
         return function
 
     return register
 
 
-def primitive(wrapper: Function) -> Function:
+def primitive(wrapper: Implementation) -> Implementation:
     """Make an operator of an annotated wrapper, for decompositions to call.
 
     The wrapper may allocate with `torch.empty` and its relatives, take views, and call `launch`. It
@@ -66,7 +66,7 @@ def primitive(wrapper: Function) -> Function:
 
     torch.library.register_fake(f"{NAMESPACE}::{name}", shapes_only, lib=_library)
     PRIMITIVES[name] = wrapper
-    operator: Function = getattr(getattr(torch.ops, NAMESPACE), name).default
+    operator: Implementation = getattr(getattr(torch.ops, NAMESPACE), name).default
     return operator
 
 

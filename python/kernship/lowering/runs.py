@@ -19,7 +19,7 @@ from .transfers import as_held, needs_generated_code
 
 
 @dataclass(frozen=True)
-class Value:
+class RunValue:
     """One value of a run, made from the earlier values at the indices in `operands`.
 
     `kind` is one of:
@@ -42,10 +42,10 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Run:
+class OperatorRun:
     """What a run computes. It names no buffer and no line, so equal layers give equal runs."""
 
-    values: tuple[Value, ...]
+    values: tuple[RunValue, ...]
     outputs: tuple[tuple[int, Sizes], ...]  # each new tensor's value, and the strides it must have
     updates: tuple[tuple[int, int], ...]  # (an input, the value that is written into it)
 
@@ -54,7 +54,7 @@ class Run:
 class BoundRun:
     """A run, with the views and source lines that it has at one place in a trace."""
 
-    run: Run
+    run: OperatorRun
     inputs: tuple[View, ...]  # for each value of kind "input", in order
     outputs: tuple[View, ...]
     written: tuple[View, ...]  # the outputs, and the inputs that are updated
@@ -67,7 +67,7 @@ class _RunBuilder:
     """Collects events for as long as they `fit` in one run."""
 
     events: list[Event] = field(default_factory=list)
-    values: list[Value] = field(default_factory=list)
+    values: list[RunValue] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     inputs: dict[View, int] = field(default_factory=dict)
     made: dict[Buffer, int] = field(default_factory=dict)  # buffers whose contents are a value
@@ -118,7 +118,7 @@ class _RunBuilder:
             self.updated[target] = value
 
     def _value(self, *fields: Any, **named: Any) -> int:
-        self.values.append(Value(*fields, **named))
+        self.values.append(RunValue(*fields, **named))
         self.sites.append(self.events[-1].site)
         return len(self.values) - 1
 
@@ -149,7 +149,7 @@ class _RunBuilder:
         if first is None:
             return self.events
         outputs = tuple(root_view(buffer) for buffer in self.made if buffer in needed)
-        run = Run(
+        run = OperatorRun(
             tuple(self.values),
             tuple((self.made[view.buffer], view.strides) for view in outputs),
             tuple((self.inputs[view], value) for view, value in self.updated.items()),
@@ -219,7 +219,7 @@ def live(events: Sequence[Event], kept: Collection[Buffer]) -> list[Event]:
     return found[::-1]
 
 
-def name_of(run: Run, index: int) -> str:
+def name_of(run: OperatorRun, index: int) -> str:
     """What to call one of a run's values in a message."""
     value = run.values[index]
     if value.kind == "item":

@@ -1,5 +1,6 @@
 """Lowers a fill or copy to a memset or memcpy where layouts allow, and otherwise to a launch."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -41,11 +42,22 @@ def as_held(view: View) -> View:
     return replace(view, dtype=torch.uint8) if is_byte_float(view.dtype) else view
 
 
+@functools.cache
+def rounds_once(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether eager rounds a float64 straight to a narrow float. Older releases go by float32."""
+    if source != torch.float64 or not target.is_floating_point or target.itemsize > 2:
+        return False
+    with internals.unobserved():
+        above_a_tie = torch.tensor(1 + 2.0**-8 + 2.0**-40, dtype=source, device="cpu")
+        return above_a_tie.bfloat16().item() > 1
+
+
 def needs_generated_code(event: Event) -> bool:
-    """Whether this is a copy or fill that `lower` cannot do, since it converts 8-bit floats."""
+    """Whether this is a copy or fill with a conversion that only `builtin.casts` can make."""
     if isinstance(event, Copy):
-        dtypes = {view.dtype for view in event.views}
-        return len(dtypes) == 2 and any(map(is_byte_float, dtypes))
+        source, target = event.source.dtype, event.target.dtype
+        has_bytes = is_byte_float(source) or is_byte_float(target)
+        return source != target and (has_bytes or rounds_once(source, target))
     varies = isinstance(event, Fill) and bool(event.value.free_symbols)
     return varies and is_byte_float(event.views[0].dtype)
 

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..primitives import decomposes, typical
-from .common import as_rows, aten, from_rows, known, power_of_two
+from ..primitives import decomposes
+from .common import as_rows, aten, from_rows, power_of_two
 from .sort import LARGEST_K, sort_rows, topk_rows
 
-type Pair = tuple[Tensor, Tensor]
+type _Pair = tuple[Tensor, Tensor]
 
 
 @decomposes(aten.sort.stable)
 def stable_sort(
     x: Tensor, *, stable: bool | None = None, dim: int = -1, descending: bool = False
-) -> Pair:
+) -> _Pair:
     values, indices = sort_rows(as_rows(x, dim), descending)
     return from_rows(values, x, dim), from_rows(indices, x, dim)
 
@@ -25,40 +25,40 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Any:
     return stable_sort(x, dim=dim, descending=descending)
 
 
-def _first(rows: Tensor, k: Any, descending: bool) -> Pair:
-    run = power_of_two(typical(k), 2, LARGEST_K)
-    while run <= LARGEST_K:
-        if known(k <= run):
+def _first(rows: Tensor, k: Any, descending: bool) -> _Pair:
+    # A dynamic k costs a variant for each of these that it may pass.
+    runs = [power_of_two(k, 2, LARGEST_K)] if isinstance(k, int) else [64, LARGEST_K]
+    for run in runs:
+        if k <= run:
             values, indices = topk_rows(rows, k, run, descending)
             return values, indices
-        run *= 2
     values, indices = sort_rows(rows, descending)
     return values.narrow(-1, 0, k), indices.narrow(-1, 0, k)
 
 
 @decomposes(aten.topk.default)
-def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Pair:
+def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> _Pair:
     values, indices = _first(as_rows(x, dim), k if x.dim() else 1, largest)
     return from_rows(values, x, dim), from_rows(indices, x, dim)
 
 
-def _reduced(pair: Pair, x: Tensor, dim: int, keepdim: bool) -> Pair:
+def _reduced(pair: _Pair, x: Tensor, dim: int, keepdim: bool) -> _Pair:
     """Give rows of one element the shape of a reduction of `x`."""
     values, indices = (from_rows(r, x, dim) if keepdim else r.squeeze(-1) for r in pair)
     return values, indices
 
 
-def _at(pair: Pair, position: Tensor) -> Pair:
+def _at(pair: _Pair, position: Tensor) -> _Pair:
     return pair[0].gather(-1, position), pair[1].gather(-1, position)
 
 
 @decomposes(aten.kthvalue.default)
-def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> _Pair:
     values, indices = _first(as_rows(x, dim), k, False)
     return _reduced((values.narrow(-1, k - 1, 1), indices.narrow(-1, k - 1, 1)), x, dim, keepdim)
 
 
-def _middle(rows: Tensor, skip_nan: bool) -> Pair:
+def _middle(rows: Tensor, skip_nan: bool) -> _Pair:
     """The lower median of each row. If NaNs count, it is a row's first NaN."""
     pair, length = sort_rows(rows, False), rows.shape[-1]
     numbers = (pair[0] == pair[0]).sum(-1, keepdim=True)
@@ -67,12 +67,12 @@ def _middle(rows: Tensor, skip_nan: bool) -> Pair:
 
 
 @decomposes(aten.median.dim)
-def median_along(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
+def median_along(x: Tensor, dim: int, keepdim: bool = False) -> _Pair:
     return _reduced(_middle(as_rows(x, dim), False), x, dim, keepdim)
 
 
 @decomposes(aten.nanmedian.dim)
-def nanmedian_along(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
+def nanmedian_along(x: Tensor, dim: int, keepdim: bool = False) -> _Pair:
     return _reduced(_middle(as_rows(x, dim), True), x, dim, keepdim)
 
 
@@ -96,7 +96,7 @@ def nanmedian(x: Tensor) -> Tensor:
 
 
 @decomposes(aten.mode.default)
-def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> _Pair:
     """The smallest of the most frequent values, and its last index."""
     values, indices = sort_rows(as_rows(x, dim), False)
     position = torch.arange(values.shape[-1], device=x.device)

@@ -14,7 +14,7 @@ from .common import aten, blocks, fixed, layout, per_dim, power_of_two
 from .pooling_kernels import kernship_pool
 from .scatter import combine_at, reduce_at
 
-type Pair = tuple[Tensor, Tensor]
+type _Pair = tuple[Tensor, Tensor]
 
 _SMALL_WINDOW = 25  # up to this many taps, Inductor fuses an average with its neighbours
 
@@ -79,7 +79,7 @@ def _fields(axes: Sequence[PoolAxis]) -> list[Any]:
     return [field for axis in axes for field in axis]
 
 
-def _maximum(x: Tensor, axes: Sequence[PoolAxis], kind: str, samples: Tensor | None = None) -> Pair:
+def _maximum(x: Tensor, axes: Sequence[PoolAxis], kind: str, samples: Tensor | None = None) -> _Pair:
     """The values and their indices. Most callers drop the indices, and with them their launch."""
     values, indices = (
         pool_windows(x, samples, _fields(axes), kind, result, False, None)
@@ -109,7 +109,7 @@ def _max_pool(
     padding: Any = 0,
     dilation: Any = 1,
     ceil_mode: bool = False,
-) -> Pair:
+) -> _Pair:
     axes = _regular_axes(x, rank, ceil_mode, kernel_size, stride or kernel_size, padding, dilation)
     return _maximum(x, axes, "regular")
 
@@ -146,14 +146,14 @@ def adaptive_avg_pool(x: Tensor, output_size: Sequence[int]) -> Any:
 
 
 @decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
-def adaptive_max_pool(x: Tensor, output_size: Sequence[int]) -> Pair:
+def adaptive_max_pool(x: Tensor, output_size: Sequence[int]) -> _Pair:
     return _maximum(x, _adaptive_axes(x, output_size), "adaptive")
 
 
 @decomposes(aten.fractional_max_pool2d.default, aten.fractional_max_pool3d.default)
 def fractional_max_pool(
     x: Tensor, kernel_size: Sequence[int], output_size: Sequence[int], random_samples: Tensor
-) -> Pair:
+) -> _Pair:
     rank = len(output_size)
     order = (1, 0) if rank == 2 else (0, 1, 2)  # of the axes' random numbers
     axes = [

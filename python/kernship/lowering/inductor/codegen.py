@@ -47,6 +47,9 @@ _SETTINGS = {
     "eager_numerics.disable_ftz": True,
     "assert_indirect_indexing": True,
     "fallback_random": False,
+    "use_fast_math": False,
+    "triton.codegen_upcast_to_fp32": True,
+    "do_not_emit_runtime_assertions": False,
     "align_random_eager": False,
     "use_rand4x": False,
     # Generate only allocations, views and plain launches. The op plans its own memory.
@@ -66,6 +69,9 @@ _SETTINGS = {
     "triton.mix_order_reduction": False,
     "triton.multi_kernel": 0,
     "triton.enable_pdl": False,
+    "triton.native_matmul": False,
+    "triton.use_block_ptr": False,
+    "triton.use_tensor_descriptor": False,
     "triton.unique_kernel_names": True,
     "triton.descriptive_names": "inductor_node",
     # Compile and time nothing.
@@ -101,10 +107,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 @contextlib.contextmanager
-def targeting(arch: int, multiprocessors: int, wide: bool) -> Iterator[None]:
+def targeting(arch: int, multiprocessors: int, wide: bool) -> Iterator[Patches]:
     """Set Inductor up to generate code for a GPU that need not be present.
 
-    With `wide`, kernels index in 64 bits. Otherwise they may use 32, under a guard.
+    With `wide`, kernels index in 64 bits. Otherwise they may use 32, under a guard. Yields the
+    patches that describe that GPU, which must be lifted to use a real one.
     """
     major, minor = divmod(arch, 10)
     shared = {
@@ -154,7 +161,7 @@ def targeting(arch: int, multiprocessors: int, wide: bool) -> Iterator[None]:
             original = functools.partial(lambda value: value, getattr(owner, name))
             ours = functools.partial(lambda answer, *_, **__: answer, answer)
             patches.set(owner, name, patches.confined(ours, original))
-        yield
+        yield patches
 
 
 def generate(

@@ -14,7 +14,7 @@ from ...symbolic.functions import Expr
 from ...tracing import internals
 from ..builtin import casts
 from ..primitives import DECOMPOSITIONS, STORED_STRIDES, CannotLowerError
-from ..runs import Run, Value
+from ..runs import OperatorRun, RunValue
 from ..supported import TENSOR_OVERLOADS
 from ..transfers import is_byte_float
 from .shapes import DEVICE, Shapes
@@ -52,14 +52,16 @@ class TracedRun:
     origins: dict[str, int]  # for each operator in the graph, the first value that it is part of
 
 
-def _floats(run: Run, shapes: Shapes) -> list[tuple[Expr, torch.dtype]]:
+def _floats(run: OperatorRun, shapes: Shapes) -> list[tuple[Expr, torch.dtype]]:
     """The run-time floats that the run uses, in the precisions in which it may need them."""
     numbers = dict.fromkeys(n for value in run.values for n in value.numbers)
     floats = [n for n in numbers if n.free_symbols and shapes.domain.is_float(n)]
     return [(n, dtype) for n in floats for dtype in (torch.float32, torch.float64)]
 
 
-def trace(run: Run, shapes: Shapes, decompositions: dict[Any, Callable[..., Any]]) -> TracedRun:
+def trace(
+    run: OperatorRun, shapes: Shapes, decompositions: dict[Any, Callable[..., Any]]
+) -> TracedRun:
     symbols, floats = shapes.integers, _floats(run, shapes)
     given = (value for value in run.values if value.kind == "input")
     tensors = [shapes.empty(casts.held_as(v.dtype), v.sizes, v.numbers) for v in given]
@@ -107,7 +109,7 @@ class _Evaluator:
     """
 
     def __init__(
-        self, run: Run, shapes: Shapes, floats: dict[tuple[Expr, torch.dtype], torch.Tensor]
+        self, run: OperatorRun, shapes: Shapes, floats: dict[tuple[Expr, torch.dtype], torch.Tensor]
     ) -> None:
         self._run, self._shapes, self._floats = run, shapes, floats
         self._made: dict[int, Any] = {}
@@ -159,7 +161,7 @@ class _Evaluator:
                 needed.update((index, *value.operands))
         return needed
 
-    def _evaluate(self, value: Value, *operands: Any) -> Any:
+    def _evaluate(self, value: RunValue, *operands: Any) -> Any:
         if value.kind == "compute":
             return self._compute(value, operands)
         sizes, dtype = self._shapes.numbers(value.sizes), value.dtype
@@ -206,7 +208,7 @@ class _Evaluator:
         ones = torch.ones(sizes, dtype=exact, device=DEVICE)
         return casts.convert(ones * self._floats[number, exact], exact, dtype)
 
-    def _compute(self, value: Value, tensors: Sequence[Any]) -> Any:
+    def _compute(self, value: RunValue, tensors: Sequence[Any]) -> Any:
         operator, (args, kwargs) = value.detail
         packet, dtype = operator.overloadpacket, tensors[0].dtype if tensors else None
         widens = packet in _ARITHMETIC and len(tensors) == 1 and dtype in _HALVES

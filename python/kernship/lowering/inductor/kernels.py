@@ -80,6 +80,8 @@ def _kernel(function: ast.FunctionDef, helpers: Mapping[str, ast.FunctionDef]) -
     decorator = function.decorator_list.pop(0)
     assert isinstance(decorator, ast.Call)
     for keyword in decorator.keywords:
+        if keyword.arg == "size_hints":
+            _raise_hints(keyword.value, function)
         if keyword.arg == "filename":
             keyword.value = ast.copy_location(ast.Constant(""), keyword.value)
     code = compile(ast.Expression(decorator), "<generated decorator>", "eval")
@@ -104,6 +106,22 @@ def _kernel(function: ast.FunctionDef, helpers: Mapping[str, ast.FunctionDef]) -
         for config in configs
     ]
     return GeneratedKernel(jitted, for_triton["signature"], settings, for_inductor["grid_type"])
+
+
+def _raise_hints(hints: ast.expr, function: ast.FunctionDef) -> None:
+    """Keep a small example from giving tiny blocks to the extents that vary between calls."""
+    assert isinstance(hints, ast.Dict)
+    # A kernel starts by assigning its constant extents.
+    fixed = {ast.unparse(s.targets[0]) for s in function.body if isinstance(s, ast.Assign)}
+    axes = [ast.literal_eval(key) for key in hints.keys if key]
+    if "r0_" in axes:
+        least = {"r0_": 512} if any(a.arg == "R0_BLOCK" for a in function.args.args) else {}
+    else:
+        least = dict.fromkeys(axes, 1 << (16 // len(axes)))
+    for axis, hint in zip(axes, hints.values, strict=True):
+        if f"{axis}numel" not in fixed:
+            assert isinstance(hint, ast.Constant) and isinstance(hint.value, int)
+            hint.value = max(hint.value, least.get(axis, 0))
 
 
 def _divide_in_32_bits(function: ast.FunctionDef) -> None:

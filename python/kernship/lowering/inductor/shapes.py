@@ -17,7 +17,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from ..._native import SymbolKind
 from ...symbolic.domain import Domain, Point, Region, has_value, is_condition
 from ...symbolic.functions import ONE, TRUE, ZERO, Expr, at_most, equal, hazards
-from ..runs import Run
+from ..runs import OperatorRun
 
 DEVICE = torch.device("cuda", 0)
 # Inductor knows these functions. Any other is computed by the op, and passed in as one symbol.
@@ -64,11 +64,14 @@ def _or_one(divisor: Expr) -> Expr:
 class Shapes:
     """The sizes of one run, for the calls in `region` that are like the one at `point`.
 
-    PyTorch gets symbols of its own, whose ranges start at 1. Empty tensors are thereby left to a
-    lowering in which the size is a plain 0. Everything assumed on the way is in `guards`.
+    PyTorch gets symbols of its own, whose ranges start at `least`. Smaller sizes are left to a
+    lowering in which they are plain numbers. Everything assumed on the way is in `guards`.
     """
 
-    def __init__(self, run: Run, domain: Domain, region: Region, point: Point) -> None:
+    def __init__(
+        self, run: OperatorRun, domain: Domain, region: Region, point: Point, least: int
+    ) -> None:
+        self._least = least
         self.domain, self.point, self._region = domain, point, region
         self.guards: dict[Expr, None] = {}
         self.fixed: list[Expr] = []  # expressions that PyTorch needed as plain numbers
@@ -152,8 +155,8 @@ class Shapes:
                 self.decide(same)
                 return stand_in
         low, high = (variable.low, variable.high) if variable else (-(2**63) + 1, 2**63 - 1)
-        if is_size and self.decide(at_most(1, expr)):
-            low = max(low, 1)
+        if is_size and self.decide(at_most(self._least, expr)):
+            low = max(low, self._least)
         source = ConstantSource(f"size{len(self.meanings)}")
         symbol = self.environment.create_symbol(
             value, source, DimDynamic.DYNAMIC, positive=low > 0 or None

@@ -11,13 +11,14 @@ import torch
 import triton
 
 from ...errors import summary
-from ...ir.events import View
+from ...ir.events import Buffer, View
 from ...runtime import timing
 from ...support import cache, log
 from ...symbolic.functions import Expr
 from .kernels import GeneratedKernel
 
-_MAX_BYTES = 2 << 30  # of the tensors that are allocated for a trial
+# The total size of tensors for which a trial is made. With less, all configs take the same time.
+_BYTES = range(1 << 20, 2 << 30)
 
 
 def choose(
@@ -41,35 +42,39 @@ def choose(
     try:
         return configs[json.loads(cache.TUNING.load(key) or b"{}")["position"]]
     except (ValueError, LookupError, TypeError):
-        if gpu is None:
-            return configs[0]
+        room = _room(arguments, value)
+    if gpu is None or sum(room.values()) not in _BYTES or torch.cuda.is_current_stream_capturing():
+        return configs[0]
     name = kernel.function.__name__
     try:
         with torch.cuda.device(gpu):
-            position = _fastest(kernel, arguments, value, gpu)
+            position = _fastest(kernel, arguments, value, room, gpu)
     except Exception as failure:
-        log.detail(f"could not tune {name}: {summary(failure)}")
+        log.note(f"could not tune {name}: {summary(failure)}")
         return configs[0]
     record = {"kernel": name, "position": position, "config": str(configs[position])}
     cache.TUNING.store(key, json.dumps(record).encode(), "the result of tuning", log.note)
     return configs[position]
 
 
-def _fastest(
-    kernel: GeneratedKernel,
-    arguments: Mapping[str, Any],
-    value: Callable[[Expr], Any],
-    gpu: torch.device,
-) -> int:
+def _room(arguments: Mapping[str, Any], value: Callable[[Expr], Any]) -> dict[Buffer, int]:
+    """The bytes that a launch can reach in each of its buffers."""
     views = [item for item in arguments.values() if isinstance(item, View)]
-    # A view's strides say how far it reaches only if it is not a part of a larger tensor.
-    room = {view.buffer: value(view.buffer.bytes) for view in views}
+    room = {view.buffer: 0 for view in views}
     for view in views:
         reach = sum((n - 1) * stride for n, stride in zip(view.sizes, view.strides, strict=True))
         end = value(view.offset + (reach + 1) * view.dtype.itemsize)
         room[view.buffer] = max(room[view.buffer], end)
-    if sum(room.values()) > _MAX_BYTES:
-        raise MemoryError("its tensors are too large for a trial")
+    return room
+
+
+def _fastest(
+    kernel: GeneratedKernel,
+    arguments: Mapping[str, Any],
+    value: Callable[[Expr], Any],
+    room: Mapping[Buffer, int],
+    gpu: torch.device,
+) -> int:
     memory = {b: torch.zeros(size + 16, dtype=torch.uint8, device=gpu) for b, size in room.items()}
     values = [
         triton.reinterpret(memory[item.buffer][value(item.offset) :], item.dtype)

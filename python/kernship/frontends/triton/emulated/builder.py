@@ -11,12 +11,12 @@ from triton.runtime.interpreter import TensorHandle
 
 from ....errors import ExecutionError, UnsupportedError
 from . import libdevice
-from .values import Array, numpy_dtype, to_float, to_integer, unsigned
+from .values import NumpyArray, numpy_dtype, to_float, to_integer, unsigned
 
-type Binary = Callable[[Array, Array], Any]
+type BinaryFunction = Callable[[NumpyArray, NumpyArray], Any]
 
 _ir, _memory = interpreter._ir, interpreter._interpreter
-_ATOMICS: dict[str, Binary] = {
+_ATOMICS: dict[str, BinaryFunction] = {
     **dict.fromkeys(["ADD", "FADD"], np.add),
     **dict.fromkeys(["MAX", "UMAX"], np.maximum),
     **dict.fromkeys(["MIN", "UMIN"], np.minimum),
@@ -27,7 +27,7 @@ _ATOMICS: dict[str, Binary] = {
 }
 
 
-def _ordering_zeros(function: Binary, larger: bool) -> Binary:
+def _ordering_zeros(function: BinaryFunction, larger: bool) -> BinaryFunction:
     """Make a minimum or maximum of floats take -0.0 to be less than 0.0."""
     merge = np.bitwise_and if larger else np.bitwise_or
     return lambda a, b: np.where(
@@ -35,22 +35,22 @@ def _ordering_zeros(function: Binary, larger: bool) -> Binary:
     )
 
 
-def _remainder(a: Array, b: Array) -> Any:
+def _remainder(a: NumpyArray, b: NumpyArray) -> Any:
     """Triton's % of floats. It goes by a rounded quotient, so it is not exact as fmod is."""
     if a.itemsize < 4:
         return _remainder(a.astype(np.float32), b.astype(np.float32)).astype(a.dtype)
     return np.where(np.isinf(b), a, libdevice.fma(-np.trunc(a / b), b, a))
 
 
-def _shift_right(kind: str) -> Binary:
-    def shift(a: Array, b: Array) -> Any:
+def _shift_right(kind: str) -> BinaryFunction:
+    def shift(a: NumpyArray, b: NumpyArray) -> Any:
         dtype = f"{kind}{a.itemsize}"
         return (a.view(dtype) >> b.view(dtype)).view(a.dtype)
 
     return shift
 
 
-def _binary(function: Binary) -> Callable[..., Any]:
+def _binary(function: BinaryFunction) -> Callable[..., Any]:
     return lambda self, a, b: self.binary_op(a, b, function)
 
 
@@ -102,7 +102,7 @@ class GpuBuilder(interpreter.InterpreterBuilder):
 
     create_fp_to_fp = cast_impl
 
-    def binary_op(self, a: Any, b: Any, function: Binary) -> Any:
+    def binary_op(self, a: Any, b: Any, function: BinaryFunction) -> Any:
         x, y = a.data, b.data
         if x.dtype == bool:  # int1 wraps round like any integer, where NumPy's bool saturates
             return TensorHandle((function(x.view("u1"), y.view("u1")) & 1).astype(bool), tl.int1)
@@ -187,7 +187,7 @@ class GpuBuilder(interpreter.InterpreterBuilder):
             raise ExecutionError(f"a device-side assertion failed in {self._kernel}: {message}")
 
 
-def _turns(addresses: Array, lanes: Array) -> list[Array]:
+def _turns(addresses: NumpyArray, lanes: NumpyArray) -> list[NumpyArray]:
     """Split `lanes` into groups, in each of which no address occurs twice."""
     if len(lanes) <= 1:
         return [lanes] if len(lanes) else []

@@ -13,73 +13,73 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ....errors import UnsupportedError
-from .values import Array, flushed, to_integer, unsigned
+from .values import NumpyArray, flushed, to_integer, unsigned
 
-type Function = Callable[..., Any]
+type DeviceFunction = Callable[..., Any]
 
 _INT32 = np.iinfo(np.int32)
 _libm = ctypes.CDLL("libm.so.6")
 
 
-def _from_libm(name: str, *types: Any) -> Function:
+def _from_libm(name: str, *types: Any) -> DeviceFunction:
     function = ctypes.CFUNCTYPE(ctypes.c_double, *(types or [ctypes.c_double]))((name, _libm))
     return np.vectorize(function, otypes=[np.float64])
 
 
-def _from_torch(function: Function) -> Function:
-    def call(x: Array) -> Any:
+def _from_torch(function: DeviceFunction) -> DeviceFunction:
+    def call(x: NumpyArray) -> Any:
         with torch._C.DisableTorchFunction(), _disable_current_modes():
             return function(torch.from_numpy(np.array(x))).numpy()
 
     return call
 
 
-def _infinite_at_infinity(function: Function, odd: bool) -> Function:
+def _infinite_at_infinity(function: DeviceFunction, odd: bool) -> DeviceFunction:
     return lambda x: np.where(np.isinf(x), x if odd else np.inf, function(x))
 
 
-def fma(x: Array, y: Array, z: Array) -> Array:
+def fma(x: NumpyArray, y: NumpyArray, z: NumpyArray) -> NumpyArray:
     """x * y + z, with the product held in a wider type."""
     wide = np.longdouble if z.dtype == np.float64 else np.float64
-    result: Array = (x.astype(wide) * y.astype(wide) + z.astype(wide)).astype(z.dtype)
+    result: NumpyArray = (x.astype(wide) * y.astype(wide) + z.astype(wide)).astype(z.dtype)
     return result
 
 
-def high_product(x: Array, y: Array) -> Array:
+def high_product(x: NumpyArray, y: NumpyArray) -> NumpyArray:
     """The upper half of the integers' full product."""
     if x.itemsize < 8:
         wide = np.dtype(f"{x.dtype.kind}8")
-        result: Array = (x.astype(wide) * y.astype(wide)) >> (8 * x.itemsize)
+        result: NumpyArray = (x.astype(wide) * y.astype(wide)) >> (8 * x.itemsize)
     else:
         result = (x.astype(object) * y.astype(object)) >> 64
     return result.astype(x.dtype)
 
 
-def _round_half_away(x: Array) -> Any:
+def _round_half_away(x: NumpyArray) -> Any:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 
 
-def _ilogb(x: Array) -> Any:
+def _ilogb(x: NumpyArray) -> Any:
     finite = np.where((x == 0) | np.isnan(x), _INT32.min, np.frexp(x)[1] - 1)
     return np.where(np.isinf(x), _INT32.max, finite)
 
 
-def _leading_zeros(x: Array) -> Any:
+def _leading_zeros(x: NumpyArray) -> Any:
     bits = unsigned(x)
     for shift in (1, 2, 4, 8, 16, 32):
         bits = bits | (bits >> shift)
     return 8 * x.itemsize - np.bitwise_count(bits)
 
 
-def _scale_exponent(x: Array) -> Any:
+def _scale_exponent(x: NumpyArray) -> Any:
     """The biased exponent of the least power of two that is not below abs(x), as in ue8m0."""
     bits = unsigned(np.abs(x))
     return np.where(np.isnan(x), 255, np.minimum((bits + 0x7FFFFF) >> 23, 254))
 
 
 # These get their float operands as float64.
-_ROUNDED: dict[str, Function] = {
+_ROUNDED: dict[str, DeviceFunction] = {
     **{
         name: getattr(np, name)
         for name in [
@@ -123,7 +123,7 @@ _ROUNDED: dict[str, Function] = {
     "ilogb": _ilogb,
 }
 # These get their operands as they are.
-_EXACT: dict[str, Function] = {
+_EXACT: dict[str, DeviceFunction] = {
     **dict.fromkeys(["abs", "llabs", "fabs"], np.abs),
     **dict.fromkeys(["isnan", "isnand"], np.isnan),
     **dict.fromkeys(["isinf", "isinfd"], np.isinf),
@@ -143,7 +143,7 @@ _EXACT: dict[str, Function] = {
 _FLUSHING = {"fma", "fmaf_rn", "nextafter"}  # those of _EXACT that treat subnormals as zero
 
 # By opcode, without ".ftz".
-_INSTRUCTIONS: dict[str, Function] = {
+_INSTRUCTIONS: dict[str, DeviceFunction] = {
     "fma.rn.f32": fma,
     "add.rn.f32": np.add,
     "sub.rn.f32": np.subtract,
@@ -157,7 +157,9 @@ _INSTRUCTIONS: dict[str, Function] = {
 }
 
 
-def call(symbol: str, operands: Sequence[Array], dtype: np.dtype[Any], flush: bool) -> Array:
+def call(
+    symbol: str, operands: Sequence[NumpyArray], dtype: np.dtype[Any], flush: bool
+) -> NumpyArray:
     """The result of the libdevice function `symbol`, such as "__nv_expf".
 
     With `flush`, float32 subnormals count as zero, as they do under Triton's default options.
@@ -177,11 +179,11 @@ def call(symbol: str, operands: Sequence[Array], dtype: np.dtype[Any], flush: bo
         result = _ROUNDED[name](*wide)
     if result.dtype.kind == "f" and dtype.kind in "iu":
         return to_integer(result, dtype)
-    converted: Array = result.astype(dtype)
+    converted: NumpyArray = result.astype(dtype)
     return flushed(converted) if flush else converted
 
 
-def assembly(text: str, operands: Sequence[Array], dtype: np.dtype[Any]) -> Array:
+def assembly(text: str, operands: Sequence[NumpyArray], dtype: np.dtype[Any]) -> NumpyArray:
     """The result of inline assembly that is one float32 instruction, which writes to $0."""
     found = re.fullmatch(r"\s*([\w.]+)\s+\$0((?:\s*,\s*(?:\$[1-9]|-?\d+\.\d*))+)\s*;\s*", text)
     function = _INSTRUCTIONS.get(found[1].replace(".ftz", "")) if found else None
@@ -191,7 +193,7 @@ def assembly(text: str, operands: Sequence[Array], dtype: np.dtype[Any]) -> Arra
         operands[int(word[1:]) - 1].view(np.float32) if "$" in word else np.array([word], "f4")
         for word in found[2].replace(",", " ").split()
     ]
-    result: Array = (
+    result: NumpyArray = (
         flushed(function(*map(flushed, values))) if ".ftz" in found[1] else function(*values)
     )
     return result.view(dtype) if result.itemsize == dtype.itemsize else result.astype(dtype)

@@ -11,12 +11,12 @@ import triton.language as tl
 
 from .builder import MAX_NUMBER, MIN_NUMBER
 from .syntax import DivergentBranchError, plain
-from .values import Array, block, numpy_dtype
+from .values import NumpyArray, block, numpy_dtype
 
-type Combiner = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
+type Combiner = Callable[[Sequence[NumpyArray], Sequence[NumpyArray]], list[NumpyArray]]
 
 
-def _shortcut(function: Any, element: Any) -> Callable[[Array, Array], Any] | None:
+def _shortcut(function: Any, element: Any) -> Callable[[NumpyArray, NumpyArray], Any] | None:
     """The NumPy function that equals one of Triton's own combining functions."""
     if element.is_bool():
         return None
@@ -34,7 +34,7 @@ def _combiner(function: Any, elements: Sequence[Any]) -> Combiner:
     if shortcut := _shortcut(function, elements[0]):
         return lambda left, right: [shortcut(left[0], right[0])]
 
-    def call(operands: Sequence[Array]) -> list[Array]:
+    def call(operands: Sequence[NumpyArray]) -> list[NumpyArray]:
         results = function(*map(block, operands, [*elements, *elements]))
         results = results if isinstance(results, tuple | tl.tuple) else (results,)
         data = (r.handle.data if isinstance(r, tl.tensor) else plain(r) for r in results)
@@ -43,7 +43,7 @@ def _combiner(function: Any, elements: Sequence[Any]) -> Combiner:
             for values, element in zip(data, elements, strict=True)
         ]
 
-    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    def combine(left: Sequence[NumpyArray], right: Sequence[NumpyArray]) -> list[NumpyArray]:
         operands = [operand.ravel() for operand in (*left, *right)]
         try:
             results = call(operands)
@@ -55,12 +55,12 @@ def _combiner(function: Any, elements: Sequence[Any]) -> Combiner:
     return combine
 
 
-def _operands(given: Any) -> tuple[list[Array], list[Any]]:
+def _operands(given: Any) -> tuple[list[NumpyArray], list[Any]]:
     tensors = [given] if isinstance(given, tl.tensor) else [*given]
     return [t.handle.data for t in tensors], [t.dtype for t in tensors]
 
 
-def _results(given: Any, arrays: Sequence[Array], elements: Sequence[Any]) -> Any:
+def _results(given: Any, arrays: Sequence[NumpyArray], elements: Sequence[Any]) -> Any:
     tensors = [block(data.copy(), e) for data, e in zip(arrays, elements, strict=True)]
     return tensors[0] if isinstance(given, tl.tensor) else tuple(tensors)
 

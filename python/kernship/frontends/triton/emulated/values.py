@@ -9,7 +9,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from ....errors import UnsupportedError
 
-type Array = np.ndarray[Any, Any]
+type NumpyArray = np.ndarray[Any, Any]
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     "int1": np.dtype(bool),
@@ -33,11 +33,11 @@ def numpy_dtype(triton_type: Any) -> np.dtype[Any]:
     return _DTYPES[element.name]
 
 
-def tensor(data: Array, triton_type: Any) -> Any:
+def tensor(data: NumpyArray, triton_type: Any) -> Any:
     return tl.tensor(TensorHandle(data, triton_type.scalar), triton_type)
 
 
-def block(data: Array, element: Any) -> Any:
+def block(data: NumpyArray, element: Any) -> Any:
     """A Triton value with the shape of `data`, which is a scalar if `data` has no dimensions."""
     if data.ndim == 0:
         return tensor(data.reshape(1), element)
@@ -55,19 +55,19 @@ def from_bytes(type_name: str, data: bytes) -> Any:
     return tensor(np.frombuffer(data, numpy_dtype(triton_type)).copy(), triton_type)
 
 
-def unsigned(data: Array) -> Array:
+def unsigned(data: NumpyArray) -> NumpyArray:
     """The same bits as unsigned integers."""
     return data.view(f"u{data.itemsize}")
 
 
-def flushed(data: Array) -> Array:
+def flushed(data: NumpyArray) -> NumpyArray:
     """`data` with each float32 subnormal replaced by a zero of its sign."""
     if data.dtype != np.float32:
         return data
     return np.where(np.abs(data) < _SMALLEST_NORMAL, np.copysign(np.float32(0), data), data)
 
 
-def to_float(data: Array, dtype: np.dtype[Any], towards_zero: bool = False) -> Array:
+def to_float(data: NumpyArray, dtype: np.dtype[Any], towards_zero: bool = False) -> NumpyArray:
     if dtype.itemsize == 1:  # the hardware's conversion to fp8 saturates
         limit = float(ml_dtypes.finfo(dtype).max)
         data = np.clip(data.astype(np.float32), -limit, limit)
@@ -80,13 +80,13 @@ def to_float(data: Array, dtype: np.dtype[Any], towards_zero: bool = False) -> A
     return result
 
 
-def to_integer(data: Array, dtype: np.dtype[Any]) -> Array:
+def to_integer(data: NumpyArray, dtype: np.dtype[Any]) -> NumpyArray:
     """Truncate floats as PTX's `cvt.rzi` does, which clamps to the integer's range."""
     if dtype.itemsize == 1:  # the compiler converts to 16 bits, and keeps the low byte
         return to_integer(data, np.dtype(f"{dtype.kind}2")).astype(dtype)
     limits, wide = np.iinfo(dtype), np.trunc(data.astype(np.float64))
     above = wide >= float(limits.max + 1)
-    result: Array = np.where(above | ~(wide >= limits.min), limits.min, wide).astype(dtype)
+    result: NumpyArray = np.where(above | ~(wide >= limits.min), limits.min, wide).astype(dtype)
     result[above] = limits.max
     has_64_bits = 8 in (data.itemsize, dtype.itemsize)
     unsigned(result)[np.isnan(wide)] = 1 << (limits.bits - 1) if has_64_bits else 0
