@@ -42,6 +42,12 @@ def test_topk_of_rows_far_shorter_than_the_example(device):
     )
 
 
+def test_topk_with_k_as_an_argument(device):
+    x, best = torch.randn(2, 100, device=device), ks.jit(lambda x, k: x.topk(k).indices)
+    for k in (5, 7, 50, 70):
+        assert torch.equal(best(x, k), x.topk(k).indices)
+
+
 def test_long_scan_of_short_rows(device):
     serves(
         device,

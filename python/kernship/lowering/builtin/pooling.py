@@ -79,7 +79,9 @@ def _fields(axes: Sequence[PoolAxis]) -> list[Any]:
     return [field for axis in axes for field in axis]
 
 
-def _maximum(x: Tensor, axes: Sequence[PoolAxis], kind: str, samples: Tensor | None = None) -> _Pair:
+def _maximum(
+    x: Tensor, axes: Sequence[PoolAxis], kind: str, samples: Tensor | None = None
+) -> _Pair:
     """The values and their indices. Most callers drop the indices, and with them their launch."""
     values, indices = (
         pool_windows(x, samples, _fields(axes), kind, result, False, None)
