@@ -4,6 +4,8 @@ import pytest
 import torch
 from builtin_support import aten, awkward, check, decomposed
 
+import kernship as ks
+
 from kernship.tracing.complex_transforms import transform_to_pairs
 
 
@@ -52,3 +54,11 @@ def test_combinations(device, r):
 def test_nonzero_static(device):
     for size in (0, 3, 40):
         check(device, aten.nonzero_static.default, awkward((4, 5)).relu(), size=size, fill_value=-7)
+
+
+def test_hash_tensor(device):
+    op = ks.jit(lambda x: torch.hash_tensor(x, dim=1, keepdim=True).view(torch.int64))
+    x = torch.randn(3, 5)
+    assert torch.equal(
+        op(x.to(device)).cpu(), torch.hash_tensor(x, dim=1, keepdim=True).view(torch.int64)
+    )

@@ -71,7 +71,7 @@ def scaled_mm(
             raise CannotLowerError("takes only one float32 scale per matrix, or per row and column")
     if scale_result is not None and dtype.itemsize == 1:
         raise CannotLowerError("cannot take scale_result")
-    out = matrix_product(a.bfloat16(), b.bfloat16(), torch.float32) * scale_a * scale_b
+    out: Tensor = matrix_product(a.bfloat16(), b.bfloat16(), torch.float32) * scale_a * scale_b
     out = out if bias is None else out + bias
     if dtype.itemsize == 1:  # cuBLAS saturates
         out = out.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)

@@ -1,7 +1,8 @@
-"""Quantiles, covariances and combinations, whose forms in PyTorch read values into Python."""
+"""Quantiles, covariances, combinations and hashes."""
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -101,3 +102,14 @@ def combinations(x: Tensor, r: int = 2, with_replacement: bool = False) -> Any:
         rising = rising & (earlier <= later if with_replacement else earlier < later)
     chosen = nonzero_static(rising, size=combination_count(length, r, with_replacement))
     return aten._unsafe_index(x, [chosen])
+
+
+@decomposes(aten.hash_tensor.default)
+def hash_tensor(x: Tensor, dim: Sequence[int] = (), *, keepdim: bool = False, mode: int = 0) -> Any:
+    """The exclusive or of the elements' bits, once each is widened to 64."""
+    bits = x.double().view(torch.int64) if x.is_floating_point() else x.long()
+    dims = sorted(each % x.dim() for each in dim or range(x.dim())) if x.dim() else []
+    total = torch.ops.prims.xor_sum(bits, dims) if dims else bits
+    for each in dims if keepdim else ():
+        total = total.unsqueeze(each)
+    return total.view(torch.uint64)
