@@ -1,5 +1,6 @@
 """The built-in kernels inside ops, at sizes other than the example's."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from builtin_support import awkward, moved
@@ -88,6 +89,15 @@ def test_interpolation_of_any_image(device):
         return (x.index_fill(3, torch.tensor([0, 1]), 0).index_fill(2, torch.tensor([0, 1]), 0),)
 
     serves(device, resize, make, (6,), [(3,), (17,)], ({2: dim("height", low=3)},))
+
+
+def test_resizing_an_empty_image_is_an_error(emulated):
+    def resize(x):
+        return F.interpolate(x, size=(3, 3), mode="bicubic")
+
+    op = ks.capture(resize, (torch.randn(1, 2, 4, 4),), ({2: dim("height", low=0)},))
+    with pytest.raises(ks.Error):
+        op(torch.empty(1, 2, 0, 4))
 
 
 def test_routing_tokens_to_experts(device):

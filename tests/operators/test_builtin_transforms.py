@@ -5,7 +5,6 @@ import torch
 from builtin_support import aten, awkward, check, decomposed
 
 import kernship as ks
-
 from kernship.tracing.complex_transforms import transform_to_pairs
 
 

@@ -83,3 +83,15 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
 def require(condition: Tensor, message: str) -> None:
     """Fail at run time unless every element of `condition` is true."""
     aten._assert_async.msg(condition.all(), message)
+
+
+def with_pixels(x: Tensor, rank: int) -> Tensor:
+    """`x`, whose last `rank` dimensions must not be empty.
+
+    Eager rejects an empty image, but a trace may not. The op then fails at run time, and until it
+    does its kernels read a blank image.
+    """
+    if all(size != 0 for size in x.shape[-rank:]):
+        return x
+    require(x.new_zeros((), dtype=torch.bool), "the input has an empty spatial dimension")
+    return x.new_zeros((*x.shape[:-rank], *[1] * rank))

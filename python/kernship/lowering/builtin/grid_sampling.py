@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..primitives import decomposes
-from .common import along, aten, computed_in
+from .common import along, aten, computed_in, with_pixels
 
 _LINEAR, _NEAREST = 0, 1  # PyTorch's numbers for the interpolation modes; 2 is cubic
 _ZEROS, _REFLECTION = 0, 2  # and for the padding modes; 1 is border
@@ -60,6 +60,7 @@ def _taps(
 def grid_sampler(
     x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Tensor:
+    x = with_pixels(x, x.dim() - 2)
     wide, sizes = computed_in(x.dtype), x.shape[2:]
     grid = grid.to(wide).unsqueeze(1)
     options = (interpolation_mode, padding_mode, align_corners)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..primitives import decomposes, launch, primitive, typical
-from .common import aten, blocks, fixed, layout, per_dim, power_of_two
+from .common import aten, blocks, fixed, layout, per_dim, power_of_two, with_pixels
 from .pooling_kernels import kernship_pool
 from .scatter import combine_at, reduce_at
 
@@ -143,12 +143,14 @@ def _adaptive_axes(x: Tensor, output_size: Sequence[int]) -> list[PoolAxis]:
 
 @decomposes(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_avg_pool(x: Tensor, output_size: Sequence[int]) -> Any:
+    x = with_pixels(x, len(output_size))
     fields = _fields(_adaptive_axes(x, output_size))
     return pool_windows(x, None, fields, "adaptive", "average", False, None)
 
 
 @decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def adaptive_max_pool(x: Tensor, output_size: Sequence[int]) -> _Pair:
+    x = with_pixels(x, len(output_size))
     return _maximum(x, _adaptive_axes(x, output_size), "adaptive")
 
 

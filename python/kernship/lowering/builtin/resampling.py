@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..primitives import CannotLowerError, decomposes, launch, primitive
-from .common import along, aten, blocks, computed_in, fixed, known, layout
+from .common import along, aten, blocks, computed_in, fixed, known, layout, with_pixels
 from .resampling_kernels import kernship_antialias, kernship_interpolate
 
 _BLOCK = 256
@@ -51,7 +51,7 @@ def _antialiased(
 ) -> Any:
     if not x.is_floating_point():
         raise CannotLowerError(f"takes only floats on a GPU, got {x.dtype}")
-    options = (align_corners, cubic)
+    x, options = with_pixels(x, 2), (align_corners, cubic)
     rows = antialias_axis(x, 3, output_size[1], scales_w or 0.0, *options, computed_in(x.dtype))
     return antialias_axis(rows, 2, output_size[0], scales_h or 0.0, *options, x.dtype)
 
@@ -85,7 +85,7 @@ def _interpolated(
     if not x.is_floating_point():
         raise CannotLowerError(f"takes only floats on a GPU, got {x.dtype}")
     given = [scale or 0.0 for scale in (*scales, None, None, None)[: len(output_size)]]
-    return interpolate_planes(x, output_size, given, align_corners, cubic)
+    return interpolate_planes(with_pixels(x, len(given)), output_size, given, align_corners, cubic)
 
 
 decomposes(
@@ -111,6 +111,7 @@ def _nearest_sources(x: Tensor, size: Any, outputs: Any, factor: Any, exact: boo
 
 
 def _nearest(exact: bool, x: Tensor, output_size: Sequence[int], *scales: float | None) -> Any:
+    x = with_pixels(x, len(output_size))
     axes = zip(x.shape[2:], output_size, (*scales, None, None, None), strict=False)
     sources = [
         along(_nearest_sources(x, *axis, exact), dim, len(output_size))
