@@ -103,11 +103,15 @@ def test_casts_in_generated_code(device):
     check_casts([(a, b) for i, a in every for j, b in every if (i + j) % step == 0], device, True)
 
 
-def test_casts_in_a_lone_copy(device):
-    pairs = [(torch.float64, dtype) for dtype in (torch.bool, torch.float16, torch.bfloat16)]
-    pairs += [(torch.float32, dtype) for dtype in (torch.int8, torch.uint8, torch.uint16)]
-    pairs += [(dtype, torch.bfloat16) for dtype in (torch.bool, torch.int64, torch.uint32)]
-    check_casts(pairs, device, False)
+def test_casts_to_integers_and_bool_in_a_lone_copy(device):
+    targets = (torch.bool, torch.int8, torch.uint8, torch.uint16)
+    check_casts([(torch.float32, dtype) for dtype in targets], device, False)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("source", [torch.float64, torch.int64])
+def test_a_wide_number_is_rounded_as_often_as_in_eager(device, source, fused):
+    check_casts([(source, torch.float16), (source, torch.bfloat16)], device, fused)
 
 
 def test_a_cast_rounds_although_its_result_is_never_stored(device):

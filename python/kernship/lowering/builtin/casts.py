@@ -16,7 +16,7 @@ from torch import Tensor, where
 from ...support import trees
 from ...tracing import internals
 from ..primitives import CannotLowerError, decomposes
-from ..transfers import bytes_of, is_byte_float
+from ..transfers import bytes_of, is_byte_float, rounds_once
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -69,7 +69,7 @@ def convert(x: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
     if is_byte_float(source):
         x = _decoded(x, source)
     if is_byte_float(target):
-        return _encoded(x.float(), target)
+        return _encoded(_rounded_to_odd(x) if rounds_once(source, target) else x.float(), target)
     return x if x.dtype == target else prims.convert_element_type(x, target)
 
 
@@ -79,9 +79,18 @@ def convert_element_type(x: Tensor, dtype: torch.dtype) -> Any:
         return NotImplemented
     if is_byte_float(x.dtype) or is_byte_float(dtype):
         return convert(x.view(held_as(x.dtype)), x.dtype, dtype).view(dtype)
+    if dtype in (torch.float16, torch.bfloat16) and x.itemsize >= 4 and x.dtype != torch.float32:
+        return (_rounded_to_odd(x) if rounds_once(x.dtype, dtype) else x.float()).to(dtype)
     if x.is_floating_point() and dtype in _THROUGH:
         return x.to(_THROUGH[dtype]).to(dtype)
     return NotImplemented
+
+
+def _rounded_to_odd(x: Tensor) -> Tensor:
+    """A float32 that rounds to any narrower float just as the float64 `x` would."""
+    nearest = x.float()
+    truncated = nearest.view(torch.int32) - (nearest.double().abs() > x.abs()).int()
+    return (truncated | (nearest.double() != x).int()).view(torch.float32)
 
 
 def _has_instruction(dtype: torch.dtype, since: tuple[int, int]) -> bool:
