@@ -28,8 +28,11 @@ def _offsets(index, sizes, strides):
 def _converted(value, to: tl.constexpr):
     """Convert as CUDA C++ does, and so eager PyTorch: narrow types go through wider ones."""
     if value.dtype != to:
-        if to.is_floating():
+        if to.is_floating() and value.dtype.is_floating():
             value = value.to(tl.float64 if to == tl.float64 else tl.float32)
+        elif to.is_floating():
+            # The sum keeps Triton from merging the two roundings.
+            value = value.to(tl.float64 if to == tl.float64 else tl.float32) + 0.0
         elif value.dtype.is_floating():
             value = value.to(tl.float64 if value.dtype == tl.float64 else tl.float32)
             if to == tl.uint8:

@@ -6,7 +6,7 @@ their result does.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ class Parts:
 
     re: Tensor
     im: Tensor
-    number: complex | None = None  # the value, if it is a constant in the user's code
+    # The value, if it is a constant in the user's code.
+    number: complex | None = field(default=None, kw_only=True)
 
     def constant(self, number: complex) -> "Parts":
         """A number in the precision of these parts."""
@@ -66,7 +67,7 @@ def split_number(number: Any) -> tuple[Any, Any]:
 
 def of_number(number: Any, dtype: torch.dtype) -> Parts:
     re, im = (torch.full((), part, dtype=dtype) for part in split_number(number))
-    return Parts(re, im, number if isinstance(number, int | float | complex) else None)
+    return Parts(re, im, number=number if isinstance(number, int | float | complex) else None)
 
 
 def bilinear(product: Any, a: Parts, b: Parts) -> Parts:

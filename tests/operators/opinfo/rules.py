@@ -18,7 +18,7 @@ _PRODUCTS = re.compile(
 # NaN and which is infinite. test_complex_formulas.py holds the functions to C99 there.
 _COMPLEX_EDGES = re.compile(
     rf"{_PRODUCTS.pattern}|addr|(cum)?prod|mean|sgn|pow|r?sqrt|exp.*|log.*|a?(sin|cos|tan)h?"
-    r"|sinc|sigmoid|silu"
+    r"|sinc|sigmoid|silu|addcmul|addcdiv|lerp"
 )
 _SHAPED_BY_DATA = {
     *("argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"),
@@ -65,6 +65,11 @@ def out_of_scope(case, calls, target):
 
 def unseeded(case, kind):
     """The positions of tensors that these special values would put outside the contract."""
+    inverse = re.fullmatch(r"a(sin|cos|tan)h?", case.name)
+    if inverse and case.dtype.is_complex and kind == "tiny values":
+        # CUDA takes the logarithm of a number near 1, and loses the digits of a tiny result.
+        # test_complex_formulas.py checks such values against the C library.
+        return {0}
     if case.name in ("searchsorted", "bucketize"):  # the boundaries must stay sorted
         return {int(case.name == "bucketize")}
     if "fractional_max_pool" in case.name:  # its random samples must lie in [0, 1)
@@ -75,6 +80,12 @@ def unseeded(case, kind):
         # Whether an infinite parameter gives NaN depends on how the affine map is bracketed, and
         # PyTorch's CPU, CUDA and cuDNN kernels each have their own way.
         return set(range(1, len(case.tensors)))
+    if case.name == "igammac" and kind == "tiny values":
+        return {0}  # eager computes lgamma(1 + a), and so loses the digits of a tiny a
+    if case.name == "nn.functional.bilinear" and kind == "infinities":
+        return {0, 1, 2}  # where inf - inf arises depends on which product comes first
+    if case.name.startswith("nn.functional.conv") and kind in ("NaN", "infinities"):
+        return {1}  # some of cuDNN's algorithms multiply the padding by a weight, and some skip it
     if "_polynomial_" in case.name and kind in ("NaN", "infinities", "large integers"):
         return {1}  # the degree, which eager converts to an integer and counts up to
     return set()
@@ -114,12 +125,46 @@ def _casts_out_of_range(call):
     return not ((values > float(limits.min) - 1) & (values < float(limits.max) + 1)).all()
 
 
+def _cpu_is_not_cuda(call):
+    """Whether the CPU's result for this call says nothing about CUDA's."""
+    given = call.arguments
+    tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
+
+    def has(test, tensors):
+        return any(test(tensor.to(torch.complex128)).any() for tensor in tensors)
+
+    def not_finite(tensor):
+        return ~tensor.isfinite()
+
+    if "_polynomial_" in call.name:  # at NaN, the CPU returns a variable that it never set
+        return has(torch.isnan, tensors)
+    if call.name.startswith("grid_sampler"):  # they clamp such coordinates to opposite ends
+        return has(not_finite, tensors[1:])
+    if call.name.endswith("dist_forward") and given["p"] == torch.inf:  # CUDA's maximum skips NaN
+        return has(not_finite, tensors)
+    if call.name.endswith("2d_aa"):  # only the CPU skips an axis that keeps its size
+        sizes = zip(tensors[0].shape[2:], given["output_size"], strict=True)
+        return any(old == new for old, new in sizes) and has(not_finite, tensors)
+    # C++ leaves the cast of a float that no integer holds undefined.
+    return _casts_out_of_range(call)
+
+
+def least_epsilon(case):
+    """Eager's own accuracy, where that is worse than its dtype's."""
+    return 2.0**-23 if case.name == "special.airy_ai" else 0.0  # its series stops early
+
+
+def may_nudge(case, tensors):
+    """Eager's zeta function counts up from a negative fraction in steps of one."""
+    counts = re.search("polygamma|zeta", case.name)
+    return not counts or not any((tensor.double() < -1e4).any() for tensor in tensors)
+
+
 def values_are_unspecified(case, calls, device):
     """Whether only the shapes and dtypes of the results can be compared."""
     if _UNINITIALISED.fullmatch(case.name):
         return True
-    # C++ leaves the cast of a float that no integer holds undefined, and the CPU's is not CUDA's.
-    return device == "cpu" and any(map(_casts_out_of_range, calls))
+    return device == "cpu" and any(map(_cpu_is_not_cuda, calls))
 
 
 def sign_of_zero_matters(case):
@@ -162,6 +207,9 @@ def specified_part(case, outcome, tensors, calls):
         # Eager's running mean turns an infinity into NaN unless it happens to come last.
         spread, mean = results
         results = [spread, mean.masked_fill(~mean.isfinite(), torch.nan)]
+    elif case.name == "nn.functional.tanhshrink" and results[0].is_floating_point():
+        # Eager subtracts tanh(x) from x, so a small result has the rounding error of x.
+        results = [results[0] + tensors[0].to(results[0].dtype).clamp(-1, 1)]
     elif "max_unpool" in case.name:
         # Where indices repeat, any of their values may be the one that is kept.
         ranks = torch.arange(tensors[0].numel(), dtype=torch.float64).view(tensors[0].shape)

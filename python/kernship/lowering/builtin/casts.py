@@ -79,8 +79,11 @@ def convert_element_type(x: Tensor, dtype: torch.dtype) -> Any:
         return NotImplemented
     if is_byte_float(x.dtype) or is_byte_float(dtype):
         return convert(x.view(held_as(x.dtype)), x.dtype, dtype).view(dtype)
-    if dtype in (torch.float16, torch.bfloat16) and x.itemsize >= 4 and x.dtype != torch.float32:
+    is_half = dtype in (torch.float16, torch.bfloat16)
+    if is_half and x.dtype == torch.float64:
         return (_rounded_to_odd(x) if rounds_once(x.dtype, dtype) else x.float()).to(dtype)
+    if is_half and x.itemsize >= 4 and not x.is_floating_point():
+        return (x.float() + 0.0).to(dtype)  # the sum keeps Triton from merging the two roundings
     if x.is_floating_point() and dtype in _THROUGH:
         return x.to(_THROUGH[dtype]).to(dtype)
     return NotImplemented
@@ -135,26 +138,40 @@ def _encoded(x: Tensor, dtype: torch.dtype) -> Tensor:
     """The bytes of the 8-bit floats nearest to float32 values."""
     if dtype == torch.float8_e8m0fnu:
         return _encoded_exponent(x)
-    form, size, overflow = _FORMATS[dtype], x.abs(), _eager_code(math.inf, dtype)
-    largest = _eager_code(torch.finfo(dtype).max, dtype)
+    form = _FORMATS[dtype]
     # For sm_89, Triton truncates to float16 first, which rounds values just above a tie wrongly.
-    if _has_instruction(dtype, since=(9, 0)):
-        codes = _by_instruction(x, dtype).view(torch.uint8)
-        if overflow == largest:
-            return codes
-        # The instruction saturates. A value overflows from halfway to the next step on, and the
-        # tie goes to the even code.
-        top = torch.finfo(dtype).max
-        halfway = top + 2.0 ** (math.floor(math.log2(top)) - form.mantissa_bits - 1)
-        return codes + (size >= halfway if largest % 2 else size > halfway).to(torch.uint8)
+    encode = _size_by_instruction if _has_instruction(dtype, since=(9, 0)) else _size_by_arithmetic
+    codes = where(x.isnan(), form.nan, encode(x.abs(), dtype))
+    signed = codes | ((x.view(torch.int32) >> 24) & 0x80)
+    return (where(codes == 0, 0, signed) if form.nan == 0x80 else signed).to(torch.uint8)
+
+
+def _size_by_instruction(size: Tensor, dtype: torch.dtype) -> Tensor:
+    """The int32 codes of values that are not negative.
+
+    The codes are read off the rounded values. ptxas miscompiles integer arithmetic on the bytes
+    that the instruction itself gives: every second one is lost.
+    """
+    form, top = _FORMATS[dtype], torch.finfo(dtype).max
+    rounded = _by_instruction(_by_instruction(size, dtype), torch.float32)
+    codes = (rounded * 2.0 ** (form.bias - 127)).view(torch.int32) >> (23 - form.mantissa_bits)
+    largest, overflow = _eager_code(top, dtype), _eager_code(math.inf, dtype)
+    if overflow == largest:
+        return codes
+    # The instruction saturates. A value overflows from halfway to the next step on, and the tie
+    # goes to the even code.
+    halfway = top + 2.0 ** (math.floor(math.log2(top)) - form.mantissa_bits - 1)
+    return where(size >= halfway if largest % 2 else size > halfway, overflow, codes)
+
+
+def _size_by_arithmetic(size: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `_size_by_instruction`, on any GPU."""
+    form, overflow = _FORMATS[dtype], _eager_code(math.inf, dtype)
     bits, dropped = size.view(torch.int32), 23 - form.mantissa_bits
     rounded = (bits + ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)) >> dropped
     normal = rounded - ((127 - form.bias) << form.mantissa_bits)
     subnormal = (size * 2.0 ** (form.bias - 1 + form.mantissa_bits)).round().int()
-    codes = where(size < 2.0 ** (1 - form.bias), subnormal, normal.clamp_max(overflow))
-    codes = where(x.isnan(), form.nan, codes)
-    signed = codes | ((x.view(torch.int32) >> 24) & 0x80)
-    return (where(codes == 0, 0, signed) if form.nan == 0x80 else signed).to(torch.uint8)
+    return where(size < 2.0 ** (1 - form.bias), subnormal, normal.clamp_max(overflow))
 
 
 def _encoded_exponent(x: Tensor) -> Tensor:
@@ -171,7 +188,8 @@ def full(sizes: list[Any], number: Any, dtype: torch.dtype, device: torch.device
     if not is_byte_float(dtype):
         return torch.full(sizes, number, dtype=dtype, device=device)
     if isinstance(number, internals.SYMBOLIC):
-        return convert(torch.full(sizes, number, device=device).float(), torch.float32, dtype)
+        floats = aten.full(sizes, number, dtype=torch.float32, device=device)
+        return convert(floats, torch.float32, dtype)
     return torch.full(sizes, bytes_of(number, dtype)[0], dtype=torch.uint8, device=device)
 
 

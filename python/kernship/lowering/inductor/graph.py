@@ -168,10 +168,9 @@ class _Evaluator:
         if value.kind == "full":
             return self._full(value.numbers[0], sizes, dtype)
         (parent,) = operands
-        if (
-            value.kind in ("reshape", "expand")
-            and self._run.values[value.operands[0]].sizes == value.sizes
-        ):
+        source = self._run.values[value.operands[0]]
+        assert dtype is not None
+        if value.kind in ("reshape", "expand") and source.sizes == value.sizes:
             return parent
         match value.kind:
             case "item":
@@ -183,7 +182,8 @@ class _Evaluator:
                     return item.view(torch.uint8)
                 return casts.convert(item, item.dtype, dtype)
             case "cast":
-                return casts.convert(parent, self._run.values[value.operands[0]].dtype, dtype)
+                assert source.dtype is not None
+                return casts.convert(parent, source.dtype, dtype)
             case "reshape":
                 return parent.clone(memory_format=torch.contiguous_format).view(sizes)
             case "permute":
