@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from operators.opinfo import cases, eager, report, trial
+from operators.opinfo import cases, eager, judging, report, trial
 from support import ROOT
 from torch.utils import _pytree as pytree
 
@@ -89,3 +89,14 @@ def test_rounding_and_open_choices_are_accepted(kind, operator, ours, x):
 )
 def test_faults_are_found(kind, operator, ours, x):
     assert verdict(kind, operator, ours, x)
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "on_cpu", "accepted"),
+    [(math.nan, math.inf, True), (math.nan, 0.0, True), (-0.0, 0.0, True), (1.0, 2.0, False)],
+)
+def test_the_cpu_counts_only_where_pytorch_leaves_the_result_open(on_gpu, on_cpu, accepted):
+    expected, ours = [torch.tensor([on_gpu])], [torch.tensor([on_cpu])]
+    terms = {"epsilon": 2.0**-23, "elementwise": True, "signed_zeros": True}
+    assert judging.different_values(ours, expected, list, lambda: None, **terms)
+    assert accepted != bool(judging.different_values(ours, expected, list, lambda: ours, **terms))

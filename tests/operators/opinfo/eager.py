@@ -8,6 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernship.runtime.tensors import scratch_copies
 
+from . import rules
+
 _TRIALS = 4  # of inputs that are each off by one rounding
 
 
@@ -71,7 +73,11 @@ def precise(case, tensors, device, epsilon):
     The list is empty if the operator does not run in float64.
     """
     generator = torch.Generator().manual_seed(0)
-    wide = [tensor.to(widened(tensor.dtype)) for tensor in tensors]
+    # An elementwise operator that gives floats converts its integers first, which may round them.
+    wide = [
+        t.double() if case.is_elementwise and not t.is_complex() else t.to(widened(t.dtype))
+        for t in tensors
+    ]
 
     def nudged(tensor):
         if tensor.is_complex():
@@ -86,7 +92,7 @@ def precise(case, tensors, device, epsilon):
     torch.set_default_dtype(torch.float64)
     try:
         outcomes.append(outcome(function, wide, device))
-        for _ in range(_TRIALS):
+        for _ in range(_TRIALS if rules.may_nudge(case, tensors) else 0):
             inputs = [*map(nudged, wide)]
             if device != "cpu":  # the CPU raises for a bad input where a GPU would assert
                 outcome(case.function("cpu", widened), inputs, "cpu")

@@ -8,6 +8,9 @@ equal to NaN, or if it is as near to the float64 result as rounding explains. Ro
 - a few times the change that rounding the inputs once makes, which covers cancellation.
 
 A NaN or an infinity is right only where eager or the float64 result has the same one.
+
+On a GPU, eager on the CPU is a second reference. It counts only at elements where PyTorch's two
+devices disagree on being NaN or infinite, on a zero's sign, or in the lower half of the digits.
 """
 
 import torch
@@ -59,7 +62,7 @@ def _allowance(expected, exact, nudged, dtype, epsilon, elementwise):
     return last_place + underflow + _FACTOR * (own + change)
 
 
-def _wrong_floats(got, expected, precise, epsilon, elementwise):
+def _wrong_floats(got, expected, precise, epsilon, elementwise, signed_zeros):
     """A mask of the elements that rounding does not explain. `precise()` is costly."""
     dtype, got, expected = expected.dtype, _real(got), _real(expected)
     right = _same(got, expected)
@@ -69,7 +72,16 @@ def _wrong_floats(got, expected, precise, epsilon, elementwise):
         allowance = _allowance(expected, exact, nudged, dtype, epsilon, elementwise)
         right |= ((got - exact).abs() <= allowance) | ((got - expected).abs() <= allowance)
         right |= _same(got, exact.to(dtype.to_real()).double())
+    if signed_zeros and not dtype.is_complex:
+        right &= (got != 0) | (expected != 0) | (got.signbit() == expected.signbit())
     return ~right
+
+
+def _open_between(first, second, epsilon):
+    """A mask of the elements at which either of eager's two results will do."""
+    first, second = _real(first), _real(second)
+    near = (first - second).abs() <= epsilon**0.5 * first.abs()
+    return near | ~first.isfinite() | ~second.isfinite()
 
 
 def _first(wrong, got, expected):
@@ -92,10 +104,10 @@ def different_kinds(got, expected):
     return None if got == expected else f"got {', '.join(got)}; expected {', '.join(expected)}"
 
 
-def different_values(got, expected, precise, *, epsilon, elementwise, signed_zeros):
+def different_values(got, expected, precise, on_cpu, *, epsilon, elementwise, signed_zeros):
     """The first difference beyond rounding between two outcomes of equal kinds, or None.
 
-    `precise()` gives what `eager.precise` does.
+    `precise()` gives what `eager.precise` does, and `on_cpu()` the second reference or None.
     """
     for position, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         if not isinstance(theirs, torch.Tensor) or not theirs.numel():
@@ -105,10 +117,11 @@ def different_values(got, expected, precise, *, epsilon, elementwise, signed_zer
             def outcomes(position=position):
                 return [outcome[position] for outcome in precise()]
 
-            wrong = _wrong_floats(ours, theirs, outcomes, epsilon, elementwise)
-            if signed_zeros and not theirs.is_complex():
-                a, b = ours.double(), theirs.double()
-                wrong |= (a == 0) & (b == 0) & (a.signbit() != b.signbit())
+            terms = (epsilon, elementwise, signed_zeros)
+            wrong = _wrong_floats(ours, theirs, outcomes, *terms)
+            if wrong.any() and on_cpu() and _kind(second := on_cpu()[position]) == _kind(theirs):
+                agrees = ~_wrong_floats(ours, second, list, *terms)
+                wrong &= ~(agrees & _open_between(theirs, second, epsilon))
         else:
             wrong = ours != theirs
         if wrong.any():

@@ -21,6 +21,8 @@ def _serve(connection, options, folder):
     """A worker. It sends the operators' names, and then answers tasks."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["OMP_NUM_THREADS"] = "1"
+    # Imports make locks that no other process uses. Only a spawning process leaves them behind.
+    multiprocessing.set_start_method("fork", force=True)
     from .trial import Trials
 
     with Trials(options, folder, lambda *step: connection.send(("step", step))) as trials:

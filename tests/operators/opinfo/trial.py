@@ -36,6 +36,7 @@ def difference(case, tensors, got, expected, drew, device):
     if drew or rules.values_are_unspecified(case, calls, device):
         return None
     epsilon = judging.epsilon_of(x.dtype for x in expected if isinstance(x, torch.Tensor))
+    epsilon = max(epsilon, rules.least_epsilon(case))
 
     def specified(outcome):
         return rules.specified_part(case, outcome, tensors, calls)
@@ -45,10 +46,18 @@ def difference(case, tensors, got, expected, drew, device):
         outcomes = eager.precise(case, tensors, device, epsilon)
         return [specified(rules.comparable(case, x, tensors, device)) for x in outcomes]
 
+    @functools.cache
+    def on_cpu():
+        if device != "cpu":
+            with contextlib.suppress(RuntimeError):  # the CPU lacks some dtypes
+                return specified(eager.outcome(case.function("cpu"), tensors, "cpu"))
+        return None
+
     return judging.different_values(
         specified(got),
         specified(expected),
         precise,
+        on_cpu,
         epsilon=epsilon,
         elementwise=case.is_elementwise,
         signed_zeros=rules.sign_of_zero_matters(case),
@@ -109,6 +118,8 @@ class Trials(contextlib.ExitStack):
             print(case, flush=True)
         if rules.is_sparse(case):
             return OUT_OF_SCOPE, "sparse"
+        if case.name.startswith("jiterator_"):
+            return OUT_OF_SCOPE, "CUDA source that PyTorch compiles, and no operator"
         if self._device == "cpu" and any(t.numel() > _MOST_EMULATED for t in case.tensors):
             return SKIPPED, "too large to emulate"
         self._step(record, "eager", False)

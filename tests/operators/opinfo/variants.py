@@ -47,7 +47,9 @@ def _seeded(case, tensors, kind):
             # Vary the share, as many NaNs would leave no row of a reduction without one.
             count = math.ceil(len(memory) * _SHARE * chance.random() ** 2)
             places = chance.sample(range(len(memory)), count)
-            memory[places] = torch.tensor(chance.choices(values, k=count), dtype=dtype)
+            special = torch.tensor(chance.choices(values, k=count), dtype=dtype)
+            bits = getattr(torch, f"int{8 * dtype.itemsize}")  # some dtypes have no index_put
+            memory.view(bits)[places] = special.view(bits)
             changed = True
     return copies if changed else None
 

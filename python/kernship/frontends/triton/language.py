@@ -28,6 +28,10 @@ __all__ = ["descriptor", "enter_program", "from_bytes", "interpreting", "scalar"
 
 _builder = GpuBuilder()
 _semantic = TritonSemantic(_builder)
+_OPERATORS = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift"),
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+)
 _PATCHED_MODULES = {module.__name__: module for module in (tl.core, tl.math)}
 
 
@@ -84,6 +88,11 @@ def _as_method(function: Any, owner: object, _: object = None) -> Any:
     return types.MethodType(function, owner) if isinstance(owner, tl.tensor) else function
 
 
+def _deferring(method: Any) -> Any:
+    """Make an operator of constexpr leave a tensor operand to the tensor's reflected operator."""
+    return lambda a, b: NotImplemented if isinstance(b, tl.tensor) else method(a, b)
+
+
 def _python_function(function: Any, frozen: internals.Globals) -> Any:
     """The kernel's source as a plain function, leaving the user's module untouched."""
     scope = syntax.BUILTINS | internals.scope_of(function, frozen) | {syntax.HELPERS: _helpers}
@@ -105,6 +114,10 @@ def _replacements() -> list[tuple[Any, str, Any]]:
         (tl, "range", syntax.loop),
         (tl.extra.cuda, "gdc_wait", lambda: None),
         (tl.extra.cuda, "gdc_launch_dependents", lambda: None),
+    ]
+    operators = {f"__{name}__" for name in _OPERATORS}
+    ours += [
+        (tl.constexpr, n, _deferring(f)) for n, f in vars(tl.constexpr).items() if n in operators
     ]
     for owner in (tl, tl.core, tl.tensor):
         ours += [(owner, f.__name__, f) for f in (reductions.reduce, reductions.associative_scan)]
