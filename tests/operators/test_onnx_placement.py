@@ -141,6 +141,35 @@ def test_products_off_the_list_run_in_a_node(device):
     agree(compiled, model, torch.randn(3, 3), device=device)
 
 
+RUN_TIME_FLOATS = {
+    "where": lambda x, s: (torch.where(x > 0, s, x.half()), torch.where(x > 0, 1, s)),
+    "arithmetic": lambda x, s: (s / x, s - x, x.masked_fill(x > 0, s)),
+    "others": lambda x, s: (x // s, x.lerp(-x, s), torch.xlogy(s, x)),
+}
+
+
+@pytest.mark.parametrize("name", RUN_TIME_FLOATS)
+def test_a_float_argument_varies(device, name):
+    model, x = RUN_TIME_FLOATS[name], torch.randn(4, 4)
+    agree(export("model", model, x, 0.5), model, x, 0.75, device=device)
+
+
+def test_a_quantised_model(device):
+    from torch.ao.quantization.fx._decomposed import quantized_decomposed_lib  # noqa: F401
+
+    def model(x):
+        operators, grid = torch.ops.quantized_decomposed, (0.25, 3, -128, 127, torch.int8)
+        return operators.dequantize_per_tensor(operators.quantize_per_tensor(x, *grid), *grid)
+
+    x = torch.tensor([0.3, -0.9, 100], device=device)
+    assert export("model", model, x)(x).tolist() == [0.25, -1, 31]
+
+
+def test_a_determinant(device):
+    x = torch.tensor([[1.0, 2], [3, 4]], device=device)
+    assert export("model", torch.det, x)(x).item() == pytest.approx(-2)
+
+
 def test_operators_on_constants_alone(device):
     weight = torch.randn(4, 4, device=device)
 

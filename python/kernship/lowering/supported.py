@@ -30,6 +30,9 @@ TENSOR_OVERLOADS = {
         )
     },
     aten.pow: aten.pow.Tensor_Tensor,
+    aten.lerp: aten.lerp.Tensor,
+    aten.xlogy: aten.xlogy.Tensor,
+    aten.floor_divide: aten.floor_divide.default,
 }
 
 
@@ -42,7 +45,7 @@ class LoweredOperators:
     def supports(self, operator: Operator) -> bool:
         if operator.overloadpacket in _WHOLE:
             return True
-        known = operator.namespace in ("aten", "prims")
+        known = operator.namespace in ("aten", "prims", "quantized_decomposed")
         return known and not internals.is_composite(operator)
 
     def takes_variable(self, operator: Operator, position: int | str) -> bool:

@@ -130,6 +130,8 @@ class Operators:
                 return body(*args, **kwargs)
         if (drawn := self.draws.record(name, operator, args, kwargs)) is not NotImplemented:
             return drawn
+        if name == "where" and any(isinstance(item, torch.SymFloat) for item in args):
+            return self._where_with_variable(*args)
         if method := getattr(self, f"_aten_{name}", None):
             return method(*args, **kwargs)
         if name in VIEW_NAMES and not internals.is_composite(operator):
@@ -319,6 +321,19 @@ class Operators:
         zeros = self.call(aten.zeros.default, [*tensor.shape, num_classes], dtype=torch.int64)
         classes = self.call(aten.unsqueeze.default, tensor, -1)
         return self.call(aten.scatter.value, zeros, -1, classes, 1)
+
+    def _where_with_variable(self, condition: Any, *values: Any) -> Any:
+        """torch.where with a run-time float, which PyTorch's own form would fix to one value."""
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        floats = [tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point]
+        dtype = floats[0] if floats else torch.get_default_dtype()
+        sides = (
+            value
+            if isinstance(value, torch.Tensor)
+            else self.call(aten.scalar_tensor.default, value, dtype=dtype)
+            for value in values
+        )
+        return self.call(aten.where.self, condition, *sides)
 
     def _aten_batch_norm(self, *args: Any) -> Any:
         """PyTorch's form branches on an empty input, which adds a path with other operators."""

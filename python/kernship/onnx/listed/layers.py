@@ -20,7 +20,7 @@ def softmax(call: OperatorCall) -> Any:
 
 
 def is_plain_layer_norm(call: OperatorCall) -> bool:
-    return min(call["normalized_shape"]) > 0 and 2**-64 < call["eps"] < 2**64
+    return bool(min(call["normalized_shape"]) > 0 and 2**-64 < call["eps"] < 2**64)
 
 
 def layer_norm(call: OperatorCall) -> Any:
