@@ -80,6 +80,8 @@ def unseeded(case, kind):
         # Whether an infinite parameter gives NaN depends on how the affine map is bracketed, and
         # PyTorch's CPU, CUDA and cuDNN kernels each have their own way.
         return set(range(1, len(case.tensors)))
+    if case.name == "mode" and kind == "NaN":
+        return {0}  # eager sorts with a plain <, so its answer depends on where a NaN lies
     if case.name == "igammac" and kind == "tiny values":
         return {0}  # eager computes lgamma(1 + a), and so loses the digits of a tiny a
     if case.name == "nn.functional.bilinear" and kind == "infinities":
