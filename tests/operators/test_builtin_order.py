@@ -25,14 +25,14 @@ def test_sort_is_stable_and_keeps_every_bit(device, dtype):
         assert torch.equal(bits(values), bits(x).gather(1, indices))
 
 
-@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (0, 3), (1,), (11, 3), (2, 2048)], ids=str)
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0), (0, 3), (1,), (11, 3), (2, 512)], ids=str)
 def test_sort_of_edge_shapes(device, shape):
     check(device, aten.sort.stable, awkward(shape), stable=True, tolerance=0)
 
 
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((2, 2049), torch.bfloat16), ((8300,), torch.float32), ((4500,), torch.int64)],
+    [((2, 513), torch.bfloat16), ((8300,), torch.float32), ((1300,), torch.int64)],
 )
 def test_sort_merges_long_rows(device, shape, dtype):
     x = awkward(shape, dtype)

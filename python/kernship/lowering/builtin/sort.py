@@ -14,12 +14,9 @@ from . import sort_kernels as kernels
 from .common import CHECKED, blocks, known, layout, power_of_two, row_count
 
 LARGEST_K = 1024  # above this, sorting the whole row is about as fast
-_SORT_TILE = 2048
-_SORT_WARPS = 4
-_MERGE_TILE = 512
-_MERGE_WARPS = 1
+_SORT_TILE = 512  # for one warp: exchanges between warps cost more than further merges do
 _TOPK_TILE = 1024
-_WARP_TILE = 256  # the most elements that one warp sorts alone
+_WARP_TILE = 256  # up to this many elements, one warp selects alone
 _KEYS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -36,8 +33,7 @@ def _shift(x: Tensor, places: Any) -> int:
     return 16 if x.dtype.itemsize <= 2 and known(places < 2**16) else 30
 
 
-def _threads(tile: int, warps: int = 4) -> dict[str, int]:
-    warps = 1 if tile <= _WARP_TILE else warps
+def _threads(tile: int, warps: int) -> dict[str, int]:
     return {"num_warps": warps, "SPREAD": max(tile // (32 * warps), 1).bit_length() - 1}
 
 
@@ -55,7 +51,7 @@ def sort_rows(x: Tensor, descending: bool) -> tuple[Tensor, Tensor]:
     block, tiles = max(tile, 32), rows * blocks(length, tile)
     source = (*layout(x, -1), x.stride(-1))
 
-    shift, merge_tile = _shift(x, length), min(tile, _MERGE_TILE)
+    shift = _shift(x, length)
 
     def scratch() -> tuple[Tensor, Tensor | None]:
         majors = x.new_empty(x.shape, dtype=torch.int32 if shift == 16 else torch.int64)
@@ -72,7 +68,7 @@ def sort_rows(x: Tensor, descending: bool) -> tuple[Tensor, Tensor]:
         BLOCK=block,
         SHIFT=_shift(x, tile),
         MERGE_SHIFT=shift,
-        **_threads(block, _SORT_WARPS),
+        **_threads(block, 1),
         **_checked(length),
     )
     merged = scratch() if widths else (None, None)
@@ -81,12 +77,12 @@ def sort_rows(x: Tensor, descending: bool) -> tuple[Tensor, Tensor]:
         needed = 1 if known(length > width) else torch.sym_min(torch.sym_max(length - width, 0), 1)
         launch(
             kernels.kernship_sort_merge,
-            (rows * blocks(length, merge_tile) * needed,),
+            (tiles * needed,),
             *(x, values, indices, *runs, *merged, length, width, *source),
             DESCENDING=descending,
-            TILE=merge_tile,
+            TILE=tile,
             SHIFT=shift,
-            num_warps=_MERGE_WARPS,
+            num_warps=1,
         )
         runs, merged = merged, runs
     return values, indices
@@ -131,7 +127,7 @@ def _first(x: Tensor, k: Any, run: int, descending: bool) -> tuple[Tensor, Tenso
         ONE_TILE=known(count <= tile),
         GROUP=group,
         SHIFT=_shift(x, length),
-        **_threads(tile),
+        **_threads(tile, 1 if tile <= _WARP_TILE else 4),
         **_checked(length, k),
     )
     return values, indices
