@@ -471,7 +471,7 @@ def test_a_result_cannot_be_sized_by_the_multiprocessor_count(kind):
 
 def test_a_model_holds_the_kernels_as_nodes(driver):
     def model(x):
-        return cuda_kernels.transpose(cuda_kernels.scale(x.sin(), 2.0)).cos()
+        return cuda_kernels.transpose(cuda_kernels.scale(x.tanh(), 2.0)).relu()
 
     compiled = ks.compile(model, (torch.zeros(4, 8),), dynamic_shapes=ROWS, archs=[80, 90])
     (op,) = node_ops(compiled)

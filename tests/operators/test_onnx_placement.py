@@ -165,6 +165,28 @@ def test_a_quantised_model(device):
     assert export("model", model, x)(x).tolist() == [0.25, -1, 31]
 
 
+def test_an_argument_that_is_written_and_returned_is_not_copied(device):
+    compiled = export("model", lambda x: x.mul_(2), torch.ones(4))
+    assert not compiled.notes
+    agree(compiled, lambda x: x.mul_(2), torch.randn(4), device=device)
+
+
+def test_a_model_with_no_tensor_among_its_results(device):
+    x = torch.ones(2, device=device)
+    assert export("model", lambda x: None, x)(x) is None
+
+
+def test_a_transposed_convolution_whose_result_may_be_empty(device):
+    weight = torch.randn(1, 1, 2, device=device)
+
+    def model(x):
+        return F.conv_transpose1d(x, weight, stride=2, padding=1)
+
+    compiled = export("model", model, torch.randn(1, 1, 3), dynamic_shapes=({2: dim("n")},))
+    assert "ConvTranspose" not in node_types(compiled)
+    agree(compiled, model, torch.randn(1, 1, 4), device=device, tolerance=2e-3)
+
+
 def test_a_determinant(device):
     x = torch.tensor([[1.0, 2], [3, 4]], device=device)
     assert export("model", torch.det, x)(x).item() == pytest.approx(-2)

@@ -166,11 +166,12 @@ class GraphWriter:
             else:
                 values = self._write_choice(branches, checked, given, sizes)
             results: list[Any] = []
-            for value, term in zip(values, branches[0].results, strict=True):
+            # State comes last, and must not be the one that is duplicated, or it would be copied.
+            for value, term in reversed([*zip(values, branches[0].results, strict=True)]):
                 if value.producer() is None or value in results:
                     value = self._duplicate(value, term, checked)
                 results.append(value)
-        return nodes, results
+        return nodes, results[::-1]
 
     @contextlib.contextmanager
     def _locating(self) -> Iterator[None]:

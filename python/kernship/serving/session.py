@@ -146,6 +146,8 @@ class OnnxSession:
         All tensors are contiguous; those in `state` are both inputs and outputs. `carriers` gives
         the shapes of the empty inputs that carry scalars (see `scalars.py`).
         """
+        if not outputs:  # ONNX Runtime refuses to run a model that returns and writes no tensor
+            return
         if self._stream is None:
             with random.lending(self._new_random_state() if self._new_random_state else None):
                 self._enqueue(self._bind(inputs, carriers, outputs), None)

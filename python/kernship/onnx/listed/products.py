@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...symbolic.functions import ONE, Expr, Sizes, product
+from ...symbolic.functions import ONE, ZERO, Expr, Sizes, equal, product
 from ..builder import constant, op
 from .calls import MAX_RANK, OperatorCall, TensorOperand
 
@@ -134,12 +134,17 @@ def einsum(call: OperatorCall) -> Any:
 def is_plain_convolution(call: OperatorCall) -> bool:
     x, weight = call["input"], call["weight"]
     count = x.rank - 2
-    extra, strides = (call.per_dimension(name, count) for name in ("output_padding", "stride"))
-    return (
-        1 <= count <= 3
-        and call.never_zero(*weight.sizes)
-        and (not call["transposed"] or all(a < b for a, b in zip(extra, strides, strict=True)))
-    )
+    if not (1 <= count <= 3 and call.never_zero(*weight.sizes)):
+        return False
+    # ConvTranspose rejects an empty image, which padding can leave of one that is not empty.
+    names = ("stride", "padding", "dilation", "output_padding")
+    settings = (call.per_dimension(name, count) for name in names)
+    axes = zip(x.sizes[2:], weight.sizes[2:], *settings, strict=True) if call["transposed"] else ()
+    for size, width, stride, pad, dilation, extra in axes:
+        made = (size - 1) * stride - 2 * pad + dilation * (width - 1) + extra + 1
+        if extra >= stride or not call.proves(equal(size, ZERO) | ~equal(made, ZERO)):
+            return False
+    return True
 
 
 def convolution(call: OperatorCall) -> Any:
