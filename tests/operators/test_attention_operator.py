@@ -257,8 +257,8 @@ def test_a_dynamic_head_size(device):
 
 @pytest.fixture
 def small_calls_offered(monkeypatch):
-    monkeypatch.setattr(attention_hopper, "_LEAST_PRODUCTS", 256)
-    monkeypatch.setattr(attention_hopper, "_LEAST_QUERIES", 1)
+    monkeypatch.setattr(attention_hopper, "_LEAST_PRODUCTS", {64: 256, 128: 256})
+    monkeypatch.setattr(attention_hopper, "_LEAST_QUERIES", {64: 1, 128: 1})
 
 
 @pytest.mark.usefixtures("small_calls_offered")

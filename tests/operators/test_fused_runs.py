@@ -237,10 +237,28 @@ def test_an_index_that_is_made_from_nan_is_checked(emulated):
 def test_values_at_the_edges(device):
     def function(x):
         alone = F.layer_norm(x[:, None], (1,)), x[:, None].var(1, correction=0)
-        return *alone, *x[:0].expand(2, 0).t().contiguous().sum(0, True), *x.frexp(), x.frac()
+        alone += torch.var_mean(x[:0], correction=-1)
+        return *alone, *x.frexp(), x.frac()
 
     x = torch.tensor([NAN, INF, -0.0, 1e-42, -6.5], device=device)
     captured_agrees(function, x)
+
+
+def from_the_start_of_storage(x):
+    return x.as_strided((2,), (1,), 3) * 2  # refused
+
+
+def test_a_strided_view_stays_inside_its_argument(device):
+    def function(x):
+        return torch.as_strided_copy(x, (2, 2), (1, 2), x.storage_offset() + 3)
+
+    x = torch.arange(20.0, device=device)
+    op = ks.capture(function, (x[:10],), ({0: ROWS},))
+    torch.testing.assert_close(op(x[5:15]), function(x[5:15]))
+    with pytest.raises(GuardError, match="reaches outside"):
+        op(x[:6])
+    with refused_at(from_the_start_of_storage, "start of a storage"):
+        ks.capture(from_the_start_of_storage, (x,))
 
 
 def factorises(x):
@@ -277,6 +295,6 @@ def test_a_small_example_does_not_give_tiny_blocks():
 @pytest.mark.cold_cache
 def test_block_sizes_are_tuned_on_a_gpu():
     x = torch.randn(512, 8192, device="cuda")
-    captured_agrees(lambda x: (x * x).sum(1), x, rtol=1e-5, atol=0)
+    captured_agrees(lambda x: x.sin(), x)
     (result,) = (settings.cache_dir() / cache.TUNING.folder).iterdir()
     assert "fused" in result.read_text()

@@ -39,7 +39,6 @@ TENSOR_OVERLOADS = {
 class LoweredOperators:
     """The `OperatorSet` of an op. Lowering may still refuse an operator, with the user's line."""
 
-    takes_decompositions = False
     holds_data = True
 
     def supports(self, operator: Operator) -> bool:

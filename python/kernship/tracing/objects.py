@@ -6,13 +6,15 @@ from typing import Any
 import torch
 
 from ..errors import refusal
+from ..ir.events import Buffer
 from ..support import trees
 from .memory import Memory
 
 _TENSOR: Any = torch.Tensor
 _CUTS = (torch.Tensor.detach, torch.detach, _TENSOR.data.__get__)
 _PLACES = (torch.Tensor.storage_offset, torch.Tensor.untyped_storage, _TENSOR._base.__get__)
-_STRIDED = (torch.Tensor.as_strided, torch.Tensor.as_strided_, torch.as_strided)
+# By name, the functions that take a storage offset, and that argument's position.
+_STRIDED = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
 REQUIRES_GRAD = _TENSOR.requires_grad.__get__
 
 
@@ -29,6 +31,7 @@ class Objects:
         self._examples: dict[int, torch.Tensor] = {}
         self._flagged: set[int] = set()
         self.asked_flags = False
+        self._located: set[Buffer] = set()  # the code has read a storage offset in these
 
     def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
         """Register the real example behind each fake input."""
@@ -52,15 +55,26 @@ class Objects:
 
         A later call could give a different answer, and no guard could detect that.
         """
-        if not self._examples:
-            return
-        if func == _TENSOR.grad.__get__:
+        if self._examples and func == _TENSOR.grad.__get__:
             raise refusal("a jitted function cannot read .grad; pass the gradient as an argument")
-        offset = (*args[3:], kwargs.get("storage_offset"))[0] if func in _STRIDED else None
-        if (func in _PLACES or offset is not None) and self._memory.view(args[0]).buffer.source:
+        position = _STRIDED.get(getattr(func, "__name__", "").partition(".")[0])
+        offset = (*args[position:], kwargs.get("storage_offset"))[0] if position else None
+        if func not in _PLACES and offset is None:
+            return
+        buffer = self._memory.view(args[0] if args else kwargs["input"]).buffer
+        if self._examples and buffer.source:
             raise refusal(
                 "this depends on where an argument lies in its storage, which a jitted function "
                 "cannot see; slice the argument instead"
+            )
+        # An export takes each argument to start its storage. An offset that is counted from the
+        # tensor's own is then right wherever the argument really lies.
+        if offset is None:
+            self._located.add(buffer)
+        elif buffer.source and buffer not in self._located:
+            raise refusal(
+                "this offset is counted from the start of a storage, which an export cannot see; "
+                "give it as x.storage_offset() plus a number, or slice the tensor"
             )
 
     def check_missing_attribute(self, tensor: torch.Tensor, name: str) -> None:

@@ -11,7 +11,7 @@ from ..errors import refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
-from . import device, internals, upsampling
+from . import device, internals, rewrites
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .complex_transforms import transform_to_pairs
 from .draws import Draws
@@ -40,12 +40,6 @@ _FULL = {
     "new_full": "fill_value",
     "scalar_tensor": "s",
 }
-_SHIFTS = {
-    "__lshift__": aten.bitwise_left_shift,
-    "__rshift__": aten.bitwise_right_shift,
-    "__ilshift__": aten.bitwise_left_shift_,
-    "__irshift__": aten.bitwise_right_shift_,
-}
 _PLAIN_SIZES = {aten.size.default, aten.stride.default, aten.storage_offset.default}
 # On the CPU these keep their statistics in other dtypes or shapes, or take fewer dtypes.
 _AS_ON_GPU = {
@@ -53,7 +47,6 @@ _AS_ON_GPU = {
     *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional),
     *(aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional),
 }
-_MAX_SPELLED_OUT = 128  # values in a literal tensor
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
 
@@ -117,21 +110,16 @@ class Operators:
 
     def _handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         name = operator.overloadpacket.__name__ if operator.namespace == "aten" else ""
-        if name in _SHIFTS:
-            shift = _SHIFTS[name]
-            return self.call(
-                shift.Tensor if torch.is_tensor(args[1]) else shift.Tensor_Scalar, *args
-            )
-        if upsampling.takes_scale_factors(name, operator):
-            return self.call(operator.overloadpacket.default, *upsampling.plain_arguments(*args))
+        if (
+            other := rewrites.rewritten(self.call, name, operator, args, kwargs)
+        ) is not NotImplemented:
+            return other
         if body := internals.custom_body(operator):
             self._outermost = None
             with self.hook, self._as_user():
                 return body(*args, **kwargs)
         if (drawn := self.draws.record(name, operator, args, kwargs)) is not NotImplemented:
             return drawn
-        if name == "where" and any(isinstance(item, torch.SymFloat) for item in args):
-            return self._where_with_variable(*args)
         if method := getattr(self, f"_aten_{name}", None):
             return method(*args, **kwargs)
         if name in VIEW_NAMES and not internals.is_composite(operator):
@@ -241,16 +229,10 @@ class Operators:
         with internals.unobserved():
             shape, dtype, count = tensor.shape, tensor.dtype, tensor.numel()
             key = (dtype, shape, tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
-            values = tensor.reshape(-1).tolist() if count <= _MAX_SPELLED_OUT else None
+            values = tensor.reshape(-1).tolist() if count <= rewrites.MAX_SPELLED_OUT else None
         if values is None or (count > 1 and self._target.holds_data):
             return self.call(aten.clone.default, self._memory.constant(tensor, key))
-        result = self.call(aten.full.default, shape, values[0] if values else 0, dtype=dtype)
-        if count > 1:  # an op holds no data, so a kernel picks each value by its position
-            positions = self.call(aten.view.default, self.call(aten.arange.default, count), shape)
-            for position, value in enumerate(values[1:], 1):
-                here = self.call(aten.eq.Scalar, positions, position)
-                result = self.call(aten.masked_fill.Scalar, result, here, value)
-        return result
+        return rewrites.spelled_out(self.call, values, shape, dtype)
 
     def _aten_fill_(self, tensor: Any, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -314,27 +296,6 @@ class Operators:
         result = self._memory.new(self._memory.run(aten._fft_r2c.default, arguments, {}))
         return self._aten_copy_(result, self.call(aten.view_as_complex.default, pairs))
 
-    def _aten_one_hot(self, tensor: Any, num_classes: Any = -1) -> Any:
-        """A scatter, which checks the classes. PyTorch's form for fake tensors does not."""
-        if num_classes < 0:
-            raise refusal("one_hot needs num_classes; it would depend on the tensor's contents")
-        zeros = self.call(aten.zeros.default, [*tensor.shape, num_classes], dtype=torch.int64)
-        classes = self.call(aten.unsqueeze.default, tensor, -1)
-        return self.call(aten.scatter.value, zeros, -1, classes, 1)
-
-    def _where_with_variable(self, condition: Any, *values: Any) -> Any:
-        """torch.where with a run-time float, which PyTorch's own form would fix to one value."""
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        floats = [tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point]
-        dtype = floats[0] if floats else torch.get_default_dtype()
-        sides = (
-            value
-            if isinstance(value, torch.Tensor)
-            else self.call(aten.scalar_tensor.default, value, dtype=dtype)
-            for value in values
-        )
-        return self.call(aten.where.self, condition, *sides)
-
     def _aten_batch_norm(self, *args: Any) -> Any:
         """PyTorch's form branches on an empty input, which adds a path with other operators."""
         x, *vectors, training, momentum, eps, _ = args
@@ -388,7 +349,7 @@ class Operators:
         return own[0] if len(own) == 1 else own
 
     def _compute(self, operator: Operator, args: Any, kwargs: Any, supported: bool) -> Any:
-        """Record an ordinary operator, or its decomposition if the target does not support it."""
+        """Record an ordinary operator, or refuse one that the target does not support."""
         known = operator.namespace in ("aten", "prims")
         shapes = SHAPE_FUNCTIONS.get(operator) or STATISTIC_SHAPES.get(operator, operator)
         run = (
@@ -407,11 +368,7 @@ class Operators:
         if aliased and internals.is_composite(operator):
             return self._decompose(operator, args, kwargs)
         if not supported:
-            decomposition = internals.decomposition(operator)
-            if not (decomposition and self._target.takes_decompositions):
-                raise refusal(self._target.why_not(self._outermost, operator))
-            with self.hook, self._path.oblivious():
-                return decomposition(*args, **kwargs)
+            raise refusal(self._target.why_not(self._outermost, operator))
         items = result if isinstance(result, tuple | list) else [result]
         results = [None if item is None else self._memory.new(item) for item in items]
         self._record_compute(operator, args, kwargs, results)

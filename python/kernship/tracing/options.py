@@ -13,8 +13,6 @@ from .internals import Operator
 class OperatorSet(Protocol):
     """The ordinary operators that a target can compute. Every target takes views and copies."""
 
-    # Whether to look for PyTorch's decomposition of an operator that is not supported.
-    takes_decompositions: bool
     holds_data: bool  # whether the target can store constant tensors
 
     def supports(self, operator: Operator) -> bool: ...

@@ -53,6 +53,8 @@ class Views:
             result = self._memory.run(aten.alias.default, args, {})
         else:
             result = self._memory.run(operator, args, kwargs, name not in _SIZE_AWARE)
+        if name == "as_strided":
+            self._check_bounds(args[0], result)
         conjugate, negative = internals.lazy_bits(args[0])
         for tensor in result if name in _PIECES else [result]:
             bits = conjugate != (name == "_conj"), negative != (name == "_neg_view")
@@ -62,6 +64,18 @@ class Views:
             steps = self._pieces(name, parent, named["dim"] % len(parent.sizes), result)
             return [*map(self._memory.derived, result, steps)]
         return self._memory.derived(result, self._derivation(name, parent, named))
+
+    def _check_bounds(self, tensor: Any, view: Any) -> None:
+        """Raise if a view reaches outside its buffer. PyTorch checks that only for plain sizes."""
+        expr = self._path.expr
+        with internals.unobserved():
+            sizes, strides = ([*map(expr, numbers)] for numbers in (view.shape, view.stride()))
+            last = sum((n - 1) * stride for n, stride in zip(sizes, strides, strict=True))
+            end = (expr(view.storage_offset()) + last + 1) * view.itemsize
+            fits = at_most(end, expr(tensor.untyped_storage().nbytes()))
+        with self._path.oblivious(False):
+            if not self._path.decide(fits | equal(product(sizes), ZERO)):
+                raise RuntimeError("as_strided reaches outside the tensor that it views")
 
     def _packed_view(self, parent: View, wanted: Sequence[Any]) -> list[list[Any]] | None:
         """The sizes and strides of `parent.view(wanted)`, if `parent` is contiguous or empty.

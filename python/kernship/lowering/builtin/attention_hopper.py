@@ -22,8 +22,8 @@ from .common import known
 _LIBRARY_MODULE = "kernship.kernels.attention.hopper.attention"
 _STATUS_PARAMETER = 4
 # With less work than this, the two further launches cost more than the kernel saves.
-_LEAST_PRODUCTS = 2**32
-_LEAST_QUERIES = 384
+_LEAST_PRODUCTS = {64: 2**32, 128: 2**31}  # by head size
+_LEAST_QUERIES = {64: 384, 128: 128}
 
 
 def _report_failure(emulated: _native.EmulatedLaunch) -> None:
@@ -54,8 +54,8 @@ def worth_offering(q: Tensor, k: Tensor, size: int, causal: bool) -> Any:
     """1 for the calls that go to the Hopper kernel, and 0 for the others."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     factors = (torch.sym_min(count, 2**24) for count in (batch * heads * queries, keys))
-    worth = _at_least(math.prod(factors), _LEAST_PRODUCTS // (2 * size))
-    worth = torch.sym_min(worth, _at_least(queries, _LEAST_QUERIES))
+    worth = _at_least(math.prod(factors), _LEAST_PRODUCTS[size] // (2 * size))
+    worth = torch.sym_min(worth, _at_least(queries, _LEAST_QUERIES[size]))
     if causal:
         # The kernel's diagonal ends at the last key, and PyTorch's starts at the first.
         apart = torch.sym_max(queries - keys, keys - queries)

@@ -45,7 +45,7 @@ def _variance_and_mean(
         return NotImplemented
     wide = x.to(computed_in(x.dtype))
     mean = wide.sum(dims, keepdim) / count
-    squares = (wide - wide).sum(dims, keepdim)
+    squares = mean - mean  # 0, or NaN
     freedom = max(count - (1 if correction is None else correction), 0)
     return (squares / freedom).to(x.dtype), mean.to(x.dtype)
 

@@ -1,0 +1,89 @@
+"""Operators that a trace records as other operators, because PyTorch's own form would mislead."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import refusal
+from . import upsampling
+from .internals import Operator
+
+aten = torch.ops.aten
+
+type RecordedCall = Callable[..., Any]  # runs and records an operator
+
+MAX_SPELLED_OUT = 128  # values in a literal tensor
+_SHIFTS = {
+    "__lshift__": aten.bitwise_left_shift,
+    "__rshift__": aten.bitwise_right_shift,
+    "__ilshift__": aten.bitwise_left_shift_,
+    "__irshift__": aten.bitwise_right_shift_,
+}
+
+
+def rewritten(call: RecordedCall, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
+    """Record the ATen operator called `name` in another form, or return NotImplemented."""
+    if name in _SHIFTS:
+        shift = _SHIFTS[name]
+        return call(shift.Tensor if torch.is_tensor(args[1]) else shift.Tensor_Scalar, *args)
+    if upsampling.takes_scale_factors(name, operator):
+        return call(operator.overloadpacket.default, *upsampling.plain_arguments(*args))
+    if name == "where" and any(isinstance(value, torch.SymFloat) for value in args):
+        return _where_with_variable(call, *args)
+    rewrite = _BY_OPERATOR.get(operator)
+    return rewrite(call, *args, **kwargs) if rewrite else NotImplemented
+
+
+def spelled_out(call: RecordedCall, values: Sequence[Any], shape: Any, dtype: torch.dtype) -> Any:
+    """A literal tensor for an op, which holds no data: a kernel picks each value by its position."""
+    result = call(aten.full.default, shape, values[0] if values else 0, dtype=dtype)
+    if len(values) > 1:
+        positions = call(aten.view.default, call(aten.arange.default, len(values)), shape)
+        for position, value in enumerate(values[1:], 1):
+            here = call(aten.eq.Scalar, positions, position)
+            result = call(aten.masked_fill.Scalar, result, here, value)
+    return result
+
+
+def _where_with_variable(call: RecordedCall, condition: Any, *values: Any) -> Any:
+    """torch.where with a run-time float, which PyTorch's own form would fix to one value."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    floats = [tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point]
+    dtype = floats[0] if floats else torch.get_default_dtype()
+    sides = (
+        value if torch.is_tensor(value) else call(aten.scalar_tensor.default, value, dtype=dtype)
+        for value in values
+    )
+    return call(aten.where.self, condition, *sides)
+
+
+def _one_hot(call: RecordedCall, tensor: Any, num_classes: Any = -1) -> Any:
+    """A scatter, which checks the classes. PyTorch's form for fake tensors does not."""
+    if num_classes < 0:
+        raise refusal("one_hot needs num_classes; it would depend on the tensor's contents")
+    zeros = call(aten.zeros.default, [*tensor.shape, num_classes], dtype=torch.int64)
+    return call(aten.scatter.value, zeros, -1, call(aten.unsqueeze.default, tensor, -1), 1)
+
+
+def _strided_copy(call: RecordedCall, *args: Any, **kwargs: Any) -> Any:
+    """Only the trace knows how a tensor lies in memory, so it takes the view itself."""
+    view = call(aten.as_strided.default, *args, **kwargs)
+    return call(aten.clone.default, view, memory_format=torch.contiguous_format)
+
+
+def _strided_scatter(
+    call: RecordedCall, tensor: Any, source: Any, *args: Any, **kwargs: Any
+) -> Any:
+    result = call(aten.clone.default, tensor)
+    if result.stride() != tensor.stride() or tensor.storage_offset() != 0:
+        raise refusal("as_strided_scatter needs a whole tensor, and this is a part of a larger one")
+    call(aten.copy_.default, call(aten.as_strided.default, result, *args, **kwargs), source)
+    return result
+
+
+_BY_OPERATOR: dict[Operator, Callable[..., Any]] = {
+    aten.one_hot.default: _one_hot,
+    aten.as_strided_copy.default: _strided_copy,
+    aten.as_strided_scatter.default: _strided_scatter,
+}
