@@ -286,7 +286,9 @@ def test_a_size_at_which_eager_fails_is_refused(device):
 
 
 def test_a_small_example_does_not_give_tiny_blocks():
-    op = ks.capture(lambda x: x.sin(), (torch.ones(2),), ({0: Dim("n", min=1, max=2**20)},), "sm_90")
+    op = ks.capture(
+        lambda x: x.sin(), (torch.ones(2),), ({0: Dim("n", min=1, max=2**20)},), "sm_90"
+    )
     (block,) = set(re.findall(r"grid \[\(n \+ \d+\) // (\d+)", op.describe()))
     assert int(block) >= 256
 

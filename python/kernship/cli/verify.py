@@ -51,7 +51,9 @@ def run(options: argparse.Namespace) -> Result:
             ) as analysis:
                 assemble(analysis, op.name)  # compiles the copy kernels, which emulation needs
                 reference = Reference(analysis, {})
-            report = reference.verify(lambda arguments, _: op(*arguments), options.tolerance)
+            report = reference.verify(
+                lambda arguments, _: op(*arguments), options.tolerance, tf32=False
+            )
         else:
             report = load(path).verify(
                 model, inputs, dynamic_shapes, options.backend, options.tolerance

@@ -1,6 +1,7 @@
 """Records PyTorch operators as views, fills, copies and computations."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -70,7 +71,7 @@ class Operators:
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
         self._views = Views(path, memory)
         self.draws = Draws(
-            memory, self.call, lambda *call: self._compute(*call, supported=True), self._decompose
+            memory, self.call, functools.partial(self._compute, supported=True), self._decompose
         )
         self.complex = ComplexOperators(memory, self._recording, self._decompose)
         self.tf32_settings = {device.tf32_settings()}  # at the start, and at each computation

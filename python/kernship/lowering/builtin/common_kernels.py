@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, no-check-untyped-defs
 """Device functions that several families of kernels use."""
 
 import triton

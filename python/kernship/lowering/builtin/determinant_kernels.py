@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, no-check-untyped-defs
 """An LU factorisation with one program per matrix, which suits small matrices."""
 
 import triton.language as tl

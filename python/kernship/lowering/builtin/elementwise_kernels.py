@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, no-check-untyped-defs
 """Triton kernels for `elementwise`."""
 
 import triton.language as tl

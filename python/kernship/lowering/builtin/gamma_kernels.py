@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, no-check-untyped-defs
 """Functions related to the gamma function. They compute in float64, whatever they are given."""
 
 import functools

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, no-check-untyped-defs
 """One kernel for every kind of pooling. It always sees three spatial axes."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, no-check-untyped-defs
 """Linear and cubic interpolation, with and without antialiasing."""
 
 import triton

@@ -40,7 +40,8 @@ def choose(
     identity = repr((triton.__version__, kernel.function.src, kernel.types, extents, configs))
     key = f"sm_{arch}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     try:
-        return configs[json.loads(cache.TUNING.load(key) or b"{}")["position"]]
+        position: int = json.loads(cache.TUNING.load(key) or b"{}")["position"]
+        return configs[position]
     except (ValueError, LookupError, TypeError):
         room = _room(arguments, value)
     if gpu is None or sum(room.values()) not in _BYTES or torch.cuda.is_current_stream_capturing():

@@ -141,7 +141,8 @@ class HostCode:
         config = self._choose(kernel, given)
         arguments, views = [], list[View]()
         for position, name in enumerate(names):
-            value, kind, path = given.get(name), kernel.types.get(name, "constexpr"), (position,)
+            value: Any = given.get(name)
+            kind, path = kernel.types.get(name, "constexpr"), (position,)
             if isinstance(value, View):
                 arguments.append(
                     TritonArgument(name, path, Role.POINTER, value.offset, kind, len(views))
