@@ -32,6 +32,11 @@ class Patches:
         """Replace an attribute, or an item if the owner is a dict."""
         self._changes.append((owner, name, _swap(owner, name, value)))
 
+    def set_confined(self, owner: object, name: str, value: object) -> None:
+        """Replace a function or static method with one that is `confined`."""
+        original = getattr(owner, name)
+        self.set(owner, name, self.confined(value, lambda: original))
+
     def confined(self, ours: object, theirs: Callable[[], object]) -> Any:
         """A replacement that other threads do not notice.
 

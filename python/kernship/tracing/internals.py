@@ -171,9 +171,7 @@ def quieten_fakes(patches: Patches) -> None:
 
     We retry such operators, or report the user's line.
     """
-    module = sys.modules[FakeTensor.__module__]
-    start = module.init_gpu_context
-    patches.set(module, "init_gpu_context", patches.confined(lambda _: None, lambda: start))
+    patches.set_confined(sys.modules[FakeTensor.__module__], "init_gpu_context", lambda _: None)
     patches.set(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
 
 

@@ -36,7 +36,7 @@ def rewritten(call: RecordedCall, name: str, operator: Operator, args: Any, kwar
 
 
 def spelled_out(call: RecordedCall, values: Sequence[Any], shape: Any, dtype: torch.dtype) -> Any:
-    """A literal tensor for an op, which holds no data: a kernel picks each value by its position."""
+    """A literal tensor for an op, which holds no data. A kernel picks each value by position."""
     result = call(aten.full.default, shape, values[0] if values else 0, dtype=dtype)
     if len(values) > 1:
         positions = call(aten.view.default, call(aten.arange.default, len(values)), shape)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
 """Flash attention in Triton. `attention_flash.py` launches these kernels.
 
 The query heads that share one head of keys form a *group*. A group's queries are packed into

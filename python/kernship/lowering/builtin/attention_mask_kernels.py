@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
 """Kernels that run before attention, so that it reads a mask quickly and can skip hidden keys."""
 
 import triton

@@ -158,10 +158,12 @@ def targeting(arch: int, multiprocessors: int, wide: bool) -> Iterator[Patches]:
         internals.quieten_fakes(patches)
         corrections.apply(patches)
         for owner, name, answer in answers:
-            original = functools.partial(lambda value: value, getattr(owner, name))
-            ours = functools.partial(lambda answer, *_, **__: answer, answer)
-            patches.set(owner, name, patches.confined(ours, original))
+            patches.set_confined(owner, name, functools.partial(_answer, answer))
         yield patches
+
+
+def _answer(answer: object, /, *_: object, **__: object) -> object:
+    return answer
 
 
 def generate(
@@ -192,10 +194,7 @@ def read_decorator(code: types.CodeType) -> tuple[list[Any], dict[str, Any], dic
         return triton_heuristics.unique_configs(configs), triton_meta, named["inductor_meta"]
 
     with Patches(threading.get_ident()) as patches:
-        original = triton_heuristics.cached_autotune
-        patches.set(
-            triton_heuristics, "cached_autotune", patches.confined(collect, lambda: original)
-        )
+        patches.set_confined(triton_heuristics, "cached_autotune", collect)
         found: tuple[list[Any], dict[str, Any], dict[str, Any]] = eval(
             code, {**vars(hints), "triton_heuristics": triton_heuristics}
         )

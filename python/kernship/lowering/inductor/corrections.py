@@ -53,7 +53,8 @@ class BoundedLowering(_GraphLowering):
 
 def apply(patches: Patches) -> None:
     constant, index_expr = TritonOverrides._shaped_constant, TritonKernelOverrides.index_expr
-    bounds, split = BoundVars.get_bounds, SIMDKernel._split_iteration_ranges
+    bounds: Any = BoundVars.get_bounds
+    split = SIMDKernel._split_iteration_ranges
     fold, thread = IndexPropagation.propagate_sympy, threading.get_ident()
 
     def signed_constant(value: Any, dtype: torch.dtype, shape: Any) -> Any:
@@ -80,7 +81,7 @@ def apply(patches: Patches) -> None:
 
     def fold_exactly(self: Any, name: str, args: Any, kwargs: Any) -> Any:
         """Inductor folds arithmetic on constants and indices as if numbers had no width."""
-        folded = fold(self, name, args, kwargs)
+        folded: Any = fold(self, name, args, kwargs)
         if name in ("constant", "index_expr", "value_expr") or threading.get_ident() != thread:
             return folded
         if getattr(folded, "is_symbolic", False) and not _is_exact(self, name, folded.value):
@@ -107,16 +108,13 @@ def apply(patches: Patches) -> None:
             return split(groups, lengths)
         except CantSplit:
             with Patches(thread) as again:
-                again.set(simd, "FloorDiv", again.confined(quotient, lambda: FloorDiv))
+                again.set_confined(simd, "FloorDiv", quotient)
                 again.set(sizes, "statically_known_gt", may_exceed)
                 return split(groups, lengths)
 
-    for owner, name, ours, theirs in (
-        (SIMDKernel, "_split_iteration_ranges", split_products, split),
-        (TritonOverrides, "_shaped_constant", signed_constant, constant),
-        (TritonKernelOverrides, "index_expr", typed_index, index_expr),
-    ):
-        patches.set(owner, name, patches.confined(ours, lambda theirs=theirs: theirs))
+    patches.set_confined(SIMDKernel, "_split_iteration_ranges", split_products)
+    patches.set_confined(TritonOverrides, "_shaped_constant", signed_constant)
+    patches.set_confined(TritonKernelOverrides, "index_expr", typed_index)
     patches.set(BoundVars, "get_bounds", unbounded)
     patches.set(IndexPropagation, "propagate_sympy", fold_exactly)
 
