@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Flash attention in Triton. `attention_flash.py` launches these kernels.
 
 The query heads that share one head of keys form a *group*. A group's queries are packed into
@@ -85,7 +85,7 @@ def _scores(
     k += start * k_token
     if CHUNKED:
         for chunk in range(tl.cdiv(size, BLOCK_D)):
-            done, inside = chunk.to(tl.int64) * BLOCK_D, chunk * BLOCK_D + feature < size
+            done, inside = tl.cast(chunk, tl.int64) * BLOCK_D, chunk * BLOCK_D + feature < size
             left = tl.load(q + done * q_column, inside, 0.0)
             right = tl.load(k + done * k_column, inside & present, 0.0)
             scores = tl.dot(left, tl.trans(right), scores, input_precision=PRECISION)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Kernels that run before attention, so that it reads a mask quickly and can skip hidden keys."""
 
 import triton
@@ -26,7 +26,7 @@ def kernship_attention_mask(
     lane = tl.arange(0, BLOCK_N)[None, :]
     begin, end = tl.zeros([BLOCK_M], tl.int64) + keys, tl.zeros([BLOCK_M], tl.int64)
     for block in range(tl.cdiv(width, BLOCK_N).to(tl.int32)):
-        start = block.to(tl.int64) * BLOCK_N
+        start = tl.cast(block, tl.int64) * BLOCK_N
         present = lane < tl.minimum(keys - start, BLOCK_N).to(tl.int32)
         value = tl.load(mask + (start + lane) * column_stride, present, 0)
         value = tl.where(value, 0.0, HIDDEN) if value.dtype == tl.int1 else value.to(tl.float32)
@@ -50,7 +50,7 @@ def _head_is_ordinary(x, batch, head, strides, keys, size, BLOCK_D: tl.constexpr
     x += batch * strides[0] + head * strides[1] + feature * strides[3]
     result = 1
     for tile in range(tl.program_id(1), tl.cdiv(keys, BLOCK_N).to(tl.int32), CHECKS):
-        token = (tile.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
+        token = (tl.cast(tile, tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
         values = tl.load(x + token * strides[2], (token < keys) & (feature < size), 0.0)
         result = result & all_ordinary(values)
     return result

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Bessel and Airy functions. Most compute in float64, whatever they are given."""
 
 import math

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Sort keys, and bitonic networks that sort them within one program.
 
 A *key* is a signed integer that orders as its value does in PyTorch: both zeros are equal, and NaN

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """An LU factorisation with one program per matrix, which suits small matrices."""
 
 import triton.language as tl

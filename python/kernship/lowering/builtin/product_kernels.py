@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Portable matrix products and convolutions. float32 is multiplied exactly, never as TF32."""
 
 import triton

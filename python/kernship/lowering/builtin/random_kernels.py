@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Samplers that loop until a candidate is accepted. They take vectors, and compute in float64."""
 
 import triton

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """A scan in two launches, in which no program waits for another.
 
 Each row is cut into chunks. The first launch reduces each chunk. The second scans each chunk,

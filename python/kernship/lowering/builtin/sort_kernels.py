@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs, no-check-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """A merge sort and a top-k along rows. bitonic_kernels.py explains keys, places and slots."""
 
 import triton
