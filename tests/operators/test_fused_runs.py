@@ -187,7 +187,11 @@ def test_repeated_squaring_takes_linear_time_to_lower(device):
 
 def test_a_number_is_not_rounded_to_sixteen_bits(device):
     x = torch.tensor([1e-3, 0.25], dtype=torch.float16, device=device)
-    captured_agrees(lambda x, scale: (x * 1e5, x * scale), x, 1e5, rtol=0, atol=0)
+
+    def function(x, scale):
+        return x * 1e5, x * scale, x * torch.tensor(1e10).sqrt()
+
+    captured_agrees(function, x, 1e5, rtol=0, atol=0)
 
 
 def test_a_jitted_call_that_breaks_a_kernels_assumption_gets_another_op(device):

@@ -27,7 +27,8 @@ class Placed:
         """Equal for two steps that do the same thing."""
         step = self.step
         if isinstance(step, LaunchEvent):
-            return self.places, tuple(view.buffer.alignment for view in step.views), step.request
+            alignments = tuple(view.buffer.alignment for view in step.views)
+            return self.places, alignments, step.request, self.compiled_for
         return self.places, *(view.offset for view in step.views), step.bytes, step.pattern
 
 

@@ -113,6 +113,10 @@ class _Evaluator:
     ) -> None:
         self._run, self._shapes, self._floats = run, shapes, floats
         self._made: dict[int, Any] = {}
+        self._from_inputs: set[int] = set()  # the values that depend on a tensor from outside
+        for index, value in enumerate(run.values):
+            if value.kind == "input" or self._from_inputs.intersection(value.operands):
+                self._from_inputs.add(index)
 
     def run(self, inputs: Sequence[Any], origins: dict[str, int]) -> tuple[torch.Tensor, ...]:
         run, made, given = self._run, self._made, iter(inputs)
@@ -211,9 +215,16 @@ class _Evaluator:
     def _compute(self, value: RunValue, tensors: Sequence[Any]) -> Any:
         operator, (args, kwargs) = value.detail
         packet, dtype = operator.overloadpacket, tensors[0].dtype if tensors else None
-        widens = packet in _ARITHMETIC and len(tensors) == 1 and dtype in _HALVES
+        # A scalar such as torch.tensor(1e5) lives on the CPU, where it acts as a number.
+        shaped = [
+            x
+            for x, index in zip(tensors, value.operands, strict=True)
+            if x.dim() or len(tensors) == 1 or index in self._from_inputs
+        ]
+        widens = packet in _ARITHMETIC and len(shaped) == 1 and shaped[0].dtype in _HALVES
         if widens:
-            tensors = [tensors[0].float()]
+            dtype = tensors[0].dtype if len(tensors) == 1 else torch.result_type(*tensors)
+            tensors = [x.to(torch.promote_types(dtype, torch.float32)) for x in tensors]
         variable = any(map(self._is_variable, value.numbers))
         if variable:
             named = dict(kwargs)
