@@ -212,3 +212,14 @@ def test_an_assertion_that_no_result_needs_still_runs(emulated):
     assert compiled(torch.ones(2)).tolist() == [2, 2]
     with pytest.raises(ks.Error, match="x must be positive"):
         compiled(-torch.ones(2))
+
+
+def test_equal_steps_are_compiled_for_each_architecture(emulated):
+    def model(q):
+        return F.scaled_dot_product_attention(q, q, q)
+
+    q = torch.randn(1, 1, 1, 32)
+    compiled = export("model", model, q, archs=["sm_80", "sm_90"])
+    for arch in ("sm_80", "sm_90"):
+        with ks.emulate(arch):
+            torch.testing.assert_close(ks.load(compiled.out_dir)(q), q)
