@@ -102,12 +102,17 @@ def fills_a_part(x):
     return y.sum(0), y
 
 
+def scales_a_list(x):
+    torch._foreach_mul_([x[0], x[2]], 2.0)
+
+
 def permutes_rows(x):
     x[torch.arange(39, -1, -1, device=x.device)] = x + 1
 
 
 @pytest.mark.parametrize(
-    "function", [shifts, transposes, keeps_the_old_value, fills_a_part, permutes_rows]
+    "function",
+    [shifts, transposes, keeps_the_old_value, fills_a_part, scales_a_list, permutes_rows],
 )
 def test_writes_in_place(device, function):
     captured_agrees(function, torch.randn(40, 40, device=device))

@@ -141,6 +141,14 @@ class Compiled:
                 raise refusal(
                     f"{first} and {second} overlap in memory, and one is written", kind=GuardError
                 )
+        for name, tensor in given.items():
+            order = manifest.layouts.get(name)
+            if order and len(order) == tensor.dim() and not tensor.permute(order).is_contiguous():
+                raise refusal(
+                    f"{name} must be laid out as in the example, since the model's result depends "
+                    f"on that: dense, with its dimensions in the order {order}",
+                    kind=GuardError,
+                )
         if cuda_graph and backend != "onnx":
             raise refusal("cuda_graph=True is for the back end 'onnx'", kind=ArgumentError)
         bound = {name: self._usable(name, tensor) for name, tensor in given.items()}

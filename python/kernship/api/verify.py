@@ -262,7 +262,7 @@ class Reference:
     ) -> dict[str, torch.Tensor]:
         """The tensors to compare after a run (outputs, inputs and state), named for messages."""
         outputs = [leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor)]
-        named = {f"output {i}": tensor for i, tensor in enumerate(outputs)}
+        named = {f"output {i}": tensor.detach().clone() for i, tensor in enumerate(outputs)}
         named |= {
             f"input {s.name} afterwards": t
             for s, t in zip(self._signature.tensors, inputs, strict=True)

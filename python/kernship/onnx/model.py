@@ -1,6 +1,7 @@
 """Builds the ONNX model and its manifest from the traces."""
 
 import base64
+import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -213,6 +214,22 @@ class ModelBuilder:
         exported.manifest.has_float64 = writer.has_float64
         return exported
 
+    def _fixed_layouts(self) -> dict[str, list[int]]:
+        """The inputs for which another layout would change the result, with the example's order.
+
+        For instance, `x.contiguous().add_(1)` writes the caller's tensor only if it is contiguous.
+        """
+        fixed = {}
+        for trace in self._traces:
+            written = map(self._analysis.kernels.written, trace.events)
+            writes = collections.Counter(buffer for buffers in written for buffer in buffers)
+            for given, made in trace.layout_uses:
+                # Making a copy is its first write.
+                if made is None or writes[given] or writes[made] > 1:
+                    assert given.source
+                    fixed[self._names[given.source]] = [*given.order]
+        return fixed
+
     def _ranges(self) -> dict[str, list[list[int]]]:
         """The smallest, the example's and the largest shape of each dynamic graph input."""
         variables = self._domain.variables
@@ -332,6 +349,7 @@ class ModelBuilder:
                 for source, port in zip(self._state, finals, strict=True)
             },
             aligned=[name for name in aligned if name],
+            layouts=self._fixed_layouts(),
             notes=[*self._analysis.notes(), *self._notes],
             signature=base64.b64encode(signature.finish().serialize()).decode(),
         )

@@ -76,6 +76,8 @@ class Manifest:
         default_factory=dict
     )  # the data files that must be beside the .onnx file, with their sizes in bytes
     digests: dict[str, str] = field(default_factory=dict)  # of each data file, and of the graph
+    # For the inputs that must be laid out as in the example: the order of dimensions in memory.
+    layouts: dict[str, list[int]] = field(default_factory=dict)
     backends: list[str] = field(default_factory=lambda: ["onnx"])  # the first is the default
     plugin_api: str = "auto"
     has_float64: bool = False  # whether any ordinary operator has a float64 result

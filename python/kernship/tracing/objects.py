@@ -15,7 +15,14 @@ _CUTS = (torch.Tensor.detach, torch.detach, _TENSOR.data.__get__)
 _PLACES = (torch.Tensor.storage_offset, torch.Tensor.untyped_storage, _TENSOR._base.__get__)
 # By name, the functions that take a storage offset, and that argument's position.
 _STRIDED = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
+# These give a view or a copy, depending on the layout, or let the code choose between the two.
+_VIEW_OR_COPY = {"contiguous", "is_contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 REQUIRES_GRAD = _TENSOR.requires_grad.__get__
+
+
+def _name_of(func: Any) -> str:
+    """The name of a PyTorch function or method, or of an operator without its overload."""
+    return str(getattr(func, "__name__", "")).partition(".")[0]
 
 
 class Objects:
@@ -31,6 +38,7 @@ class Objects:
         self._examples: dict[int, torch.Tensor] = {}
         self._flagged: set[int] = set()
         self.asked_flags = False
+        self.layout_uses: list[tuple[Buffer, Buffer | None]] = []  # see `Trace`
         self._located: set[Buffer] = set()  # the code has read a storage offset in these
 
     def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
@@ -50,6 +58,14 @@ class Objects:
             made = (leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor))
             self._flagged.update(id(t) for t in made if view(t).buffer is view(args[0]).buffer)
 
+    def note_layout_use(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
+        name = _name_of(func)
+        if args and (name in _VIEW_OR_COPY or name in _STRIDED) and torch.is_tensor(args[0]):
+            buffer = self._memory.view(args[0]).buffer
+            if buffer.source and buffer.source.is_input:
+                made = self._memory.view(result).buffer if torch.is_tensor(result) else buffer
+                self.layout_uses.append((buffer, None if name in _STRIDED else made))
+
     def check_call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         """Refuse to read .grad or an argument's place in its storage.
 
@@ -57,7 +73,7 @@ class Objects:
         """
         if self._examples and func == _TENSOR.grad.__get__:
             raise refusal("a jitted function cannot read .grad; pass the gradient as an argument")
-        position = _STRIDED.get(getattr(func, "__name__", "").partition(".")[0])
+        position = _STRIDED.get(_name_of(func))
         offset = (*args[position:], kwargs.get("storage_offset"))[0] if position else None
         if func not in _PLACES and offset is None:
             return

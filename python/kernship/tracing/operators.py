@@ -329,10 +329,13 @@ class Operators:
         if functional.is_view:
             self._memory.become(args[0], result)
             return args[0]
-        for target, value in zip(targets, result if len(names) > 1 else [result], strict=True):
+        values = trees.leaves(result if len(names) > 1 else [result])
+        for target, value in zip(trees.leaves(targets), values, strict=True):
             if not isinstance(target, torch.Tensor) or target.shape != value.shape:
                 raise refusal(f"{operator} would have to resize the tensor that it writes")
             self._aten_copy_(target, value)
+        if name.startswith("_foreach_"):
+            return None
         return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _mutate_aside(self, operator: Operator, args: Any, kwargs: Any) -> Any:

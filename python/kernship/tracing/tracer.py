@@ -107,6 +107,7 @@ class _Functions(device.PretendCuda):
             self._objects.check_call(func, args, kwargs or {})
         result = super().__torch_function__(func, types, args, kwargs)
         self._objects.pass_on_flag(func, args, result)
+        self._objects.note_layout_use(func, args, result)
         return result
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -203,6 +204,7 @@ class Tracer:
                 self._check_assignments(leaks)
                 if self.one_path and [*map(self._memory.view, inputs)] != self.trace.inputs:
                     raise refusal("this changes the shape of an argument in place", job.site)
+                self.trace.layout_uses = self._objects.layout_uses
                 self.trace.asks_gradient_flags = self._objects.asked_flags
         finally:
             leaks.restore()
