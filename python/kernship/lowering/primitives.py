@@ -20,6 +20,7 @@ type Launcher = Callable[[Any, tuple[Any, ...], tuple[Any, ...], dict[str, Any]]
 
 NAMESPACE = "kernship_lowering"
 DECOMPOSITIONS: dict[Any, Implementation] = {}  # by overload; they take precedence over Inductor's
+NAMED_DECOMPOSITIONS: dict[str, Implementation] = {}  # of other libraries' operators
 PRIMITIVES: dict[str, Implementation] = {}  # the wrapper behind each of NAMESPACE's operators
 
 ONE_PATH = contextvars.ContextVar("one_path", default=False)  # whether this is for `ks.jit`
@@ -43,6 +44,19 @@ def decomposes(*operators: Any) -> Callable[[Implementation], Implementation]:
 
     def register(function: Implementation) -> Implementation:
         DECOMPOSITIONS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def decomposes_named(name: str) -> Callable[[Implementation], Implementation]:
+    """Like `decomposes`, for an operator of a library that may be imported later or never.
+
+    The function must take every call. `supported` lists the operators that a trace lets through.
+    """
+
+    def register(function: Implementation) -> Implementation:
+        NAMED_DECOMPOSITIONS[name] = function
         return function
 
     return register

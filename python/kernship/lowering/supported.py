@@ -15,6 +15,7 @@ _WHOLE |= {
     for name in ("upsample_nearest", "_upsample_nearest_exact")
     for rank in (1, 2, 3)
 }
+_TORCHVISION = {f"torchvision::{name}" for name in ("roi_align", "roi_pool", "deform_conv2d")}
 _PRODUCTS = {
     *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten._addmm_activation),
     *(aten._int_mm, aten._scaled_mm, aten._grouped_mm, aten.convolution, aten._convolution),
@@ -36,13 +37,17 @@ TENSOR_OVERLOADS = {
 }
 
 
+def _is_product(operator: Operator) -> bool:
+    return operator.overloadpacket in _PRODUCTS or operator.name() == "torchvision::deform_conv2d"
+
+
 class LoweredOperators:
     """The `OperatorSet` of an op. Lowering may still refuse an operator, with the user's line."""
 
     holds_data = True
 
     def supports(self, operator: Operator) -> bool:
-        if operator.overloadpacket in _WHOLE:
+        if operator.overloadpacket in _WHOLE or operator.name() in _TORCHVISION:
             return True
         known = operator.namespace in ("aten", "prims", "quantized_decomposed")
         return known and not internals.is_composite(operator)
@@ -60,10 +65,10 @@ class OpOperators(LoweredOperators):
     holds_data = False
 
     def supports(self, operator: Operator) -> bool:
-        return operator.overloadpacket not in _PRODUCTS and super().supports(operator)
+        return not _is_product(operator) and super().supports(operator)
 
     def why_not(self, called: Operator, operator: Operator) -> str:
-        if operator.overloadpacket not in _PRODUCTS:
+        if not _is_product(operator):
             return super().why_not(called, operator)
         return (
             f"{called} is a matrix product or a convolution, so it cannot be part of one op; "

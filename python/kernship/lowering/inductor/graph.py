@@ -13,7 +13,7 @@ from ...support import trees
 from ...symbolic.functions import Expr
 from ...tracing import internals
 from ..builtin import casts
-from ..primitives import DECOMPOSITIONS, STORED_STRIDES, CannotLowerError
+from ..primitives import DECOMPOSITIONS, NAMED_DECOMPOSITIONS, STORED_STRIDES, CannotLowerError
 from ..runs import OperatorRun, RunValue
 from ..supported import TENSOR_OVERLOADS
 from ..transfers import is_byte_float
@@ -256,6 +256,6 @@ class _Evaluator:
             return casts.call_with_byte_floats(operator, named, dtypes)
         # The dispatcher would take some operators apart before our decomposition saw them.
         early = internals.is_composite(operator) or _AUTOGRAD in operator.py_kernels
-        ours = early and DECOMPOSITIONS.get(operator)
+        ours = NAMED_DECOMPOSITIONS.get(operator.name()) or (early and DECOMPOSITIONS.get(operator))
         result = (ours or operator)(*positional, **named)
         return result.to(dtype) if widens else result
