@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import refusal
-from . import upsampling
+from . import upsampling, variables
 from .internals import Operator
 
 aten = torch.ops.aten
@@ -31,8 +31,9 @@ def rewritten(call: RecordedCall, name: str, operator: Operator, args: Any, kwar
         return call(operator.overloadpacket.default, *upsampling.plain_arguments(*args))
     if name == "where" and any(isinstance(value, torch.SymFloat) for value in args):
         return _where_with_variable(call, *args)
-    rewrite = _BY_OPERATOR.get(operator)
-    return rewrite(call, *args, **kwargs) if rewrite else NotImplemented
+    if rewrite := _BY_OPERATOR.get(operator):
+        return rewrite(call, *args, **kwargs)
+    return variables.keep_variable(call, operator, args, kwargs)
 
 
 def spelled_out(call: RecordedCall, values: Sequence[Any], shape: Any, dtype: torch.dtype) -> Any:

@@ -48,6 +48,11 @@ def _iota(length: Any, *, start: Any, step: Any, dtype: torch.dtype, **others: A
     return (counts * step + start).to(dtype)
 
 
+# Inductor knows these only under ATen's names.
+for _name in ("floor", "mul", "pow", "round", "where"):
+    decomposes(getattr(prims, _name).default)(getattr(torch, _name))
+
+
 @decomposes(aten.frac.default)
 def _fraction(x: Tensor) -> Any:
     return x - x.trunc()

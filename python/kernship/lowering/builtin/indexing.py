@@ -57,6 +57,14 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
     return _put(x, dim, index, source, accumulate=False)
 
 
+@decomposes(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    """This one does count from the end, but PyTorch writes it with `index_copy`."""
+    source = value.to(x.dtype) if isinstance(value, Tensor) else x.new_full((), value)
+    wrapped = torch.where(index < 0, index + torch.atleast_1d(x).shape[dim], index)
+    return _put(x, dim, wrapped, source, accumulate=False)
+
+
 @decomposes(aten.index_add.default)
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Any:
     scaled = source if alpha == 1 else (source * alpha).to(x.dtype)

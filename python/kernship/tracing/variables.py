@@ -1,0 +1,56 @@
+"""Operators that would fix a run-time float, recorded as others in which it may vary."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .internals import Operator
+
+aten = torch.ops.aten
+
+
+def keep_variable(call: Callable[..., Any], operator: Operator, args: Any, kwargs: Any) -> Any:
+    """Record a call that has a run-time float in another form, or return NotImplemented."""
+    rewrite = _BY_OPERATOR.get(operator)
+    if rewrite is None or not any(isinstance(value, torch.SymFloat) for value in args):
+        return NotImplemented
+    tensor = next(value for value in args if isinstance(value, torch.Tensor))
+    return rewrite(call, *args, **kwargs) if tensor.dtype.is_floating_point else NotImplemented
+
+
+def _threshold(call: Any, x: Any, threshold: Any, value: Any) -> Any:
+    return call(aten.masked_fill.Scalar, x, call(aten.le.Scalar, x, threshold), value)
+
+
+def _hardshrink(call: Any, x: Any, bound: Any) -> Any:
+    small = call(aten.le.Scalar, call(aten.abs.default, x), bound)
+    return call(aten.masked_fill.Scalar, x, small, 0.0)
+
+
+def _index_fill(call: Any, x: Any, dim: int, index: Any, value: Any) -> Any:
+    held = call(aten.scalar_tensor.default, value, dtype=x.dtype)
+    return call(aten.index_fill.int_Tensor, x, dim, index, held)
+
+
+def _equals(call: Any, x: Any, value: Any, *, invert: bool = False, **_: bool) -> Any:
+    return call(aten.ne.Scalar if invert else aten.eq.Scalar, x, value)
+
+
+def _is_among(call: Any, value: Any, x: Any, *, invert: bool = False, **_: bool) -> Any:
+    return call((aten.all if invert else aten.any).default, _equals(call, x, value, invert=invert))
+
+
+def _bucketize(call: Any, value: Any, boundaries: Any, **options: bool) -> Any:
+    held = call(aten.scalar_tensor.default, value, dtype=boundaries.dtype)
+    return call(aten.bucketize.Tensor, held, boundaries, **options)
+
+
+_BY_OPERATOR: dict[Operator, Callable[..., Any]] = {
+    aten.threshold.default: _threshold,
+    aten.hardshrink.default: _hardshrink,
+    aten.index_fill.int_Scalar: _index_fill,
+    aten.isin.Tensor_Scalar: _equals,
+    aten.isin.Scalar_Tensor: _is_among,
+    aten.bucketize.Scalar: _bucketize,
+}
