@@ -113,7 +113,7 @@ def deform_conv2d(
         return along(torch.arange(size, device=x.device), dim, 7)
 
     def arranged(per_tap: Tensor) -> Tensor:
-        return per_tap.unflatten(1, (offset_groups, 1, *taps)).movedim(0, 4)
+        return torch.unflatten(per_tap, 1, (offset_groups, 1, *taps)).movedim(0, 4)
 
     wide, shared, at = computed_in(x.dtype), channels // offset_groups, []
     for dim in (0, 1):
