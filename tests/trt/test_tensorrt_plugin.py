@@ -254,7 +254,8 @@ def add_block(x):
 
 
 @needs_10
-def test_tactics_are_timed_once_and_the_winner_runs(device, tensorrt):
+def test_tactics_are_timed_once_and_the_winner_runs(device, tensorrt, monkeypatch):
+    monkeypatch.setenv("KERNSHIP_CHECK_EXPORT", "0")  # by design, each config has its own result
     x = torch.zeros(300, device=device)
     for timed in (1, 0):
         compiled = export(add_block, x, dynamic_shapes=({0: dim("n", 999)},), tactics=8)

@@ -170,8 +170,8 @@ class Trace:
     journal: list[JournalEntry] = field(default_factory=list)
     # Free choices made while tracing, such as autotuning picks, which a rerun must repeat.
     settled: list[Any] = field(default_factory=list)
-    # The places where the code depends on an input's layout. Each has the input, and the buffer that
-    # is the input in one layout and a copy in another, or None if the layout matters in itself.
+    # Where the code depends on an input's layout: the input, and the buffer that is the input in
+    # one layout and a copy in another. That is None if the layout matters in itself.
     layout_uses: list[tuple[Buffer, Buffer | None]] = field(default_factory=list)
     asks_gradient_flags: bool = False  # the code reads some tensor's requires_grad
     sets_tf32: bool = False  # the code changes PyTorch's TF32 settings around some operator

@@ -99,6 +99,8 @@ def may_resize(case, size):
         return False  # indices would point outside their tensor
     if case.name in ("searchsorted", "bucketize", "isin"):  # repeats are unsorted, and not unique
         return size <= 1
+    if case.name == "addmv":  # with no columns, eager forgets to broadcast, and warns of it
+        return size > 0
     return True
 
 
@@ -205,10 +207,13 @@ def specified_part(case, outcome, tensors, calls):
         call = next((c for c in reversed(calls) if c.name in _ANY_OF_EQUALS), None)
         if call and "dim" in call.arguments and not call.arguments.get("stable"):
             results = _by_value(results, call)
-    elif case.name.startswith(("var_mean", "std_mean")):
+    elif case.name.startswith(("var_mean", "std_mean", "native_layer_norm")) and results[1:]:
         # Eager's running mean turns an infinity into NaN unless it happens to come last.
-        spread, mean = results
-        results = [spread, mean.masked_fill(~mean.isfinite(), torch.nan)]
+        first, mean, *rest = results
+        results = [first, mean.masked_fill(~mean.isfinite(), torch.nan), *rest]
+    elif case.name.endswith("interpolate.bicubic") and results[0].is_floating_point():
+        # A weight that should be 0 rounds to 0 or to either side, and so decides what inf becomes.
+        results = [results[0].masked_fill(~results[0].isfinite(), torch.nan)]
     elif case.name == "nn.functional.tanhshrink" and results[0].is_floating_point():
         # Eager subtracts tanh(x) from x, so a small result has the rounding error of x.
         results = [results[0] + tensors[0].to(results[0].dtype).clamp(-1, 1)]

@@ -87,8 +87,12 @@ def grid_too_tall(t: Target) -> None:
 @ConformanceCase
 def grid_beyond_32_bits(t: Target) -> None:
     t.need_gpu()
-    run = t.export(lambda x: _last_program(x, (65536, 256, 256)), t.randn(1))
-    exact(run(t.randn(1)).cpu(), torch.tensor([65535 + 255 + 255], dtype=torch.int32))
+    # The example is small because Triton's own launcher skips a grid of 2**32 programs.
+    shapes = ({0: dim("n", 65536)},)
+    run = t.export(
+        lambda x: _last_program(x, (len(x), 256, 256)), t.randn(2), dynamic_shapes=shapes
+    )
+    exact(run(t.randn(65536)).cpu(), torch.tensor([65535 + 255 + 255], dtype=torch.int32))
 
 
 @ConformanceCase
