@@ -30,6 +30,7 @@ RUN = {"README.md": 1} | {
         "cuda": 2,
         "jit": 1,
         "kernels": 1,
+        "operators": 1,
         "serving": 2,
         "tensorrt": 2,
         **{f"languages/{name}": 1 for name in ("cute", "cutile", "tilelang", "tirx")},
@@ -82,6 +83,12 @@ def test_jit(tmp_path, device):
     found, x = snippets.run("docs/jit.md", tmp_path, **given), torch.randn(3, 64, device=device)
     torch.testing.assert_close(found["add"](x, x), 2 * x)
     expected = torch.nn.functional.rms_norm(x, (64,), x[0], 1e-6)
+    torch.testing.assert_close(found["rms_norm"](x, x[0].clone(), 1e-6), expected)
+
+
+def test_operators(tmp_path, device):
+    found, x = snippets.run("docs/operators.md", tmp_path), torch.randn(3, 64, device=device)
+    expected = torch.nn.functional.rms_norm(x, (64,), 1 + x[0], 1e-6)
     torch.testing.assert_close(found["rms_norm"](x, x[0].clone(), 1e-6), expected)
 
 

@@ -95,7 +95,7 @@ def test_one_export_serves_other_batches_and_lengths(ragged, hopper):
 
 def test_exports_inside_a_model():
     def layer(qkv):
-        return attention(*qkv.sin().split([4, 2, 2], 2), causal=True) + 1
+        return attention(*qkv.tanh().split([4, 2, 2], 2), causal=True) + 1
 
     shapes = ({0: dim("batch"), 1: dim("tokens", 2**15)},)
     model = ks.compile(
