@@ -239,5 +239,6 @@ def test_a_stored_draw_fuses_with_its_reduction_down_to_size_1(device, square):
     for shape in ((5, 5), (1, 1)) if square else ((5, 33), (7, 1), (1, 9)):
         x = torch.arange(math.prod(shape), device=device).float().view(shape)
         noisy, largest = op(x)
-        assert torch.equal(noisy.floor(), x)
+        # A draw just under 1 may round the sum up to the next integer, as in eager.
+        assert ((x < noisy) & (noisy <= x + 1)).all()
         assert torch.equal(largest, noisy.amax(1))
