@@ -76,7 +76,7 @@ def unseeded(case, kind):
         return {1}
     if case.name == "isin" and case.arguments[1].get("assume_unique"):
         return {0, 1}
-    if kind == "infinities" and re.search("(batch|instance)_norm", case.name):
+    if kind == "infinities" and re.search("(batch|group|instance)_norm", case.name):
         # Whether an infinite parameter gives NaN depends on how the affine map is bracketed, and
         # PyTorch's CPU, CUDA and cuDNN kernels each have their own way.
         return set(range(1, len(case.tensors)))
@@ -149,13 +149,18 @@ def _cpu_is_not_cuda(call):
     if call.name.endswith("2d_aa"):  # only the CPU skips an axis that keeps its size
         sizes = zip(tensors[0].shape[2:], given["output_size"], strict=True)
         return any(old == new for old, new in sizes) and has(not_finite, tensors)
+    if call.name == "_scaled_mm":  # only CUDA saturates a result of 8 bits
+        return (given.get("out_dtype") or tensors[0].dtype).itemsize == 1
+    if call.name == "histc":  # they round differently to find the bin of a large value
+        return has(lambda tensor: tensor.abs() >= 2**24, tensors)
     # C++ leaves the cast of a float that no integer holds undefined.
     return _casts_out_of_range(call)
 
 
 def least_epsilon(case):
     """Eager's own accuracy, where that is worse than its dtype's."""
-    return 2.0**-23 if case.name == "special.airy_ai" else 0.0  # its series stops early
+    # Its series stops early: Ai(-2.14) is off by 2e-5 of its value in float32, as SciPy shows.
+    return 2.0**-18 if case.name == "special.airy_ai" else 0.0
 
 
 def may_nudge(case, tensors):

@@ -133,7 +133,9 @@ class Shapes:
         if not expr.free_symbols:
             return sympy.Integer(self.value(expr))
         if expr not in self._theirs:
-            whole = bool(expr.is_integer) and not expr.atoms(sympy.Rational) - expr.atoms(sympy.Integer)
+            whole = bool(expr.is_integer) and not expr.atoms(sympy.Rational) - expr.atoms(
+                sympy.Integer
+            )
             # The op reports a division by zero, and a kernel would not.
             risky = any(map(self.domain.possible, hazards(expr)))
             known = type(expr).__name__ in _KNOWN and whole and not risky
