@@ -12,6 +12,8 @@ type Sizes = tuple[Expr, ...]
 
 ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
 TRUE, FALSE = sympy.true, sympy.false
+# The class names of the functions whose second argument is a divisor.
+DIVISIONS = {"FloorDiv", "CleanDiv", "Mod", "PythonMod", "IntTrueDiv", "FloatTrueDiv"}
 
 
 class NextPow2(sympy.Function):
@@ -116,7 +118,7 @@ def hazards(expr: Expr) -> tuple[Expr, ...]:
     found = []
     for part in sympy.postorder_traversal(expr):
         match type(part).__name__:
-            case "FloorDiv" | "CleanDiv" | "Mod" | "PythonMod" | "IntTrueDiv" | "FloatTrueDiv":
+            case name if name in DIVISIONS:
                 found.append(equal(part.args[1], ZERO))
             case "OpaqueUnaryFn_log" | "OpaqueUnaryFn_log2":
                 found.append(at_most(part.args[0], ZERO))

@@ -143,11 +143,8 @@ class Operators:
         are any, and otherwise the sizes are fixed.
         """
         in_python = None if internals.is_mutating(operator) else internals.decomposition(operator)
-        recorded, outer, self._can_avoid_fixing = (
-            len(self._events),
-            self._can_avoid_fixing,
-            bool(in_python),
-        )
+        recorded, outer = len(self._events), self._can_avoid_fixing
+        self._can_avoid_fixing = in_python is not None
         try:
             with self.hook:
                 return internals.decompose(operator, args, kwargs)

@@ -29,8 +29,6 @@ def rewritten(call: RecordedCall, name: str, operator: Operator, args: Any, kwar
         return call(shift.Tensor if torch.is_tensor(args[1]) else shift.Tensor_Scalar, *args)
     if upsampling.takes_scale_factors(name, operator):
         return call(operator.overloadpacket.default, *upsampling.plain_arguments(*args))
-    if name == "where" and any(isinstance(value, torch.SymFloat) for value in args):
-        return _where_with_variable(call, *args)
     if rewrite := _BY_OPERATOR.get(operator):
         return rewrite(call, *args, **kwargs)
     return variables.keep_variable(call, operator, args, kwargs)
@@ -45,18 +43,6 @@ def spelled_out(call: RecordedCall, values: Sequence[Any], shape: Any, dtype: to
             here = call(aten.eq.Scalar, positions, position)
             result = call(aten.masked_fill.Scalar, result, here, value)
     return result
-
-
-def _where_with_variable(call: RecordedCall, condition: Any, *values: Any) -> Any:
-    """torch.where with a run-time float, which PyTorch's own form would fix to one value."""
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    floats = [tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point]
-    dtype = floats[0] if floats else torch.get_default_dtype()
-    sides = (
-        value if torch.is_tensor(value) else call(aten.scalar_tensor.default, value, dtype=dtype)
-        for value in values
-    )
-    return call(aten.where.self, condition, *sides)
 
 
 def _one_hot(call: RecordedCall, tensor: Any, num_classes: Any = -1) -> Any:

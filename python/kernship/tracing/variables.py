@@ -12,11 +12,25 @@ aten = torch.ops.aten
 
 def keep_variable(call: Callable[..., Any], operator: Operator, args: Any, kwargs: Any) -> Any:
     """Record a call that has a run-time float in another form, or return NotImplemented."""
-    rewrite = _BY_OPERATOR.get(operator)
-    if rewrite is None or not any(isinstance(value, torch.SymFloat) for value in args):
+    if not any(isinstance(value, torch.SymFloat) for value in args):
+        return NotImplemented
+    if operator.overloadpacket is aten.where:
+        return _where(call, *args)
+    if (rewrite := _BY_OPERATOR.get(operator)) is None:
         return NotImplemented
     tensor = next(value for value in args if isinstance(value, torch.Tensor))
     return rewrite(call, *args, **kwargs) if tensor.dtype.is_floating_point else NotImplemented
+
+
+def _where(call: Any, condition: Any, *values: Any) -> Any:
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    floats = [tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point]
+    dtype = floats[0] if floats else torch.get_default_dtype()
+    sides = (
+        value if torch.is_tensor(value) else call(aten.scalar_tensor.default, value, dtype=dtype)
+        for value in values
+    )
+    return call(aten.where.self, condition, *sides)
 
 
 def _threshold(call: Any, x: Any, threshold: Any, value: Any) -> Any:

@@ -16,14 +16,13 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..._native import SymbolKind
 from ...symbolic.domain import Domain, Point, Region, has_value, is_condition
-from ...symbolic.functions import ONE, TRUE, ZERO, Expr, at_most, equal, hazards
+from ...symbolic.functions import DIVISIONS, ONE, TRUE, ZERO, Expr, at_most, equal, hazards
 from ..runs import OperatorRun
 
 DEVICE = torch.device("cuda", 0)
 # Inductor knows these functions. Any other is computed by the op, and passed in as one symbol.
 _KNOWN = {"Add", "Mul", "Pow", "FloorDiv", "CleanDiv", "Min", "Max"}
 
-_DIVISIONS = {"FloorDiv", "CleanDiv", "Mod", "PythonMod", "IntTrueDiv", "FloatTrueDiv"}
 
 _ShapeEnv: Any = ShapeEnv
 
@@ -124,7 +123,7 @@ class Shapes:
         risky = [d for d in divisors if self.domain.possible(equal(d, ZERO))]
         self.guards |= {sympy.Not(equal(divisor, ZERO)): None for divisor in risky}
         return expr.replace(
-            lambda part: type(part).__name__ in _DIVISIONS and part.args[1] in risky,
+            lambda part: type(part).__name__ in DIVISIONS and part.args[1] in risky,
             lambda part: part.func(part.args[0], _or_one(part.args[1]), evaluate=False),
         )
 
