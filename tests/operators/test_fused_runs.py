@@ -181,6 +181,17 @@ def test_exact_arithmetic(device):
     captured_agrees(on_integers, a, b)
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x, n: x.masked_fill(x > 0, n), lambda x, n: torch.full_like(x, n)]
+)
+def test_a_varying_integer_that_overflows_a_fill_is_an_error(device, function):
+    fast, x = ks.jit(function), torch.ones(4, dtype=torch.uint8, device=device)
+    for fitting in (7, 255):
+        agree(fast, function, x, fitting)
+    with pytest.raises(ks.Error, match="overflow"):
+        fast(x, 300)
+
+
 def test_repeated_squaring_takes_linear_time_to_lower(device):
     def function(x):
         for _ in range(40):

@@ -238,6 +238,7 @@ class Operators:
         if involves_complex(tensor, value):
             return self.complex.copy(tensor, value)
         view = self._memory.view(tensor)
+        rewrites.check_fits(value, view.dtype)
         number = int(value) if isinstance(value, bool | torch.SymBool) else value
         self.record(Fill(view, self._path.expr(number), user_site()))
         if not view.buffer.sizes and view.is_whole and not isinstance(value, internals.SYMBOLIC):
