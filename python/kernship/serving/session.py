@@ -97,12 +97,15 @@ class OnnxSession:
         self._device, self._lock = device, threading.Lock()
         self._graphs: dict[Hashable, tuple[Any, int]] | None = {} if cuda_graph else None
         self._stream: torch.cuda.Stream | None = None
+        options = _options(ort)
         provider: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
         if device.type == "cuda":
             if not can_run_on(device):
                 raise UnavailableError(
                     "this ONNX Runtime has no CUDA provider; replace it with onnxruntime-gpu"
                 )
+            # The CPU computes only sizes here, so a spinning thread for each core would be a waste.
+            options.intra_op_num_threads = 1
             # A session's stream cannot be changed, so it gets its own. In each run that stream
             # waits for the caller's, and the caller's then waits for it.
             self._stream = torch.cuda.Stream(device)
@@ -119,7 +122,7 @@ class OnnxSession:
         with _refusing(), tempfile.TemporaryDirectory(prefix="kernship-") as folder:
             self._session = ort.InferenceSession(
                 str(path if self._stream else precision.for_cpu(path, Path(folder))),
-                _options(ort),
+                options,
                 [provider],
                 enable_fallback=False,
             )

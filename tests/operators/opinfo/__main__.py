@@ -30,15 +30,26 @@ def parser():
     add("--seconds", type=float, metavar="S", help="stop after this long")
     add("--timeout", type=float, default=180.0, metavar="S", help="for one step of one case")
     add("--out", type=Path, metavar="FILE", help="write a line of JSON for each case as it ends")
+    add("--resume", type=Path, nargs="+", metavar="FILE", help="skip cases that passed in these")
     add("--summarise", type=Path, nargs="+", metavar="FILE", help="only summarise earlier runs")
     add("--verbose", action="store_true", help="print each outcome, and the workers' own output")
     return parser
 
 
+def read(files):
+    return [Record.from_json(line) for file in files for line in file.read_text().splitlines()]
+
+
+def latest(records):
+    """The last record of each case."""
+    return [*{(record.task, record.seed): record for record in records}.values()]
+
+
 def collect(options):
-    records = []
+    records = latest(read(options.resume or []))
+    finished = {r.task for r in records if r.seed == options.seed and r.outcome not in FAILURES}
     with options.out.open("w") if options.out else contextlib.nullcontext() as out:
-        for record in pool.run(options):
+        for record in pool.run(options, finished):
             records.append(record)
             if out:
                 print(record.to_json(), file=out, flush=True)
@@ -49,11 +60,7 @@ def collect(options):
 
 def main():
     options = parser().parse_args()
-    if options.summarise:
-        lines = [line for file in options.summarise for line in file.read_text().splitlines()]
-        records = [*map(Record.from_json, lines)]
-    else:
-        records = collect(options)
+    records = latest(read(options.summarise) if options.summarise else collect(options))
     print(summary(records) if records else "no case was run")
     return int(not records or any(record.outcome in FAILURES for record in records))
 

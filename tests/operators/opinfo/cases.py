@@ -23,7 +23,7 @@ def name_of(dtype):
     return str(dtype).removeprefix("torch.")
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=32)
 def _samples(entry, dtype, seed):
     """They are made on the CPU, so that a failure on a GPU can be repeated without one."""
     torch.manual_seed(seed)

@@ -1,7 +1,7 @@
 """Runs cases in long-lived worker processes, and replaces a worker that dies or hangs.
 
-A task is (operator, turn, target), and stands for the operator's case number `turn`. Only workers
-import PyTorch, and they are spawned, because importing OpInfo starts CUDA, which a fork breaks.
+A task is (operator, dtype, index, target). Only workers import PyTorch, and they are spawned,
+because importing OpInfo starts CUDA, which a fork breaks.
 """
 
 import itertools
@@ -15,10 +15,11 @@ from multiprocessing.connection import wait
 from .report import CRASHED, SKIPPED
 
 _STARTUP_SECONDS = 600
+_BATCH = 16  # cases
 
 
 def _serve(connection, options, folder):
-    """A worker. It sends the operators' names, and then answers tasks."""
+    """A worker. It sends each operator's samples, and then answers tasks."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["OMP_NUM_THREADS"] = "1"
     # Imports make locks that no other process uses. Only a spawning process leaves them behind.
@@ -29,14 +30,14 @@ def _serve(connection, options, folder):
         if not options.verbose:
             for stream in (1, 2):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        connection.send(("ready", trials.operators))
+        connection.send(("ready", trials.samples()))
         while True:
             record = trials.run(*connection.recv())
             connection.send(("done" if trials.device_works() else "spent", record))
 
 
 class Worker:
-    def __init__(self, options, folder):
+    def __init__(self, options, folder, batch):
         context = multiprocessing.get_context("spawn")
         self.connection, theirs = context.Pipe()
         arguments = (theirs, options, tempfile.mkdtemp(dir=folder))
@@ -45,6 +46,7 @@ class Worker:
         theirs.close()
         self.deadline = time.monotonic() + _STARTUP_SECONDS
         self.task = self.step = None
+        self.batch = batch  # the tasks that it runs next
 
     def receive(self):
         """The next message, where ("lost", why) stands for one that will never come."""
@@ -69,28 +71,27 @@ class Worker:
         self.connection.close()
 
 
-def _tasks(operators, exhausted, options):
-    """Each operator's first case, then each one's second, and so on."""
-    chance = random.Random(options.seed)
-    order = chance.sample(operators, len(operators))
+def _batches(listed, finished, options):
+    """Each operator's first few cases, then each one's next few, and so on.
+
+    One worker runs a whole batch, since its cases share samples and compiled kernels.
+    """
+    chance, queues = random.Random(options.seed), []
     targets = [options.target] if options.target else ["op", "onnx"]
-    for turn in itertools.count():
-        if exhausted.issuperset(operators):
-            return
-        for operator, target in itertools.product(order, targets):
-            # Draw for every task, so that the selection does not depend on the workers' timing.
-            if chance.random() < options.share and operator not in exhausted:
-                yield operator, turn, target
+    for operator in chance.sample([*listed], len(listed)):
+        tasks = [(operator, *sample, target) for sample in listed[operator] for target in targets]
+        chosen = [task for task in tasks if chance.random() < options.share]
+        left = [task for task in chosen if task not in finished]
+        queues.append([left[at : at + _BATCH] for at in range(0, len(left), _BATCH)])
+    return (batch for turn in itertools.zip_longest(*queues) for batch in turn if batch)
 
 
-def run(options):
-    """Yield the record of each selected case as it ends."""
-    if options.share <= 0:
-        return
+def run(options, finished):
+    """Yield the record of each selected case as it ends. `finished` holds tasks to leave out."""
     end = time.monotonic() + (options.seconds or float("inf"))
-    tasks, exhausted = None, set()
+    batches = None
     with tempfile.TemporaryDirectory(prefix="opinfo-") as folder:
-        workers = [Worker(options, folder) for _ in range(options.jobs)]
+        workers = [Worker(options, folder, []) for _ in range(options.jobs)]
         try:
             while workers and time.monotonic() < end:
                 wait([worker.connection for worker in workers], timeout=1)
@@ -103,20 +104,18 @@ def run(options):
                         worker.step = content
                         continue
                     if kind == "ready":
-                        tasks = tasks or _tasks(content, exhausted, options)
-                    elif content is None:
-                        exhausted.add(worker.task[0])
+                        batches = batches or _batches(content, finished, options)
                     else:
                         yield worker.lost_record(content) if kind == "lost" else content
-                    usable = kind in ("ready", "done")
-                    worker.task, worker.step = next(tasks, None) if usable else None, None
-                    if worker.task:
+                    worker.batch = worker.batch or next(batches, [])
+                    if worker.batch and kind in ("ready", "done"):
+                        worker.task, worker.step = worker.batch.pop(0), None
                         worker.connection.send(worker.task)
                         continue
                     worker.stop()
                     workers.remove(worker)
-                    if not usable:
-                        workers.append(Worker(options, folder))
+                    if worker.batch:
+                        workers.append(Worker(options, folder, worker.batch))
         finally:
             for worker in workers:
                 worker.stop()

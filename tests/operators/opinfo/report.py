@@ -29,6 +29,10 @@ class Record:
     seconds: float = 0.0
 
     @property
+    def task(self):
+        return self.operator, self.dtype, self.index, self.target
+
+    @property
     def title(self):
         return f"{self.operator} {self.dtype} #{self.index} {self.target}"
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import time
 import traceback
 import warnings
@@ -73,7 +72,6 @@ class Trials(contextlib.ExitStack):
         self._device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
         torch.backends.cudnn.allow_tf32 = False  # its rounding would hide faults
         self._entries = {name: cases.Entry(op) for name, op in cases.operators(options.ops).items()}
-        self.operators = [*self._entries]
         warnings.simplefilter("ignore")
         self.enter_context(torch.no_grad())
         if self._device == "cpu":
@@ -88,24 +86,26 @@ class Trials(contextlib.ExitStack):
             return False
         return True
 
-    def run(self, operator, turn, target):
-        """The record of an operator's case number `turn`, or None if it has no more cases."""
-        options, entry, began = self._options, self._entries[operator], time.monotonic()
-        chosen = next(itertools.islice(entry.selection(options), turn, None), None)
-        if chosen is None:
-            return None
-        dtype, index = chosen
-        record = Record(operator, cases.name_of(dtype), index, target, options.seed, False)
-        self._announce(record, "making the sample", False)
+    def samples(self):
+        """For each operator, the dtype and index of each sample that the options select."""
+        return {
+            name: [(cases.name_of(dtype), index) for dtype, index in entry.selection(self._options)]
+            for name, entry in self._entries.items()
+        }
+
+    def run(self, operator, dtype, index, target):
+        """The record of one case."""
+        seed, began = self._options.seed, time.monotonic()
+        record = Record(operator, dtype, index, target, seed, False)
+        self._step(record, "making the sample", False)
         try:
-            record.outcome, record.detail = self._try(entry.case(*chosen, options.seed), record)
+            case = self._entries[operator].case(getattr(torch, dtype), index, seed)
+            record.outcome, record.detail = self._try(case, record)
         except Exception as error:
             record.outcome = CRASHED
             record.detail = f"{self._doing}: {_described(error)}\n{traceback.format_exc(-8)}"
         record.seconds = round(time.monotonic() - began, 2)
         return record
-
-    _doing = "making the sample"
 
     def _step(self, record, doing, is_ours):
         self._doing = doing
@@ -164,7 +164,8 @@ class Trials(contextlib.ExitStack):
         try:
             exported = self._export(case, variants, record.target)
         except ks.Error as error:
-            return REFUSED, str(error)
+            # An export that fails its own check is wrong, or else the check is.
+            return WRONG if "failed its check" in str(error) else REFUSED, str(error)
         result = RIGHT, ""
         for name, tensors in [
             ("the example", variants.example),
