@@ -74,6 +74,14 @@ def floor_div(value: Expr, divisor: Expr) -> Expr:
     return FloorDiv(sympy.sympify(value), sympy.sympify(divisor))
 
 
+def cancelled(expr: Expr) -> Expr:
+    """`expr` without the divisions that leave no remainder for any values of its symbols."""
+    return expr.replace(
+        lambda part: type(part).__name__ == "FloorDiv" and (part.args[0] / part.args[1]).is_integer,
+        lambda part: part.args[0] / part.args[1],
+    )
+
+
 def divisible(value: Expr, divisor: int) -> Expr:
     if value.is_Integer:
         return sympy.sympify(int(value) % divisor == 0)

@@ -150,7 +150,8 @@ def _norm(z: Parts, order: Any = None, dim: Any = None, keepdim: bool = False, *
 
 def _renorm(z: Parts, order: Any, dim: int, limit: Any) -> Parts:
     norm = _norm(z, order, [d for d in range(z.re.dim()) if d != dim % z.re.dim()], True)
-    return z.scaled(torch.where(norm > limit, limit / (norm + 1e-7), 1.0))
+    factor = torch.where(norm > limit, limit / (norm + 1e-7), 1.0)
+    return z * Parts(factor, torch.zeros_like(factor))
 
 
 def _logsumexp(z: Parts, dims: list[int], keepdim: bool) -> Parts:
@@ -253,7 +254,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "norm": _norm,
     "renorm": _renorm,
     "logsumexp": _logsumexp,
-    "dist": lambda a, b, order: _norm(a - b, order),
+    "dist": lambda a, b, order: _norm(a - a.constant(1) * b, order),
     # Products
     "mm": lambda a, b: cm.bilinear(torch.mm, a, b),
     "bmm": lambda a, b: cm.bilinear(torch.bmm, a, b),

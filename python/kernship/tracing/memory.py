@@ -1,6 +1,7 @@
 """Tracks the buffer, offset, sizes and strides behind each fake tensor of a trace."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,16 @@ from ..errors import refusal
 from ..ir.dtypes import dtype_code
 from ..ir.events import Buffer, Derivation, Source, View
 from ..support import trees
-from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, contiguous_strides, equal
+from ..symbolic.functions import (
+    ONE,
+    ZERO,
+    Expr,
+    Sizes,
+    at_most,
+    cancelled,
+    contiguous_strides,
+    equal,
+)
 from . import internals
 from .complex_views import on_pairs
 from .path import TracePath
@@ -158,9 +168,13 @@ class Memory:
         dtype_code(view.dtype)
         if len(view.sizes) > MAX_RANK:
             raise refusal(f"a tensor has more than {MAX_RANK} dimensions")
+        given = (view.sizes, view.strides, view.offset)
+        # PyTorch may write n as n * n // n, which would be undefined for an empty tensor.
+        sizes, strides = (tuple(map(cancelled, exprs)) for exprs in given[:2])
+        view = dataclasses.replace(view, sizes=sizes, strides=strides)
         order = self._order(view)
         strides = strides_in(order, view.sizes)
-        if strides != view.strides or view.offset != 0 or id(tensor) in self._views:
+        if (sizes, strides, ZERO) != given or id(tensor) in self._views:
             tensor = self._empty(view.dtype, view.sizes, strides)
         internals.set_lazy_bits(tensor, False, False)
         return self._keep(tensor, root_view(Buffer(view.dtype, view.sizes, order)))

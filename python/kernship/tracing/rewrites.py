@@ -1,12 +1,13 @@
 """Operators that a trace records as other operators, because PyTorch's own form would mislead."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..errors import refusal
-from . import upsampling, variables
+from . import internals, upsampling, variables
 from .internals import Operator
 
 aten = torch.ops.aten
@@ -30,6 +31,8 @@ def rewritten(call: RecordedCall, name: str, operator: Operator, args: Any, kwar
         return call(shift.Tensor if torch.is_tensor(args[1]) else shift.Tensor_Scalar, *args)
     if upsampling.takes_scale_factors(name, operator):
         return call(operator.overloadpacket.default, *upsampling.plain_arguments(*args))
+    if name in ("norm", "linalg_vector_norm") and "out" not in kwargs:
+        return _norm(call, operator, internals.named_arguments(operator, args, kwargs))
     if operator is aten.masked_fill.Scalar:
         check_fits(args[2], args[0].dtype)
     if rewrite := _BY_OPERATOR.get(operator):
@@ -59,6 +62,29 @@ def spelled_out(call: RecordedCall, values: Sequence[Any], shape: Any, dtype: to
     return result
 
 
+def _norm(call: RecordedCall, operator: Operator, named: dict[str, Any]) -> Any:
+    """PyTorch's form for fake tensors keeps a dimension of size 1 that is counted from the end."""
+    rank, dims = named["self"].dim(), named.get("dim") or ()
+    if not any(-rank <= dim < 0 for dim in dims):
+        return NotImplemented
+    named = named | {"dim": [dim + rank if -rank <= dim < 0 else dim for dim in dims]}
+    keywords = {"dtype": named.pop("dtype")} if "dtype" in named else {}
+    return call(operator, *named.values(), **keywords)
+
+
+def _grid_sampler(
+    call: RecordedCall, image: Any, grid: Any, mode: int, padding: int, align_corners: bool
+) -> Any:
+    """Eager gives one form to cuDNN, for which a point that is not finite has the value NaN."""
+    is_plain = image.dim() == 4 and (mode, padding, align_corners) == (0, 0, True)
+    if not (is_plain and torch.backends.cudnn.enabled and image.dtype != torch.bfloat16):
+        return NotImplemented
+    values = call(aten.grid_sampler_2d.default, image, grid, mode, padding, align_corners)
+    finite = call(aten.all.dim, call(aten.isfinite.default, grid), -1)
+    lost = call(aten.unsqueeze.default, call(aten.logical_not.default, finite), 1)
+    return call(aten.masked_fill.Scalar, values, lost, math.nan)
+
+
 def _one_hot(call: RecordedCall, tensor: Any, num_classes: Any = -1) -> Any:
     """A scatter, which checks the classes. PyTorch's form for fake tensors does not."""
     if num_classes < 0:
@@ -85,6 +111,7 @@ def _strided_scatter(
 
 _BY_OPERATOR: dict[Operator, Callable[..., Any]] = {
     aten.one_hot.default: _one_hot,
+    aten.grid_sampler.default: _grid_sampler,
     aten.as_strided_copy.default: _strided_copy,
     aten.as_strided_scatter.default: _strided_scatter,
 }

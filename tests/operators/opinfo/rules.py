@@ -84,6 +84,12 @@ def unseeded(case, kind):
         return {0}  # eager sorts with a plain <, so its answer depends on where a NaN lies
     if case.name == "igammac" and kind == "tiny values":
         return {0}  # eager computes lgamma(1 + a), and so loses the digits of a tiny a
+    if case.name == "igamma" and kind == "tiny values" and case.dtype == torch.float64:
+        return {0}  # for a subnormal a, eager underflows to 0 where the result is 1
+    if case.name == "special.zeta" and kind == "large integers":
+        return {0}  # from an exponent of about 1e13, eager gives NaN where the result is 0
+    if case.name == "hash_tensor" and kind == "NaN":
+        return {0}  # the bits of a NaN that was widened depend on the instruction
     if case.name == "nn.functional.bilinear" and kind == "infinities":
         return {0, 1, 2}  # where inf - inf arises depends on which product comes first
     if case.name.startswith("nn.functional.conv") and kind in ("NaN", "infinities"):
@@ -99,6 +105,10 @@ def may_resize(case, size):
         return False  # indices would point outside their tensor
     if case.name in ("searchsorted", "bucketize", "isin"):  # repeats are unsorted, and not unique
         return size <= 1
+    if case.name == "nn.functional.embedding_bag":  # with no bags, the CPU's code crashes
+        return size > 0
+    if case.name == "cov":  # eager overwrites a weighted input of one element with 0
+        return size != 1 or len(case.tensors) == 1
     if case.name == "addmv":  # with no columns, eager forgets to broadcast, and warns of it
         return size > 0
     return True
@@ -142,8 +152,10 @@ def _cpu_is_not_cuda(call):
 
     if "_polynomial_" in call.name:  # at NaN, the CPU returns a variable that it never set
         return has(torch.isnan, tensors)
-    if call.name.startswith("grid_sampler"):  # they clamp such coordinates to opposite ends
-        return has(not_finite, tensors[1:])
+    if call.name.startswith("grid_sampler"):  # they clamp and reflect such coordinates differently
+        return has(lambda tensor: ~(tensor.abs() < 2**24), tensors[1:])
+    if call.name in ("linspace", "logspace"):  # the CPU spaces integers in float64
+        return not (given.get("dtype") or torch.float32).is_floating_point
     if call.name.endswith("dist_forward") and given["p"] == torch.inf:  # CUDA's maximum skips NaN
         return has(not_finite, tensors)
     if call.name.endswith("2d_aa"):  # only the CPU skips an axis that keeps its size
@@ -159,8 +171,11 @@ def _cpu_is_not_cuda(call):
 
 def least_epsilon(case):
     """Eager's own accuracy, where that is worse than its dtype's."""
-    # Its series stops early: Ai(-2.14) is off by 2e-5 of its value in float32, as SciPy shows.
-    return 2.0**-18 if case.name == "special.airy_ai" else 0.0
+    # Each series stops early. SciPy shows that Ai(-2.14) is off by 2e-5 of its value in float32,
+    # and in float64 J1(-5.21) by 5e-7 and the trigamma function of 7.08 by 2e-11.
+    if "polygamma" in case.name and 1 in case.arguments[0][1:]:
+        return 2.0**-30
+    return {"special.airy_ai": 2.0**-18, "special.bessel_j1": 2.0**-20}.get(case.name, 0.0)
 
 
 def may_nudge(case, tensors):
@@ -169,9 +184,19 @@ def may_nudge(case, tensors):
     return not counts or not any((tensor.double() < -1e4).any() for tensor in tensors)
 
 
+def _divides_an_integer_by_zero(call):
+    """The CPU raises for that, and on CUDA it is undefined."""
+    operands = [call.arguments.get(name) for name in ("self", "other")]
+    if call.name != "remainder" or not all(map(torch.is_tensor, operands)):
+        return False
+    return not torch.result_type(*operands).is_floating_point and not operands[1].all()
+
+
 def values_are_unspecified(case, calls, device):
     """Whether only the shapes and dtypes of the results can be compared."""
     if _UNINITIALISED.fullmatch(case.name):
+        return True
+    if any(map(_divides_an_integer_by_zero, calls)):
         return True
     return device == "cpu" and any(map(_cpu_is_not_cuda, calls))
 
@@ -191,10 +216,17 @@ def _by_value(results, call):
     inside = (indices >= 0) & (indices < source.shape[dim])
     distinct = indices.sort(dim).values.diff(dim=dim) != 0 if indices.numel() else inside
     named = source.gather(dim, indices * inside)
+    if call.name == "mode":  # of equally frequent values, the CPU and CUDA pick different ones
+        chosen = values[0].reshape(named.shape)
+        return [(source == chosen).sum(dim), named == chosen, inside]
     if call.arguments.get("sorted") is False:  # then topk may give them in any order
         matches = torch.isclose(named, values[0], rtol=0, atol=0, equal_nan=True)
         return [named.sort(dim).values, matches, inside, distinct]
     return [*values, named, inside, distinct]
+
+
+def _as_nan_if_infinite(result):
+    return result.masked_fill(result.isinf(), torch.nan) if result.is_floating_point() else result
 
 
 def _finite_or_nan(result):
@@ -215,10 +247,15 @@ def specified_part(case, outcome, tensors, calls):
     elif case.name.startswith(("var_mean", "std_mean", "native_layer_norm")) and results[1:]:
         # Eager's running mean turns an infinity into NaN unless it happens to come last.
         first, mean, *rest = results
-        results = [first, mean.masked_fill(~mean.isfinite(), torch.nan), *rest]
+        results = [first, _as_nan_if_infinite(mean), *rest]
+    elif re.search("(batch|instance)_norm", case.name):  # the same, in the saved and running means
+        results[1:], inputs[1:] = (map(_as_nan_if_infinite, x[1:]) for x in (results, inputs))
     elif case.name.endswith("interpolate.bicubic") and results[0].is_floating_point():
         # A weight that should be 0 rounds to 0 or to either side, and so decides what inf becomes.
-        results = [results[0].masked_fill(~results[0].isfinite(), torch.nan)]
+        results = [_as_nan_if_infinite(results[0])]
+    elif case.name == _ATTENTION and tensors[2].isinf().any():
+        # So does a weight below 1e-38, which only some of eager's kernels flush to 0.
+        results = [_as_nan_if_infinite(results[0])]
     elif case.name == "nn.functional.tanhshrink" and results[0].is_floating_point():
         # Eager subtracts tanh(x) from x, so a small result has the rounding error of x.
         results = [results[0] + tensors[0].to(results[0].dtype).clamp(-1, 1)]

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import os
 import time
 import traceback
 import warnings
+from unittest import mock
 
 import torch
 
@@ -161,12 +163,16 @@ class Trials(contextlib.ExitStack):
         except NoReferenceError as error:
             return SKIPPED, f"eager raises {error}"
         self._step(record, "export", True)
+        result = RIGHT, ""
         try:
             exported = self._export(case, variants, record.target)
         except ks.Error as error:
-            # An export that fails its own check is wrong, or else the check is.
-            return WRONG if "failed its check" in str(error) else REFUSED, str(error)
-        result = RIGHT, ""
+            result = REFUSED, str(error)
+            if "failed its check" not in str(error):
+                return result
+            # That check must not hide a wrong answer from this one.
+            with mock.patch.dict(os.environ, KERNSHIP_CHECK_EXPORT="0"):
+                exported = self._export(case, variants, record.target)
         for name, tensors in [
             ("the example", variants.example),
             *([] if example_only else variants),
@@ -186,9 +192,10 @@ class Trials(contextlib.ExitStack):
             self._step(record, name, True)
             try:
                 got = eager.outcome(exported, tensors, self._device)
-            except ExecutionError:
-                raise
             except ks.Error as error:
+                # A node's own refusal comes through ONNX Runtime, and names the sizes.
+                if isinstance(error, ExecutionError) and "(with size = " not in str(error):
+                    raise
                 result = REFUSED, f"when run: {error}"
                 continue
             self._step(record, f"judging {name}", False)

@@ -17,6 +17,7 @@ from ...support import trees
 from ...tracing import internals
 from ..primitives import CannotLowerError, decomposes
 from ..transfers import bytes_of, is_byte_float, rounds_once
+from .common import computed_in
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -43,6 +44,7 @@ _THROUGH = {
     torch.uint8: torch.int64,
     torch.uint16: torch.uint32,
 }
+_SATURATING = (torch.int32, torch.int64)
 # These only move elements, so they can work on the bits.
 _MOVES = {
     *(aten.cat, aten.stack, aten.repeat, aten.roll, aten.flip, aten.where, aten.tril, aten.triu),
@@ -86,7 +88,20 @@ def convert_element_type(x: Tensor, dtype: torch.dtype) -> Any:
         return (x.float() + 0.0).to(dtype)  # the sum keeps Triton from merging the two roundings
     if x.is_floating_point() and dtype in _THROUGH:
         return x.to(_THROUGH[dtype]).to(dtype)
+    if x.is_floating_point() and dtype in _SATURATING:
+        return _saturated(x, dtype)
     return NotImplemented
+
+
+def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """What the GPU's instruction gives for floats that an integer cannot hold.
+
+    If the compiler can see such a value, it takes the conversion as undefined and drops it.
+    """
+    limits, wide = torch.iinfo(dtype), x.to(computed_in(x.dtype))
+    for_nan = limits.min if 8 in (wide.itemsize, dtype.itemsize) else 0
+    result = where(wide >= -float(limits.min), limits.max, _by_instruction(wide, dtype))
+    return where(wide.isnan(), for_nan, where(wide <= float(limits.min), limits.min, result))
 
 
 def _rounded_to_odd(x: Tensor) -> Tensor:

@@ -58,6 +58,13 @@ def _fraction(x: Tensor) -> Any:
     return x - x.trunc()
 
 
+@decomposes(aten.softshrink.default)
+def _shrink(x: Tensor, lambd: float = 0.5) -> Any:
+    """PyTorch's Python form gives -0.0 for a small negative value."""
+    edge = x.new_full((), lambd)
+    return torch.where(x.abs() <= edge, 0.0, torch.where(x > edge, x - edge, x + edge))
+
+
 @decomposes(aten.frexp.Tensor)
 def _mantissa_and_exponent(x: Tensor) -> Any:
     """Inductor's exponent is wrong for NaN and the infinities."""

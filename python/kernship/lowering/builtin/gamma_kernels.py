@@ -98,8 +98,8 @@ def polygamma(x, n):
 
 @triton.jit
 def _lower_series(a, x, going):
-    """The sum over n of x**n / (a (a + 1) ... (a + n))."""
-    term = 1 / a
+    """The sum over n of x**n / ((a + 1) ... (a + n))."""
+    term = tl.zeros_like(a) + 1
     total = term
     while any_of(going):
         a += 1
@@ -162,8 +162,8 @@ def _incomplete_gamma(a, x, UPPER: tl.constexpr):
     below = x < a + 1
     series = _lower_series(a, x, ordinary & below)
     fraction = _upper_fraction(a, x, ordinary & ~below)
-    scale = libdevice.exp(a * libdevice.log(x) - x - libdevice.lgamma(a))
-    direct = scale * tl.where(below, series, fraction)
+    scale = libdevice.exp(a * libdevice.log(x) - x - libdevice.lgamma(a + 1))
+    direct = scale * tl.where(below, series, a * fraction)
     value = tl.where(below != UPPER, direct, 1 - direct)
     if UPPER:
         value = tl.where(below & (a < 0.01), _upper_for_tiny_a(a, x), value)

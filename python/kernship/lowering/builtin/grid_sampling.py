@@ -23,7 +23,8 @@ def _padded(at: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
         span = torch.full_like(at, size - 1 if align_corners else size)
         distance = (at - low).abs()
         extra = distance.fmod(span)
-        at = torch.where(distance.fmod(2 * span) < span, extra, span - extra) + low
+        flips = (distance / span).floor().int()  # eager counts them in 32 bits too
+        at = torch.where((flips & 1) == 0, extra, span - extra) + low
     if padding != _ZEROS:
         at = torch.where(at > 0, at, 0).clamp_max(size - 1)
     return torch.where(at.abs() < 2**31, at, _OUTSIDE)

@@ -1,4 +1,4 @@
-"""Softmax and variance, which the normalisation layers are made of."""
+"""Softmax, variance and norms, which the normalisation layers are made of."""
 
 import math
 from typing import Any
@@ -54,3 +54,11 @@ def _variance_and_mean(
 def _variance(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     both = _variance_and_mean(x, *args, **kwargs)
     return both if both is NotImplemented else both[0]
+
+
+@decomposes(aten.linalg_vector_norm.default)
+def _vector_norm(x: Tensor, ord: Any = 2, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's Python form keeps a dimension of size 1 that is counted from the end."""
+    if not x.dim() or all(each >= 0 for each in dim or ()):
+        return NotImplemented
+    return aten.linalg_vector_norm(x, ord, [each % x.dim() for each in dim], *args, **kwargs)

@@ -37,6 +37,12 @@ def _tap(start, count, number, axis):
 
 
 @triton.jit
+def _first_tap(start, axis):
+    """The first coordinate of each window that is not negative."""
+    return start + (tl.maximum(-start, 0) + axis[5] - 1) // axis[5] * axis[5]
+
+
+@triton.jit
 def _covered(start, count, axis, WITH_PADDING: tl.constexpr):
     if WITH_PADDING:
         covered = tl.minimum(start + count, axis[0] + axis[4]) - start
@@ -112,7 +118,10 @@ def kernship_pool(
         chosen = tl.min(tl.where(largest, best, tl.max(best, 1, keep_dims=True)), 1)
         chosen = tl.where(last_nan >= 0, last_nan, chosen)
         if RESULT == "index":
-            result = tl.maximum(chosen, 0)
+            # For a window that holds only padding, PyTorch names its first tap past the start.
+            corner = _first_tap(d_start, depth) * height[0] + _first_tap(h_start, height)
+            corner = corner * width[0] + _first_tap(w_start, width)
+            result = tl.where(chosen >= 0, chosen, tl.reshape(corner, [OUTPUTS]))
         elif TAPS == 1:
             result = tl.reshape(state, [OUTPUTS])
         else:

@@ -80,7 +80,7 @@ def cov(
     given = [torch.atleast_1d(each) for each in (fweights, aweights) if each is not None]
     for each in given:
         require(each >= 0, "cov: weights cannot be negative")
-    weights = functools.reduce(torch.mul, given, rows.new_ones(rows.shape[1], dtype=torch.int64))
+    weights = functools.reduce(torch.mul, given or [rows.new_ones(rows.shape[1], dtype=torch.int8)])
     total = weights.sum()
     if given:
         require(total != 0, "cov: the weights add up to zero")

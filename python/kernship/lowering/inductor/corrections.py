@@ -7,14 +7,14 @@ from typing import Any
 
 import sympy
 import torch
-from torch._inductor import ir
+from torch._inductor import ir, utils
 from torch._inductor.bounds import BoundVars
 from torch._inductor.codegen import simd
 from torch._inductor.codegen.simd import CantSplit, SIMDKernel
-from torch._inductor.codegen.triton import TritonKernelOverrides, TritonOverrides
+from torch._inductor.codegen.triton import TritonKernelOverrides, TritonOverrides, TritonPrinter
 from torch._inductor.graph import GraphLowering
 from torch._inductor.index_propagation import IndexPropagation
-from torch._inductor.virtualized import V
+from torch._inductor.virtualized import V, ops
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -53,6 +53,7 @@ class BoundedLowering(_GraphLowering):
 
 def apply(patches: Patches) -> None:
     constant, index_expr = TritonOverrides._shaped_constant, TritonKernelOverrides.index_expr
+    masked, divide = TritonKernelOverrides.masked, TritonPrinter._print_IntTrueDiv
     bounds: Any = BoundVars.get_bounds
     split = SIMDKernel._split_iteration_ranges
     fold, thread = IndexPropagation.propagate_sympy, threading.get_ident()
@@ -62,6 +63,20 @@ def apply(patches: Patches) -> None:
         if dtype.is_floating_point and value == 0 and math.copysign(1, value) < 0:
             return f"({constant(0.0, dtype, shape)} * -1.0)"
         return constant(value, dtype, shape)
+
+    def exactly_masked(mask: Any, body: Any, other: Any) -> Any:
+        """The value for masked elements is such a literal too, and is read as a float32."""
+        result = masked(mask, body, other)
+        is_negative_zero = other == 0 and math.copysign(1, other) < 0
+        if (result.dtype == torch.float64 and other != 0) or is_negative_zero:
+            return ops.where(mask, result, ops.constant(other, result.dtype)).value
+        return result
+
+    def divide_sizes(printer: Any, quotient: Any) -> Any:
+        """Triton would divide two integers in float32."""
+        if threading.get_ident() != thread:
+            return divide(printer, quotient)
+        return " / ".join(f"tl.cast({printer._print(n)}, tl.float64)" for n in quotient.args)
 
     def typed_index(expr: Any, dtype: torch.dtype) -> Any:
         """Inductor leaves an int64 `arange` in 32 bits, where arithmetic on it would overflow."""
@@ -115,6 +130,10 @@ def apply(patches: Patches) -> None:
     patches.set_confined(SIMDKernel, "_split_iteration_ranges", split_products)
     patches.set_confined(TritonOverrides, "_shaped_constant", signed_constant)
     patches.set_confined(TritonKernelOverrides, "index_expr", typed_index)
+    patches.set_confined(TritonKernelOverrides, "masked", exactly_masked)
+    patches.set(TritonPrinter, "_print_IntTrueDiv", divide_sizes)
+    # A scatter that only writes needs no atomic addition, which is what Inductor misses here.
+    patches.set_confined(utils, "needs_fallback_due_to_atomic_add_limitations", lambda _: False)
     patches.set(BoundVars, "get_bounds", unbounded)
     patches.set(IndexPropagation, "propagate_sympy", fold_exactly)
 

@@ -11,6 +11,24 @@ from ..builder import constant, op
 from .calls import MAX_RANK, OperatorCall, TensorOperand
 
 
+def _has_moved_first_axis(value: Any) -> bool:
+    """Whether ONNX Runtime may fuse a Transpose of the first axis into a product of `value`."""
+    nodes = [value.producer()]
+    for node in nodes:
+        if node and node.op_type == "Transpose" and node.attributes["perm"].value[0] != 0:
+            return True
+        if node and node.op_type in ("Transpose", "Cast", "Mul", "Div", "Identity"):
+            nodes.extend({given.producer() for given in node.inputs}.difference(nodes))
+    return False
+
+
+def _unfused(call: OperatorCall, value: Any, sizes: Sizes) -> Any:
+    """Such a fused product divides by the size of that axis, so a 0 would end the process."""
+    if len(sizes) < 3 or call.never_zero(*sizes[-2:]) or not _has_moved_first_axis(value):
+        return value
+    return op.Reshape(value, call.shape(sizes), allowzero=1)
+
+
 def _multiply(call: OperatorCall, left: Any, right: Any, a: Sizes, b: Sizes) -> Any:
     """torch.matmul of two values, whose sizes are `a` and `b`."""
     # A vector becomes a matrix here, since fusing a Transpose into MatMul assumes matrices.
@@ -19,6 +37,7 @@ def _multiply(call: OperatorCall, left: Any, right: Any, a: Sizes, b: Sizes) -> 
         left, a = op.Unsqueeze(left, [0]), (ONE, *a)
     if len(b) == 1:
         right, b = op.Unsqueeze(right, [1]), (*b, ONE)
+    left, right = _unfused(call, left, a), _unfused(call, right, b)
     # MatMul cannot broadcast 1 against 0, and with an empty inner dimension it does not broadcast
     # the left side at all.
     if len(b) > 2 and not call.never_zero(*a[:-2], *b[:-1]):
@@ -38,6 +57,14 @@ def matmul(call: OperatorCall) -> Any:
 
 def linear(call: OperatorCall) -> Any:
     x, weight, bias = call["input"], call["weight"], call["bias"]
+    is_layer = bias is not None and (weight.rank, bias.rank) == (2, 1)
+    if is_layer and call.dtype == torch.float16 and call.never_zero(*weight.sizes):
+        # Gemm adds the bias before it rounds, as PyTorch does, which can avoid an overflow.
+        if x.rank == 2:
+            return op.Gemm(x.value, weight.value, bias.value, transB=1)
+        rows = op.Flatten(x.value, axis=x.rank - 1)
+        result = op.Gemm(rows, weight.value, bias.value, transB=1)
+        return op.Reshape(result, call.shape([*x.sizes[:-1], weight.sizes[0]]), allowzero=1)
     matrix = op.Transpose(weight.value, perm=[1, 0]) if weight.rank == 2 else weight.value
     result = _multiply(call, x.value, matrix, x.sizes, weight.sizes[::-1])
     return result if bias is None else op.Add(result, bias.value)
@@ -56,10 +83,13 @@ def add_product(call: OperatorCall) -> Any:
     """addmm and its relatives: beta * self + alpha * (left @ right)."""
     bias, left, right = [*call.arguments.values()][:3]
     alpha, beta = call["alpha"], call["beta"]
-    if alpha == 1 and beta in (0, 1):
+    is_half = call.dtype == torch.float16
+    if is_half and alpha == beta == 1 and right.rank == 2 and call.never_zero(*right.sizes):
+        return op.Gemm(left.value, right.value, bias.value)
+    if alpha == 1 and (beta == 0 or (beta == 1 and not is_half)):
         result = _multiply(call, left.value, right.value, left.sizes, right.sizes)
         return op.Add(result, bias.value) if beta else result
-    # PyTorch scales before it rounds, so a 16-bit product must not overflow first.
+    # PyTorch scales and adds before it rounds, so a 16-bit product must not overflow first.
     result = _multiply(call, call.wide(left), call.wide(right), left.sizes, right.sizes)
     result = op.Mul(result, constant(alpha, call.wide_dtype))
     if beta:

@@ -1,0 +1,163 @@
+"""Calls for which Inductor or PyTorch's Python forms differ from eager, with the right values."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ROWS, agree, dim, export
+
+INF, NAN = math.inf, math.nan
+T = torch.tensor
+F64 = torch.float64
+ORDER = T([[1, 2, 0]])
+
+
+def masked(value, dtype):
+    return lambda x: x.masked_fill(x > 1, value).to(dtype)
+
+
+def image_at(*points, **options):
+    grid = T(points).view(1, 1, -1, 2)
+    return lambda x, grid: F.grid_sample(x, grid, **options).flatten(), [
+        T([[[[1.0, 2, 3, 4]]]]),
+        grid,
+    ]
+
+
+# Each is a function, its inputs, and its result on CUDA, bit for bit.
+CALLS = {
+    "norm_of_one_column": (lambda x: x.norm(dim=-1), [T([[-3.0], [2]])], T([3.0, 2])),
+    "vector_norm_of_one_row": (
+        lambda x: torch.linalg.vector_norm(x, 3, (-2,)),
+        [T([[-3.0, 2]])],
+        T([3.0, 2]),
+    ),
+    "distance_in_one_dimension": (
+        lambda x: F.pairwise_distance(x, -x, eps=0),
+        [T([[-3.0], [2]])],
+        T([6.0, 4]),
+    ),
+    "float64_padding": (
+        lambda x: F.pad(x, (1, 0), value=0.1),
+        [T([2], dtype=F64)],
+        T([0.1, 2], dtype=F64),
+    ),
+    "padding_with_negative_zero": (
+        lambda x: 1 / F.pad(x, (1, 0), value=-0.0),
+        [T([2.0])],
+        T([-INF, 0.5]),
+    ),
+    "scatter_of_a_mask": (
+        lambda x, order: x.scatter(1, order, x),
+        [T([[True, False, False]]), ORDER],
+        T([[False, True, False]]),
+    ),
+    "inverse_permutation": (
+        lambda order: torch.empty_like(order).scatter_(1, order, torch.arange(3)[None].to(order)),
+        [ORDER],
+        T([[2, 0, 1]]),
+    ),
+    "constant_infinity_to_int32": (
+        masked(INF, torch.int32),
+        [T([1.0, 2])],
+        T([1, 2**31 - 1]).int(),
+    ),
+    "constant_infinity_to_int64": (masked(-INF, torch.int64), [T([1.0, 2])], T([1, -(2**63)])),
+    "constant_nan_to_int16": (masked(NAN, torch.int16), [T([1.0, 2])], T([1, 0]).short()),
+    "softshrink_gives_positive_zero": (
+        lambda x: 1 / F.softshrink(x),
+        [T([-0.25, -2.5, NAN])],
+        T([INF, -0.5, NAN]),
+    ),
+    "integer_linspace_cuts_its_ends_first": (
+        lambda x: torch.linspace(4.75, 0, 9, dtype=x.dtype, device=x.device),
+        [T([0])],
+        T([4, 3, 3, 2, 2, 1, 1, 0, 0]),
+    ),
+    "igamma_of_a_subnormal": (
+        lambda a: torch.igamma(a, a + 0.5).float(),
+        [T([1e-310], dtype=F64)],
+        T([1.0]),
+    ),
+    "window_of_only_padding": (
+        lambda x: F.max_pool1d(x, 2, padding=1, dilation=2, return_indices=True)[1],
+        [T([[5.0]])],
+        T([[1]]),
+    ),
+    "sampling_at_nan": (*image_at([NAN, 0], [1.0, 0], align_corners=True), T([NAN, 4])),
+    "renorm_spreads_a_complex_nan": (
+        lambda z: z.renorm(2, 0, 1).imag,
+        [T([[complex(NAN, 1)]])],
+        T([[NAN]]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_exact_value(device, kind, name):
+    function, inputs, expected = CALLS[name]
+    inputs = [tensor.to(device) for tensor in inputs]
+    actual = export(kind, function, *inputs)(*inputs)
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float16, torch.float32, F64])
+def test_evenly_spaced_values_have_the_bits_of_eager(dtype):
+    """Models pick frames with `linspace(...).long()`, where one bit changes the frame."""
+
+    def function(x):
+        options = {"dtype": dtype, "device": x.device}
+        return torch.linspace(0, 299, x.shape[0], **options), torch.logspace(
+            0, 4, x.shape[0], 3, **options
+        )
+
+    run = export("op", function, torch.ones(8, device="cuda"), dynamic_shapes=ROWS)
+    for count in range(1, 65):
+        agree(run, function, torch.ones(count), device="cuda", tolerance=0)
+
+
+def test_a_ratio_of_sizes_keeps_float64(device, kind):
+    def function(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True, momentum=1.0)
+
+    def inputs(rows):
+        return torch.randn(rows, 2, dtype=F64), torch.zeros(2, dtype=F64), torch.ones(2, dtype=F64)
+
+    shapes = ({0: dim("rows", low=2)}, None, None)
+    run = export(kind, function, *inputs(5), dynamic_shapes=shapes)
+    agree(run, function, *inputs(7), device=device, tolerance=1e-12)
+
+
+def test_a_bias_brings_a_float16_product_back_into_range(device):
+    def function(x, weight, bias):
+        return (
+            F.linear(x, weight, bias),
+            F.linear(x[0], weight, bias),
+            torch.addmm(bias, x[0], weight.T),
+            torch.addmv(bias, x[0], weight[0]),
+            torch.baddbmm(bias, x, weight.T.expand(x.shape[0], -1, -1)),
+        )
+
+    def inputs(batch):
+        shapes_and_values = (((batch, 8, 8), 64), ((8, 8), 128), ((8,), -1024))
+        return [torch.full(*each, dtype=torch.float16, device=device) for each in shapes_and_values]
+
+    run = export("model", function, *inputs(2), dynamic_shapes=(*ROWS, None, None))
+    assert [result.unique().tolist() for result in run(*inputs(3))] == [[2**16 - 1024]] * 5
+
+
+def test_products_of_empty_tensors(device):
+    """ONNX Runtime divides by an axis that a Transpose has moved, and PyTorch by a folded one."""
+
+    def function(tokens, square, matrix):
+        return tokens.transpose(0, 1) @ tokens.permute(1, 2, 0), square @ matrix
+
+    def inputs(n):
+        return torch.randn(n, 2, 4), torch.randn(n, n, 4), torch.randn(4, 5)
+
+    n = dim("n", low=0)
+    run = export("model", function, *inputs(3), dynamic_shapes=({0: n}, {0: n, 1: n}, None))
+    for size in (0, 1, 4):
+        agree(run, function, *inputs(size), device=device)
