@@ -203,6 +203,8 @@ def values_are_unspecified(case, calls, device):
 
 def sign_of_zero_matters(case):
     """Not for a sum, which has no set order, nor for the larger of 0.0 and -0.0, which tie."""
+    if case.name == "nn.functional.softshrink":
+        return False  # on the CPU, the sign depends on an element's position
     return case.is_elementwise and not _CHOOSES_A_ZERO.fullmatch(case.name)
 
 

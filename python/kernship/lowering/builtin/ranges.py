@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._inductor.inductor_prims import fma
 
 from ..primitives import decomposes
-from .common import aten
+from .common import aten, known
 
 
 def _scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -44,7 +44,8 @@ def _overloads(packet: Any) -> list[Any]:
 def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, device: Any, **_: Any) -> Any:
     dtype = dtype or torch.get_default_dtype()
     values = _spaced(start, end, steps, dtype, device).to(dtype)
-    # A single step holds the start itself, which float32 might not.
+    if known(steps != 1):
+        return values
     return torch.where(
         _scalar(steps, torch.int64, device) == 1, _scalar(start, dtype, device), values
     )
@@ -64,6 +65,8 @@ def logspace(
     dtype = dtype or torch.get_default_dtype()
     exponents = _spaced(start, end, steps, dtype, device)
     values = torch.pow(_scalar(base, exponents.dtype, device), exponents).to(dtype)
+    if known(steps != 1):
+        return values
     # A single step is computed on the host, in float64.
     single = torch.pow(*(_scalar(value, torch.float64, device) for value in (base, start)))
     return torch.where(_scalar(steps, torch.int64, device) == 1, single.to(dtype), values)
