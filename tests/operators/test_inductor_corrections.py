@@ -38,6 +38,16 @@ CALLS = {
         [T([[-3.0], [2]])],
         T([6.0, 4]),
     ),
+    "argmax_of_a_transposed_result": (
+        lambda x: torch.stack([(x.T + 1).argmax(), x.T.abs().argmin(keepdim=True)[0, 0]]),
+        [T([[3.0, 99, *range(4, 12)], [2, 2, 0, *range(4, 11)]])],
+        T([2, 5]),
+    ),
+    "clamp_of_a_constant_nan": (
+        lambda x: torch.full_like(x, NAN).clamp(0, 1),
+        [T([1.0])],
+        T([NAN]),
+    ),
     "float64_padding": (
         lambda x: F.pad(x, (1, 0), value=0.1),
         [T([2], dtype=F64)],
@@ -161,3 +171,13 @@ def test_products_of_empty_tensors(device):
     run = export("model", function, *inputs(3), dynamic_shapes=({0: n}, {0: n, 1: n}, None))
     for size in (0, 1, 4):
         agree(run, function, *inputs(size), device=device)
+
+
+def test_a_product_over_nothing_with_a_transposed_factor(device):
+    inputs = torch.ones(2, 3, 0), torch.ones(2, 3, 0)
+    agree(
+        export("model", lambda a, b: a @ b.mT, *inputs),
+        lambda a, b: a @ b.mT,
+        *inputs,
+        device=device,
+    )

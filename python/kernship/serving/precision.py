@@ -91,9 +91,13 @@ def _pad_empty_products(model: ir.Model) -> bool:
         if (shape and len(shape) < 3) or (isinstance(inner, int) and inner > 0) or not node.graph:
             continue
         for index, axis in enumerate((-1, -2)):
+            # The Reshape changes nothing. It keeps ONNX Runtime from moving a Transpose past the
+            # Pad, which it does wrongly.
+            sizes = ir.node("Shape", [node.inputs[index]])
+            same = ir.node("Reshape", [node.inputs[index], sizes.outputs[0]], {"allowzero": 1})
             pads, axes = (ir.node("Constant", [], {"value_ints": v}) for v in ([0, 1], [axis]))
-            pad = ir.node("Pad", [node.inputs[index], pads.outputs[0], None, axes.outputs[0]])
-            node.graph.insert_before(node, [pads, axes, pad])
+            pad = ir.node("Pad", [same.outputs[0], pads.outputs[0], None, axes.outputs[0]])
+            node.graph.insert_before(node, [sizes, same, pads, axes, pad])
             node.replace_input_with(index, pad.outputs[0])
         changed = True
     return changed

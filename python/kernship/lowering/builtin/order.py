@@ -1,5 +1,6 @@
 """Operators that depend on the order of a row's values: sort, topk, median, mode and others."""
 
+import functools
 from typing import Any
 
 import torch
@@ -93,6 +94,17 @@ def median(x: Tensor) -> Tensor:
 @decomposes(aten.nanmedian.default)
 def nanmedian(x: Tensor) -> Tensor:
     return _middle_of_all(x, True)
+
+
+def _position_of_extreme(operator: Any, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    """Over several dimensions, Inductor may count positions in the order of memory."""
+    if dim is not None or x.dim() < 2:
+        return NotImplemented
+    return operator(x.reshape(-1), 0).view([1] * x.dim() if keepdim else [])
+
+
+for _operator in (aten.argmax.default, aten.argmin.default):
+    decomposes(_operator)(functools.partial(_position_of_extreme, _operator))
 
 
 @decomposes(aten.mode.default)

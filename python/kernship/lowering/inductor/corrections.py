@@ -96,9 +96,11 @@ def apply(patches: Patches) -> None:
 
     def fold_exactly(self: Any, name: str, args: Any, kwargs: Any) -> Any:
         """Inductor folds arithmetic on constants and indices as if numbers had no width."""
-        folded: Any = fold(self, name, args, kwargs)
         if name in ("constant", "index_expr", "value_expr") or threading.get_ident() != thread:
-            return folded
+            return fold(self, name, args, kwargs)
+        if any(a.value.dtype.is_floating_point for a in args if getattr(a, "is_symbolic", False)):
+            return self.fallback(name, args, kwargs)
+        folded: Any = fold(self, name, args, kwargs)
         if getattr(folded, "is_symbolic", False) and not _is_exact(self, name, folded.value):
             return self.fallback(name, args, kwargs)
         return folded
