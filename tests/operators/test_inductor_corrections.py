@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from support import ROWS, agree, dim, export
 
+import kernship as ks
+
 INF, NAN = math.inf, math.nan
 T = torch.tensor
 F64 = torch.float64
@@ -47,6 +49,28 @@ CALLS = {
         lambda x: torch.full_like(x, NAN).clamp(0, 1),
         [T([1.0])],
         T([NAN]),
+    ),
+    "float16_remainder_rounds_its_number": (
+        lambda x: x % 0.1,
+        [T([0.5]).half()],
+        T([2.0**-13]).half(),
+    ),
+    "float16_isin": (lambda x: torch.isin(x, 0.1), [T([0.1, 1]).half()], T([True, False])),
+    "mask_as_bytes_and_back": (
+        lambda x: (1 - (x > 0).view(torch.uint8)).view(torch.bool),
+        [T([1.0, -1])],
+        T([False, True]),
+    ),
+    "fake_quantisation": (
+        lambda x, scale, zero: torch.stack(
+            [
+                torch.fake_quantize_per_tensor_affine(x, 0.5, 1, 0, 7),
+                torch.fake_quantize_per_tensor_affine(x, scale[0], zero[0], 0, 7),
+                torch.fake_quantize_per_channel_affine(x, scale, zero, 0, 0, 7),
+            ]
+        ),
+        [T([1.1, 9]), T([0.5, 1]), T([1, 0]).int()],
+        T([[1.0, 3], [1, 3], [1, 7]]),
     ),
     "float64_padding": (
         lambda x: F.pad(x, (1, 0), value=0.1),
@@ -126,6 +150,11 @@ def test_evenly_spaced_values_have_the_bits_of_eager(dtype):
     run = export("op", function, torch.ones(8, device="cuda"), dynamic_shapes=ROWS)
     for count in range(1, 65):
         agree(run, function, torch.ones(count), device="cuda", tolerance=0)
+
+
+def test_a_varying_divisor_is_not_rounded_to_float16(device):
+    x, divide = T([0.5, 1.0], dtype=torch.float16, device=device), ks.jit(lambda x, s: x // s)
+    assert [divide(x, s).tolist() for s in (0.3, 0.1)] == [[1, 3], [4, 9]]
 
 
 def test_a_ratio_of_sizes_keeps_float64(device, kind):

@@ -76,6 +76,19 @@ def widen(
     return sorted(changed)
 
 
+def _zero_appended(value: ir.Value | None, axis: int) -> list[ir.Node]:
+    """Nodes that append a zero along an axis which is counted from the end.
+
+    The Pad gets an amount for every axis, since ONNX Runtime's optimiser overlooks a list of axes.
+    """
+    sizes = ir.node("Shape", [value])
+    zeros = ir.node("Sub", [*sizes.outputs] * 2)
+    none = ir.node("Concat", [*zeros.outputs] * 2, {"axis": 0})
+    at, one = (ir.node("Constant", [], {"value_ints": [n]}) for n in (axis, 1))
+    amounts = ir.node("ScatterElements", [*none.outputs, *at.outputs, *one.outputs])
+    return [sizes, zeros, none, at, one, amounts, ir.node("Pad", [value, *amounts.outputs])]
+
+
 def _pad_empty_products(model: ir.Model) -> bool:
     """Append a zero to each inner dimension that may be empty. Returns whether there was one.
 
@@ -91,14 +104,9 @@ def _pad_empty_products(model: ir.Model) -> bool:
         if (shape and len(shape) < 3) or (isinstance(inner, int) and inner > 0) or not node.graph:
             continue
         for index, axis in enumerate((-1, -2)):
-            # The Reshape changes nothing. It keeps ONNX Runtime from moving a Transpose past the
-            # Pad, which it does wrongly.
-            sizes = ir.node("Shape", [node.inputs[index]])
-            same = ir.node("Reshape", [node.inputs[index], sizes.outputs[0]], {"allowzero": 1})
-            pads, axes = (ir.node("Constant", [], {"value_ints": v}) for v in ([0, 1], [axis]))
-            pad = ir.node("Pad", [same.outputs[0], pads.outputs[0], None, axes.outputs[0]])
-            node.graph.insert_before(node, [sizes, same, pads, axes, pad])
-            node.replace_input_with(index, pad.outputs[0])
+            padding = _zero_appended(node.inputs[index], axis)
+            node.graph.insert_before(node, padding)
+            node.replace_input_with(index, padding[-1].outputs[0])
         changed = True
     return changed
 

@@ -93,6 +93,15 @@ def _one_hot(call: RecordedCall, tensor: Any, num_classes: Any = -1) -> Any:
     return call(aten.scatter.value, zeros, -1, call(aten.unsqueeze.default, tensor, -1), 1)
 
 
+def _equals(call: RecordedCall, x: Any, value: Any, *, invert: bool = False, **_: bool) -> Any:
+    """Eager compares in the tensor's dtype, and PyTorch's Python form in a wider one."""
+    return call(aten.ne.Scalar if invert else aten.eq.Scalar, x, value)
+
+
+def _is_among(call: RecordedCall, value: Any, x: Any, *, invert: bool = False, **_: bool) -> Any:
+    return call((aten.all if invert else aten.any).default, _equals(call, x, value, invert=invert))
+
+
 def _strided_copy(call: RecordedCall, *args: Any, **kwargs: Any) -> Any:
     """Only the trace knows how a tensor lies in memory, so it takes the view itself."""
     view = call(aten.as_strided.default, *args, **kwargs)
@@ -112,6 +121,8 @@ def _strided_scatter(
 _BY_OPERATOR: dict[Operator, Callable[..., Any]] = {
     aten.one_hot.default: _one_hot,
     aten.grid_sampler.default: _grid_sampler,
+    aten.isin.Tensor_Scalar: _equals,
+    aten.isin.Scalar_Tensor: _is_among,
     aten.as_strided_copy.default: _strided_copy,
     aten.as_strided_scatter.default: _strided_scatter,
 }

@@ -1,4 +1,4 @@
-"""The result shapes of quantiles, covariances and combinations.
+"""The result shapes of quantiles, covariances, combinations and fake quantisation.
 
 PyTorch's code for them needs plain sizes, or reads the values of tensors.
 """
@@ -55,7 +55,16 @@ def _combinations(x: Any, r: int = 2, with_replacement: bool = False) -> Any:
     return x.new_empty((combination_count(x.shape[0], r, with_replacement), r) if r else (0,))
 
 
+def _fake_quantised(x: Any, *_: Any) -> Any:
+    if not x.is_floating_point():
+        raise RuntimeError(f"fake quantisation needs floats, got {x.dtype}")
+    return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+
 STATISTIC_SHAPES = {
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantised,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _fake_quantised,
+    aten.fake_quantize_per_channel_affine_cachemask.default: _fake_quantised,
     **dict.fromkeys((aten.quantile.default, aten.quantile.scalar), _quantile),
     **dict.fromkeys((aten.nanquantile.default, aten.nanquantile.scalar), _quantile),
     aten.cov.default: _cov,

@@ -47,14 +47,6 @@ def _index_fill(call: Any, x: Any, dim: int, index: Any, value: Any) -> Any:
     return call(aten.index_fill.int_Tensor, x, dim, index, held)
 
 
-def _equals(call: Any, x: Any, value: Any, *, invert: bool = False, **_: bool) -> Any:
-    return call(aten.ne.Scalar if invert else aten.eq.Scalar, x, value)
-
-
-def _is_among(call: Any, value: Any, x: Any, *, invert: bool = False, **_: bool) -> Any:
-    return call((aten.all if invert else aten.any).default, _equals(call, x, value, invert=invert))
-
-
 def _bucketize(call: Any, value: Any, boundaries: Any, **options: bool) -> Any:
     held = call(aten.scalar_tensor.default, value, dtype=boundaries.dtype)
     return call(aten.bucketize.Tensor, held, boundaries, **options)
@@ -64,7 +56,5 @@ _BY_OPERATOR: dict[Operator, Callable[..., Any]] = {
     aten.threshold.default: _threshold,
     aten.hardshrink.default: _hardshrink,
     aten.index_fill.int_Scalar: _index_fill,
-    aten.isin.Tensor_Scalar: _equals,
-    aten.isin.Scalar_Tensor: _is_among,
     aten.bucketize.Scalar: _bucketize,
 }

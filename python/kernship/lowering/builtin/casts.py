@@ -75,6 +75,14 @@ def convert(x: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
     return x if x.dtype == target else prims.convert_element_type(x, target)
 
 
+def reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.view(dtype)`. Generated code holds a boolean in one bit, and not in a byte."""
+    bytes_or_more = x.to(torch.uint8) if x.dtype == torch.bool else x
+    return (
+        bytes_or_more.view(torch.uint8) != 0 if dtype == torch.bool else bytes_or_more.view(dtype)
+    )
+
+
 @decomposes(prims.convert_element_type.default)
 def convert_element_type(x: Tensor, dtype: torch.dtype) -> Any:
     if _in_hardware.get() or x.dtype == dtype:

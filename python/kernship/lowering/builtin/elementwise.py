@@ -88,6 +88,7 @@ def _sign_bit(x: Tensor) -> Any:
 def _remainder(a: Any, b: Any) -> Any:
     """Triton's % on floats is not exact."""
     x, y, dtype = _promoted(a, b)
+    x, y = (v.to(dtype).to(v.dtype) for v in (x, y))  # here eager rounds a number to 16 bits too
     rest = torch.fmod(x, y)
     return torch.where((rest != 0) & ((y < 0) != (rest < 0)), rest + y, rest).to(dtype)
 

@@ -77,8 +77,3 @@ def grid_sampler(
         return value.to(wide) * functools.reduce(torch.mul, (weight for _, weight in taps))
 
     return functools.reduce(torch.add, map(term, itertools.product(*axes))).to(x.dtype)
-
-
-@decomposes(aten.cudnn_grid_sampler.default)
-def cudnn_grid_sampler(x: Tensor, grid: Tensor) -> Any:
-    return grid_sampler(x, grid, _LINEAR, _ZEROS, True)

@@ -24,7 +24,7 @@ aten, prims = torch.ops.aten, torch.ops.prims
 _AUTOGRAD = torch.DispatchKey.Autograd
 _HALVES = (torch.float16, torch.bfloat16)
 # With a 16-bit tensor, these keep a number operand in float32.
-_ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div}
+_ARITHMETIC = {aten.add, aten.sub, aten.rsub, aten.mul, aten.div, aten.floor_divide}
 _IN_PLACE = {
     aten.index_put.default: aten.index_put_.default,
     aten.scatter.src: aten.scatter_.src,
@@ -195,7 +195,7 @@ class _Evaluator:
             case "expand":
                 return parent.expand(sizes)
             case "bitcast":
-                return parent.view(casts.held_as(dtype))
+                return casts.reinterpreted(parent, casts.held_as(dtype))
         (dim,), (start, *step) = value.detail, self._shapes.numbers(value.numbers)
         if value.kind == "select":
             return parent.select(dim, start)
