@@ -72,6 +72,11 @@ CALLS = {
         [T([1.1, 9]), T([0.5, 1]), T([1, 0]).int()],
         T([[1.0, 3], [1, 3], [1, 7]]),
     ),
+    "maximum_of_constant_masks": (
+        lambda x: torch.maximum(torch.zeros_like(x), torch.ones_like(x)),
+        [T([False])],
+        T([True]),
+    ),
     "float64_padding": (
         lambda x: F.pad(x, (1, 0), value=0.1),
         [T([2], dtype=F64)],
@@ -109,10 +114,12 @@ CALLS = {
         [T([0])],
         T([4, 3, 3, 2, 2, 1, 1, 0, 0]),
     ),
-    "igamma_of_a_subnormal": (
-        lambda a: torch.igamma(a, a + 0.5).float(),
-        [T([1e-310], dtype=F64)],
-        T([1.0]),
+    "integer_logspace": (
+        lambda x: torch.cat(
+            [torch.logspace(1, 3, n, 5, dtype=x.dtype, device=x.device) for n in (1, 3)]
+        ),
+        [T([0])],
+        T([5, 5, 25, 125]),
     ),
     "window_of_only_padding": (
         lambda x: F.max_pool1d(x, 2, padding=1, dilation=2, return_indices=True)[1],
@@ -142,14 +149,17 @@ def test_evenly_spaced_values_have_the_bits_of_eager(dtype):
     """Models pick frames with `linspace(...).long()`, where one bit changes the frame."""
 
     def function(x):
-        options = {"dtype": dtype, "device": x.device}
-        return torch.linspace(0, 299, x.shape[0], **options), torch.logspace(
-            0, 4, x.shape[0], 3, **options
-        )
+        return torch.linspace(0, 299, x.shape[0], dtype=dtype, device=x.device)
 
     run = export("op", function, torch.ones(8, device="cuda"), dynamic_shapes=ROWS)
     for count in range(1, 65):
         agree(run, function, torch.ones(count), device="cuda", tolerance=0)
+
+
+def test_the_incomplete_gamma_function_of_a_subnormal(device):
+    """Eager gives 0 here, so an export fails its check."""
+    a = T([1e-310], dtype=F64, device=device)
+    assert ks.jit(lambda a: torch.igamma(a, a + 0.5))(a).item() == pytest.approx(1, abs=1e-12)
 
 
 def test_a_varying_divisor_is_not_rounded_to_float16(device):
@@ -210,3 +220,16 @@ def test_a_product_over_nothing_with_a_transposed_factor(device):
         *inputs,
         device=device,
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("mode", "scale"), [("nearest", 2.1), ("nearest", 0.7), ("bilinear", 1.1)])
+def test_odd_scales_pick_the_pixels_of_cuda(mode, scale):
+    """The CPU picks others."""
+
+    def function(x):
+        return F.interpolate(x, scale_factor=scale, mode=mode)
+
+    for size in (3, 10, 30):
+        x = torch.randn(1, 2, size, 2 * size, device="cuda")
+        agree(export("op", function, x), function, x, device="cuda")

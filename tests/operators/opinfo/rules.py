@@ -63,6 +63,11 @@ def out_of_scope(case, calls, target):
     return None
 
 
+def _pools_channels_last(image):
+    """CUDA's kernel for that layout gives the index 0 for a window of -inf, wherever it lies."""
+    return image.dim() == 4 and image.is_contiguous(memory_format=torch.channels_last)
+
+
 def unseeded(case, kind):
     """The positions of tensors that these special values would put outside the contract."""
     inverse = re.fullmatch(r"a(sin|cos|tan)h?", case.name)
@@ -80,6 +85,8 @@ def unseeded(case, kind):
         # Whether an infinite parameter gives NaN depends on how the affine map is bracketed, and
         # PyTorch's CPU, CUDA and cuDNN kernels each have their own way.
         return set(range(1, len(case.tensors)))
+    if case.name == "max_pool2d_with_indices_backward" and kind == "infinities":
+        return {0} if _pools_channels_last(case.tensors[0]) else set()
     if case.name == "mode" and kind == "NaN":
         return {0}  # eager sorts with a plain <, so its answer depends on where a NaN lies
     if case.name == "igammac" and kind == "tiny values":
@@ -261,6 +268,8 @@ def specified_part(case, outcome, tensors, calls):
     elif case.name == "nn.functional.tanhshrink" and results[0].is_floating_point():
         # Eager subtracts tanh(x) from x, so a small result has the rounding error of x.
         results = [results[0] + tensors[0].to(results[0].dtype).clamp(-1, 1)]
+    elif case.name.endswith("max_pool2d") and results[1:] and _pools_channels_last(tensors[0]):
+        results[1] = results[1].masked_fill(results[0] == -torch.inf, 0)
     elif "max_unpool" in case.name:
         # Where indices repeat, any of their values may be the one that is kept.
         ranks = torch.arange(tensors[0].numel(), dtype=torch.float64).view(tensors[0].shape)

@@ -108,7 +108,7 @@ def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
     """
     limits, wide = torch.iinfo(dtype), x.to(computed_in(x.dtype))
     for_nan = limits.min if 8 in (wide.itemsize, dtype.itemsize) else 0
-    result = where(wide >= -float(limits.min), limits.max, _by_instruction(wide, dtype))
+    result = where(wide >= -float(limits.min), limits.max, by_instruction(wide, dtype))
     return where(wide.isnan(), for_nan, where(wide <= float(limits.min), limits.min, result))
 
 
@@ -124,7 +124,8 @@ def _has_instruction(dtype: torch.dtype, since: tuple[int, int]) -> bool:
     return usual and torch.cuda.get_device_capability() >= since
 
 
-def _by_instruction(x: Tensor, dtype: torch.dtype) -> Tensor:
+def by_instruction(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The GPU's own conversion. To an integer, it is defined only for values that fit."""
     token = _in_hardware.set(True)
     try:
         converted: Tensor = prims.convert_element_type(x, dtype)
@@ -146,7 +147,7 @@ def _decoded(codes: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.float8_e5m2:  # the upper half of a float16
         return (codes.short() << 8).view(torch.float16).float()
     if _has_instruction(dtype, since=(8, 9)):
-        return _by_instruction(codes.view(dtype), torch.float32)
+        return by_instruction(codes.view(dtype), torch.float32)
     wide = codes.int()
     if dtype == torch.float8_e8m0fnu:  # only an exponent; 0 stands for a subnormal float32
         powers = where(wide == 0, 1 << 22, wide << 23).view(torch.float32)
@@ -176,7 +177,7 @@ def _size_by_instruction(size: Tensor, dtype: torch.dtype) -> Tensor:
     that the instruction itself gives: every second one is lost.
     """
     form, top = _FORMATS[dtype], torch.finfo(dtype).max
-    rounded = _by_instruction(_by_instruction(size, dtype), torch.float32)
+    rounded = by_instruction(by_instruction(size, dtype), torch.float32)
     codes = (rounded * 2.0 ** (form.bias - 127)).view(torch.int32) >> (23 - form.mantissa_bits)
     largest, overflow = _eager_code(top, dtype), _eager_code(math.inf, dtype)
     if overflow == largest:

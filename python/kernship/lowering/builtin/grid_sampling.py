@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.inductor_prims import fma
 
 from ..primitives import decomposes
+from .casts import by_instruction
 from .common import along, aten, computed_in, with_pixels
 
 _LINEAR, _NEAREST = 0, 1  # PyTorch's numbers for the interpolation modes; 2 is cubic
@@ -23,8 +25,8 @@ def _padded(at: Tensor, size: Any, padding: int, align_corners: bool) -> Tensor:
         span = torch.full_like(at, size - 1 if align_corners else size)
         distance = (at - low).abs()
         extra = distance.fmod(span)
-        flips = (distance / span).floor().int()  # eager counts them in 32 bits too
-        at = torch.where((flips & 1) == 0, extra, span - extra) + low
+        pairs = (distance / span).floor() / 2  # of reflections, which eager counts up to 2**31 - 1
+        at = torch.where((pairs == pairs.floor()) & (pairs < 2**30), extra, span - extra) + low
     if padding != _ZEROS:
         at = torch.where(at > 0, at, 0).clamp_max(size - 1)
     return torch.where(at.abs() < 2**31, at, _OUTSIDE)
@@ -40,7 +42,10 @@ def _taps(
     grid: Tensor, size: Any, mode: int, padding: int, align_corners: bool
 ) -> list[tuple[Tensor, Tensor]]:
     """The coordinates that are read along one axis, each with its weight."""
-    at = (grid + 1) / 2 * (size - 1) if align_corners else ((grid + 1) * size - 1) / 2
+    if align_corners:
+        at = (grid + 1) / 2 * (size - 1)
+    else:
+        at = fma(grid + 1, grid.new_full((), size), grid.new_full((), -1)) / 2
     if mode in (_LINEAR, _NEAREST):
         at = _padded(at, size, padding, align_corners)
     if mode == _NEAREST:
@@ -70,7 +75,7 @@ def grid_sampler(
     plane = [along(torch.arange(x.shape[dim], device=x.device), dim, x.dim()) for dim in (0, 1)]
 
     def term(taps: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
-        at = [coordinate.to(torch.int64) for coordinate, _ in taps]
+        at = [by_instruction(coordinate, torch.int64) for coordinate, _ in taps]
         bounds = ((each >= 0) & (each < size) for each, size in zip(at, sizes, strict=True))
         inside = functools.reduce(torch.logical_and, bounds).expand(*x.shape[:2], *grid.shape[2:-1])
         value: Tensor = aten._unsafe_masked_index(x, inside, plane + at, 0)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._inductor.inductor_prims import fma
 
 from ..primitives import decomposes
-from .common import aten, known
+from .common import aten, computed_in, known
 
 
 def _scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -22,18 +22,27 @@ def _scalar(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 def _spaced(start: Any, end: Any, steps: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Evenly spaced values, each counted from the nearer end. Integers are spaced in float32."""
     real = dtype if dtype.is_floating_point else torch.float32
-    first, last = (_scalar(value, dtype, device).to(real) for value in (start, end))
+
+    def rounded(values: Tensor) -> Tensor:
+        return values.to(real).to(computed_in(real))
+
+    first, last = (rounded(_scalar(value, dtype, device)) for value in (start, end))
     gaps = _scalar(steps - 1, torch.int64, device)
-    step = (last - first) / gaps.to(real)
+    step = rounded(rounded(last - first) / rounded(gaps))
     index = torch.arange(steps, device=device)
     early = index < steps // 2
-    count, origin = (
-        torch.where(early, index, index - gaps).to(real),
-        torch.where(early, first, last),
-    )
+    count = rounded(torch.where(early, index, index - gaps))
+    origin = torch.where(early, first, last)
     # The compiler fuses the product with the sum, but not across a rounding to 16 bits.
-    values: Tensor = step * count + origin if real.itemsize == 2 else fma(step, count, origin)
-    return values
+    return rounded(
+        rounded(step * count) + origin if real.itemsize == 2 else fma(step, count, origin)
+    )
+
+
+def _power(base: Tensor, exponents: Tensor) -> Tensor:
+    """In float64, and exact where it is a whole number. The GPU's is a last digit off there."""
+    values = torch.pow(base.double(), exponents.double())
+    return torch.where((values - values.round()).abs() < values * 2.0**-50, values.round(), values)
 
 
 def _overloads(packet: Any) -> list[Any]:
@@ -64,9 +73,10 @@ def logspace(
 ) -> Any:
     dtype = dtype or torch.get_default_dtype()
     exponents = _spaced(start, end, steps, dtype, device)
-    values = torch.pow(_scalar(base, exponents.dtype, device), exponents).to(dtype)
+    real = dtype if dtype.is_floating_point else torch.float32
+    values = _power(_scalar(base, real, device), exponents).to(exponents.dtype).to(dtype)
     if known(steps != 1):
         return values
     # A single step is computed on the host, in float64.
-    single = torch.pow(*(_scalar(value, torch.float64, device) for value in (base, start)))
+    single = _power(*(_scalar(value, torch.float64, device) for value in (base, start)))
     return torch.where(_scalar(steps, torch.int64, device) == 1, single.to(dtype), values)

@@ -98,7 +98,8 @@ def apply(patches: Patches) -> None:
         """Inductor folds arithmetic on constants and indices as if numbers had no width."""
         if name in ("constant", "index_expr", "value_expr") or threading.get_ident() != thread:
             return fold(self, name, args, kwargs)
-        if any(a.value.dtype.is_floating_point for a in args if getattr(a, "is_symbolic", False)):
+        dtypes = (a.value.dtype for a in args if getattr(a, "is_symbolic", False))
+        if any(dtype.is_floating_point or dtype == torch.bool for dtype in dtypes):
             return self.fallback(name, args, kwargs)
         folded: Any = fold(self, name, args, kwargs)
         if getattr(folded, "is_symbolic", False) and not _is_exact(self, name, folded.value):
