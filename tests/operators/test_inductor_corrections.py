@@ -121,6 +121,11 @@ CALLS = {
         [T([0])],
         T([5, 5, 25, 125]),
     ),
+    "complex_logspace_to_infinity": (
+        lambda x: torch.logspace(0, x, 4, dtype=torch.complex64, device=x.device).isnan(),
+        [T(-INF)],
+        T([True] * 4),
+    ),
     "window_of_only_padding": (
         lambda x: F.max_pool1d(x, 2, padding=1, dilation=2, return_indices=True)[1],
         [T([[5.0]])],
@@ -182,9 +187,6 @@ def test_a_ratio_of_sizes_keeps_float64(device, kind):
 def test_a_bias_brings_a_float16_product_back_into_range(device):
     def function(x, weight, bias):
         return (
-            F.linear(x, weight, bias),
-            F.linear(x[0], weight, bias),
-            torch.addmm(bias, x[0], weight.T),
             torch.addmv(bias, x[0], weight[0]),
             torch.baddbmm(bias, x, weight.T.expand(x.shape[0], -1, -1)),
         )
@@ -194,7 +196,7 @@ def test_a_bias_brings_a_float16_product_back_into_range(device):
         return [torch.full(*each, dtype=torch.float16, device=device) for each in shapes_and_values]
 
     run = export("model", function, *inputs(2), dynamic_shapes=(*ROWS, None, None))
-    assert [result.unique().tolist() for result in run(*inputs(3))] == [[2**16 - 1024]] * 5
+    assert [result.unique().tolist() for result in run(*inputs(3))] == [[2**16 - 1024]] * 2
 
 
 def test_products_of_empty_tensors(device):

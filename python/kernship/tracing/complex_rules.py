@@ -172,6 +172,8 @@ def _logical(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _logspace(start: Parts, end: Parts, steps: int, base: float, *_: Any) -> Parts:
     ends = zip(_two(start), _two(end), strict=True)
     exponents = Parts(*(torch.linspace(a, b, steps, dtype=a.dtype) for a, b in ends))
+    if steps > 1:  # eager's step is a complex quotient, in which an infinite end leaves a NaN
+        exponents += (end - start) * start.constant(0)
     return cm.power(start.constant(base), exponents)
 
 

@@ -57,14 +57,6 @@ def matmul(call: OperatorCall) -> Any:
 
 def linear(call: OperatorCall) -> Any:
     x, weight, bias = call["input"], call["weight"], call["bias"]
-    is_layer = bias is not None and (weight.rank, bias.rank) == (2, 1)
-    if is_layer and call.dtype == torch.float16 and call.never_zero(*weight.sizes):
-        # Gemm adds the bias before it rounds, as PyTorch does, which can avoid an overflow.
-        if x.rank == 2:
-            return op.Gemm(x.value, weight.value, bias.value, transB=1)
-        rows = op.Flatten(x.value, axis=x.rank - 1)
-        result = op.Gemm(rows, weight.value, bias.value, transB=1)
-        return op.Reshape(result, call.shape([*x.sizes[:-1], weight.sizes[0]]), allowzero=1)
     matrix = op.Transpose(weight.value, perm=[1, 0]) if weight.rank == 2 else weight.value
     result = _multiply(call, x.value, matrix, x.sizes, weight.sizes[::-1])
     return result if bias is None else op.Add(result, bias.value)
@@ -83,10 +75,9 @@ def add_product(call: OperatorCall) -> Any:
     """addmm and its relatives: beta * self + alpha * (left @ right)."""
     bias, left, right = [*call.arguments.values()][:3]
     alpha, beta = call["alpha"], call["beta"]
-    is_half = call.dtype == torch.float16
-    if is_half and alpha == beta == 1 and right.rank == 2 and call.never_zero(*right.sizes):
-        return op.Gemm(left.value, right.value, bias.value)
-    if alpha == 1 and (beta == 0 or (beta == 1 and not is_half)):
+    # Layers are made of addmm, so it keeps float16's speed, and rounds once more than PyTorch.
+    may_round = call.dtype != torch.float16 or call.operator is torch.ops.aten.addmm.default
+    if alpha == 1 and (beta == 0 or (beta == 1 and may_round)):
         result = _multiply(call, left.value, right.value, left.sizes, right.sizes)
         return op.Add(result, bias.value) if beta else result
     # PyTorch scales and adds before it rounds, so a 16-bit product must not overflow first.
