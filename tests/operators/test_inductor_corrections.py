@@ -172,6 +172,14 @@ def test_a_varying_divisor_is_not_rounded_to_float16(device):
     assert [divide(x, s).tolist() for s in (0.3, 0.1)] == [[1, 3], [4, 9]]
 
 
+def test_scans_of_bytes_with_a_dynamic_length(device):
+    def function(x):
+        return *x.cummax(0), x.cumsum(0, dtype=torch.uint8)
+
+    x = T([3, 200, 7, 255, 1], dtype=torch.uint8)
+    agree(export("op", function, x[:3], dynamic_shapes=ROWS), function, x, device=device)
+
+
 def test_a_ratio_of_sizes_keeps_float64(device, kind):
     def function(x, mean, variance):
         return F.batch_norm(x, mean, variance, training=True, momentum=1.0)

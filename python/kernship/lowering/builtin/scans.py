@@ -38,7 +38,8 @@ def _scan(x: Tensor, dim: int, kind: str, dtype: torch.dtype) -> Any:
         return NotImplemented
     rows = as_rows(x, dim)
     if typical(rows.shape[-1]) < _LONG_ROW or typical(row_count(rows)) > _PROGRAMS // 8:
-        return NotImplemented
+        # Inductor starts a scan of integers from -1, which uint8 cannot hold.
+        return _scan_of_bytes(x, dim, kind) if dtype == torch.uint8 else NotImplemented
     # An element is converted to the result's dtype before it counts. Kernels can widen it alone.
     if dtype != torch.int64 or x.is_floating_point():
         rows = rows.to(dtype)
@@ -46,6 +47,14 @@ def _scan(x: Tensor, dim: int, kind: str, dtype: torch.dtype) -> Any:
     if kind in ("max", "min"):
         return from_rows(values, x, dim), from_rows(indices, x, dim)
     return from_rows(values, x, dim)
+
+
+def _scan_of_bytes(x: Tensor, dim: int, kind: str) -> Any:
+    wide = x.to(torch.uint8).long()
+    if kind in ("max", "min"):
+        values, indices = getattr(wide, f"cum{kind}")(dim)
+        return values.to(torch.uint8), indices
+    return getattr(wide, f"cum{kind}")(dim).to(torch.uint8)
 
 
 def _total_dtype(x: Tensor, dtype: torch.dtype | None) -> torch.dtype:
