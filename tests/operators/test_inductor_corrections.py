@@ -103,6 +103,11 @@ CALLS = {
         T([1, 2**31 - 1]).int(),
     ),
     "constant_infinity_to_int64": (masked(-INF, torch.int64), [T([1.0, 2])], T([1, -(2**63)])),
+    "constant_infinity_to_uint64": (
+        lambda x: masked(INF, torch.uint64)(x).view(torch.int64),
+        [T([-1.0, 1, 2])],
+        T([0, 1, -1]),
+    ),
     "constant_nan_to_int16": (masked(NAN, torch.int16), [T([1.0, 2])], T([1, 0]).short()),
     "softshrink_gives_positive_zero": (
         lambda x: 1 / F.softshrink(x),

@@ -44,7 +44,11 @@ _THROUGH = {
     torch.uint8: torch.int64,
     torch.uint16: torch.uint32,
 }
-_SATURATING = (torch.int32, torch.int64)
+# Floats convert to these directly. Each has the signed dtype of its width.
+_SATURATING = {
+    **dict.fromkeys((torch.int32, torch.uint32), torch.int32),
+    **dict.fromkeys((torch.int64, torch.uint64), torch.int64),
+}
 # These only move elements, so they can work on the bits.
 _MOVES = {
     *(aten.cat, aten.stack, aten.repeat, aten.roll, aten.flip, aten.where, aten.tril, aten.triu),
@@ -77,10 +81,8 @@ def convert(x: Tensor, source: torch.dtype, target: torch.dtype) -> Tensor:
 
 def reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.view(dtype)`. Generated code holds a boolean in one bit, and not in a byte."""
-    bytes_or_more = x.to(torch.uint8) if x.dtype == torch.bool else x
-    return (
-        bytes_or_more.view(torch.uint8) != 0 if dtype == torch.bool else bytes_or_more.view(dtype)
-    )
+    x = x.to(torch.uint8) if x.dtype == torch.bool else x
+    return x.view(torch.uint8) != 0 if dtype == torch.bool else x.view(dtype)
 
 
 @decomposes(prims.convert_element_type.default)
@@ -107,9 +109,12 @@ def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
     If the compiler can see such a value, it takes the conversion as undefined and drops it.
     """
     limits, wide = torch.iinfo(dtype), x.to(computed_in(x.dtype))
-    for_nan = limits.min if 8 in (wide.itemsize, dtype.itemsize) else 0
-    result = where(wide >= -float(limits.min), limits.max, by_instruction(wide, dtype))
-    return where(wide.isnan(), for_nan, where(wide <= float(limits.min), limits.min, result))
+    signed = _SATURATING[dtype]  # the choices are made in this dtype, which has more operators
+    bits = by_instruction(wide, dtype).view(signed)
+    bits = where(wide >= float(limits.max + 1), limits.max if dtype == signed else -1, bits)
+    bits = where(wide <= float(limits.min), limits.min, bits)
+    for_nan = torch.iinfo(signed).min if 8 in (wide.itemsize, dtype.itemsize) else 0
+    return where(wide.isnan(), for_nan, bits).view(dtype)
 
 
 def _rounded_to_odd(x: Tensor) -> Tensor:
