@@ -11,7 +11,7 @@ from operators.opinfo import cases, eager, judging, report, trial
 from support import ROOT
 from torch.utils import _pytree as pytree
 
-SHARE = 0.06  # of about 2,700 cases: one sample of each operator, in two dtypes, on two targets
+SHARE = 0.15  # of about 2,700 cases: one sample of each operator, in two dtypes, on two targets
 
 
 def test_a_share_of_the_samples_agrees_with_eager(device, tmp_path):
@@ -27,7 +27,7 @@ def test_a_share_of_the_samples_agrees_with_eager(device, tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     records = [*map(report.Record.from_json, out.read_text().splitlines())]
-    assert sum(record.compared for record in records) > 150, done.stdout
+    assert sum(record.compared for record in records) > 400, done.stdout
     assert report.share_that_ran(records) >= 0.95, done.stdout
 
 
