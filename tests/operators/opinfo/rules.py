@@ -235,7 +235,8 @@ def _by_value(results, call):
 
 
 def _as_nan_if_infinite(result):
-    return result.masked_fill(result.isinf(), torch.nan) if result.is_floating_point() else result
+    is_inexact = result.is_floating_point() or result.is_complex()
+    return result.masked_fill(~result.isfinite(), torch.nan) if is_inexact else result
 
 
 def _finite_or_nan(result):
