@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ROWS, agree, dim, export
+from support import ROWS, agree, dim, export, node_types
 
 import kernship as ks
 
@@ -198,8 +198,14 @@ def test_a_ratio_of_sizes_keeps_float64(device, kind):
 
 
 def test_a_bias_brings_a_float16_product_back_into_range(device):
+    held = torch.full((8,), -1024, dtype=torch.float16, device=device)
+
     def function(x, weight, bias):
         return (
+            F.linear(x, weight, bias),
+            F.linear(x[0], weight, bias),
+            F.linear(x, weight, held),
+            torch.addmm(bias, x[0], weight.T),
             torch.addmv(bias, x[0], weight[0]),
             torch.baddbmm(bias, x, weight.T.expand(x.shape[0], -1, -1)),
         )
@@ -209,7 +215,14 @@ def test_a_bias_brings_a_float16_product_back_into_range(device):
         return [torch.full(*each, dtype=torch.float16, device=device) for each in shapes_and_values]
 
     run = export("model", function, *inputs(2), dynamic_shapes=(*ROWS, None, None))
-    assert [result.unique().tolist() for result in run(*inputs(3))] == [[2**16 - 1024]] * 2
+    assert [result.unique().tolist() for result in run(*inputs(3))] == [[2**16 - 1024]] * 6
+
+
+def test_a_layer_with_a_small_bias_stays_in_float16():
+    layer = torch.nn.Linear(8, 8).half()
+    compiled = ks.compile(layer, (torch.ones(2, 8).half(),), backends=["onnx"], archs=["sm_90"])
+    assert "MatMul" in node_types(compiled)
+    assert "Cast" not in node_types(compiled)
 
 
 def test_products_of_empty_tensors(device):

@@ -72,10 +72,11 @@ class GraphWriter:
         self,
         analysis: Analysis,
         sources: Mapping[Source, Any],
+        weights: Mapping[Source, torch.Tensor],
         scalars: Mapping[sympy.Symbol, Carrier],
         node_dtypes: NodeDtypes,
     ) -> None:
-        self._analysis, self._sources = analysis, sources
+        self._analysis, self._sources, self._weights = analysis, sources, weights
         self._scalars, self._node_dtypes = scalars, node_dtypes
         signature = analysis.job.signature
         self._domain = signature.domain
@@ -213,7 +214,7 @@ class GraphWriter:
 
     def _write_terms(self, branch: Branch, checked: Any, sizes: SizeGraph) -> list[Any]:
         region = (any_of(program.trace.region for program in branch.programs),)
-        translate = Translator(self._domain, region, sizes)
+        translate = Translator(self._domain, region, sizes, self._weights)
         terms = [*_in_order([*branch.results, *branch.asserting])]
         exposed = {*branch.results, *(child for term in terms for child in term.children)}
         self._node_dtypes.note_private(t for t in terms if t.kind == "result" and t not in exposed)

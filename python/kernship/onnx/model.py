@@ -66,6 +66,7 @@ class ModelBuilder:
         written = {buffer.source for event in events for buffer in analysis.kernels.written(event)}
         held = {Source(False, i): tensor for i, tensor in enumerate(self._job.constants.tensors)}
         weights = {source: real_pairs(t) for source, t in held.items() if source not in written}
+        self._weights = weights
         # ONNX may not transpose these weights, so the graph holds them as they lie in memory.
         self._orders = {
             view.buffer.source: view.buffer.order
@@ -173,7 +174,9 @@ class ModelBuilder:
         branches = self._branches()
         values = {source: self._source_value(source) for source in self._names}
         self._analysis.progress("writing ONNX")
-        writer = GraphWriter(self._analysis, values, self._scalars, self._node_dtypes)
+        writer = GraphWriter(
+            self._analysis, values, self._weights, self._scalars, self._node_dtypes
+        )
         *casts, check = writer.check_nodes(self._name)
         nodes, results = writer.write(branches, check.outputs[0])
         returned = self._returned_state()

@@ -1,11 +1,12 @@
 """Emits the ONNX nodes for one term that is not a kernship node."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
+from ..ir.events import Source
 from ..symbolic.domain import Domain, Region
 from ..symbolic.functions import ZERO, free_symbols
 from .builder import cast, constant, describe, op
@@ -37,8 +38,14 @@ class Translator:
     The nodes run only for calls in `region`.
     """
 
-    def __init__(self, domain: Domain, region: Region, sizes: SizeGraph) -> None:
-        self._domain, self._region, self._sizes = domain, region, sizes
+    def __init__(
+        self,
+        domain: Domain,
+        region: Region,
+        sizes: SizeGraph,
+        weights: Mapping[Source, torch.Tensor],
+    ) -> None:
+        self._domain, self._region, self._sizes, self._weights = domain, region, sizes, weights
 
     def __call__(self, term: Term, children: Sequence[Any]) -> Any:
         if term.kind == "compute":
@@ -72,10 +79,13 @@ class Translator:
         exact = torch.tensor(plain, dtype=torch.float64 if type(plain) is float else torch.int64)
         return op.Expand(constant(exact, term.dtype), vector(term.sizes))
 
+    def _weight(self, term: Term) -> torch.Tensor | None:
+        return self._weights.get(term.detail) if term.kind == "source" else None
+
     def _compute(self, term: Term, values: Sequence[Any]) -> Sequence[Any]:
         _, operator, arguments = term.detail
         tensors = [
-            TensorOperand(child.dtype, child.sizes, value)
+            TensorOperand(child.dtype, child.sizes, value, weight=self._weight(child.root))
             for child, value in zip(term.children, values, strict=True)
         ]
         numbers = [self._domain.value(number, {}) for number in term.numbers]

@@ -1,5 +1,6 @@
 """The ONNX forms of matrix products and convolutions."""
 
+import operator
 import string
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,8 @@ import torch
 from ...symbolic.functions import ONE, ZERO, Expr, Sizes, equal, product
 from ..builder import constant, op
 from .calls import MAX_RANK, OperatorCall, TensorOperand
+
+_LAST_HALF_STEP = 32  # between the two largest float16 numbers
 
 
 def _has_moved_first_axis(value: Any) -> bool:
@@ -55,11 +58,25 @@ def matmul(call: OperatorCall) -> Any:
     return _multiply(call, left.value, right.value, left.sizes, right.sizes)
 
 
+def _may_round_before(bias: TensorOperand) -> bool:
+    """Whether a product may be rounded to its dtype before this bias is added.
+
+    PyTorch adds first, so a bias can bring a product back into float16's range. One that is within
+    the last step of that range can do so only by a rounding.
+    """
+    if bias.dtype != torch.float16:
+        return True
+    return bias.weight is not None and bool((bias.weight.abs() <= _LAST_HALF_STEP).all())
+
+
 def linear(call: OperatorCall) -> Any:
     x, weight, bias = call["input"], call["weight"], call["bias"]
-    matrix = op.Transpose(weight.value, perm=[1, 0]) if weight.rank == 2 else weight.value
-    result = _multiply(call, x.value, matrix, x.sizes, weight.sizes[::-1])
-    return result if bias is None else op.Add(result, bias.value)
+    widens = bias is not None and not _may_round_before(bias)
+    value = call.wide if widens else operator.attrgetter("value")
+    matrix = op.Transpose(value(weight), perm=[1, 0]) if weight.rank == 2 else value(weight)
+    result = _multiply(call, value(x), matrix, x.sizes, weight.sizes[::-1])
+    result = result if bias is None else op.Add(result, value(bias))
+    return call.narrow(result) if widens else result
 
 
 def has_plain_factors(call: OperatorCall) -> bool:
@@ -75,9 +92,7 @@ def add_product(call: OperatorCall) -> Any:
     """addmm and its relatives: beta * self + alpha * (left @ right)."""
     bias, left, right = [*call.arguments.values()][:3]
     alpha, beta = call["alpha"], call["beta"]
-    # Layers are made of addmm, so it keeps float16's speed, and rounds once more than PyTorch.
-    may_round = call.dtype != torch.float16 or call.operator is torch.ops.aten.addmm.default
-    if alpha == 1 and (beta == 0 or (beta == 1 and may_round)):
+    if alpha == 1 and (beta == 0 or (beta == 1 and _may_round_before(bias))):
         result = _multiply(call, left.value, right.value, left.sizes, right.sizes)
         return op.Add(result, bias.value) if beta else result
     # PyTorch scales and adds before it rounds, so a 16-bit product must not overflow first.
