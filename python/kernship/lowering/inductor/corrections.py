@@ -15,11 +15,11 @@ from torch._inductor.codegen.triton import TritonKernelOverrides, TritonOverride
 from torch._inductor.graph import GraphLowering
 from torch._inductor.index_propagation import IndexPropagation
 from torch._inductor.virtualized import V, ops
-from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from ...support import trees
 from ...support.patching import Patches
+from ...symbolic.functions import cancelled, floor_div
 
 _MAX_INLINED = 200  # operations
 _GraphLowering: Any = GraphLowering
@@ -119,14 +119,11 @@ def apply(patches: Patches) -> None:
         def may_exceed(a: Any, b: Any) -> Any:
             return exceeds(a, b) or (b == 1 and a != 1 and sizes.statically_known_geq(a, 1))
 
-        def quotient(a: Any, b: Any) -> Any:  # FloorDiv leaves n * n // n as it is
-            return exact if (exact := sympy.sympify(a) / b).is_integer else FloorDiv(a, b)
-
         try:
             return split(groups, lengths)
         except CantSplit:
             with Patches(thread) as again:
-                again.set_confined(simd, "FloorDiv", quotient)
+                again.set_confined(simd, "FloorDiv", lambda a, b: cancelled(floor_div(a, b)))
                 again.set(sizes, "statically_known_gt", may_exceed)
                 return split(groups, lengths)
 
