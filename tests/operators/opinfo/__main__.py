@@ -48,7 +48,8 @@ def latest(records):
 def collect(options):
     records = latest(read(options.resume or []))
     finished = {r.task for r in records if r.seed == options.seed and r.outcome not in FAILURES}
-    with options.out.open("w") if options.out else contextlib.nullcontext() as out:
+    mode = "a" if options.out in (options.resume or []) else "w"
+    with options.out.open(mode) if options.out else contextlib.nullcontext() as out:
         for record in pool.run(options, finished):
             records.append(record)
             if out:

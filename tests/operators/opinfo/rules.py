@@ -94,7 +94,7 @@ def unseeded(case, kind):
     if case.name == "igamma" and kind == "tiny values" and case.dtype == torch.float64:
         return {0}  # for a subnormal a, eager underflows to 0 where the result is 1
     if case.name == "special.zeta" and kind == "large integers":
-        return {0}  # from an exponent of about 1e13, eager gives NaN where the result is 0
+        return {0}  # for an exponent such as 2**53, eager gives NaN where the result is 0
     if case.name == "hash_tensor" and kind == "NaN":
         return {0}  # the bits of a NaN that was widened depend on the instruction
     if case.name == "nn.functional.bilinear" and kind == "infinities":
@@ -178,8 +178,8 @@ def _cpu_is_not_cuda(call):
 
 def least_epsilon(case):
     """Eager's own accuracy, where that is worse than its dtype's."""
-    # Each series stops early. SciPy shows that Ai(-2.14) is off by 2e-5 of its value in float32,
-    # and in float64 J1(-5.21) by 5e-7 and the trigamma function of 7.08 by 2e-11.
+    # Each series stops early. Ai(-2.14) is off by 2e-5 of its value in float32, as SciPy shows.
+    # In float64 J1(-5.21) is off by 5e-7, and trigamma(7.08) by 2e-11, as mpmath shows.
     if "polygamma" in case.name and 1 in case.arguments[0][1:]:
         return 2.0**-30
     return {"special.airy_ai": 2.0**-18, "special.bessel_j1": 2.0**-20}.get(case.name, 0.0)
