@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Self
 
-_MISSING = object()
+MISSING = object()
 
 # Capture and Triton's interpreter both patch process-wide state, so only one may run at a time.
 LOCK = threading.RLock()
@@ -31,6 +31,10 @@ class Patches:
     def set(self, owner: object, name: str, value: object) -> None:
         """Replace an attribute, or an item if the owner is a dict."""
         self._changes.append((owner, name, _swap(owner, name, value)))
+
+    def replaced(self, start: int = 0) -> list[tuple[Any, str, Any]]:
+        """The owner, name and earlier value of each change in force, from number `start` on."""
+        return self._changes[start:]
 
     def set_confined(self, owner: object, name: str, value: object) -> None:
         """Replace a function or static method with one that is `confined`."""
@@ -76,15 +80,15 @@ class _Chosen:
 
 
 def _swap(owner: Any, name: str, value: object) -> object:
-    """Set an attribute or item and return its old value. `_MISSING` stands for an absent one."""
+    """Set an attribute or item and return its old value. `MISSING` stands for an absent one."""
     if isinstance(owner, MutableMapping):
-        old = owner.pop(name, _MISSING) if value is _MISSING else owner.get(name, _MISSING)
-        if value is not _MISSING:
+        old = owner.pop(name, MISSING) if value is MISSING else owner.get(name, MISSING)
+        if value is not MISSING:
             owner[name] = value
         return old
-    old = vars(owner).get(name, _MISSING)
-    if value is not _MISSING:
+    old = vars(owner).get(name, MISSING)
+    if value is not MISSING:
         setattr(owner, name, value)
-    elif old is not _MISSING:
+    elif old is not MISSING:
         delattr(owner, name)
     return old

@@ -9,7 +9,8 @@ namespace kernship::core {
 
 enum class Leaf : uint8_t { Tensor, Int, Float };
 
-// Built from a model: the Python value itself, with a `Leaf` wherever something varies.
+// Built from a model: the Python value itself, with a `Leaf` wherever something varies. A weak
+// reference in the model stands for that very object, which the pattern does not keep alive.
 class Pattern {
  public:
   explicit Pattern(nb::handle model) { add(model); }
@@ -24,13 +25,13 @@ class Pattern {
   [[nodiscard]] size_t num_scalars() const { return num_scalars_; }
 
  private:
-  enum class Kind : uint8_t { Tensor, Int, Float, Constant, Tuple, List, Dict };
+  enum class Kind : uint8_t { Tensor, Int, Float, Constant, Object, Tuple, List, Dict };
 
   // A container's items follow it. Each of a dict's is a constant key and then a value.
   struct Node {
     Kind kind;
     size_t number;     // a leaf's index among the tensors or the scalars; a container's length
-    nb::object value;  // a constant; a container's type
+    nb::object value;  // a constant; a weak reference; a container's type
   };
   using Cursor = const Node*;
 
