@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FrameType
 
 _PACKAGE = Path(__file__).parent
+_COMMAND = str(_PACKAGE / "cli" / "__init__.py")
 _FRAMEWORKS = {"torch", "triton", "sympy", "numpy", "mpmath", "onnx_ir"}
 _COMPILED = (".pxi", ".pyx", ".c", ".cc", ".cpp", ".h")  # extensions add such frames to tracebacks
 _STDLIB = Path(sysconfig.get_path("stdlib"))
@@ -167,9 +168,12 @@ def add_frameworks(packages: Iterable[str]) -> None:
 
 
 def user_site(outside: Path | None = None) -> Site:
-    """The innermost line of the user's code on the stack, skipping files under `outside`."""
+    """The innermost line of the user's code on the stack, skipping files under `outside`.
+
+    The search ends at the `kernship` command, since the script that starts it is not to blame.
+    """
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    while frame is not None and frame.f_code.co_filename != _COMMAND:
         file = frame.f_code.co_filename
         if is_user_file(file) and not (outside and Path(file).is_relative_to(outside)):
             return Site(file, frame.f_lineno)
@@ -194,7 +198,8 @@ def refusal(
 
     A library of kernels passes its own folder as `outside`, to name the line that called it.
     """
-    error = kind(f"{site or user_site(outside)}: {message}")
+    site = site or user_site(outside)
+    error = kind(message if site == UNKNOWN_SITE else f"{site}: {message}")
     if _thread.refusals is not None:
         _thread.refusals.append(error)
     return error

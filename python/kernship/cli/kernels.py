@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ArgumentError, Error, UnavailableError
+from ..errors import ArgumentError, UnavailableError
 from ..support import log
 from ..support.disk import refusing_os_errors
 from .options import items, machine
@@ -198,10 +198,7 @@ def _build(options: argparse.Namespace) -> Result:
     from ..testing.library.tasks import Settings
 
     wanted = items(options.arch) or (torch.cuda.is_available() and arch_of(torch.device("cuda")))
-    try:
-        numbers = parse_archs(wanted) if wanted else ()
-    except Error as error:
-        raise ArgumentError(str(error).partition(": ")[2]) from None  # no line of code is to blame
+    numbers = parse_archs(wanted) if wanted else ()
     run, archs = _Run(options, "build"), tuple(f"sm_{number}" for number in numbers)
     with refusing_os_errors(f"make the folder {options.out}"):
         options.out.mkdir(parents=True, exist_ok=True)

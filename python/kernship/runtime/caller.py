@@ -7,7 +7,8 @@ import torch
 from .. import _native, emulation
 from .._native import Leaf, SymbolKind
 from ..support import trees
-from . import callee, calling
+from . import callee, calling, gradients, keywords
+from .internals import in_dual_level
 from .tensors import device_of
 
 _LEAVES = {SymbolKind.IntScalar: Leaf.Int, SymbolKind.FloatScalar: Leaf.Float}
@@ -21,15 +22,16 @@ class Caller:
     `__call__`.
     """
 
-    def __init__(self, op: _native.Op) -> None:
+    def __init__(self, op: _native.Op, minds_gradients: bool = True) -> None:
+        """Without `minds_gradients`, autograd is ignored, as it is by a bare kernel launch."""
         data = op.data()
-        self._op = op
+        self._op, self._name, self._minds_gradients = op, data.name, minds_gradients
         self._names = [item.name for item in data.inputs]
         self._written = callee.written_inputs(data)
         self._convention = calling.Convention.of(data)
         self._scalars = [_LEAVES[s.kind] for s in data.symbols if s.kind in _LEAVES]
         self._callees: dict[tuple[torch.device, int | None], _native.Callee] = {}
-        self._dispatcher = _native.Dispatcher(callee.framework(), refuses_gradients=False)
+        self._dispatcher = _native.Dispatcher(callee.framework(), refuses_gradients=minds_gradients)
         pattern = trees.map_leaves(tuple(self._convention.arguments.values()), self._pattern)
         self._form = self._dispatcher.add_form(pattern, ())
 
@@ -43,12 +45,15 @@ class Caller:
         """Try only the C++ fast path. Returns NotImplemented if the call needs the slow path."""
         return self._dispatcher.call(args, ())
 
-    def __call__(self, args: tuple[Any, ...]) -> Any:
-        result = self._dispatcher.call(args, ())
+    def __call__(self, args: tuple[Any, ...], named: dict[str, Any] | None = None) -> Any:
+        if named:
+            args = keywords.in_order(self._convention.arguments, args, named)
+        result = NotImplemented if in_dual_level() else self._dispatcher.call(args, ())
         if result is not NotImplemented:
             return result
         # The slow path: this is the first call on its device, or its arguments are valid but have
-        # other Python types than the example's, or it is invalid and needs an error message.
+        # other Python types than the example's, or an input needs a gradient, or the call is
+        # invalid and needs an error message.
         tensors, scalars = self._convention.flatten(args)
         device = device_of(self._names, tensors)
         callee.admit(tensors)
@@ -57,6 +62,10 @@ class Caller:
             self._callees[key] = callee.make_callee(self._op, device, self._written)
             self._dispatcher.add_callee(self._form, self._callees[key])
         plain = [float(n) if isinstance(n, float) else int(n) for n in scalars]
+        if self._minds_gradients and (
+            barrier := gradients.barrier(self._name, self._names, tensors, self._written)
+        ):
+            return barrier.close(callee.call(self._callees[key], barrier.tensors, plain))
         return callee.call(self._callees[key], tensors, plain)
 
 

@@ -14,7 +14,7 @@ import torch
 
 from .. import _native
 from ..errors import ArgumentError, ArgumentTypeError, FormatError, GuardError, refusal
-from ..support import trees
+from ..support import spellings, trees
 
 type Tree = dict[str, Any]
 
@@ -164,6 +164,7 @@ class Convention:
         for path, expected in self._nodes:
             value = containers[path[:-1]][path[-1]]
             if isinstance(expected, StoredLeaf):
+                value = spellings.plain(value)
                 _check_leaf(expected, value, path)
                 found[expected.kind].append(value)
             else:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ..symbolic.numbers import SYMBOLIC
 
@@ -58,6 +59,21 @@ def has_dispatch(tensor: torch.Tensor) -> bool:
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether this is a fake tensor, such as PyTorch's own tracers use."""
     return has_dispatch(tensor) and torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether this is one of the wrappers that torch.func's grad, jvp and vmap pass around."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def in_dual_level() -> bool:
+    """Whether forward-mode differentiation is under way, so that tensors may have tangents."""
+    return forward_ad._current_level >= 0
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd knows this one to be a view of, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def hint_of(number: Any) -> Any:

@@ -1,7 +1,7 @@
 """An op's kernels as source, PTX or SASS, for a person to read."""
 
+import contextlib
 import importlib.util
-import os
 import re
 import shutil
 import subprocess
@@ -12,10 +12,10 @@ from pathlib import Path
 from .. import _native
 from ..errors import ArgumentError, UnavailableError, refusal
 from ..support import cache
-from ..support.archs import parse_arch
+from ..support.archs import ArchName, parse_arch
 
 
-def text_of(binaries: Sequence[_native.Binary], kind: str, arch: str | int | None) -> str:
+def text_of(binaries: Sequence[_native.Binary], kind: str, arch: ArchName | None) -> str:
     if kind not in ("source", "ptx", "sass"):
         raise refusal(
             f"there is no {kind!r} listing; choose from 'source', 'ptx' and 'sass'",
@@ -41,20 +41,22 @@ def keep_ptx(cubin: bytes, ptx: str) -> None:
     This is for PTX that no later GPU could run. Storing it in the op would only make the op larger.
     """
     key = _native.digest(cubin)
-    if ptx and not os.access(cache.PTX.path(key), os.F_OK):
+    if ptx and cache.PTX.load(key) != ptx.encode():
         cache.PTX.store(key, ptx.encode(), "a kernel's PTX")
 
 
 def _ptx(binary: _native.Binary) -> str:
     if binary.ptx:
         return binary.ptx
-    if (cached := cache.PTX.load(_native.digest(binary.cubin))) is None:
-        raise refusal(
-            f"{binary.entry} runs only on sm_{binary.arch}, so the op holds no PTX for it, and the "
-            "cache has none; ask where it was compiled, or for 'sass'",
-            kind=UnavailableError,
-        )
-    return cached.decode()
+    cached = cache.PTX.load(_native.digest(binary.cubin))
+    with contextlib.suppress(UnicodeDecodeError):  # a damaged entry counts as a missing one
+        if cached and b"\0" not in cached:
+            return cached.decode()
+    raise refusal(
+        f"{binary.entry} runs only on sm_{binary.arch}, so the op holds no PTX for it, and the "
+        "cache has none; ask where it was compiled, or for 'sass'",
+        kind=UnavailableError,
+    )
 
 
 def _disassembler() -> str:

@@ -2,12 +2,13 @@
 
 import functools
 import os
-from pathlib import Path
+from collections.abc import Buffer
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
-from ..errors import ArgumentError
-from ..support import disk
+from ..errors import ArgumentTypeError, refusal
+from ..support import disk, spellings
+from ..support.archs import ArchName
 from . import listings
 
 if TYPE_CHECKING:
@@ -17,21 +18,26 @@ if TYPE_CHECKING:
 class Op:
     """What `kernship.capture` returns. Call it as you called the captured function."""
 
-    def __init__(self, data: bytes) -> None:
-        self._native = _native.Op.parse(data)
+    def __init__(self, data: Buffer) -> None:
+        if not isinstance(data, Buffer):
+            raise refusal(
+                f"Op takes the bytes of an op, got {type(data).__name__}; "
+                "to read a file, use kernship.Op.load(path)",
+                kind=ArgumentTypeError,
+            )
+        self._native = _native.Op.parse(bytes(data))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Op":
-        if b"\0" in (name := os.fsencode(path)):
-            raise ArgumentError(f"cannot read {os.fspath(path)!r}: a path has no null character")
-        with disk.refusing_os_errors(f"read {os.fsdecode(path)}"):
-            Path(path).stat()  # tells a missing file from one that cannot be read
+        file = spellings.path(path, "the op's file")
+        with disk.refusing_os_errors(f"read {file}"):
+            file.stat()  # tells a missing file from one that cannot be read
         op = cls.__new__(cls)
-        op._native = _native.Op.load(name)
+        op._native = _native.Op.load(os.fsencode(file))
         return op
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        disk.write_bytes(Path(path), bytes(self))
+        disk.write_bytes(spellings.path(path, "the op's file"), bytes(self))
 
     def __bytes__(self) -> bytes:
         return self._native.serialize()
@@ -39,8 +45,8 @@ class Op:
     def __reduce__(self) -> tuple[type["Op"], tuple[bytes]]:
         return Op, (bytes(self),)
 
-    def __call__(self, *inputs: Any) -> Any:
-        return self._caller(inputs)
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        return self._caller(inputs, named)
 
     def __repr__(self) -> str:
         return f"<kernship.Op {self.name} for {', '.join(self.archs)}>"
@@ -67,7 +73,7 @@ class Op:
         """Signature, guards, steps and binaries, for a person to read."""
         return self._native.listing()
 
-    def source(self, kind: str = "source", arch: str | None = None) -> str:
+    def source(self, kind: str = "source", arch: ArchName | None = None) -> str:
         """The op's kernels as "source", "ptx" or "sass", for one architecture or for all."""
         return listings.text_of(self._data.binaries, kind, arch)
 

@@ -7,6 +7,7 @@ import torch
 from .. import _native, emulation
 from ..errors import ArgumentError, UnavailableError, refusal
 from ..ir.dtypes import DTYPES, TORCH_DTYPES, dtype_code
+from . import internals
 
 # A tensor for the native extension: (address, dtype code, dtype bits, device, sizes, strides).
 type Described = tuple[int, int, int, int, Sequence[int], Sequence[int]]
@@ -33,6 +34,11 @@ def check_plain(tensors: Sequence[torch.Tensor]) -> None:
     for tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested:
             raise refusal("sparse, nested and lazily negated tensors are not supported")
+        if internals.is_transformed(tensor):
+            raise refusal(
+                "a tensor inside torch.func's grad, jvp or vmap has no plain data that a kernel "
+                "could read"
+            )
         if tensor.is_conj():
             raise refusal("a lazily conjugated tensor is not supported; call .resolve_conj() on it")
         dtype_code(tensor.dtype)

@@ -5,6 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import ArgumentError, refusal
+from . import spellings
+
+type ArchName = str | int | float | tuple[int, int]
+type ArchNames = ArchName | Iterable[ArchName]
+
+# As nvcc, PyTorch and TORCH_CUDA_ARCH_LIST write them: sm_90a, compute_90, 90, 9.0 and 9.0+PTX.
+_NAME = re.compile(r"(?:sm_?|compute_)?(?:(\d{1,2})\.(\d)|(\d{2,3})(?:\.0)?)(a?)(?:\+ptx)?")
 
 
 @dataclass(frozen=True)
@@ -29,17 +36,40 @@ ARCHS = {
 }
 
 
-def parse_arch(name: object) -> int:
-    """The number in a name such as "sm_90", "sm_90a" or 90. Refuses unknown architectures."""
-    match = re.fullmatch(r"(?:sm_?)?(\d+)a?", str(name))
-    if match is None or int(match[1]) not in ARCHS:
+def _is_capability(value: object) -> bool:
+    """Whether this is a pair such as (9, 0), and not two architectures such as (80, 90)."""
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        return False
+    major, minor = map(spellings.plain, value)
+    return type(major) is int and type(minor) is int and minor < 10
+
+
+def _parse(name: object) -> tuple[int, str]:
+    """An architecture's number, and the suffix "a" if the name has it."""
+    name = spellings.plain(name)
+    if _is_capability(name):
+        text = "{}.{}".format(*name)  # type: ignore[misc]
+    else:
+        text = str(round(name, 4) if isinstance(name, float) else name)  # float32 has no exact 8.6
+    match = _NAME.fullmatch(text.strip().lower())
+    if match is None or (number := int(match[3] or match[1] + match[2])) not in ARCHS:
         known = ", ".join(f"sm_{arch}" for arch in ARCHS)
         raise refusal(f"unknown architecture {name!r}; choose from {known}", kind=ArgumentError)
-    return int(match[1])
+    return number, match[4]
 
 
-def parse_archs(names: str | int | Iterable[str | int]) -> tuple[int, ...]:
-    archs = {parse_arch(name) for name in ([names] if isinstance(names, str | int) else names)}
-    if not archs:
+def parse_arch(name: object) -> int:
+    """The number in a name such as "sm_90", "sm_90a", "9.0", (9, 0) or 90. Refuses unknown ones."""
+    return _parse(name)[0]
+
+
+def arch_names(names: object) -> tuple[str, ...]:
+    """One architecture or several, such as "8.0,9.0a", each in the form "sm_80" or "sm_90a"."""
+    found = map(_parse, [names] if _is_capability(names) else spellings.items(names))
+    if not (spelled := tuple(f"sm_{number}{suffix}" for number, suffix in found)):
         raise refusal("archs is empty; name at least one, such as 'sm_90'", kind=ArgumentError)
-    return tuple(sorted(archs))
+    return spelled
+
+
+def parse_archs(names: object) -> tuple[int, ...]:
+    return tuple(sorted({*map(parse_arch, arch_names(names))}))

@@ -9,7 +9,7 @@ from ..frontends import plugins
 from ..frontends.seeds import SeedRequest
 from ..ir.events import LaunchEvent, Trace
 from ..runtime.tensors import scratch_copies
-from ..support.archs import ARCHS, parse_arch
+from ..support.archs import ARCHS, ArchName, parse_arch
 from ..support.patching import Patches
 from ..symbolic.domain import Point
 from . import device as pretence
@@ -89,7 +89,7 @@ def inputs_at(signature: Signature, point: Point) -> list[torch.Tensor]:
 
 
 @contextlib.contextmanager
-def target(arch: str | int) -> Iterator[None]:
+def target(arch: ArchName) -> Iterator[None]:
     """Within this block CPU tensors pass for CUDA ones, and the GPU seems a typical card of `arch`.
 
     Capture does this by itself. It is for libraries that look for a GPU when they are imported.

@@ -112,7 +112,7 @@ class Prepared:
         # The declaration may ask for more alignment than the user stated. The checker comes first,
         # so that no other thread finds the new op with the old checker.
         self._checker = self._checker_for(packed.aligned)
-        self._caller = Caller(op)
+        self._caller = Caller(op, minds_gradients=False)
 
     def _refusals(self, aligned: Iterable[Aligned], addresses: Sequence[Expr]) -> list[Variant]:
         """A variant for each assumption, which refuses the launches that break it."""

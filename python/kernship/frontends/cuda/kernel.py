@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from ...errors import ArgumentTypeError, refusal
+from ...errors import ArgumentTypeError, Error, refusal
+from ...support import spellings
+from ...support.archs import ArchNames, arch_names
 from ..launches import record
 from ..recorder import current_recorder
 from . import eager
@@ -77,7 +78,7 @@ def _run(cases: Sequence[CudaLaunch]) -> None:
         record(recorder, *map(TracedLaunch, cases))
 
 
-_ONE = (str, int, Path)
+_ONE = (str, int, os.PathLike)
 _kernels: dict[object, CudaKernel] = {}
 
 
@@ -88,7 +89,7 @@ def cuda(
     include_dirs: Iterable[str | os.PathLike[str]] = (),
     defines: Mapping[str, int | float | str] | None = None,
     options: Iterable[str] = (),
-    archs: Iterable[str] | None = None,
+    archs: ArchNames | None = None,
     aligned: int | Mapping[int, int] | None = None,
     multiple_of: Mapping[int, int] | None = None,
     signature: str | None = None,
@@ -103,10 +104,14 @@ def cuda(
     state what the kernel assumes of its arguments, and are checked at each call.
     """
     alignments, multiples = parse_aligned(aligned), parse_multiples(multiple_of)
+    targets = None if archs is None else arch_names(archs)
     try:
-        folders = tuple(str(Path(folder).absolute()) for folder in _several(include_dirs))
-        macros, flags, path = dict(defines or {}), _several(options), path_of(source)
-        targets = None if archs is None else _several(archs)
+        folders = tuple(
+            str(spellings.path(folder, "an include folder").absolute())
+            for folder in _several(include_dirs)
+        )
+        macros = {name: spellings.plain(value) for name, value in dict(defines or {}).items()}
+        flags, path = _several(options), path_of(source)
         key = (
             path or source,
             entry,
@@ -119,6 +124,8 @@ def cuda(
             multiples,
         )
         kernel = _kernels.get(key)
+    except Error:
+        raise
     except (TypeError, ValueError) as error:
         raise refusal(
             f"an argument of kernship.cuda has the wrong type: {error}", kind=ArgumentTypeError

@@ -9,6 +9,7 @@ import torch
 
 from ...errors import ArgumentError, ArgumentTypeError, refusal
 from ...ir.launches import MAX_ALIGNMENT
+from ...support.spellings import plain
 from .arguments import Mapped, Strided, Tiling
 from .declaration import CPP_TYPES
 from .function import CudaFunction, Multiples
@@ -151,6 +152,7 @@ class CudaLaunch:
             self.tensors.append(tensor)
             self.numbers += (*sizes, *strides)
             return Form(MAP, tensor.dtype, tensor.dim(), value.tiling)
+        value = plain(value)
         if isinstance(value, int | torch.SymInt | torch.SymBool | numbers.Integral):
             symbolic = isinstance(value, torch.SymInt | torch.SymBool)
             self.numbers.append(value if symbolic else _whole(int(value), f"argument {position}"))
@@ -208,6 +210,7 @@ def bool_or_symbol(condition: Any) -> Any:
 
 def _template_argument(value: Any) -> Any:
     """A template argument as C++ text. A symbolic one is kept until its values are known."""
+    value = plain(value)
     if isinstance(value, torch.dtype) and value in CPP_TYPES:
         return CPP_TYPES[value][1]
     if type(value) is int:
@@ -227,6 +230,8 @@ def _template_argument(value: Any) -> Any:
 def parse_multiples(given: Mapping[int, int] | None, what: str = "multiple_of") -> Multiples:
     if given is None:
         return ()
+    if isinstance(given, Mapping):
+        given = {plain(position): plain(n) for position, n in given.items()}
     if not isinstance(given, Mapping) or not all(
         type(position) is int and position >= 0 and type(n) is int and n >= 1
         for position, n in given.items()
@@ -241,6 +246,7 @@ def parse_multiples(given: Mapping[int, int] | None, what: str = "multiple_of") 
 def parse_aligned(given: int | Mapping[int, int] | None) -> Multiples:
     if given is None:
         return ()
+    given = plain(given)
     pairs = (
         ((EVERY_POINTER, given),) if isinstance(given, int) else parse_multiples(given, "aligned")
     )

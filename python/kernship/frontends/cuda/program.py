@@ -18,6 +18,7 @@ from ...errors import (
     refusal,
     user_site,
 )
+from ...support import spellings
 from ...support.archs import parse_arch
 
 type SourceOrPath = str | bytes | os.PathLike[str]
@@ -103,8 +104,9 @@ def path_of(source: object) -> str | None:
         named = source.endswith((".cu", ".cuh", ".ptx", ".cubin")) and not re.search(
             "[\n;{]", source
         )
-        return str(Path(source).absolute()) if named else None
-    return str(Path(source).absolute()) if isinstance(source, os.PathLike) else None
+    else:
+        named = isinstance(source, os.PathLike)
+    return str(spellings.path(source, "the source").absolute()) if named else None
 
 
 def make_program(
@@ -150,8 +152,6 @@ def make_program(
             raise refusal(f"the include folder {folder} does not exist", kind=MissingFileError)
     flags = (*(_define(*item) for item in defines.items()), *map(_option, options))
     targets = None if archs is None else tuple(map(_target, archs))
-    if targets == ():
-        raise refusal("archs is empty; name at least one, such as 'sm_90a'", kind=ArgumentError)
     return CudaProgram(
         language, data, path, entry, signature, tuple(include_dirs), flags, targets, user_site()
     )

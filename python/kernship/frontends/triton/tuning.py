@@ -78,6 +78,15 @@ def _cache_key(identity: str, arch: int) -> str:
     return f"sm_{arch}-{digest}"
 
 
+def stored_position(key: str, configs: int) -> int | None:
+    """The winner among `configs` configs that the cache holds. None if it is missing or damaged."""
+    try:
+        found = json.loads(cache.TUNING.load(key) or b"{}")["position"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return found if type(found) is int and 0 <= found < configs else None
+
+
 class Winners:
     """The fastest config for each `Question` and architecture, backed by the disk cache.
 
@@ -95,11 +104,7 @@ class Winners:
         """The winner's index in `question.configs`, or None if it has not been tuned."""
         key = (question.identity, arch)
         if key not in self._answers:
-            try:
-                found = json.loads(cache.TUNING.load(_cache_key(*key)) or b"{}")["position"]
-            except (ValueError, KeyError, TypeError):
-                found = None
-            self._answers[key] = found if found in range(len(question.configs)) else None
+            self._answers[key] = stored_position(_cache_key(*key), len(question.configs))
         if self._answers[key] is None:
             self._open.setdefault(key, question)
         return self._answers[key]

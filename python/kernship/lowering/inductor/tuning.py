@@ -11,6 +11,7 @@ import torch
 import triton
 
 from ...errors import summary
+from ...frontends.triton.tuning import stored_position
 from ...ir.events import Buffer, View
 from ...runtime import timing
 from ...support import cache, log
@@ -39,11 +40,9 @@ def choose(
     extents = [int(value(n)).bit_length() for name, n in arguments.items() if "numel" in name]
     identity = repr((triton.__version__, kernel.function.src, kernel.types, extents, configs))
     key = f"sm_{arch}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
-    try:
-        position: int = json.loads(cache.TUNING.load(key) or b"{}")["position"]
+    if (position := stored_position(key, len(configs))) is not None:
         return configs[position]
-    except (ValueError, LookupError, TypeError):
-        room = _room(arguments, value)
+    room = _room(arguments, value)
     if gpu is None or sum(room.values()) not in _BYTES or torch.cuda.is_current_stream_capturing():
         return configs[0]
     name = kernel.function.__name__
