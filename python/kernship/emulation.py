@@ -63,11 +63,11 @@ def handle_launch(launch: _native.EmulatedLaunch) -> str | None:
     """
     if launch.digest not in _kernels:
         return f"{launch.entry} was not captured in this process, so its source is not at hand"
-    try:
-        with patching.LOCK:
+    with patching.LOCK:
+        try:
             _kernels[launch.digest](launch)
-    except Exception as error:
-        return str(error) if isinstance(error, Error) else summary(error)
+        except Exception as error:
+            return str(error) if isinstance(error, Error) else summary(error)
     return None
 
 

@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from . import settings
+from . import interrupts, settings
 
 _QUIET_SECONDS = 2.0
 _logger = logging.getLogger("kernship")
@@ -73,12 +73,16 @@ def detail(message: str) -> None:
 
 
 class Progress:
-    """Says what is being done, at most every two seconds, so that quick work stays silent."""
+    """Says what is being done, at most every two seconds, so that quick work stays silent.
+
+    Each call is also a point at which Ctrl-C may stop the work.
+    """
 
     def __init__(self) -> None:
         self._began = self._spoke = time.monotonic()
 
     def __call__(self, message: str) -> None:
+        interrupts.check()
         now = time.monotonic()
         if is_verbose() or now - self._spoke >= _QUIET_SECONDS:
             self._spoke = now

@@ -1,36 +1,115 @@
 """Temporary changes to other libraries' attributes."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, Self
 
+from . import interrupts
+
 MISSING = object()
 
-# Capture and Triton's interpreter both patch process-wide state, so only one may run at a time.
-LOCK = threading.RLock()
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.open: list[contextlib.AbstractContextManager[None]] = []
+
+
+class _PatchLock:
+    """A re-entrant lock, whose holder is safe from interrupts and is undone in a forked child.
+
+    Holding it implies `interrupts.deferred`. Waiting for it can be interrupted.
+    """
+
+    def __init__(self) -> None:
+        self._entered = _Entered()
+        self.reset()
+
+    def reset(self) -> None:
+        self.owner: int | None = None  # the id of the thread that holds the lock
+        self.patches: list[Patches] = []  # those that the owner has open, outermost first
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        holding = self._holding()
+        holding.__enter__()
+        self._entered.open.append(holding)
+
+    def __exit__(self, *failure: Any) -> None:
+        self._entered.open.pop().__exit__(*failure)
+
+    @contextlib.contextmanager
+    def _holding(self) -> Iterator[None]:
+        if self.owner == threading.get_ident():
+            yield
+            return
+        lock = self._lock  # a fork replaces the attribute
+        with interrupts.deferred():
+            while not lock.acquire(timeout=interrupts.POLL_SECONDS):
+                interrupts.check()
+            self.owner = threading.get_ident()
+            try:
+                yield
+            finally:
+                if lock is self._lock:
+                    self.owner = None
+                lock.release()
 
 
 class Patches:
     """A context manager that replaces attributes or dict items, and restores them on exit.
 
-    `thread` is the id of the thread that `confined` values are meant for.
+    `thread` is the id of the thread that `confined` values are meant for. Patches that are entered
+    while holding `LOCK` are also undone in a process that is forked meanwhile.
     """
 
     def __init__(self, thread: int | None = None) -> None:
         self._thread = thread
         self._changes: list[tuple[Any, str, Any]] = []
+        self._contexts = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        if LOCK.owner == threading.get_ident():
+            LOCK.patches.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
+        try:
+            with self._contexts:
+                self._undo()
+        finally:
+            if self in LOCK.patches:
+                LOCK.patches.remove(self)
+
+    # Another thread may fork at any moment, so a change is listed while it may be in force.
+
+    def _undo(self) -> list[tuple[Any, str, Any]]:
+        """Restore the earlier values, and return ours in the order in which they were set."""
+        ours = []
         while self._changes:
-            _swap(*self._changes.pop())
+            owner, name, old = self._changes[-1]
+            ours.append((owner, name, _current(owner, name)))
+            _assign(owner, name, old)
+            self._changes.pop()
+        return ours[::-1]
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Replace an attribute, or an item if the owner is a dict."""
-        self._changes.append((owner, name, _swap(owner, name, value)))
+        self._changes.append((owner, name, _current(owner, name)))
+        try:
+            _assign(owner, name, value)
+        except Exception:
+            self._changes.pop()
+            raise
+
+    def enter[T](self, context: contextlib.AbstractContextManager[T]) -> T:
+        """Enter a context that changes the whole process, and leave it when the patches end."""
+        return self._contexts.enter_context(context)
+
+    def on_exit(self, undo: Callable[[], object]) -> None:
+        """Call `undo` when the patches end, after the attributes have been restored."""
+        self._contexts.callback(undo)
 
     def replaced(self, start: int = 0) -> list[tuple[Any, str, Any]]:
         """The owner, name and earlier value of each change in force, from number `start` on."""
@@ -54,12 +133,11 @@ class Patches:
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
         """Restore the original values within the block, and apply the patches again after it."""
-        changes, self._changes = self._changes, []
-        ours = [(owner, name, _swap(owner, name, old)) for owner, name, old in reversed(changes)]
+        ours = self._undo()
         try:
             yield
         finally:
-            for owner, name, value in reversed(ours):
+            for owner, name, value in ours:
                 self.set(owner, name, value)
 
 
@@ -79,16 +157,31 @@ class _Chosen:
         return isinstance(value, self._choose())
 
 
-def _swap(owner: Any, name: str, value: object) -> object:
-    """Set an attribute or item and return its old value. `MISSING` stands for an absent one."""
+def _current(owner: Any, name: str) -> object:
+    """An object's own attribute or item. `MISSING` stands for an absent one."""
+    return (owner if isinstance(owner, MutableMapping) else vars(owner)).get(name, MISSING)
+
+
+def _assign(owner: Any, name: str, value: object) -> None:
     if isinstance(owner, MutableMapping):
-        old = owner.pop(name, MISSING) if value is MISSING else owner.get(name, MISSING)
-        if value is not MISSING:
+        if value is MISSING:
+            owner.pop(name, None)
+        else:
             owner[name] = value
-        return old
-    old = vars(owner).get(name, MISSING)
-    if value is not MISSING:
+    elif value is not MISSING:
         setattr(owner, name, value)
-    elif old is not MISSING:
+    elif name in vars(owner):
         delattr(owner, name)
-    return old
+
+
+def _undo_in_child() -> None:
+    """Free a forked child of the capture that its parent was making."""
+    with contextlib.ExitStack() as undoing:
+        for patches in LOCK.patches:
+            undoing.push(patches)
+        LOCK.reset()
+
+
+# Capture and Triton's interpreter both patch process-wide state, so only one may run at a time.
+LOCK = _PatchLock()
+os.register_at_fork(after_in_child=_undo_in_child)

@@ -25,7 +25,7 @@ from ..support import log
 from ..support.archs import parse_archs
 from ..support.patching import LOCK
 from ..symbolic.functions import free_symbols
-from . import eager
+from . import eager, user_code
 from .explore import NotDynamicError, Paths, explore, follow_example
 from .options import TraceOptions
 from .signature import Signature
@@ -96,7 +96,7 @@ def traced(function: Callable[..., Any], inputs: Any, options: TraceOptions) -> 
     can_tune = gpu is not None and arch_of(gpu) in archs
     fixed: dict[str, str] = {}
     guessing = one_path = options.sizes.one_path
-    with LOCK, _stepping_into_jitted(), contextlib.ExitStack() as stack:
+    with LOCK, user_code.forkable(), _stepping_into_jitted(), contextlib.ExitStack() as stack:
         sessions = plugins.Sessions(stack)
         while True:
             sessions.restart(guessing)
@@ -179,7 +179,7 @@ def _tune(job: TraceJob, paths: Paths, gpu: torch.device, progress: log.Progress
                 torch.cuda.device(gpu),
                 session.tuning(arch),
             ):
-                job.function(*signature.arguments(tensors, point.__getitem__))
+                user_code.call(job.function, *signature.arguments(tensors, point.__getitem__))
         except Exception as failure:
             if is_example:
                 message = f"running the example to tune it failed: {summary(failure)}"

@@ -26,7 +26,7 @@ from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
 from ..symbolic.functions import Expr, at_most, equal
-from . import device, internals
+from . import device, internals, user_code
 from .journal import Journal
 from .leaks import Leaks
 from .memory import Constants, Memory
@@ -196,7 +196,7 @@ class Tracer:
                     self._operators.hook,
                     self._as_user(),
                 ):
-                    result = job.function(*arguments)
+                    result = user_code.call(job.function, *arguments)
                 self.trace.result = calling.tree_of(result, "result", self._output)
                 self._journal.call("the end of the call", result, None)
                 self.trace.events[:0] = self._operators.draws.seeds.launches()

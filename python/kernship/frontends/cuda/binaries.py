@@ -11,7 +11,7 @@ from pathlib import Path
 from ... import _native
 from ...errors import ArgumentError, CompileError, Error
 from ...ir.launches import Files
-from ...support import cache, log
+from ...support import cache, forks, interrupts, log
 from .. import images
 from ..launches import Kernel
 from . import declaration, diagnostics, headers, toolkit
@@ -57,6 +57,7 @@ class CompileJob:
 
 
 _jobs: dict[Path, Future[images.CompilerOutput]] = {}
+os.register_at_fork(after_in_child=_jobs.clear)  # no thread of the child would finish them
 
 
 @functools.cache
@@ -105,6 +106,7 @@ def submit(program: CudaProgram, template: Sequence[str], arch: int) -> CompileJ
     key = images.key_for(identity)
     file = cache.CUBINS.path(key)
 
+    @forks.postponed()
     def produce() -> images.CompilerOutput:
         output = images.load(key) if included.complete else None
         if output is None:
@@ -123,7 +125,7 @@ def submit(program: CudaProgram, template: Sequence[str], arch: int) -> CompileJ
 
     def result() -> CudaBinary:
         try:
-            return _describe(program, future.result(), arch)
+            return _describe(program, interrupts.finished(future).result(), arch)
         except toolkit.CompilerLogError as error:
             reason = diagnostics.explain(program, entry, str(error))
             gap = "" if reason.startswith("\n") else " "

@@ -16,6 +16,7 @@ import sympy
 from ..._native import SymbolKind
 from ...errors import Error, FileError, UnsupportedError, root_cause
 from ...ir.launches import Alternative, Failure
+from ...support import interrupts
 from ...support.archs import ARCHS
 from ...symbolic.domain import Domain, Point, Region, is_condition
 from ...symbolic.functions import ONE, TRUE, Expr, at_most, divisible, equal, free_symbols, product
@@ -88,7 +89,7 @@ def _job_at(call: TritonCall, domain: Domain, point: Point, arch: int) -> _Job:
 
 def compiled_at(call: TritonCall, domain: Domain, point: Point, arch: int) -> TritonBinary:
     """The binary that an eager launch would use at one point."""
-    return _job_at(call, domain, point, arch).result.result()
+    return interrupts.finished(_job_at(call, domain, point, arch).result).result()
 
 
 def problem_at(call: TritonCall, domain: Domain, point: Point, arch: int) -> str | None:
@@ -250,7 +251,7 @@ def _fits_32_bits(value: Expr) -> Expr:
 def _outcome(call: TritonCall, job: _Job, arch: int) -> Alternative | str:
     """The compiled alternative, or why there is none."""
     try:
-        compiled = job.result.result()
+        compiled = interrupts.finished(job.result).result()
     except Error:
         raise
     except OSError as error:

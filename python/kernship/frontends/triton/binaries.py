@@ -3,19 +3,24 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
 from ... import _native, emulation
 from ...errors import UnsupportedError
+from ...support import forks, interrupts
+from ...support.patching import Patches
 from ..launches import Kernel
 from ..packing import width_of
 from . import internals
 from .call import TritonCall
 from .parameters import Treatment, parameters
 from .writes import written_params
+
+_GRACE_SECONDS = 1.0  # how long an interrupt waits for the compilations that are running
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,9 @@ class Compiler:
     """Compiles in the background, each specialisation once."""
 
     def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "kernship-compile")
+        self._pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "kernship-compile")
         self._jobs: dict[object, Future[TritonBinary]] = {}
+        self._process, self._abandoned = os.getpid(), threading.Event()
 
     def submit(
         self, call: TritonCall, treatments: tuple[Treatment, ...], arch: int
@@ -43,8 +49,22 @@ class Compiler:
         key = (call.kernel, call.structure, names, treatments, arch)
         if key not in self._jobs:
             hash(call.kernel.value)  # hashing a kernel from several threads can deadlock
-            self._jobs[key] = self.pool.submit(_compile, call, treatments, arch)
+            self._jobs[key] = self._pool.submit(_compile, call, treatments, arch, self._abandoned)
         return self._jobs[key]
+
+    def close(self) -> None:
+        """Wait for the running compilations. After an interrupt, leave the long ones behind."""
+        if self._process != os.getpid():
+            return  # a forked child has none of the pool's threads
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        running = {job for job in self._jobs.values() if not job.done()}
+        while running and not interrupts.is_pending():
+            running = wait(running, interrupts.POLL_SECONDS).not_done
+        if running := wait(running, _GRACE_SECONDS).not_done:
+            self._abandoned.set()
+            internals.abandon(running)
+        else:
+            self._pool.shutdown()
 
 
 _compilers: list[Compiler] = []
@@ -55,18 +75,21 @@ _assumed: dict[str, set[int]] = {}
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
     """A context that provides the `Compiler` which `submit` uses."""
-    _compilers.append(Compiler())
-    try:
+    internals.wait_for_abandoned()
+    with Patches() as patches:
+        _compilers.append(Compiler())
+        patches.on_exit(lambda: _compilers.pop().close())
         yield
-    finally:
-        _compilers.pop().pool.shutdown(cancel_futures=True)
 
 
 def submit(call: TritonCall, treatments: tuple[Treatment, ...], arch: int) -> Future[TritonBinary]:
     return _compilers[-1].submit(call, treatments, arch)
 
 
-def _compile(call: TritonCall, treatments: tuple[Treatment, ...], arch: int) -> TritonBinary:
+@forks.postponed()
+def _compile(
+    call: TritonCall, treatments: tuple[Treatment, ...], arch: int, abandoned: threading.Event
+) -> TritonBinary:
     """Compile one specialisation, find what it writes, and tell the emulator how to run it."""
     from .interpreter import run_packed  # Triton's interpreter is slow to import
 
@@ -79,6 +102,10 @@ def _compile(call: TritonCall, treatments: tuple[Treatment, ...], arch: int) -> 
         {a.name: t.constant.value for a, t in pairs if t.constant and not a.path},
         arch,
     )
+    if abandoned.is_set():
+        # The capture's settings ended halfway, so the binary may not be the one that its key names.
+        internals.drop_from_cache(compiled)
+        raise CancelledError
     metadata = compiled.metadata
     if metadata.profile_scratch_size:
         raise UnsupportedError("kernels that are instrumented for profiling cannot be exported")

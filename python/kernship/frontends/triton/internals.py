@@ -7,12 +7,15 @@ import functools
 import hashlib
 import inspect
 import numbers
+import os
 import re
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -26,6 +29,7 @@ from triton.runtime.jit import JITCallable, JITFunction, MockTensor, TensorWrapp
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...errors import refusal
+from ...support import forks, interrupts
 from ...support.patching import Patches
 
 __all__ = [
@@ -161,6 +165,29 @@ def compile_kernel(
     return triton.compile(source, target=target(arch), options=dict(options))
 
 
+def drop_from_cache(compiled: CompiledKernel) -> None:
+    """Make Triton compile this kernel again. Its cache ignores an entry that has no metadata."""
+    for name, path in compiled.metadata_group.items():
+        if name.endswith(".json"):
+            Path(path).unlink(missing_ok=True)
+
+
+_abandoned: list[Future[Any]] = []
+os.register_at_fork(after_in_child=_abandoned.clear)
+
+
+def abandon(compilations: Iterable[Future[Any]]) -> None:
+    """Note the compilations that an interrupted capture has left running."""
+    _abandoned.extend(compilations)
+
+
+def wait_for_abandoned() -> None:
+    """Call this before patching Triton, which those compilations are still using."""
+    while _abandoned:
+        interrupts.finished(_abandoned[-1])
+        _abandoned.pop()
+
+
 def operations(compiled: CompiledKernel) -> list[Operation]:
     """The kernel's IR before layouts are chosen, innermost operations first."""
     files = compiled.metadata_group
@@ -208,7 +235,7 @@ def fresh_compilation(unpatched: Callable[[], Any]) -> Iterator[None]:
     saved: dict[int, tuple[JITCallable, Any, Any]] = {}
 
     def current_key(function: JITCallable) -> Any:
-        with function._hash_lock:
+        with forks.postponed(), function._hash_lock:
             if id(function) in saved:
                 return cache_key(function)
             saved[id(function)] = (function, function.hash, function.used_global_vals)
@@ -223,16 +250,18 @@ def fresh_compilation(unpatched: Callable[[], Any]) -> Iterator[None]:
         key = current_key(function)
         return hash(saved[id(function)][1] or key)
 
-    with Patches() as patches, triton.knobs.compilation.scope():
+    def restore_hashes() -> None:
+        for function, old_hash, old_globals in [*saved.values()]:
+            function.hash, function.used_global_vals = old_hash, old_globals
+
+    with Patches() as patches:
+        patches.enter(triton.knobs.compilation.scope())
+        patches.on_exit(restore_hashes)
         patches.set(JITCallable, "cache_key", property(current_key))
         patches.set(JITCallable, "__hash__", steady_hash)
         triton.knobs.compilation.disable_line_info = True
         triton.knobs.compilation.store_binary_only = False
-        try:
-            yield
-        finally:
-            for function, old_hash, old_globals in saved.values():
-                function.hash, function.used_global_vals = old_hash, old_globals
+        yield
 
 
 def replace_driver(patches: Patches, driver: object) -> None:

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from ... import _native
 from ...errors import ArgumentError, ExecutionError, refusal
-from ...support import trees
+from ...support import interrupts, trees
 from ..launches import Kernel, Tiles
 from . import internals, language
 from .call import Role, TritonArgument, TritonCall, is_not_tuple
@@ -122,4 +122,4 @@ def _run_grid(kernel: Any, arguments: Mapping[str, Any], grid: Sequence[int]) ->
     with np.errstate(all="ignore"):
         for z, y, x in itertools.product(*map(range, reversed(grid))):
             language.enter_program(grid, (x, y, z))
-            kernel(**plain)
+            interrupts.call(kernel, **plain)

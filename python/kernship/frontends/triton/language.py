@@ -146,6 +146,7 @@ def interpreting(
             functions[id(function)] = _python_function(function, frozen)
         return functions[id(function)](*args, **kwargs)
 
+    internals.wait_for_abandoned()
     _builder.configure(kernel.__name__, options)
     with Patches() as patches:
         for replacement in _replacements():

@@ -1,0 +1,78 @@
+"""Calls the user's code during a capture, such that it can be interrupted, and can fork."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .. import _native
+from ..errors import refusal
+from ..frontends.recorder import recording
+from ..support import interrupts
+from . import mode_internals
+
+
+@dataclass
+class _Outside:
+    """How this thread was set up before the capture began."""
+
+    modes: tuple[int, int] = field(default_factory=mode_internals.mode_counts)
+    grad: bool = field(default_factory=torch.is_grad_enabled)
+    inference: bool = field(default_factory=torch.is_inference_mode_enabled)
+    profiler: Any = field(default_factory=sys.getprofile)
+    # In a forked child, closing this puts the capture's settings back, so that it can unwind.
+    left: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+
+class _Capturing(threading.local):
+    outside: _Outside | None = None
+
+
+_capturing = _Capturing()
+
+
+@contextlib.contextmanager
+def forkable() -> Iterator[None]:
+    """A child that this thread forks within the block gets the thread's present settings back.
+
+    These are PyTorch's modes and the like. What applies to all threads is undone by `Patches`.
+    """
+    outer = _capturing.outside
+    # The frame keeps this alive in a child, where collecting it would close `left`.
+    _capturing.outside = _kept = outer or _Outside()
+    try:
+        yield
+    finally:
+        _capturing.outside = outer
+
+
+def call[T](function: Callable[..., T], /, *args: Any) -> T:
+    """Run the function that is being captured."""
+    process, outside = os.getpid(), _capturing.outside
+    try:
+        result = interrupts.call(function, *args)
+    finally:
+        if outside:
+            outside.left.close()
+    if os.getpid() != process:
+        raise refusal("a process that is forked during a capture cannot go on with that capture")
+    return result
+
+
+def _leave_in_child() -> None:
+    outside, _capturing.outside = _capturing.outside, None
+    if outside is not None:
+        sys.setprofile(outside.profiler)
+        _native.set_capturing(False)
+        outside.left.enter_context(recording(None))
+        outside.left.enter_context(mode_internals.without_modes_above(outside.modes))
+        outside.left.enter_context(torch.inference_mode(outside.inference))
+        outside.left.enter_context(torch.set_grad_enabled(outside.grad))
+
+
+os.register_at_fork(after_in_child=_leave_in_child)
