@@ -38,7 +38,7 @@ class Analysis(Tracing):
         return [Gap((domain.simplified(r),), site, reason) for (site, reason), r in regions.items()]
 
     def refusals(self) -> list[Gap]:
-        """The calls to refuse although each size is in range: broken Dim relations, and gaps."""
+        """The calls to refuse although each size is in range: by Dim relations, gaps or floats."""
         signature = self.job.signature
         declared = (
             Gap(
@@ -49,7 +49,12 @@ class Analysis(Tracing):
             for rule in signature.domain.constraints
             if signature.arch not in rule.free_symbols
         )
-        return [*declared, *self.gaps]
+        overflows = (
+            Gap((*trace.region, limit.beyond), limit.site, limit.reason)
+            for trace in self.paths.traces
+            for limit in dict.fromkeys(trace.float_limits)
+        )
+        return [*declared, *self.gaps, *overflows]
 
     def notes(self) -> list[str]:
         """What the user should know about this export."""

@@ -113,7 +113,8 @@ class Assembly:
             Variant(sympy.And(*gap.region), refusal=f"{gap.site.short}: {gap.reason}")
             for gap in self.gaps
         ]
-        allowed = [sympy.Not(gap.guard) for gap in gaps]
+        floats = domain.of_kind(SymbolKind.FloatScalar)  # which the solver cannot handle
+        allowed = [sympy.Not(gap.guard) for gap in gaps if not gap.guard.has(*floats)]
         bodies = [
             (body, domain.simplified(regions, allowed)) for body, regions in self._bodies.values()
         ]

@@ -61,6 +61,18 @@ def overflows(value: Expr, dtype: torch.dtype) -> Expr:
     return equal(large, ONE)
 
 
+def outside(value: Expr, low: float, high: float, takes_infinity: bool) -> Expr:
+    """The condition that a float lies outside a range. NaN does not."""
+    beyond = equal(_less(value, real(float(low))), ONE) | equal(
+        _less(real(float(high)), value), ONE
+    )
+    return beyond & equal(_less(_magnitude(value), _INFINITY), ONE) if takes_infinity else beyond
+
+
+def is_nan(value: Expr) -> Expr:
+    return sympy.Not(equal(_same(value, value), ONE))
+
+
 def packed(value: Expr, dtype: torch.dtype) -> tuple[ParamKind, Expr]:
     """The parameter kind and the expression with which to pass `value` as `dtype`.
 

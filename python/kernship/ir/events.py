@@ -152,6 +152,15 @@ class JournalEntry:
     results: tuple[tuple[object, View], ...]  # each returned tensor's name in the journal, and view
 
 
+@dataclass(frozen=True)
+class FloatLimit:
+    """Values of run-time floats for which the code at `site` fails, so that calls are refused."""
+
+    beyond: Expr
+    site: Site
+    reason: str
+
+
 # The events that write into existing buffers, as opposed to returning new ones.
 type MemoryEvent = LaunchEvent | Fill | Copy
 type Event = MemoryEvent | Compute
@@ -168,6 +177,7 @@ class Trace:
     outputs: list[View] = field(default_factory=list)
     result: dict[str, Any] = field(default_factory=dict)  # how `outputs` nest: a `calling.Tree`
     journal: list[JournalEntry] = field(default_factory=list)
+    float_limits: list[FloatLimit] = field(default_factory=list)
     # Free choices made while tracing, such as autotuning picks, which a rerun must repeat.
     settled: list[Any] = field(default_factory=list)
     # Where the code depends on an input's layout: the input, and the buffer that is the input in

@@ -173,9 +173,19 @@ def _can_derive(view: View) -> bool:
     return step.kind != "strided" and not resized and _can_derive(step.parent)
 
 
+def _ends_before(a: View, b: View) -> bool:
+    """Whether it is plain from their layouts that `a` ends before `b` starts in one buffer."""
+    last = sum((size - 1) * stride for size, stride in zip(a.sizes, a.strides, strict=True))
+    gap = b.offset - a.offset - (last + 1) * a.dtype.itemsize
+    return a.buffer is b.buffer and bool(gap.expand().is_nonnegative)
+
+
 def _staged(event: Event) -> list[Event]:
-    """Split a conversion that only a run can do, if its source and target may overlap."""
-    if not (isinstance(event, Copy) and needs_generated_code(event)) or _RunBuilder().fits(event):
+    """Split a copy in two, through a spare buffer, if its source and target may overlap."""
+    if not isinstance(event, Copy) or _RunBuilder().fits(event):
+        return [event]
+    apart = _ends_before(*event.views) or _ends_before(*event.views[::-1])
+    if apart and not needs_generated_code(event):  # a run takes only one view of what it writes
         return [event]
     source = event.source
     spare = root_view(Buffer(source.dtype, source.sizes, tuple(range(len(source.sizes)))))

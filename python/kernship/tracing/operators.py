@@ -12,13 +12,14 @@ from ..errors import refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
-from . import device, internals, rewrites
+from . import device, internals, overlap, rewrites
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .complex_transforms import transform_to_pairs
 from .draws import Draws
 from .internals import Operator
 from .memory import Constants, Memory, is_packed
 from .options import OperatorSet
+from .overflow import StoredNumbers
 from .path import TracePath
 from .recurrent import SHAPE_FUNCTIONS
 from .statistics import STATISTIC_SHAPES
@@ -48,7 +49,28 @@ _AS_ON_GPU = {
     *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional),
     *(aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional),
 }
+_SCATTERS = {
+    *("index_add", "index_put", "index_reduce", "put"),
+    *("scatter", "scatter_add", "scatter_reduce"),
+}
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
+
+
+def _lacks_dtype(operator: Operator, args: Any, kwargs: Any) -> bool:
+    """Whether a call leaves its `dtype` open. With out=, eager then computes in that tensor's."""
+    named = [*internals.named_arguments(operator, args, kwargs).items()]
+    return any(name == "dtype" and value is None for name, value in named[len(args) :])
+
+
+def _adds_atomically(operator: Operator, args: Any, kwargs: Any) -> bool:
+    """Whether the operator sums floats in an order that changes from run to run."""
+    name = operator.overloadpacket.__name__
+    if name not in _SCATTERS:
+        return False
+    named = internals.named_arguments(operator, args, kwargs)
+    adds = name.endswith("_add") or named.get("accumulate")
+    adds = adds or named.get("reduce") not in (None, "amax", "amin")
+    return bool(adds and named["self"].dtype.is_floating_point)
 
 
 class Operators:
@@ -70,6 +92,7 @@ class Operators:
         self._events, self._target, self._as_user = events, target, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
         self._views = Views(path, memory)
+        self.stored = StoredNumbers(path)
         self.draws = Draws(
             memory, self.call, functools.partial(self._compute, supported=True), self._decompose
         )
@@ -83,6 +106,8 @@ class Operators:
         """Append an event, and forget the known value of any buffer that it may overwrite."""
         for view in event.views if self._literals and not isinstance(event, Compute) else ():
             self._literals.pop(view.buffer, None)
+            if (storage := view.buffer.storage) is not None:  # other inputs may share its memory
+                self._literals = {b: n for b, n in self._literals.items() if b.storage != storage}
         self.complex.notice(event)
         self._events.append(event)
 
@@ -111,6 +136,9 @@ class Operators:
 
     def _handle(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         name = operator.overloadpacket.__name__ if operator.namespace == "aten" else ""
+        self.stored.check_call(name, operator, args, kwargs)
+        if name == "copy_" and self._memory.view(args[0]) != self._memory.view(args[1]):
+            self._check_write(name, args[0], args[1:2])
         if (
             other := rewrites.rewritten(self.call, name, operator, args, kwargs)
         ) is not NotImplemented:
@@ -238,7 +266,9 @@ class Operators:
         if involves_complex(tensor, value):
             return self.complex.copy(tensor, value)
         view = self._memory.view(tensor)
-        rewrites.check_fits(value, view.dtype)
+        # PyTorch lets a scalar of 16 bits overflow to infinity, and `where` relies on that.
+        if view.sizes or view.dtype not in (torch.float16, torch.bfloat16):
+            self.stored.check(value, view.dtype)
         number = int(value) if isinstance(value, bool | torch.SymBool) else value
         self.record(Fill(view, self._path.expr(number), user_site()))
         if not view.buffer.sizes and view.is_whole and not isinstance(value, internals.SYMBOLIC):
@@ -254,7 +284,10 @@ class Operators:
             return self.complex.copy(target, source)
         buffer = self._memory.view(source).buffer
         if buffer in self._literals and self._memory.view(source).dtype == buffer.dtype:
-            return self._aten_fill_(target, self._literals[buffer])
+            with internals.unobserved():
+                held = torch.tensor(self._literals[buffer], dtype=buffer.dtype)
+                value = held.to(target.dtype).item()
+            return self._aten_fill_(target, value)
         while source.dim() > target.dim():
             source = self.call(aten.view.default, source, source.shape[1:])
         source = self.call(aten.expand.default, source, target.shape)
@@ -323,18 +356,33 @@ class Operators:
         functional, names = twin
         named = internals.named_arguments(operator, args, kwargs)
         targets = [named[target] for target in names]
-        result = self.call(functional, *args, **{k: v for k, v in kwargs.items() if k not in names})
+        options = {key: value for key, value in kwargs.items() if key not in names}
+        if "out" in kwargs and _lacks_dtype(functional, args, options):
+            options["dtype"] = kwargs["out"].dtype
+        result = self.call(functional, *args, **options)
         if functional.is_view:
             self._memory.become(args[0], result)
             return args[0]
         values = trees.leaves(result if len(names) > 1 else [result])
-        for target, value in zip(trees.leaves(targets), values, strict=True):
+        # A `value` is read as a number before anything is written.
+        read = [given for key, given in named.items() if key not in (*names, "value")]
+        for index, (target, value) in enumerate(zip(trees.leaves(targets), values, strict=True)):
             if not isinstance(target, torch.Tensor) or target.shape != value.shape:
                 raise refusal(f"{operator} would have to resize the tensor that it writes")
+            if not torch.can_cast(value.dtype, target.dtype):
+                raise RuntimeError(f"a result of {value.dtype} cannot be cast to {target.dtype}")
+            if name.startswith("_foreach_"):
+                self._check_write(name, target, [x[index] for x in read if isinstance(x, list)])
+            else:
+                self._check_write(name, target, read)
             self._aten_copy_(target, value)
         if name.startswith("_foreach_"):
             return None
         return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _check_write(self, name: str, target: torch.Tensor, read: Any) -> None:
+        operands = (self._memory.view(x) for x in trees.leaves(read) if isinstance(x, torch.Tensor))
+        overlap.check_write(self._path, name, self._memory.view(target), operands)
 
     def _mutate_aside(self, operator: Operator, args: Any, kwargs: Any) -> Any:
         """Record an operator that updates arguments besides its results, as batch norm does."""
@@ -371,6 +419,12 @@ class Operators:
             return self._decompose(operator, args, kwargs)
         if not supported:
             raise refusal(self._target.why_not(self._outermost, operator))
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        if deterministic and _adds_atomically(operator, args, kwargs):
+            raise refusal(
+                f"{self._outermost} would add with atomics, in no fixed order, and "
+                "torch.use_deterministic_algorithms is on"
+            )
         items = result if isinstance(result, tuple | list) else [result]
         results = [None if item is None else self._memory.new(item) for item in items]
         self._record_compute(operator, args, kwargs, results)

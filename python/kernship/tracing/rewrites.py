@@ -15,7 +15,6 @@ aten = torch.ops.aten
 type RecordedCall = Callable[..., Any]  # runs and records an operator
 
 MAX_SPELLED_OUT = 128  # values in a literal tensor
-_NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32, torch.uint8, torch.uint16, torch.uint32)
 _SHIFTS = {
     "__lshift__": aten.bitwise_left_shift,
     "__rshift__": aten.bitwise_right_shift,
@@ -33,22 +32,9 @@ def rewritten(call: RecordedCall, name: str, operator: Operator, args: Any, kwar
         return call(operator.overloadpacket.default, *upsampling.plain_arguments(*args))
     if name in ("norm", "linalg_vector_norm") and "out" not in kwargs:
         return _norm(call, operator, internals.named_arguments(operator, args, kwargs))
-    if operator is aten.masked_fill.Scalar:
-        check_fits(args[2], args[0].dtype)
     if rewrite := _BY_OPERATOR.get(operator):
         return rewrite(call, *args, **kwargs)
     return variables.keep_variable(call, operator, args, kwargs)
-
-
-def check_fits(value: Any, dtype: torch.dtype) -> None:
-    """Raise as eager does if an integer does not fit the tensor that it is to fill.
-
-    For a varying integer this adds a guard. Eager lets an unsigned dtype take -n if it holds n.
-    """
-    if isinstance(value, int | torch.SymInt) and dtype in _NARROW_INTEGERS:
-        limits = torch.iinfo(dtype)
-        if not (limits.min or -limits.max) <= value <= limits.max:
-            raise RuntimeError(f"value cannot be converted to {dtype} without overflow")
 
 
 def spelled_out(call: RecordedCall, values: Sequence[Any], shape: Any, dtype: torch.dtype) -> Any:

@@ -200,6 +200,7 @@ class Tracer:
                 self.trace.result = calling.tree_of(result, "result", self._output)
                 self._journal.call("the end of the call", result, None)
                 self.trace.events[:0] = self._operators.draws.seeds.launches()
+                self.trace.float_limits = self._operators.stored.limits
                 self.trace.sets_tf32 = len(self._operators.tf32_settings) > 1
                 self._check_assignments(leaks)
                 if self.one_path and [*map(self._memory.view, inputs)] != self.trace.inputs:
