@@ -75,12 +75,17 @@ def test_python_c_and_the_command_refuse_a_damaged_op(emulated, tmp_path, capsys
 
 
 def with_each_damaged_node(path):
+    """The graph's checksum is taken away, so that the damage gets as far as the op's own checks."""
+    unchecked = json.dumps(
+        json.loads(path.with_name("manifest.json").read_text()) | {"digests": {}}
+    )
     model = onnx.load(path)
     node = [node for node in model.graph.node if node.domain == bundle.DOMAIN][-1]
     whole, (attribute,) = bundle.op_of(node), [a for a in node.attribute if a.name == "op"]
     texts = {cause: base64.b64encode(damage(whole)) for cause, damage in DAMAGE.items()}
     for cause, attribute.s in (texts | {"not base64": b"!"}).items():
         onnx.save(model, path)
+        write_manifest(path, unchecked)
         yield cause
 
 
@@ -185,7 +190,7 @@ def test_verify_finds_one_flipped_bit_in_a_weight(emulated, monkeypatch, capsys,
 
 
 def test_random_damage_to_a_model_raises_only_refusals(compiled):
-    path, refusals = compiled.onnx_path, 0
+    path, refusals, expected = compiled.onnx_path, 0, compiled(X, 2.0)[0]
     model = onnx.load(path)
     whole = path.read_bytes()
     # Ops and weights fill most of the file, and other tests damage those.
@@ -201,7 +206,7 @@ def test_random_damage_to_a_model_raises_only_refusals(compiled):
         )
         assert main(["inspect", str(path), "--json"]) in (0, 2)
         try:
-            ks.load(path)(X, 2.0)
+            assert torch.equal(ks.load(path)(X, 2.0)[0], expected)
         except ks.Error:
             refusals += 1
     assert refusals > 100

@@ -14,7 +14,7 @@ from tensorrt_host import native, standin
 
 import kernship as ks
 from kernship.cli import main
-from kernship.serving import bundle
+from kernship.serving import bundle, checksums
 from kernship.tensorrt import builder, process
 from kernship.testing.conformance.kernels import add_one, affine, affine_into
 
@@ -160,6 +160,23 @@ def test_a_damaged_engine_or_timing_cache_is_replaced(tmp_path, capsys):
     assert len(happened("build")) == 3
 
 
+def test_an_engine_with_damage_that_tensorrt_overlooks_is_replaced(tmp_path, capsys):
+    compiled = export()
+    path = compiled.engine_path
+    ks.extract_libs(compiled, tmp_path / "copy")
+    before = contents(tmp_path / "copy")
+    assert checksums.beside(path).name in before
+    path.write_bytes(path.read_bytes() + b"\1")  # the stand-in takes this for padding
+    with pytest.raises(ks.Error, match=r"\.engine is corrupted"):
+        ks.extract_libs(compiled, tmp_path / "copy")
+    assert contents(tmp_path / "copy") == before
+    for _ in range(2):
+        agree(ks.load("m"), add_one, X)
+    assert f"{path}: its checksum does not match" in capsys.readouterr().err
+    assert len(happened("build")) == 2
+    assert len([*export().out_dir.glob("*.checksum")]) == 1
+
+
 def test_a_folder_that_cannot_be_written_leaves_the_engine_to_the_cache(tmp_path, monkeypatch):
     folder = ks.compile(add_one, (X,), backends=["onnx"], out_dir=tmp_path / "out").out_dir
     monkeypatch.setattr(os, "access", lambda path, _: path != folder)
@@ -175,6 +192,7 @@ def test_a_folder_that_cannot_be_written_leaves_the_engine_to_the_cache(tmp_path
 def test_a_large_engine_is_streamed(tensorrt, monkeypatch, version, reader):
     tensorrt(version)
     path = export().engine_path
+    checksums.beside(path).unlink()  # the padding below would not match it
     for setting, size in (("1", path.stat().st_size), ("", 2**31 + 1)):
         monkeypatch.setenv("KERNSHIP_STREAM_READER", setting)
         os.truncate(path, size)

@@ -67,10 +67,9 @@ class Compiled:
     def __init__(self, path: Path, reference: "Reference | None" = None) -> None:
         self.onnx_path, self._reference = path, reference
         self._identity = _identity(path)  # before reading, so that no replacement goes unseen
-        model, self.manifest = bundle.read(path)
+        model, self.manifest = bundle.read_checked(path)
         self._only_ops = all(node.domain == bundle.DOMAIN for node in model.graph.node)
         self._tf32, self._is_random = Tf32Rule(model), bundle.is_random(model)
-        bundle.check_files(path, self.manifest)
         signature = self.manifest.signature_op()
         self._binding = _native.Binding(signature)
         data = signature.data()
@@ -103,8 +102,7 @@ class Compiled:
 
     def reset_state(self) -> None:
         """Give the model's own buffers the values that they had at export."""
-        files = self.manifest.buffers
-        self.state = {name: bundle.read_buffer(self.out_dir / file) for name, file in files.items()}
+        self.state = bundle.read_state(self.out_dir, self.manifest)
 
     def run(self, inputs: Any, backend: str | None = None, cuda_graph: bool = False) -> Any:
         """Run the model, ordered with the current stream; by default on its first back end.

@@ -23,7 +23,6 @@ def try_out(path: Path, reference: Reference) -> None:
     if settings.switch("CHECK_EXPORT") is False:
         return
     try:
-        bundle.ops(bundle.read(path)[0])
         compiled = Compiled(path, reference)
         device = _device_for(compiled, reference)
         for backend in compiled.manifest.backends:

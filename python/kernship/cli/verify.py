@@ -16,11 +16,8 @@ def _check_files(path: Path) -> int:
         return 1
     from ..serving import bundle
 
-    model, manifest = bundle.read(found := bundle.find(path))
-    bundle.check_files(found, manifest)
-    count = len(bundle.ops(model))
-    bundle.check_contents(found, model, manifest)
-    return count
+    model, _ = bundle.read_checked(bundle.find(path))
+    return len(bundle.ops(model))
 
 
 def run(options: argparse.Namespace) -> Result:

@@ -23,17 +23,17 @@ from typing import Any
 
 import onnx
 import onnx_ir as ir
-import onnx_ir.tensor_adapters
 import torch
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from .. import _native
-from ..errors import Error, FileError, FormatError, MissingFileError
+from ..errors import Error, FileError, FormatError, MissingFileError, UnsupportedError
 from ..runtime import calling
 from ..runtime.calling import Tree
 from ..runtime.op import Op
 from ..support import disk
 from ..support.installation import ONNXRUNTIME_LIBRARY
+from . import checksums, state_files
 from .annotations import fits
 from .scalars import FLOAT_WORD_BITS, ScalarInputs
 
@@ -43,12 +43,12 @@ FORMAT = 1
 MAX_NAME_BYTES = 128  # leaves room for the rest of an engine's file name
 _MANIFEST = "manifest.json"
 _METADATA_KEY = "kernship.manifest"
+_CHECKSUM_KEY = "kernship.checksum"
 _INLINE_BYTES = 64 << 20
 _MAX_ONNX_BYTES = 2**31 - 1  # protobuf's limit
-_CHUNK_BYTES = 16 << 20
 _STAGING = ".partial-"
 _ID = "[0-9a-f]{8}"
-_DATA = r"data|state\d+\.pb"
+_DATA = r"data|state\d+\.(?:pb|data)"
 _ENGINE = r"trt[^/]*\.engine"
 _GRAPH = "graph"
 
@@ -128,7 +128,8 @@ def is_name(name: str) -> bool:
 
 def check_folder(folder: Path) -> None:
     """Check that `folder` can be written or created, so that an export fails before long work."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    with disk.refusing_os_errors(f"export to {folder}"):
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise FileError(
             f"cannot export to {folder}: {existing} is not a folder that can be written"
@@ -140,10 +141,10 @@ def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
     """Yield a temporary path for the .onnx file; its data files go beside it.
 
     If the block succeeds, the files move into `folder`, with the .onnx file and the manifest last.
-    The files of earlier exports of the same name are then deleted.
+    Once all that is on the disk, the files of earlier exports of the same name are deleted.
     """
     with disk.refusing_os_errors(f"export to {folder}"):
-        folder.mkdir(parents=True, exist_ok=True)
+        disk.make_folder(folder)
         with disk.locked(folder) as alone:
             outdated = _outdated(folder, manifest, alone)
             # First delete the staging folders of killed exports, which may be filling the disk.
@@ -155,8 +156,8 @@ def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
                 shutil.copy(ONNXRUNTIME_LIBRARY, staging)
                 (staging / _MANIFEST).write_text(json.dumps(dataclasses.asdict(manifest), indent=1))
                 last = [staged, staging / _MANIFEST]
-                for path in (*(set(staging.iterdir()) - set(last)), *last):
-                    path.replace(folder / path.name)
+                first = sorted({*staging.iterdir()} - {*last})
+                disk.publish(folder, first, *([path] for path in last))
             for path in outdated:
                 path.unlink(missing_ok=True)
 
@@ -174,7 +175,8 @@ def _outdated(folder: Path, manifest: Manifest, alone: bool) -> list[Path]:
         except Error:
             return []
     name = re.escape(manifest.name)
-    return _matching(folder, rf"{name}\.(?!{manifest.id}){ids}\.({_DATA}|{_ENGINE})")
+    kinds = rf"{_DATA}|{_ENGINE}({re.escape(checksums.SUFFIX)})?"
+    return _matching(folder, rf"{name}\.(?!{manifest.id}){ids}\.({kinds})")
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
@@ -199,16 +201,43 @@ def save(
     """
     with _publishing(folder, manifest) as staged:
         _stage(staged, model, manifest, buffers)
+        try:
+            ops(read_checked(staged)[0])
+        except Error as error:
+            raise UnsupportedError(
+                "the new export cannot be read back, so it was not saved and any earlier one is "
+                f"unchanged: {error}"
+            ) from None
         complete(staged)
     return folder.absolute() / staged.name
 
 
-def copy(path: Path, manifest: Manifest, folder: Path, more: Sequence[Path]) -> list[Path]:
-    """Copy the export at `path` and the files in `more` into `folder`. Returns the new paths."""
-    files = [path, *map(path.with_name, manifest.files), *more]
+def copy(
+    path: Path,
+    manifest: Manifest,
+    folder: Path,
+    more: Sequence[Path],
+    ready: Callable[[], None] = lambda: None,
+) -> list[Path]:
+    """Copy the export at `path` and the files in `more` into `folder`. Returns the new paths.
+
+    `ready` is called when the copies have been checked, just before they are published.
+    """
+    sums = filter(Path.exists, map(checksums.beside, more))
+    files = [path, *map(path.with_name, manifest.files), *more, *sums]
+
+    def check(model: Path) -> None:
+        if read_checked(model)[1].id != manifest.id:
+            raise FileError(f"{path} was replaced or removed; load the export again")
+        for file in more:
+            checksums.check_engine(model.with_name(file.name))
+
+    check(path)  # so that an error names the user's file, and not its copy
     with _publishing(folder, manifest) as staged:
         for file in files:
             shutil.copy(file, staged.with_name(file.name) if file != path else staged)
+        check(staged)
+        ready()
     library = ONNXRUNTIME_LIBRARY.name
     names = (staged.name, *(file.name for file in files[1:]), library, _MANIFEST)
     return [folder / name for name in names]
@@ -221,35 +250,49 @@ def _stage(
     stem = manifest.stem
     for index, (name, tensor) in enumerate(buffers.items()):
         manifest.buffers[name] = f"{stem}.state{index}.pb"
-        proto = ir.serde.serialize_tensor(ir.tensor(tensor.detach().cpu().contiguous(), name=name))
-        path.with_name(manifest.buffers[name]).write_bytes(proto.SerializeToString())
+        state_files.write(path.with_name(manifest.buffers[name]), name, tensor)
     weights = (value.const_value for value in model.graph.initializers.values())
     if sum(tensor.nbytes for tensor in weights if tensor is not None) > _INLINE_BYTES:
         ir.external_data.unload_from_model(
             model, path.parent, f"{stem}.data", size_threshold_bytes=1024
         )
     manifest.files = {file.name: file.stat().st_size for file in path.parent.iterdir()}
-    whole = ir.serde.serialize_model(model)
-    manifest.digests = _digests(path, whole, manifest)
-    whole.metadata_props.add(key=_METADATA_KEY, value=json.dumps(dataclasses.asdict(manifest)))
-    path.write_bytes(whole.SerializeToString())
+    manifest.digests = {name: checksums.of_file(path.with_name(name)) for name in manifest.files}
+    try:
+        whole = ir.serde.serialize_model(model)
+        manifest.digests[_GRAPH] = _graph_checksum(whole)
+        whole.metadata_props.add(key=_METADATA_KEY, value=json.dumps(dataclasses.asdict(manifest)))
+        whole.metadata_props.add(key=_CHECKSUM_KEY, value=_header_checksum(whole))
+        path.write_bytes(whole.SerializeToString())
+    except EncodeError as error:
+        raise UnsupportedError(
+            f"the graph of {manifest.name} does not fit an ONNX file, which holds at most 2 GiB "
+            f"besides the weights ({error}); export the model in parts, or for fewer architectures"
+        ) from None
 
 
-def _digests(path: Path, model: onnx.ModelProto, manifest: Manifest) -> dict[str, str]:
-    found = {_GRAPH: _native.digest(model.graph.SerializeToString())}
-    for name in manifest.files:
-        with path.with_name(name).open("rb") as file:
-            chunks = iter(functools.partial(file.read, _CHUNK_BYTES), b"")
-            found[name] = _native.digest("".join(map(_native.digest, chunks)).encode())
-    return found
+def _graph_checksum(model: onnx.ModelProto) -> str:
+    return _native.digest(model.graph.SerializeToString())
+
+
+def _header_checksum(model: onnx.ModelProto) -> str:
+    """Covers what affects results besides the graph: the opsets, the manifest and our settings.
+
+    Other metadata is left out, so that users may add their own.
+    """
+    ours = (entry for entry in model.metadata_props if entry.key.startswith(f"{DOMAIN}."))
+    entries = sorted(entry.SerializeToString() for entry in ours if entry.key != _CHECKSUM_KEY)
+    header = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    return _native.digest(b"".join([header.SerializeToString(), *entries]))
 
 
 def find(path: Path) -> Path:
     """The .onnx file of an export, given either the export's folder or that file."""
-    if not path.is_dir():
-        return path
-    if not (path / _MANIFEST).exists():
-        raise MissingFileError(f"{path} holds no export: it has no {_MANIFEST}")
+    with disk.refusing_os_errors(f"read {path}"):
+        if not path.is_dir():
+            return path
+        if not (path / _MANIFEST).exists():
+            raise MissingFileError(f"{path} holds no export: it has no {_MANIFEST}")
     try:
         name = json.loads(disk.read_bytes(path / _MANIFEST))["name"]
         if not is_name(name):
@@ -260,7 +303,7 @@ def find(path: Path) -> Path:
 
 
 def read(path: Path) -> tuple[onnx.ModelProto, Manifest]:
-    """The model without its external weights, and its manifest."""
+    """The model without its external weights, and its manifest. No checksum is compared."""
     with disk.refusing_os_errors(f"read {path}"):
         status = path.stat()
     if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_ONNX_BYTES:
@@ -269,8 +312,7 @@ def read(path: Path) -> tuple[onnx.ModelProto, Manifest]:
         model = onnx.ModelProto.FromString(disk.read_bytes(path))
     except DecodeError:
         raise FormatError(f"{path} is not a whole ONNX file") from None
-    text = next((entry.value for entry in model.metadata_props if entry.key == _METADATA_KEY), None)
-    if text is None:
+    if (text := _metadata(model, _METADATA_KEY)) is None:
         raise FormatError(
             f"{path} has no kernship manifest: it is truncated, or kernship did not write it"
         )
@@ -289,40 +331,41 @@ def read(path: Path) -> tuple[onnx.ModelProto, Manifest]:
     return model, manifest
 
 
-def check_files(path: Path, manifest: Manifest) -> None:
-    """Check that each data file exists and has the size that the manifest gives."""
+def _metadata(model: onnx.ModelProto, key: str) -> str | None:
+    return next((entry.value for entry in model.metadata_props if entry.key == key), None)
+
+
+def read_checked(path: Path) -> tuple[onnx.ModelProto, Manifest]:
+    """Like `read`, but also compare the size and checksum of every file with the recorded ones.
+
+    An export of an earlier release may lack some checksums.
+    """
+    model, manifest = read(path)
+    for stored, checksum in (
+        (_metadata(model, _CHECKSUM_KEY), _header_checksum),
+        (manifest.digests.get(_GRAPH), _graph_checksum),
+    ):
+        if stored is not None and stored != checksum(model):
+            raise checksums.mismatch(path)
     for name, size in manifest.files.items():
         with disk.refusing_os_errors(f"read {path.with_name(name)}"):
             actual = path.with_name(name).stat().st_size
         if actual != size:
             raise FormatError(f"{path.with_name(name)} has {actual} bytes instead of {size}")
+        checksums.check(path.with_name(name), manifest.digests.get(name))
+    return model, manifest
 
 
-def check_contents(path: Path, model: onnx.ModelProto, manifest: Manifest) -> None:
-    """Verify the checksums of the graph and the data files.
+def read_state(folder: Path, manifest: Manifest) -> dict[str, torch.Tensor]:
+    """The first value of each state tensor that the model owns.
 
-    This reads every weight, which an ordinary load leaves to ONNX Runtime or TensorRT.
+    This may be long after loading, so the files are checked again.
     """
-    with disk.refusing_os_errors(f"read the files of {path}"):
-        digests = _digests(path, model, manifest)
-    for name, digest in digests.items():
-        if manifest.digests.get(name) != digest:
-            file = path if name == _GRAPH else path.with_name(name)
-            raise FormatError(f"{file} is corrupted or was edited: its checksum does not match")
-
-
-def read_buffer(path: Path) -> torch.Tensor:
-    """Read the initial value of a state tensor from its .pb file."""
-    try:
-        proto = onnx.TensorProto.FromString(disk.read_bytes(path))
-        if proto.data_location == onnx.TensorProto.EXTERNAL:
-            raise ValueError("it refers to another file")
-        tensor = ir.serde.deserialize_tensor(proto)
-        dtype = ir.tensor_adapters.to_torch_dtype(tensor.dtype)
-        data = torch.frombuffer(bytearray(tensor.tobytes()) or bytearray(8), dtype=dtype)
-        return data[: tensor.size].reshape(tensor.shape.numpy())
-    except (DecodeError, ValueError, TypeError, RuntimeError) as error:
-        raise FormatError(f"{path} is damaged: {error}") from None
+    state = {name: state_files.read(folder / file) for name, file in manifest.buffers.items()}
+    for file in (folder / file for file in manifest.buffers.values()):
+        for part in (file, state_files.data_file(file)):
+            checksums.check(part, manifest.digests.get(part.name))
+    return state
 
 
 def decode(text: str | bytes) -> bytes:

@@ -20,8 +20,9 @@ class Cache:
 
     folder: str
     suffix: str = ""
-    # If set, the first line of each file is a checksum of the rest. It is off for entries whose
-    # format has its own check, and for those that people and other programs read.
+    # If set, the first line of each file is a checksum of the rest. Damage from a power cut is then
+    # found on loading, so a write need not wait for the disk. It is off for entries that people and
+    # other programs read, and those are synced.
     checksummed: bool = True
 
     def path(self, key: str) -> Path:
@@ -44,7 +45,7 @@ class Cache:
         if self.checksummed:
             data = _native.digest(body := bytes(data)).encode() + b"\n" + body
         try:
-            disk.write_bytes(self.path(key), data)
+            disk.write_bytes(self.path(key), data, synced=not self.checksummed)
         except FileError as error:
             report(f"{what} is not cached: {error}")
 
@@ -52,8 +53,9 @@ class Cache:
 # These entries are keyed by a digest of all that decides their contents, so any process may reuse
 # them.
 CUBINS = Cache("cuda", ".json")
-PTX = Cache("ptx", ".ptx", checksummed=False)
+PTX = Cache("ptx", ".ptx")
 OPS = Cache("ops")
 # These entries depend on measurements, or on the machine.
 TUNING = Cache("tuning", ".json", checksummed=False)  # users keep these files: a fixed format
-TENSORRT = Cache("tensorrt", checksummed=False)
+TIMINGS = Cache("tensorrt", ".timings")
+TENSORRT = Cache("tensorrt", checksummed=False)  # engines, the plugin and headers

@@ -11,6 +11,7 @@ import onnx
 import torch
 
 from ..errors import UnsupportedError
+from ..serving import checksums
 from ..support import cache, disk, log
 from .process import process
 from .recipe import EngineRecipe
@@ -46,7 +47,10 @@ def build(recipe: EngineRecipe, target: Path) -> None:
             engine = builder.build_serialized_network(network, config)
         if engine is None:
             raise failure(f"cannot build an engine for {name}")
-        disk.write_bytes(target, engine)
+        with disk.replacing(target) as partial:
+            partial.write_bytes(engine)
+            # The checksum goes first, so that a kill cannot leave an engine without one.
+            disk.write_bytes(checksums.beside(target), checksums.of_file(partial).encode())
         timings.save()
 
 
@@ -86,8 +90,8 @@ class _TimingCache:
     """TensorRT's kernel timings, cached on disk. All models share them: they are keyed by layer."""
 
     def __init__(self, config: Any, recipe: EngineRecipe) -> None:
-        self._key = f"{recipe.machine}.timings"
-        for data in (cache.TENSORRT.load(self._key) or b"", b""):
+        self._key = recipe.machine
+        for data in (cache.TIMINGS.load(self._key) or b"", b""):
             self._cache = config.create_timing_cache(data)
             if self._cache is not None and config.set_timing_cache(self._cache, False):
                 return
@@ -96,7 +100,7 @@ class _TimingCache:
     def save(self) -> None:
         if self._cache is not None:
             timings = self._cache.serialize()
-            cache.TENSORRT.store(self._key, timings, "what TensorRT has timed", log.note)
+            cache.TIMINGS.store(self._key, timings, "what TensorRT has timed", log.note)
 
 
 @contextlib.contextmanager

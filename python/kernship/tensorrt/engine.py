@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from ..errors import UnsupportedError
+from ..errors import FormatError, UnsupportedError
 from ..runtime import random
+from ..serving import checksums
 from ..support import cache, log
 from . import builder, reading
 from .process import process
@@ -59,6 +60,11 @@ class Engine:
             cache.TENSORRT.path(recipe.file_name),
         )
         for path in filter(Path.is_file, (beside, cached)):
+            try:
+                checksums.check_engine(path)
+            except FormatError:
+                log.note(f"TensorRT cannot load {path}: its checksum does not match")
+                continue
             if (engine := reading.deserialize(trt, self._runtime, path)) is not None:
                 return path, engine
             log.note(f"TensorRT cannot load {path}")

@@ -145,6 +145,6 @@ def _publish(files: dict[str, bytes], runtime: Release) -> Path:
             folder = _cache() / str(release)
             folder.mkdir(exist_ok=True)
             # The version header marks a folder as complete, so it is moved last.
-            for file in sorted(files, key=_VERSION.__eq__):
-                (staging / file).replace(folder / file)
+            others = [staging / file for file in files if file != _VERSION]
+            disk.publish(folder, others, [staging / _VERSION])
     return folder

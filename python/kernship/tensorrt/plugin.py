@@ -118,6 +118,5 @@ def _build(runtime: Release) -> Libraries:
             )
             for target, inputs in zip(staged, parts, strict=True):
                 run((*_LINK_FLAGS, *inputs, "-ldl", f"-Wl,-soname,{target.name}", "-o", target))
-            for source, target in zip(staged, final, strict=True):
-                source.replace(target)
+            disk.publish(folder, staged)
     return final
