@@ -11,7 +11,7 @@ import sympy
 from ..errors import Site
 from ..lowering.steps import Lowering
 from ..symbolic.domain import Region
-from ..tracing import rerun
+from ..tracing import probes, rerun
 from ..tracing.driver import Tracing, traced
 from ..tracing.explore import Gap
 from ..tracing.options import TraceOptions
@@ -78,5 +78,6 @@ def compiled(tracing: Tracing) -> Analysis:
     kernels = Kernels(job.signature, paths.traces, progress)
     for trace in paths.traces:
         rerun.check(job, trace, progress)
+    probes.check(job, paths, progress)
     kernels.wait()
     return Analysis(job, paths, progress, tracing.gpus, kernels)

@@ -59,6 +59,12 @@ class Recorder(Protocol):
     def multiprocessors(self) -> int:
         """The multiprocessor count of the local GPU or a typical one, as a constant of the op."""
 
+    def estimated[T: (int, str)](self, what: str, value: T) -> T:
+        """Pass on an answer that may be different where the op runs. `what` names it in messages.
+
+        The export is refused if the code uses it for more than scheduling its kernels.
+        """
+
     def multiprocessor_symbol(self) -> Any:
         """The multiprocessor count of whichever GPU runs the op, as a symbolic int."""
 

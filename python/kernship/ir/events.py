@@ -183,5 +183,9 @@ class Trace:
     # Where the code depends on an input's layout: the input, and the buffer that is the input in
     # one layout and a copy in another. That is None if the layout matters in itself.
     layout_uses: list[tuple[Buffer, Buffer | None]] = field(default_factory=list)
+    # Where the user's code asks for the strides or contiguity of a tensor in this buffer.
+    layout_questions: set[tuple[Buffer, Site]] = field(default_factory=set)
+    # What the code was told that may be different where it runs: the value and who asked, by name.
+    estimates: dict[str, tuple[int | str, Site]] = field(default_factory=dict)
     asks_gradient_flags: bool = False  # the code reads some tensor's requires_grad
     sets_tf32: bool = False  # the code changes PyTorch's TF32 settings around some operator

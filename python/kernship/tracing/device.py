@@ -16,6 +16,7 @@ from ..support.archs import ARCHS
 from ..support.patching import Patches
 
 CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
+MULTIPROCESSORS = "the number of multiprocessors"
 _ANSWERS = {
     torch.Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
     torch.Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
@@ -80,25 +81,34 @@ class _DeviceScope(contextlib.nullcontext[None]):
 
 
 def answer_queries(
-    patches: Patches, arch: Callable[[], int], multiprocessors: Callable[[], int]
+    patches: Patches,
+    arch: Callable[[], int],
+    multiprocessors: Callable[[], int],
+    estimated: Callable[[str, Any], Any] = lambda _, value: value,
+    gpu: Any = None,
 ) -> None:
     """Patch torch.cuda's query functions to describe the target GPU.
 
     `arch` and `multiprocessors` are called only when the user's code reads a value that depends on
-    them, because calling them may tie the trace to one architecture.
+    them, because calling them may tie the trace to one architecture. `estimated` is as in
+    `Recorder`, and `gpu` holds the properties of the GPU at hand, if there is one.
     """
+
+    def card(what: str, name: str, typical: object) -> Any:
+        at_hand = gpu is not None and divmod(arch(), 10) == (gpu.major, gpu.minor)
+        return estimated(what, getattr(gpu, name) if at_hand else typical)
 
     class Properties:
         major = property(lambda _: arch() // 10)
         minor = property(lambda _: arch() % 10)
-        name = property(lambda _: ARCHS[arch()].card)
+        name = property(lambda _: card("the GPU's name", "name", ARCHS[arch()].card))
         multi_processor_count = property(lambda _: multiprocessors())
         shared_memory_per_block_optin = property(lambda _: ARCHS[arch()].shared_bytes)
         shared_memory_per_multiprocessor = property(lambda _: ARCHS[arch()].shared_bytes + 1024)
         shared_memory_per_block = 48 * 1024
         regs_per_multiprocessor = 65536
         warp_size = 32
-        total_memory = 80 << 30
+        total_memory = property(lambda _: card("the GPU's memory", "total_memory", 80 << 30))
 
         def __getattr__(self, name: str) -> Any:
             raise refusal(f"the device property {name} is not known during capture")
@@ -116,7 +126,7 @@ def answer_queries(
         "synchronize": lambda: None,
         "current_stream": lambda: types.SimpleNamespace(cuda_stream=0, device=CUDA),
         "get_device_capability": lambda: divmod(arch(), 10),
-        "get_device_name": lambda: ARCHS[arch()].card,
+        "get_device_name": lambda: Properties().name,
         "get_device_properties": Properties,
     }
     replacements: dict[str, object] = {

@@ -47,6 +47,9 @@ class Constants:
             self.tensors.append(tensor)
         return self._indices[key]
 
+    def copy(self) -> "Constants":
+        return Constants([*self.tensors], {*self.inspected}, {**self._indices})
+
 
 def strides_in(order: Sequence[int], sizes: Sequence[Expr]) -> Sizes:
     """The strides of a dense tensor whose dimensions lie in `order`, outermost first."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..errors import refusal
+from ..errors import Site, refusal, user_site
 from ..ir.events import Buffer
 from ..support import trees
 from .memory import Memory
@@ -39,6 +39,7 @@ class Objects:
         self._flagged: set[int] = set()
         self.asked_flags = False
         self.layout_uses: list[tuple[Buffer, Buffer | None]] = []  # see `Trace`
+        self.layout_questions: set[tuple[Buffer, Site]] = set()  # see `Trace`
         self._located: set[Buffer] = set()  # the code has read a storage offset in these
 
     def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
@@ -65,6 +66,12 @@ class Objects:
             if buffer.source and buffer.source.is_input:
                 made = self._memory.view(result).buffer if torch.is_tensor(result) else buffer
                 self.layout_uses.append((buffer, None if name in _STRIDED else made))
+
+    def note_layout_question(self, func: Any, args: tuple[Any, ...]) -> None:
+        if _name_of(func) in ("stride", "is_contiguous", "dim_order"):
+            buffer = self._memory.view(args[0]).buffer
+            if not buffer.source or buffer.source.is_input:
+                self.layout_questions.add((buffer, user_site()))
 
     def check_call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         """Refuse to read .grad or an argument's place in its storage.

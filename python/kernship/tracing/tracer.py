@@ -5,7 +5,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -105,6 +105,7 @@ class _Functions(device.PretendCuda):
             if func == REQUIRES_GRAD:
                 return self._objects.requires_grad(args[0])
             self._objects.check_call(func, args, kwargs or {})
+            self._objects.note_layout_question(func, args)
         result = super().__torch_function__(func, types, args, kwargs)
         self._objects.pass_on_flag(func, args, result)
         self._objects.note_layout_use(func, args, result)
@@ -136,12 +137,18 @@ class Tracer:
 
     With `symbolic`, sizes are SymInts and each branch on them is recorded in `path`. Otherwise they
     are plain integers. If `reference` is given, the run must make the same calls as that trace.
+    A probe (see `probes`) need not: it is the run that has `answers`, which replace estimates.
 
     To the front ends of kernel languages, a Tracer is the `Recorder`.
     """
 
     def __init__(
-        self, job: TraceJob, point: Point, symbolic: bool, reference: Trace | None = None
+        self,
+        job: TraceJob,
+        point: Point,
+        symbolic: bool,
+        reference: Trace | None = None,
+        answers: Mapping[str, Any] | None = None,
     ) -> None:
         signature = job.signature
         self.domain = signature.domain
@@ -154,7 +161,10 @@ class Tracer:
         self._job, self._reference = job, reference
         self._memory = Memory(self.path, job.constants)
         self._objects = Objects(self._memory)
-        self._journal = Journal(self.path, self._memory, self.trace, reference)
+        self._answers = answers or {}
+        expected = reference if answers is None else None
+        self._journal = Journal(self.path, self._memory, self.trace, expected)
+        self._gpu = torch.cuda.get_device_properties() if job.multiprocessors else None
 
     def run(self) -> Trace:
         job, leaks = self._job, Leaks(self._job.function)
@@ -186,7 +196,7 @@ class Tracer:
                 aside = functools.partial(self._aside, patches)
                 self._operators.draws.seeds.watch(patches)
                 internals.report_device(patches, device.CUDA)
-                device.answer_queries(patches, self.target_arch, self.multiprocessors)
+                self._answer_queries(patches)
                 with (
                     plugins.watching(
                         job.sessions, self, patches, self._shims.aliases, aside, leaks.teach
@@ -206,6 +216,7 @@ class Tracer:
                 if self.one_path and [*map(self._memory.view, inputs)] != self.trace.inputs:
                     raise refusal("this changes the shape of an argument in place", job.site)
                 self.trace.layout_uses = self._objects.layout_uses
+                self.trace.layout_questions = self._objects.layout_questions
                 self.trace.asks_gradient_flags = self._objects.asked_flags
         finally:
             leaks.restore()
@@ -227,8 +238,13 @@ class Tracer:
             recording(None),
             Patches(threading.get_ident()) as answers,
         ):
-            device.answer_queries(answers, self.target_arch, self.multiprocessors)
+            self._answer_queries(answers)
             yield
+
+    def _answer_queries(self, patches: Patches) -> None:
+        device.answer_queries(
+            patches, self.target_arch, self.multiprocessors, self.estimated, self._gpu
+        )
 
     def _address(self, tensor: torch.Tensor) -> DataPointer:
         """Replaces Tensor.data_ptr."""
@@ -321,7 +337,12 @@ class Tracer:
             or ARCHS[self.target_arch()].multiprocessors
         )
         self.note(f"the multiprocessor count is fixed at {count} for sm_{self.target_arch()}")
-        return count
+        return count if self.one_path else self.estimated(device.MULTIPROCESSORS, count)
+
+    def estimated[T: (int, str)](self, what: str, value: T) -> T:
+        self.trace.estimates.setdefault(what, (value, user_site()))
+        answer: T = self._answers.get(what, value)
+        return answer
 
     def multiprocessor_symbol(self) -> Any:
         if self.one_path:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...errors import refusal
+from ..recorder import current_recorder
 from . import internals
 from .binaries import TritonBinary
 
@@ -45,8 +46,14 @@ class StandIn:
         if self._compiled is None or name not in ("metadata", "n_regs"):
             raise refusal(f"reading .{name} of a compiled kernel cannot be exported")
         compiled = self._compiled()
-        return (
-            compiled.metadata
-            if name == "metadata"
-            else internals.register_count(compiled.kernel.cubin)
-        )
+        # These two vary among the specialisations, of which only the example's is at hand.
+        if name == "n_regs":
+            count = internals.register_count(compiled.kernel.cubin)
+            return _estimated("a kernel's n_regs", count)
+        shared = _estimated("a kernel's shared memory", compiled.metadata.shared)
+        return compiled.metadata._replace(shared=shared)
+
+
+def _estimated(what: str, value: int) -> int:
+    recorder = current_recorder()
+    return recorder.estimated(what, value) if recorder else value

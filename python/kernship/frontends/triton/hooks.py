@@ -15,7 +15,7 @@ from ...symbolic.domain import Point
 from ...symbolic.functions import NextPow2
 from ..plugins import Original, Watch
 from ..sessions import Session
-from . import binaries, internals, tuning
+from . import binaries, choices, internals, tuning
 from .call import bind
 from .watcher import TritonWatcher
 
@@ -56,7 +56,7 @@ def interpreted_launches() -> Iterator[None]:
                 run_eager(kernel, bound, options, grid(bound) if callable(grid) else grid)
 
     def tune(_: Original, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        config = internals.allowed_configs(tuner, args, kwargs)[0]
+        config = tuner.best_config = internals.allowed_configs(tuner, args, kwargs)[0]
         return tuning.run_config(tuner, config, args, kwargs)
 
     with Patches() as patches:
@@ -126,6 +126,7 @@ def watch(trace: Watch) -> None:
     patches.set(session, "aside", trace.aside)
     internals.replace_next_power_of_2(patches, symbolic)
     answer_queries(patches, recorder.target_arch, recorder.multiprocessors)
+    choices.answer_queries(patches, watcher.chosen)
     internals.intercept_compiled(patches, watcher.direct, threading.get_ident())
     trace.intercept(internals.JITFunction, "run", watcher.launch)
     for tuner in internals.tuner_classes():

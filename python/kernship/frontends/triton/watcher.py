@@ -9,17 +9,17 @@ import sympy
 import torch
 
 from ...errors import CompileError, refusal
-from ...symbolic.domain import Point
+from ...symbolic.domain import Point, is_condition
 from ...symbolic.functions import ONE, TRUE, Expr, at_most, equal
 from ...symbolic.numbers import SYMBOLIC
 from ..cases import Slots
 from ..launches import record
 from ..plugins import Original
 from ..recorder import Recorder
-from . import internals, tuning
+from . import choices, internals, tuning
 from .alternatives import compiled_at, problem_at
 from .binaries import TritonBinary
-from .call import CallBuilder, TritonCall, bind
+from .call import CallBuilder, Constexpr, Role, TritonCall, bind
 from .direct import StandIn
 from .launch import TritonLaunch
 
@@ -37,6 +37,8 @@ class TritonWatcher:
     ) -> None:
         self._recorder, self._winners, self._unpatched = recorder, winners, unpatched
         self._collected: list[TritonLaunch] | None = None
+        # For each tuner that was launched, a function that branches on which config it took.
+        self.chosen: dict[Any, Callable[[], Any]] = {}
 
     def launch(
         self, _: Original, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any
@@ -60,9 +62,14 @@ class TritonWatcher:
     def _compiled(self, call: TritonCall) -> TritonBinary:
         """Compile for the example's sizes, for code that reads the compiled kernel's attributes."""
         recorder, arch = self._recorder, self._recorder.target_arch()
-        recorder.note(
-            f"what the code reads about the binary of {call.name} is fixed at the example's"
-        )
+        # Options such as num_warps are in the metadata, so each of their values needs a trace.
+        arguments = [*call.arguments]
+        for index, argument in enumerate(arguments):
+            is_option = argument.role is Role.SIZED_CONSTANT and not argument.path
+            if is_option and not is_condition(argument.value):
+                value = Constexpr(int(recorder.number(argument.value)))
+                arguments[index] = dataclasses.replace(argument, role=Role.CONSTANT, value=value)
+        call = dataclasses.replace(call, arguments=tuple(arguments))
 
         def compile_example() -> TritonBinary:
             with self._unpatched():
@@ -77,21 +84,34 @@ class TritonWatcher:
         if not configs:
             raise refusal(f"the pruner of {tuning.kernel_of(tuner).__name__} leaves no config")
         if len(configs) == 1 or self._collected is not None or kwargs.get("warmup"):
+            self.chosen[tuner] = lambda: configs[0]
             return run(configs[0])
         if pin := tuning.PIN.get():
             pin.most_configs = max(pin.most_configs, len(configs))
             configs = [configs[(pin.position + i) % len(configs)] for i in range(len(configs))]
         key = tuning.key_of(tuner, args, kwargs)
         picks = recorder.settled(lambda: self._pick(tuner, key, configs, run))
+
+        def decided() -> Any:
+            *others, last = picks
+            return configs[next((p for p in others if recorder.decide(picks[p])), last)]
+
+        def disclosed() -> Any:
+            if pin and pin.position:  # each node chooses its tactic alone
+                raise refusal("the code reads which config an autotuner chose")
+            return decided()
+
+        self.chosen[tuner] = disclosed
+        if choices.keeps_config(kwargs.get("grid")):
+            return run(disclosed())
         # A pre_hook acts on tensors, so each config that has one needs a trace of its own.
         if len(picks) == 1 or any(configs[position].pre_hook for position in picks):
-            *others, last = picks
-            return run(configs[next((p for p in others if recorder.decide(picks[p])), last)])
-        choices = [
+            return run(decided())
+        launches = [
             dataclasses.replace(self._collect(run, configs[p]), condition=c)
             for p, c in picks.items()
         ]
-        record(recorder, *choices)
+        record(recorder, *launches)
         return StandIn(None, {}, {})
 
     def _buckets(self, key: Mapping[str, object]) -> Iterator[tuple[object, Expr, Point]]:

@@ -1,0 +1,120 @@
+"""Compares the journal of a trace with that of a probe, which gave the code other answers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+
+from ..ir.events import JournalEntry, LaunchEvent, Source, Trace
+from ..symbolic.domain import Domain, Point
+
+_ALLOCATIONS = {"empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros"}
+_TAKE_STRIDES = {"empty_strided", "new_empty_strided"}
+
+type _Ratios = Sequence[tuple[int, int]]
+
+
+def _is_launch(entry: JournalEntry) -> bool:
+    return "tensor 0" in entry.operands
+
+
+def _is_tensor(operand: object) -> bool:
+    """Whether an operand is the journal's name for a tensor."""
+    numbered = isinstance(operand, tuple) and [*map(type, operand)] == [int, int]
+    return numbered or isinstance(operand, Source)
+
+
+class TracePair:
+    """A trace and a probe at the same sizes. A probe that is not `finished` raised part way."""
+
+    def __init__(
+        self, domain: Domain, point: Point, trace: Trace, probe: Trace, finished: bool
+    ) -> None:
+        self._domain, self._point, self._finished = domain, point, finished
+        self._traces = (trace, probe)
+        self._twins: set[tuple[object, object]] = set()  # names of tensors with the same values
+
+    def differ_only_in_strides(self) -> bool:
+        """Whether both make the same calls, apart from copies and the strides told to kernels."""
+        ours, theirs = (
+            _renamed(trace, lambda entry: entry.name == "contiguous") for trace in self._traces
+        )
+        events = ([e for e in t.events if isinstance(e, LaunchEvent)] for t in self._traces)
+        ratios = [*{r for a, b in zip(*events, strict=False) for r in self._stride_pairs(a, b)}]
+        return self._same_calls(ours, theirs, ratios)
+
+    def differ_only_in_schedule(self) -> bool:
+        """Whether both are the same apart from their launches, and the buffers that those use.
+
+        Floats that kernels are given must be the same too, since no schedule is made of floats.
+        """
+        ours, theirs = (
+            _renamed(trace, lambda entry: _is_launch(entry) or entry.name in _ALLOCATIONS)
+            for trace in self._traces
+        )
+        shapes = ([self._plain(view.sizes) for view in t.outputs] for t in self._traces)
+        floats = map(self._floats, self._traces)
+        same_ends = next(shapes) == next(shapes) and next(floats) == next(floats)
+        return self._same_calls(ours, theirs, ()) and (same_ends or not self._finished)
+
+    def _floats(self, trace: Trace) -> set[str]:
+        given = (x for entry in trace.journal if _is_launch(entry) for x in entry.operands.values())
+        return {repr(value) for value in map(self._plain, given) if isinstance(value, float)}
+
+    def _stride_pairs(self, a: LaunchEvent, b: LaunchEvent) -> Iterator[tuple[int, int]]:
+        """Each offset and stride of a launch's tensors, as it is in the trace and in the probe."""
+        for views in zip(a.views, b.views, strict=False):
+            yield from zip(*(self._plain((v.offset, *v.strides)) for v in views), strict=False)
+
+    def _plain(self, operand: Any) -> Any:
+        if isinstance(operand, tuple):
+            return [*map(self._plain, operand)]
+        is_expr = isinstance(operand, sympy.Basic)
+        return self._domain.value(operand, self._point) if is_expr else operand
+
+    def _same_calls(
+        self, ours: Sequence[JournalEntry], theirs: Sequence[JournalEntry], ratios: _Ratios
+    ) -> bool:
+        for a, b in zip(ours, theirs, strict=False):
+            if (a.name, [*a.operands], len(a.results)) != (b.name, [*b.operands], len(b.results)):
+                return False
+            for key, operand in a.operands.items():
+                if key.startswith("what it assumes"):  # eager would refuse the launch
+                    continue
+                if _is_tensor(operand) or a.name not in _TAKE_STRIDES:
+                    scaled = ratios if _is_launch(a) else ()
+                    if not self._same(operand, b.operands[key], scaled):
+                        return False
+            self._twins.update((x, y) for (x, _), (y, _) in zip(a.results, b.results, strict=True))
+        return len(ours) == len(theirs) if self._finished else len(ours) >= len(theirs)
+
+    def _same(self, a: Any, b: Any, ratios: _Ratios) -> bool:
+        """Whether two operands are equal, or are integers in one of these ratios."""
+        if _is_tensor(a) or _is_tensor(b):
+            return (a, b) in self._twins or (isinstance(a, Source) and a == b)
+        if isinstance(a, tuple) and isinstance(b, tuple):
+            pairs = zip(a, b, strict=False)
+            return len(a) == len(b) and all(self._same(x, y, ratios) for x, y in pairs)
+        a, b = self._plain(a), self._plain(b)
+        integers = type(a) is int and type(b) is int
+        return repr(a) == repr(b) or (
+            integers and any(s and t and a * t == b * s for s, t in ratios)
+        )
+
+
+def _renamed(trace: Trace, skips: Callable[[JournalEntry], bool]) -> list[JournalEntry]:
+    """The journal without the entries that `skips` selects, and without their results' names.
+
+    The result of `contiguous` takes the name of its operand. Others become the text "a buffer".
+    """
+    names: dict[object, object] = {}
+    kept = []
+    for entry in trace.journal:
+        operands = {k: names.get(v, v) if _is_tensor(v) else v for k, v in entry.operands.items()}
+        if skips(entry):
+            name = operands["argument 0"] if entry.name == "contiguous" else "a buffer"
+            names |= {made: name for made, _ in entry.results}
+        else:
+            results = tuple((names.get(made, made), view) for made, view in entry.results)
+            kept.append(JournalEntry(entry.name, operands, results))
+    return kept
