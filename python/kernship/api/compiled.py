@@ -1,5 +1,6 @@
 """An exported model, ready to run."""
 
+import io
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from ..errors import (
     located,
     refusal,
 )
-from ..runtime import calling
+from ..runtime import callee, calling, gradients, keywords
 from ..runtime.tensors import (
     described,
     device_of,
@@ -33,9 +34,10 @@ from ..serving import bundle
 from ..serving.scalars import shapes
 from ..serving.session import OnnxSession
 from ..serving.tf32 import Tf32Rule
-from ..support import settings
+from ..support import disk, settings, spellings
 from ..tensorrt import plugin
 from ..tensorrt.engine import Engine
+from . import unnamed
 
 if TYPE_CHECKING:
     from .verify import Reference, Report
@@ -44,9 +46,11 @@ if TYPE_CHECKING:
 BACKENDS = ("onnx", "tensorrt")
 
 
-def check_backend(backend: object) -> None:
+def parse_backend(given: object) -> str:
+    backend = given.strip().lower() if isinstance(given, str) else ""
     if backend not in BACKENDS:
-        raise refusal(f"unknown back end {backend!r}; use 'onnx' or 'tensorrt'", kind=ArgumentError)
+        raise refusal(f"unknown back end {given!r}; use 'onnx' or 'tensorrt'", kind=ArgumentError)
+    return backend
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -64,7 +68,8 @@ def _identity(path: Path) -> tuple[int, int] | None:
 class Compiled:
     """An exported model that can be run; `kernship.compile` and `kernship.load` return one."""
 
-    def __init__(self, path: Path, reference: "Reference | None" = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], reference: "Reference | None" = None) -> None:
+        path = spellings.path(path, "the export's file").absolute()
         self.onnx_path, self._reference = path, reference
         self._identity = _identity(path)  # before reading, so that no replacement goes unseen
         model, self.manifest = bundle.read_checked(path)
@@ -100,9 +105,27 @@ class Compiled:
     def __repr__(self) -> str:
         return f"<kernship.Compiled {self.name} in {self.out_dir}>"
 
+    def __reduce__(self) -> tuple[Callable[..., "Compiled"], tuple[Path, str, bytes]]:
+        """A pickle names the export's folder, and holds the values of `state`."""
+        # As tensors, the state would be shared with a process that multiprocessing starts.
+        state = {name: tensor.detach().cpu() for name, tensor in self.state.items()}
+        torch.save(state, stored := io.BytesIO())
+        return _reopen, (self.onnx_path, self.manifest.id, stored.getvalue())
+
+    def __copy__(self) -> "Compiled":
+        """Another object for the same export, whose state starts as a copy of this one's."""
+        reopen, arguments = self.__reduce__()
+        copy = reopen(*arguments)
+        copy._reference = self._reference
+        return copy
+
+    def __deepcopy__(self, _: object) -> "Compiled":
+        return self.__copy__()
+
     def reset_state(self) -> None:
         """Give the model's own buffers the values that they had at export."""
-        self.state = bundle.read_state(self.out_dir, self.manifest)
+        with torch.inference_mode(False):  # later calls may be outside that mode
+            self.state = bundle.read_state(self.out_dir, self.manifest)
 
     def run(self, inputs: Any, backend: str | None = None, cuda_graph: bool = False) -> Any:
         """Run the model, ordered with the current stream; by default on its first back end.
@@ -113,16 +136,16 @@ class Compiled:
         return self._run(inputs, self.state, self._backend(backend), cuda_graph)
 
     def _backend(self, backend: str | None) -> str:
-        chosen = self.manifest.backends[0] if backend is None else backend
-        check_backend(chosen)
-        return chosen
+        return parse_backend(self.manifest.backends[0] if backend is None else backend)
 
     @property
     def engine_path(self) -> Path:
         """The TensorRT engine for the current GPU, which is built if there is none."""
         return self._engine(device_of([], [])).path
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if named:
+            inputs = keywords.in_order(self._convention.arguments, inputs, named)
         return self.run(inputs)
 
     def _run(
@@ -133,6 +156,7 @@ class Compiled:
             inputs if isinstance(inputs, tuple | list) else (inputs,)
         )
         device = device_of(manifest.inputs, tensors)
+        callee.admit(tensors)
         given = dict(zip(manifest.inputs, tensors, strict=True))
         for first, second in overlapping(given) if manifest.state else ():
             if first in manifest.state or second in manifest.state:
@@ -149,14 +173,17 @@ class Compiled:
                 )
         if cuda_graph and backend != "onnx":
             raise refusal("cuda_graph=True is for the back end 'onnx'", kind=ArgumentError)
+        self._move(buffers, device)
+        held = given | buffers
+        writes = [index for index, name in enumerate(held) if name in manifest.state]
+        if barrier := gradients.barrier(self.name, [*held], [*held.values()], writes):
+            given = dict(zip(given, barrier.tensors, strict=False))
         bound = {name: self._usable(name, tensor) for name, tensor in given.items()}
         try:
             layouts = self._binding.infer(described([*bound.values()]), scalars)
             session = (
                 self._session(device, cuda_graph) if backend == "onnx" else self._engine(device)
             )
-            with self._lock:
-                buffers.update({name: tensor.to(device) for name, tensor in buffers.items()})
             bound |= buffers
             state = {new: bound[old] for old, new in manifest.state.items()}
             outputs = {
@@ -178,7 +205,16 @@ class Compiled:
                 given[name].detach().copy_(bound[name])
             outputs[manifest.state[name]] = given[name]
         torch.autograd.graph.increment_version(given[name] for name in written)
-        return self._convention.result([outputs[name] for name in manifest.outputs])
+        made_tensors = [outputs[name] for name in manifest.outputs]
+        return self._convention.result(barrier.close(made_tensors) if barrier else made_tensors)
+
+    def _move(self, buffers: dict[str, torch.Tensor], device: torch.device) -> None:
+        """Put the model's state on the device of this call."""
+        with self._lock:
+            for name, tensor in buffers.items():
+                if tensor.device != device:
+                    with torch.inference_mode(False):
+                        buffers[name] = tensor.to(device)
 
     def _usable(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor, or a copy if it is not contiguous or lacks an alignment that it needs."""
@@ -241,6 +277,7 @@ class Compiled:
         were given to `compile`. Neither the model's state nor this object's changes.
         """
         chosen = self._backend(backend)
+        tolerance = None if tolerance is None else spellings.amount(tolerance, "tolerance")
         reference = self._reference
         if model is not None and inputs is not None:
             from .verify import reference_for
@@ -263,22 +300,59 @@ class Compiled:
         self._reference.verify_rows(lambda args, state: self._run(args, state, "onnx", False))
 
 
+def _reopen(path: Path, export_id: str, state: bytes) -> Compiled:
+    compiled = Compiled(path)
+    if compiled.manifest.id != export_id:
+        raise refusal(f"{path} was replaced or removed; load the export again", kind=FileError)
+    with torch.inference_mode(False):
+        compiled.state = torch.load(io.BytesIO(state), weights_only=True)
+    return compiled
+
+
 def load(name_or_dir: str | os.PathLike[str]) -> Compiled:
-    """Open an export by its folder, its .onnx file, or the name that it has in the cache."""
-    given = Path(name_or_dir)
-    cached = settings.cache_dir() / given
-    exported = given.is_file() or (given / "manifest.json").exists()
-    if not exported and not cached.exists() and not given.exists():
+    """Open an export by its folder, its .onnx file, or the name that it has in the cache.
+
+    If unnamed exports share the name of their class or function, that name opens the latest.
+    """
+    return Compiled(find(name_or_dir))
+
+
+def find(name_or_dir: object) -> Path:
+    """The .onnx file of the export that `load` opens."""
+    given, cache = spellings.path(name_or_dir, "the export"), settings.cache_dir()
+    with disk.refusing_os_errors(f"read {given}"):
+        if given.suffix == ".ksop" and given.is_file():
+            raise refusal(
+                f"{given} is an op and not a model; open it with kernship.Op.load",
+                kind=ArgumentError,
+            )
+        if given.is_file() or (given / "manifest.json").exists():
+            return bundle.find(given)
+        others = unnamed.exports_of(str(given)) if bundle.is_name(str(given)) else []
+        if cached := [f for f in (cache / given, *others) if (f / "manifest.json").exists()]:
+            return bundle.find(max(cached, key=lambda f: (f / "manifest.json").stat().st_mtime_ns))
+        for path in (cache / given, given):
+            if path.exists():
+                return bundle.find(path)
+    raise refusal(
+        f"there is no export at {given}, nor of that name in {cache}", kind=MissingFileError
+    )
+
+
+def as_compiled(model: Compiled | str | os.PathLike[str]) -> Compiled:
+    """An export, which is loaded first if it is given by name or path."""
+    if not isinstance(model, Compiled | str | bytes | os.PathLike):
         raise refusal(
-            f"there is no export at {given}, nor of that name in {settings.cache_dir()}",
-            kind=MissingFileError,
+            f"expected the result of kernship.compile, or an export's name or path; got "
+            f"{type(model).__name__}",
+            kind=ArgumentTypeError,
         )
-    return Compiled(bundle.find(cached if not exported and cached.exists() else given).absolute())
+    return model if isinstance(model, Compiled) else load(model)
 
 
 def run(model: Compiled | str | os.PathLike[str], inputs: Any, backend: str | None = None) -> Any:
     """Run an export, loading it first if it is given by name or path."""
-    return (model if isinstance(model, Compiled) else load(model)).run(inputs, backend)
+    return as_compiled(model).run(inputs, backend)
 
 
 def extract_libs(
@@ -287,9 +361,10 @@ def extract_libs(
     libs: Sequence[str] | None = None,
 ) -> list[str]:
     """Copy the files needed to serve an export to another folder, and return the new paths."""
-    for backend in set(libs or ()) - {"all"}:
-        check_backend(backend)
-    model = compiled_model if isinstance(compiled_model, Compiled) else load(compiled_model)
+    if libs is not None:
+        libs = [lib if lib == "all" else parse_backend(lib) for lib in spellings.items(libs)]
+    model, folder = as_compiled(compiled_model), spellings.path(dest_dir, "dest_dir")
+    model._check_unchanged()
     more = []
     if libs is None or {"all", "tensorrt"} & set(libs):
         more = bundle.engines(model.out_dir, model.manifest)
@@ -297,5 +372,5 @@ def extract_libs(
         if "tensorrt" in (libs or ()):
             libraries |= {path.name: path for path in plugin.libraries()}
         more += libraries.values()
-    copied = bundle.copy(model.onnx_path, model.manifest, Path(dest_dir), more)
+    copied = bundle.copy(model.onnx_path, model.manifest, folder, more)
     return [*map(str, copied)]

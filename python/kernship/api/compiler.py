@@ -9,14 +9,16 @@ from typing import Any
 
 from ..assembly.analysis import Analysis, analyse
 from ..errors import ArgumentError, FileError, refusal
-from ..frontends.plugins import as_function
 from ..onnx.model import Exported, ModelBuilder, onnx_options
 from ..onnx.tactics import add_tactics
 from ..serving import bundle, tf32
-from ..support import log, settings
+from ..support import log, settings, spellings
+from ..support.archs import ArchNames
 from ..tracing.declared import DeclaredSizes
-from .compiled import Compiled, check_backend
+from . import unnamed
+from .compiled import Compiled, parse_backend
 from .engines import TensorRTExport
+from .models import as_model, check_text, name_of
 from .trial import try_out
 from .verify import Reference
 
@@ -28,7 +30,7 @@ def compile(
     backends: Sequence[str] | None = None,
     *,
     dynamic_shapes: Any = None,
-    archs: Sequence[str] | None = None,
+    archs: ArchNames | None = None,
     out_dir: str | os.PathLike[str] | None = None,
     plugin_api: str | None = "auto",
     dynamic_max: int | None = None,
@@ -40,33 +42,28 @@ def compile(
     `inputs` are example arguments; CPU tensors will do. `dynamic_shapes` is what torch.export
     takes, or True for each input's leading dimension. `dynamic_max` is the upper bound for
     dimensions that declare none, in place of the default. `archs` defaults to this GPU, and
-    `out_dir` to the folder `name` in the cache. The new export is opened in its back ends, and on
-    a GPU it is compared with eager on the example. If anything fails, an earlier export in that
-    folder stays intact.
+    `out_dir` to the folder `name` in the cache, or without a name to a folder there that no other
+    model shares. The new export is opened in its back ends, and on a GPU it is compared with eager
+    on the example. If anything fails, an earlier export in that folder stays intact.
 
     `backends` defaults to "onnx", and also "tensorrt" if that is installed. `tactics` is how many
     of each autotuner's configs to keep for TensorRT to time when it builds an engine.
     """
-    model = as_function(model)
-    name = (
-        re.sub(r"\W+", "", getattr(model, "__name__", type(model).__name__))
-        if name is None
-        else name
-    )
-    if not isinstance(name, str) or not bundle.is_name(name):
-        raise refusal(
-            f"the name {name!r} must be at most {bundle.MAX_NAME_BYTES} bytes of "
-            "letters, digits, spaces, '_', '.' and '-'",
-            kind=ArgumentError,
-        )
-    named = [backends] if isinstance(backends, str) else backends
-    for backend in () if named is None else named or [""]:
-        check_backend(backend)
-    if type(tactics) is not int or tactics < 0:
-        raise refusal(f"tactics must be a count, got {tactics!r}", kind=ArgumentError)
-    folder = settings.cache_dir() / name if out_dir is None else Path(out_dir)
-    bundle.check_folder(folder)
-    with log.verbosely(verbose):
+    model = as_model(model)
+    is_unnamed = name is None and out_dir is None
+    name = _default_name(model) if name is None else name
+    check_name(name)
+    named = None if backends is None else [*map(parse_backend, spellings.items(backends) or [""])]
+    tactics = spellings.integer(tactics, "tactics", 0)
+    place: contextlib.AbstractContextManager[Path]
+    if is_unnamed:
+        place = unnamed.private_folder(name)
+    elif out_dir is None:
+        place = contextlib.nullcontext(settings.cache_dir() / name)
+    else:
+        place = contextlib.nullcontext(spellings.path(out_dir, "out_dir"))
+    with place as folder, log.verbosely(verbose):
+        bundle.check_folder(folder)
         tensorrt = TensorRTExport(named, plugin_api)
         options = onnx_options(DeclaredSizes(dynamic_shapes, dynamic_max), archs)
 
@@ -90,12 +87,28 @@ def compile(
             try_out(staged, reference)
 
         path = bundle.save(folder, exported.model, manifest, exported.buffers, complete)
+        path = unnamed.settle(path) if is_unnamed else path
     for note in exported.manifest.notes:
         log.note(f"{name}: {note}")
     log.detail(f"wrote {path}")
     compiled = Compiled(path, reference)
-    if compiled.manifest.id != manifest.id:
+    if not is_unnamed and compiled.manifest.id != manifest.id:
         raise refusal(
             f"{path} was replaced by another export as soon as it was written", kind=FileError
         )
     return compiled
+
+
+def _default_name(model: object) -> str:
+    letters = re.sub(r"\W+", "", name_of(model)).encode()[: bundle.MAX_NAME_BYTES]
+    return letters.decode(errors="ignore") or "model"
+
+
+def check_name(name: str, what: str = "the name") -> None:
+    check_text(name)
+    if not bundle.is_name(name):
+        raise refusal(
+            f"{what} {name!r} must be at most {bundle.MAX_NAME_BYTES} bytes of "
+            "letters, digits, spaces, '_', '.' and '-'",
+            kind=ArgumentError,
+        )

@@ -1,6 +1,6 @@
 """`kernship.library_path` and `kernship.cmake_dir`."""
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, refusal
 from ..support.installation import LIB_DIR, ONNXRUNTIME_LIBRARY, RUNTIME_LIBRARY
 
 _LIBRARIES = {"runtime": RUNTIME_LIBRARY, "onnxruntime": ONNXRUNTIME_LIBRARY}
@@ -12,13 +12,15 @@ def library_path(kind: str) -> str:
 
     The TensorRT plugin is built at first use. Opening "tensorrt-autoload" registers it.
     """
+    known = (*_LIBRARIES, *_PLUGINS)
+    if not isinstance(kind, str) or kind not in known:
+        raise refusal(
+            f"there is no library {kind!r}; choose from {', '.join(known)}", kind=ArgumentError
+        )
     if kind in _PLUGINS:
         from ..tensorrt import plugin
 
         return str(plugin.libraries()[_PLUGINS.index(kind)])
-    if kind not in _LIBRARIES:
-        kinds = ", ".join((*_LIBRARIES, *_PLUGINS))
-        raise ArgumentError(f"there is no library {kind!r}; choose from {kinds}")
     return str(_LIBRARIES[kind])
 
 

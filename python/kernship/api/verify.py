@@ -25,6 +25,7 @@ from ..tracing.declared import DeclaredSizes
 from ..tracing.rerun import edges
 from .comparing import TOLERANCES, check_form, compare
 from .jitter import Jitter, Spread
+from .models import as_model
 
 # `run(arguments, state)` runs the export. `state` holds the model's own buffers, by name.
 type _RunExport = Callable[[Any, dict[str, torch.Tensor]], Any]
@@ -311,6 +312,6 @@ def reference_for(
 ) -> Reference:
     """Capture the model again, to verify an export that was loaded."""
     options = onnx_options(DeclaredSizes(dynamic_shapes), manifest.archs)
-    with analyse(model, inputs, options) as analysis:
+    with analyse(as_model(model), inputs, options) as analysis:
         builder = ModelBuilder(analysis, "reference", "tensorrt" in manifest.backends)
         return Reference(analysis, builder.build().buffers)

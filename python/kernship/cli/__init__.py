@@ -7,23 +7,32 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .. import _native
-from ..errors import Error, VerificationError
+from ..errors import ArgumentError, Error, VerificationError
 from ..support import log
 from . import kernels
+from .options import BACKENDS, add_arch, backends_in, number, path
 from .result import Result
+from .wording import for_command_line
 
 _MODEL_HELP = (
     "FILE.py:NAME or MODULE:NAME, a function that returns (model, inputs) or "
     "(model, inputs, dynamic_shapes)"
 )
+_EXPORT_HELP = "a .ksop or .onnx file, an export's folder, or its name in the cache"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Report a wrong flag as any other error is reported, which includes --json."""
+        self.print_usage(sys.stderr)
+        raise ArgumentError(message)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="kernship", description="Ship custom GPU kernels, unedited."
-    )
+    parser = _Parser(prog="kernship", description="Ship custom GPU kernels, unedited.")
     parser.add_argument("--version", action="version", version=f"kernship {_native.version}")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -37,20 +46,29 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "export a model to a folder, or a wrapper to a .ksop file")
     export.add_argument("model", help=_MODEL_HELP)
     export.add_argument(
-        "-o", "--out", "--out-dir", help="a folder, or FILE.ksop (default: the cache)"
+        "-o", "--out", "--out-dir", type=path, help="a folder, or FILE.ksop (default: the cache)"
     )
     export.add_argument("--name", help="default: the model's class or function name")
-    export.add_argument(
-        "--arch", "--archs", action="append", help="such as sm_80,sm_90 (default: this GPU)"
-    )
+    add_arch(export, "this GPU")
     export.add_argument(
         "--backend",
-        action="append",
+        "--backends",
+        action="extend",
+        type=backends_in,
         help="onnx or tensorrt (default: onnx, and tensorrt if installed)",
     )
-    export.add_argument("--plugin-api", default="auto", help="auto, v2 or v3, for TensorRT")
     export.add_argument(
-        "--tactics", type=int, default=0, help="configs per autotuner for TensorRT to time"
+        "--plugin-api",
+        type=str.lower,
+        choices=("auto", "v2", "v3"),
+        default="auto",
+        help="for TensorRT",
+    )
+    export.add_argument(
+        "--tactics",
+        type=number(int, zero=True),
+        default=0,
+        help="configs per autotuner for TensorRT to time",
     )
     export.add_argument(
         "--dynamic", action="store_true", help="make each input's leading dimension dynamic"
@@ -69,14 +87,18 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     inspect = command("inspect", "list the signature, guards, steps and binaries of an export")
-    inspect.add_argument("path", help="a .ksop or .onnx file, or an export's folder")
+    inspect.add_argument("path", type=path, help=_EXPORT_HELP)
 
     verify = command("verify", "check an export's files and, with --model, its results")
-    verify.add_argument("path", help="a .ksop or .onnx file, or an export's folder")
+    verify.add_argument("path", type=path, help=_EXPORT_HELP)
     verify.add_argument("--model", help=_MODEL_HELP)
     verify.add_argument("--dynamic", action="store_true", help="as it was given to export")
-    verify.add_argument("--backend", help="onnx or tensorrt (default: the export's first)")
-    verify.add_argument("--tolerance", type=float, help="relative (default: by dtype)")
+    verify.add_argument(
+        "--backend", type=str.lower, choices=BACKENDS, help="default: the export's first"
+    )
+    verify.add_argument(
+        "--tolerance", type=number(float, zero=True), help="relative (default: by dtype)"
+    )
     verify.add_argument("--emulate", action="store_true", help=emulate_help)
 
     command("doctor", "say what this machine can export and run, and what is missing")
@@ -101,16 +123,19 @@ def _printable(text: str) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
-    # What the user's model prints must not end up inside the JSON.
-    quiet = contextlib.redirect_stdout(sys.stderr) if options.json else contextlib.nullcontext()
+    as_json = "--json" in (sys.argv if argv is None else argv)
     try:
+        options = _parser().parse_args(argv)
+        as_json = options.json
+        # What the user's model prints must not end up inside the JSON.
+        quiet = contextlib.redirect_stdout(sys.stderr) if as_json else contextlib.nullcontext()
         with quiet, log.verbosely(options.verbose):
             result: Result = importlib.import_module(f".{options.command}", __name__).run(options)
     except Error as error:
-        print(_printable(f"kernship: error: {error}"), file=sys.stderr)
-        if options.json:
-            print(json.dumps({"ok": False, "error": str(error)}))
+        message = for_command_line(str(error))
+        print(_printable(f"kernship: error: {message}"), file=sys.stderr)
+        if as_json:
+            print(json.dumps({"ok": False, "error": message}))
         return 1 if isinstance(error, VerificationError) else 2
     except KeyboardInterrupt:
         return 130

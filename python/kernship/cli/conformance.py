@@ -14,10 +14,14 @@ from .options import items, machine
 from .result import Result
 
 
-def _chosen(kind: str, names: Sequence[str] | None, known: Collection[str]) -> Sequence[str]:
+def _chosen(
+    flag: str, kind: str, names: Sequence[str] | None, known: Collection[str]
+) -> Sequence[str]:
     for name in items(names) or ():
         if name not in known:
-            raise ArgumentError(f"there is no {kind} {name!r}; choose from {', '.join(known)}")
+            raise ArgumentError(
+                f"{flag}: there is no {kind} {name!r}; choose from {', '.join(known)}"
+            )
     return items(names) or [*known]
 
 
@@ -25,8 +29,8 @@ def run(options: argparse.Namespace) -> Result:
     from ..testing.conformance import BACKENDS, CASES, run_case
 
     cases, backends = (
-        _chosen("case", options.case, CASES),
-        _chosen("back end", options.backend, BACKENDS),
+        _chosen("--case", "case", options.case, CASES),
+        _chosen("--backend", "back end", options.backend, BACKENDS),
     )
     if options.list:
         return Result("\n".join(cases), {"cases": cases})

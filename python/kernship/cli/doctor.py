@@ -51,9 +51,7 @@ def _gpu() -> str:
     try:
         name, arch, multiprocessors, _ = _native.device_info(0)
     except Error as error:
-        raise UnavailableError(
-            f"{error}. Export with archs=[...], and test with kernship.emulate()"
-        ) from None
+        raise UnavailableError(f"{error}. Export with --arch, and verify with --emulate") from None
     return f"{name}, sm_{arch}, {multiprocessors} multiprocessors"
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import ArgumentError
-from .options import build_model, items
+from .options import build_model
 from .result import Result
 
 if TYPE_CHECKING:
@@ -16,9 +16,9 @@ def run(options: argparse.Namespace) -> Result:
         return _repository(options)
     if options.served_at or options.batching:
         raise ArgumentError("--served-at and --batching go with --layout model-repository")
-    if options.out and options.out.endswith(".ksop"):
+    if options.out and options.out.suffix == ".ksop":
         return _op(options)
-    compiled = _compile(options, items(options.backend), options.out)
+    compiled = _compile(options, options.backend, options.out)
     return _result(compiled.onnx_path, compiled)
 
 
@@ -26,22 +26,28 @@ def _op(options: argparse.Namespace) -> Result:
     model, inputs, dynamic_shapes = build_model(options.model, options.dynamic)
     from ..api.capture import capture
 
-    op = capture(model, inputs, dynamic_shapes, items(options.arch), options.name)
+    op = capture(model, inputs, dynamic_shapes, options.arch, options.name)
     op.save(options.out)
-    return Result(f"wrote {options.out}", {"path": options.out, "name": op.name, "archs": op.archs})
+    return Result(
+        f"wrote {options.out}", {"path": str(options.out), "name": op.name, "archs": op.archs}
+    )
 
 
-def _compile(options: argparse.Namespace, backends: list[str] | None, folder: str) -> "Compiled":
+def _compile(
+    options: argparse.Namespace, backends: list[str] | None, folder: Path | None
+) -> "Compiled":
+    from ..api.compiler import check_name, compile
+
+    if options.name is not None:
+        check_name(options.name, "--name")
     model, inputs, dynamic_shapes = build_model(options.model, options.dynamic)
-    from ..api.compiler import compile
-
     return compile(
         model,
         inputs,
         options.name,
         backends,
         dynamic_shapes=dynamic_shapes,
-        archs=items(options.arch),
+        archs=options.arch,
         out_dir=folder,
         plugin_api=options.plugin_api,
         tactics=options.tactics,
@@ -49,18 +55,21 @@ def _compile(options: argparse.Namespace, backends: list[str] | None, folder: st
 
 
 def _repository(options: argparse.Namespace) -> Result:
-    if not options.out or options.out.endswith(".ksop"):
+    if not options.out or options.out.suffix == ".ksop":
         raise ArgumentError("--layout model-repository needs the repository's folder as --out")
-    if items(options.backend) not in (None, ["onnx"]):
+    if options.backend not in (None, ["onnx"]):
         raise ArgumentError(
-            "a model repository is written for the server's ONNX Runtime back end only"
+            "--backend must be onnx: a model repository is written for the server's ONNX Runtime "
+            "back end only"
         )
     from ..api.repository import model_repository
     from ..serving.bundle import check_folder
 
-    check_folder(Path(options.out))
+    if options.served_at and not options.served_at.startswith("/"):
+        raise ArgumentError(f"--served-at must be an absolute path, got {options.served_at!r}")
+    check_folder(options.out)
     with tempfile.TemporaryDirectory(prefix="kernship-") as folder:
-        compiled, batching = _compile(options, ["onnx"], folder), options.batching or "auto"
+        compiled, batching = _compile(options, ["onnx"], Path(folder)), options.batching or "auto"
         config = model_repository(
             compiled, options.out, served_at=options.served_at, batching=batching
         )

@@ -3,9 +3,25 @@ import collections
 from pathlib import Path
 from typing import Any
 
-from ..errors import FormatError
+from ..errors import FormatError, MissingFileError
 from ..runtime.op import Op
+from ..support import disk
 from .result import Result
+
+
+def resolved(path: Path) -> Path:
+    """`path`, or if there is no such file, the export of that name in the cache."""
+    with disk.refusing_os_errors(f"read {path}"):
+        if path.exists() or path.suffix in (".onnx", ".ksop"):
+            return path
+    from ..api.compiled import find
+
+    try:
+        return find(path)
+    except MissingFileError:
+        raise MissingFileError(
+            f"cannot read {path}: there is no file or folder of that name, nor a cached export"
+        ) from None
 
 
 def is_op_file(path: Path) -> bool:
@@ -13,7 +29,7 @@ def is_op_file(path: Path) -> bool:
 
 
 def run(options: argparse.Namespace) -> Result:
-    path = Path(options.path)
+    path = resolved(options.path)
     if is_op_file(path):
         op = Op.load(path)
         return Result(op.describe().rstrip(), op.summary())

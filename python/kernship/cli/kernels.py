@@ -3,30 +3,20 @@
 import argparse
 import collections
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ArgumentError, UnavailableError
 from ..support import log
 from ..support.disk import refusing_os_errors
-from .options import items, machine
+from .options import add_arch, items, machine, number, path
 from .result import Result
 
 if TYPE_CHECKING:
     from ..testing.library.protocol import KernelModule
     from ..testing.library.report import Row
     from ..testing.library.tasks import Action, Settings, TaskOutcome
-
-
-def _positive[T: (int, float)](kind: type[T]) -> Callable[[str], T]:
-    def positive(text: str) -> T:
-        if not 0 < kind(text) < math.inf:
-            raise ValueError
-        return kind(text)
-
-    return positive
 
 
 def add_parser(commands: Any) -> None:
@@ -39,17 +29,17 @@ def add_parser(commands: Any) -> None:
         for option in ("--kernel", "--config", "--category"):
             sub.add_argument(option, action="append", help="names or patterns (default: all)")
         sub.add_argument(
-            "--cc", type=_positive(int), help="keep what runs on this major version, such as 9"
+            "--cc", type=number(int), help="keep what runs on this major version, such as 9"
         )
         sub.add_argument("--json", action="store_true", help="print the result as JSON")
         sub.add_argument("-v", "--verbose", action="store_true", help="say more about each step")
         if name != "list":
             sub.add_argument(
-                "-j", "--jobs", type=_positive(int), help="worker processes (default: none)"
+                "-j", "--jobs", type=number(int), help="worker processes (default: none)"
             )
             sub.add_argument(
                 "--timeout",
-                type=_positive(float),
+                type=number(float),
                 default=300,
                 help="seconds that a worker may spend on a config (default: 300)",
             )
@@ -60,22 +50,17 @@ def add_parser(commands: Any) -> None:
     test.add_argument("--emulate", action="store_true", help="run Triton kernels without a GPU")
     bench = action("bench", "check and time each of BENCH_CONFIGS against its baselines")
     bench.add_argument(
-        "--rep-ms", type=_positive(float), default=50, help="timing per config (default: 50)"
+        "--rep-ms", type=number(float), default=50, help="timing per config (default: 50)"
     )
-    bench.add_argument("--save", type=Path, help="keep the JSON in this file as rows come")
-    bench.add_argument("--compare", type=Path, help="a saved run to compare with")
-    bench.add_argument("--load", type=Path, help="show a saved run in place of timing")
-    bench.add_argument("--plot", type=Path, help="draw the roofline to a .png, .svg or .pdf file")
+    bench.add_argument("--save", type=path, help="keep the JSON in this file as rows come")
+    bench.add_argument("--compare", type=path, help="a saved run to compare with")
+    bench.add_argument("--load", type=path, help="show a saved run in place of timing")
+    bench.add_argument("--plot", type=path, help="draw the roofline to a .png, .svg or .pdf file")
     bench.add_argument("--strict", action="store_true", help="fail if a row misses a target")
     build = action("build", "capture each of CONFIGS to a .ksop file")
+    add_arch(build, "this GPU, or else each kernel's own")
     build.add_argument(
-        "--arch",
-        "--archs",
-        action="append",
-        help="such as sm_80,sm_90 (default: this GPU, or else each kernel's own)",
-    )
-    build.add_argument(
-        "-o", "--out", "--out-dir", type=Path, default=Path("ksops"), help="default: ksops"
+        "-o", "--out", "--out-dir", type=path, default=Path("ksops"), help="default: ksops"
     )
 
 
@@ -197,9 +182,9 @@ def _build(options: argparse.Namespace) -> Result:
     from ..support.archs import parse_archs
     from ..testing.library.tasks import Settings
 
-    wanted = items(options.arch) or (torch.cuda.is_available() and arch_of(torch.device("cuda")))
+    wanted = options.arch or (torch.cuda.is_available() and arch_of(torch.device("cuda")))
     numbers = parse_archs(wanted) if wanted else ()
-    run, archs = _Run(options, "build"), tuple(f"sm_{number}" for number in numbers)
+    run, archs = _Run(options, "build"), tuple(f"sm_{arch}" for arch in numbers)
     with refusing_os_errors(f"make the folder {options.out}"):
         options.out.mkdir(parents=True, exist_ok=True)
     settings = Settings(archs=archs, or_own_archs=not options.arch, out=options.out)

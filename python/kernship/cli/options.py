@@ -1,10 +1,12 @@
 """Options that several commands share."""
 
+import argparse
 import contextlib
 import importlib
 import importlib.util
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,77 @@ from ..errors import (
     site_of,
     summary,
 )
+from ..support import disk, spellings
+from ..support.archs import arch_names
+
+BACKENDS = ("onnx", "tensorrt")
+
+
+def _flag_type[T](parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Make `parse` an argparse type, whose errors argparse prints after the flag's name."""
+
+    def parsed(text: str) -> T:
+        try:
+            return parse(text)
+        except Error as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parsed
+
+
+@_flag_type
+def path(text: str) -> Path:
+    """A shell leaves the `~` of --out=~/model as it is, so it is expanded here."""
+    if not text:
+        raise ArgumentError("the path is empty")
+    return spellings.path(text, "the path")
+
+
+@_flag_type
+def backends_in(text: str) -> list[str]:
+    names = spellings.items(text.lower())
+    for name in {*(names or [text])} - {*BACKENDS}:
+        raise ArgumentError(f"unknown back end {name!r}; choose from {', '.join(BACKENDS)}")
+    return names
+
+
+@_flag_type
+def _archs_in(text: str) -> tuple[str, ...]:
+    if not spellings.items(text):
+        raise ArgumentError("name at least one architecture, such as sm_90")
+    return arch_names(text)
+
+
+def number[T: (int, float)](kind: type[T], zero: bool = False) -> Callable[[str], T]:
+    """The argparse type of a finite number that is positive, or also 0 if `zero`."""
+
+    def parse(text: str) -> T:
+        with contextlib.suppress(ValueError):
+            if 0 < (value := kind(text)) < math.inf or (zero and value == 0):
+                return value
+        noun = "a whole number" if kind is int else "a number"
+        raise ArgumentError(
+            f"expected {noun} {'of 0 or more' if zero else 'above 0'}, got {text!r}"
+        )
+
+    return _flag_type(parse)
+
+
+def add_arch(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--arch",
+        "--archs",
+        action="extend",
+        type=_archs_in,
+        help=f"such as sm_80,sm_90 or 9.0 (default: {default})",
+    )
 
 
 def items(values: Sequence[str] | None) -> list[str] | None:
     """A repeated option, each of whose values may be a list with commas."""
-    return None if values is None else [item for value in values for item in value.split(",")]
+    return (
+        None if values is None else [item.strip() for value in values for item in value.split(",")]
+    )
 
 
 def machine(emulated: bool) -> contextlib.AbstractContextManager[None]:
@@ -55,21 +123,30 @@ def build_model(reference: str, dynamic: bool) -> tuple[Any, Any, Any]:
         raise ArgumentError(
             f"name the model as FILE.py:FUNCTION or MODULE:FUNCTION, got {reference!r}"
         )
-    if source.endswith(".py") and not Path(source).is_file():
-        raise MissingFileError(f"there is no file {source}")
+    if source.endswith(".py"):
+        source = str(spellings.path(source, "the model's file"))
+        with disk.refusing_os_errors(f"read {source}"):
+            if not Path(source).is_file():
+                raise MissingFileError(f"there is no file {source}")
     try:
         function = getattr(_import(source), name, None)
         if not callable(function):
             raise ArgumentError(f"{source} has no function {name}")
+        if isinstance(function, type) or hasattr(function, "forward"):
+            raise ArgumentError(
+                f"{name} is a model or a class; name a function that returns (model, inputs)"
+            )
         built = function()
     except Error:
         raise
-    except Exception as failure:
+    except (Exception, SystemExit) as failure:
         site = site_of(failure)
         where = f" at {site}" if site.line and Path(site.file).suffix == ".py" else ""
         raise UserCodeError(f"{reference} failed{where}: {summary(failure)}") from failure
-    if not isinstance(built, tuple) or len(built) not in (2, 3):
+    if not isinstance(built, tuple | list) or len(built) not in (2, 3):
         raise ArgumentError(
             f"{reference} must return (model, inputs) or (model, inputs, dynamic_shapes)"
         )
-    return built[0], built[1], built[2] if len(built) == 3 else dynamic or None
+    from ..api.models import as_model
+
+    return as_model(built[0]), built[1], built[2] if len(built) == 3 else dynamic or None

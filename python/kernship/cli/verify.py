@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..errors import Error, MissingFileError, VerificationError
 from ..runtime.op import Op
-from .inspect import is_op_file
+from .inspect import is_op_file, resolved
 from .options import build_model, machine
 from .result import Result
 
@@ -21,7 +21,7 @@ def _check_files(path: Path) -> int:
 
 
 def run(options: argparse.Namespace) -> Result:
-    path = Path(options.path)
+    path = resolved(options.path)
     if not path.exists():
         raise MissingFileError(f"there is no file or folder {path}")
     try:

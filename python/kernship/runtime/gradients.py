@@ -70,12 +70,6 @@ class Barrier:
         written: Collection[int],
     ) -> None:
         self._call = (name, user_site())
-        # The call may return an input as it is. Detached, that result can get a history of its own.
-        self.tensors = [
-            t.detach() if t.requires_grad and i not in written else t for i, t in enumerate(tensors)
-        ]
-        # The inputs that must come back as the same objects, by id.
-        self._given = {id(t) for t, used in zip(tensors, self.tensors, strict=True) if t is used}
         # Autograd records a write to a view in the history of the tensor that it is a view of.
         owners = [internals.base_of(t) if i in written else t for i, t in enumerate(tensors)]
         sources = [tensor for tensor in owners if tensor.requires_grad]
@@ -93,6 +87,12 @@ class Barrier:
                     f"inputs would be lost. {_ADVICE}"
                 )
         self._changed = {id(owners[i]): owners[i] for i in changed}
+        # The call may return an input as it is. Unless that input is put behind the barrier itself,
+        # the call gets a detached one, so that the result can have a history of its own.
+        self.tensors = [
+            t.detach() if t.requires_grad and i not in changed else t for i, t in enumerate(tensors)
+        ]
+        self._given = {*map(id, tensors)}
         # Link to the inputs' histories now, since the call's writes change them.
         try:
             (self._link,) = _NoBackward.apply(self._call, [sources[0].new_empty(0)], *sources)

@@ -10,6 +10,7 @@ import torch
 
 from .. import emulation
 from ..errors import ArgumentError, ArgumentTypeError, UnavailableError, refusal
+from ..support.spellings import plain
 
 _MIN_FLUSH_BYTES = 256 << 20
 _MIN_RUNS, _MAX_RUNS, _TRIAL_RUNS = 5, 1000, 2
@@ -99,6 +100,7 @@ def do_bench(fn: Callable[[], object], *, warmup_ms: float = 25, rep_ms: float =
             f"do_bench takes a function of no arguments, got {type(fn).__name__}",
             kind=ArgumentTypeError,
         )
+    warmup_ms, rep_ms = plain(warmup_ms), plain(rep_ms)
     if not all(
         isinstance(ms, int | float) and 0 <= ms < float("inf") for ms in (warmup_ms, rep_ms)
     ):

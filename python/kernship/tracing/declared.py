@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import ArgumentError, refusal
-from ..support import trees
+from ..support import spellings, trees
 
 _MAX_STRIDE = 2**40
 
@@ -19,6 +19,11 @@ class DeclaredSizes:
 
     one_path = False
     floats_vary = True
+
+    def __post_init__(self) -> None:
+        if self.default_max is not None:
+            most = spellings.integer(self.default_max, "dynamic_max", 1)
+            object.__setattr__(self, "default_max", most)
 
     def declarations(
         self, function: Callable[..., Any], arguments: Mapping[str, Any], fixed: Collection[str]
@@ -37,7 +42,8 @@ def _declarations(arguments: Mapping[str, Any], dynamic_shapes: Any) -> dict[str
     found: dict[str, Any] = {}
     entries: dict[trees.KeyPath, Any] = {(): _spread(arguments, dynamic_shapes)}
     for path, value in trees.walk(arguments):
-        entry, items, name = entries.get(path), trees.children(value), trees.name_of(path)
+        entry = spellings.plain(entries.get(path))
+        items, name = trees.children(value), trees.name_of(path)
         if entry is None or entry is False:
             continue
         if items is None:

@@ -1,6 +1,7 @@
 """Wraps the private PyTorch APIs that tracing uses, to keep them in one file."""
 
 import contextlib
+import inspect
 import logging
 import math
 import sys
@@ -303,9 +304,17 @@ def linear_form(dim: Any) -> tuple[Any, int, int]:
     return dim.root, int(dim.fn(sympy.Integer(1))) - shift, shift
 
 
+def uncompiled(model: Any) -> Any:
+    """The module or function that was given to torch.compile, or else `model` itself."""
+    if isinstance(model, torch._dynamo.OptimizedModule):
+        return model._orig_mod
+    return torch._dynamo.eval_frame.innermost_fn(model) if inspect.isfunction(model) else model
+
+
 def module_dicts(module: torch.nn.Module) -> list[dict[str, Any]]:
     """The dicts in which a module keeps its attributes."""
-    return [vars(module), module._buffers, module._parameters]
+    tables = (vars(module), module._buffers, module._parameters)
+    return [table for table in tables if isinstance(table, dict)]  # TorchScript's are in C++
 
 
 def float_function(name: str, number: Any) -> Any:

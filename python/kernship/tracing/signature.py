@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from ..errors import ArgumentError, ArgumentTypeError, refusal
 from ..ir.dtypes import dtype_code
 from ..runtime import calling
 from ..runtime.tensors import overlapping
-from ..support import trees
+from ..support import spellings, trees
 from ..symbolic.domain import Domain, Variable
 from ..symbolic.functions import (
     ONE,
@@ -102,7 +103,7 @@ class Signature:
             leaf = next(leaves)
             if isinstance(leaf, TensorSpec):
                 return next(remaining)
-            return value if leaf is None else scalar(leaf)
+            return spellings.plain(value) if leaf is None else scalar(leaf)
 
         return trees.map_leaves(self.inputs, replace)
 
@@ -133,7 +134,7 @@ class Signature:
         return symbol
 
     def _leaf(self, value: Any, name: str) -> calling.Tree:
-        declared = self._declared.get(name)
+        value, declared = spellings.plain(value), self._declared.get(name)
         if isinstance(value, torch.Tensor):
             self.tensors.append(self._tensor(value, name, declared))
             self.examples.append(value)
@@ -151,7 +152,7 @@ class Signature:
             self.optional[symbol] = name
         elif type(value) is int and declared is not True:
             symbol = self._size(value, name, _identifier(name), declared, SymbolKind.IntScalar)
-        elif declared not in (None, True):
+        elif declared is not None and declared is not True:
             raise refusal(
                 f"dynamic_shapes describes {name}, which is neither a tensor nor an int",
                 kind=ArgumentError,
@@ -241,7 +242,7 @@ class Signature:
         if dim is None or type(dim) is int or hint == "STATIC" or where in self._fixed:
             return sympy.Integer(size)
         if hint:
-            symbol = self._ranged(size, where, label, dim.min, dim.max, kind)
+            symbol = self._ranged(size, where, label, *_bounds(dim, where), kind)
             if hint == "AUTO":
                 self.optional[symbol] = where
             return symbol
@@ -255,7 +256,7 @@ class Signature:
     def _named(self, size: int, where: str, dim: Any, kind: SymbolKind) -> Expr:
         """The expression for a size declared with a named or derived Dim, such as 2 * n + 1."""
         root, scale, shift = internals.linear_form(dim)
-        bounds = (root.min, root.max if isinstance(root.max, int) else None)
+        bounds = _bounds(root, where)
         if (size - shift) % scale:
             raise refusal(
                 f"{where} is {size} in the example, which is no value of {dim.__name__}",
@@ -308,6 +309,17 @@ class Signature:
         return symbol
 
 
+def _bounds(dim: Any, where: str) -> tuple[int | None, int | None]:
+    """The least and greatest value of a Dim. None stands for a bound that it does not declare."""
+    low, high = (
+        None
+        if bound is None or float(bound) == math.inf
+        else spellings.integer(bound, f"a bound of {where}", -(2**63))
+        for bound in (dim.min, dim.max)
+    )
+    return low, high
+
+
 def _identifier(name: str) -> str:
     return re.sub(r"\W+", "_", name)
 
@@ -337,11 +349,11 @@ def _per_dim(tensor: torch.Tensor, name: str, declared: Any) -> list[Any]:
     if declared is None or declared is True:
         return [declared if dim == 0 else None for dim in range(rank)]
     if isinstance(declared, tuple | list) and len(declared) == rank:
-        return [*declared]
+        return [*map(spellings.plain, declared)]
     if isinstance(declared, Mapping) and all(
-        type(d) is int and -rank <= d < rank for d in declared
+        type(d) is int and -rank <= d < rank for d in map(spellings.plain, declared)
     ):
-        return [declared.get(dim, declared.get(dim - rank)) for dim in range(rank)]
+        return [spellings.plain(declared.get(d, declared.get(d - rank))) for d in range(rank)]
     raise refusal(
         f"{name} has {rank} dimensions, and dynamic_shapes describes it as {declared!r}",
         kind=ArgumentError,

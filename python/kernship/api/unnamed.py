@@ -1,0 +1,79 @@
+"""Folders in the cache for exports that were given neither a name nor a folder.
+
+A class's or function's name does not tell two models apart, so such a folder is named for the
+export's contents too. Exporting the same model again then takes no more room.
+"""
+
+import contextlib
+import dataclasses
+import glob
+import json
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+
+from .. import _native
+from ..errors import Error
+from ..serving import bundle
+from ..support import disk, settings
+
+_DIGITS = 24
+_VARY_WITH_ID = ("kernship.manifest", "kernship.checksum")  # entries of the model's metadata
+
+
+def _root() -> Path:
+    return settings.cache_dir().absolute() / "unnamed"
+
+
+@contextlib.contextmanager
+def private_folder(name: str) -> Iterator[Path]:
+    """A path that no other export uses. If the block fails, whatever it wrote there is deleted."""
+    folder = _root() / f"{name}.{secrets.token_hex(8)}.new"
+    try:
+        yield folder
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def settle(path: Path) -> Path:
+    """Move the export at `path` to the folder for its contents, and return its .onnx file there.
+
+    An equal export that is already there may be in use, so it stays and the new one is deleted.
+    """
+    digest = _contents(*bundle.read(path))
+    final = _root() / f"{path.stem}.{digest}" / path.name
+    try:
+        path.parent.rename(final.parent)
+    except OSError:
+        try:
+            if _contents(*bundle.read_checked(final)) != digest:
+                return path
+            (final.parent / "manifest.json").touch()  # `load` takes it for the latest
+        except (Error, OSError):
+            return path  # that one is damaged, so the new one keeps the folder that it has
+        shutil.rmtree(path.parent, ignore_errors=True)
+    with disk.refusing_os_errors(f"export to {final.parent}"):
+        disk.sync_folder(_root())
+    return final
+
+
+def _contents(model: onnx.ModelProto, manifest: bundle.Manifest) -> str:
+    """A digest of all that is in an export, except for its random id."""
+    fields = dataclasses.asdict(manifest)
+    fields |= {"id": "", "files": sorted(manifest.files)}
+    fields["digests"] = [manifest.digests.get(name) for name in fields["files"]]
+    fields["metadata"] = {
+        e.key: e.value for e in model.metadata_props if e.key not in _VARY_WITH_ID
+    }
+    parts = (json.dumps(fields).encode(), model.graph.SerializeToString())
+    return _native.digest(b"".join(parts).replace(manifest.stem.encode(), b""))[:_DIGITS]
+
+
+def exports_of(name: str) -> list[Path]:
+    """The folders of the unnamed exports whose class or function has this name."""
+    endings = ("[0-9a-f]" * _DIGITS, "[0-9a-f]" * 16 + ".new")
+    return [path for end in endings for path in _root().glob(f"{glob.escape(name)}.{end}")]
