@@ -19,7 +19,7 @@ from ..errors import Error, located
 from ..ir.events import Copy, Source
 from ..ir.ops import Place, Port
 from ..serving.bundle import DOMAIN, MAX_IN_PLACE
-from ..symbolic.domain import Region, any_of
+from ..symbolic.domain import Region
 from .builder import cast, describe, onnx_dtype, op, record, recording, stored
 from .carriers import Carrier
 from .functional import ValueProgram
@@ -213,7 +213,7 @@ class GraphWriter:
         return outputs
 
     def _write_terms(self, branch: Branch, checked: Any, sizes: SizeGraph) -> list[Any]:
-        region = (any_of(program.trace.region for program in branch.programs),)
+        region = (self._domain.union(program.trace.region for program in branch.programs),)
         translate = Translator(self._domain, region, sizes, self._weights)
         terms = [*_in_order([*branch.results, *branch.asserting])]
         exposed = {*branch.results, *(child for term in terms for child in term.children)}

@@ -17,7 +17,7 @@ import torch
 from ..assembly.merging import common_size, merge_sizes
 from ..errors import Site
 from ..ir.events import Buffer, Trace, View
-from ..symbolic.domain import Domain, any_of
+from ..symbolic.domain import Domain
 from ..symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, equal, hazards, product
 from .functional import Run, ValueProgram
 from .locating import Locator, dense_view
@@ -44,7 +44,7 @@ class Merger:
         self.programs = {program.trace: program for program in programs}
         self._terms, self._domain, self._site = terms, domain, site
         self._copied: dict[Hashable, Term] = {}
-        self._everywhere = (any_of(trace.region for trace in self.programs),)
+        self._everywhere = (domain.union(trace.region for trace in self.programs),)
         self._merged: dict[Hashable, Term | None] = {}
         self.nodes: dict[int, OpNode] = {}
         # Merging in order of execution keeps the recursion shallow: earlier values are cached.

@@ -15,6 +15,7 @@ from .._native import SymbolKind, Verdict
 from ..errors import UnsupportedError
 from .encoding import Encoder
 from .functions import FALSE, TRUE, Expr, at_most, bits_of, equal, free_symbols, hazards
+from .unions import joined
 
 type Point = Mapping[sympy.Symbol, int | float]  # the symbols' values in one call
 type Region = tuple[Expr, ...]  # conditions that must all hold
@@ -23,6 +24,9 @@ type Region = tuple[Expr, ...]  # conditions that must all hold
 _QUICK_BOXES = 20_000
 _THOROUGH_BOXES = 3_000_000
 _PATIENCE = 4  # after this many undecided queries, `_simplify` stops shortening a condition
+_FEW_REGIONS = 4  # a union of no more than this many keeps the wording of the user's conditions
+# Trying to drop each comparison of a condition takes time that is quadratic in their number.
+_MAX_DROPPED_FROM = 32
 
 
 class UndecidedError(UnsupportedError):
@@ -57,6 +61,7 @@ class Domain:
         self.constraints: list[Expr] = []  # conditions that hold in every call
         self._lower = Encoder(lambda symbol: self.variables[symbol].declaration())
         self._simplified = functools.cache(self._simplify)
+        self._union = functools.cache(self._unite)
         self._answers: dict[tuple[int, int], tuple[Verdict, list[int]]] = {}
 
     def add(self, variable: Variable) -> sympy.Symbol:
@@ -198,7 +203,14 @@ class Domain:
 
     def simplified(self, regions: Sequence[Sequence[Expr]], given: Sequence[Expr] = ()) -> Expr:
         """A short condition for "the call is in one of `regions`", assuming that `given` holds."""
-        return self._simplified(any_of(regions), tuple(given))
+        return self._simplified(self.union(regions), tuple(given))
+
+    def union(self, regions: Iterable[Sequence[Expr]]) -> Expr:
+        """The condition that a call is in one of `regions`. It is quicker than `simplified`."""
+        return self._union(tuple(map(tuple, regions)))
+
+    def _unite(self, regions: tuple[Region, ...]) -> Expr:
+        return any_of(joined(regions, self.possible) if len(regions) > _FEW_REGIONS else regions)
 
     def _simplify(self, whole: Expr, given: Region) -> Expr:
         """Try each comparison in `whole` alone; failing that, drop the redundant comparisons."""
@@ -224,7 +236,7 @@ class Domain:
         if short is not None:
             return short
         short = whole
-        for atom in reversed(atoms):
+        for atom in reversed(atoms) if len(atoms) <= _MAX_DROPPED_FROM else ():
             without = (
                 short.xreplace({atom: value, atom.canonical: value}) for value in (TRUE, FALSE)
             )
@@ -249,7 +261,10 @@ def has_value(expr: Expr, value: int | float) -> Expr:
 
 def _relations(condition: Expr) -> list[Expr]:
     """The comparisons within a condition, shortest first."""
-    return sorted(
-        condition.atoms(sympy.core.relational.Relational),
-        key=lambda atom: (len(str(atom)), str(atom)),
-    )
+    return sorted(condition.atoms(sympy.core.relational.Relational), key=_by_length)
+
+
+@functools.lru_cache(maxsize=4096)
+def _by_length(comparison: Expr) -> tuple[int, str]:
+    text = str(comparison)
+    return len(text), text

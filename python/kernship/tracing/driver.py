@@ -26,7 +26,8 @@ from ..support.archs import parse_archs
 from ..support.patching import LOCK
 from ..symbolic.functions import free_symbols
 from . import eager, user_code
-from .explore import NotDynamicError, Paths, explore, follow_example
+from .explore import Paths, explore, follow_example
+from .forks import NotDynamicError
 from .options import TraceOptions
 from .signature import Signature
 from .tracer import TraceJob

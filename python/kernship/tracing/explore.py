@@ -1,29 +1,20 @@
 """Traces the user's code repeatedly, until every declared size is covered by some path."""
 
 import collections
+import contextlib
 import traceback
 from dataclasses import dataclass, field
-
-import sympy
 
 from .._native import SymbolKind
 from ..errors import Error, Site, UserCodeError, is_user_file, refusal, site_of, summary
 from ..ir.events import Trace
 from ..support.log import Progress
-from ..symbolic.domain import Point, Region, UndecidedError
-from ..symbolic.functions import ZERO, Expr, equal
+from ..symbolic.domain import Point, Region
+from ..symbolic.functions import ZERO, equal
+from .budget import Budget
+from .forks import Fork, ForkFinder, NotDynamicError
 from .path import Guard
 from .tracer import TraceJob, Tracer
-
-MAX_PATHS = 128
-MAX_PINNED_VALUES = 64
-
-
-class NotDynamicError(Exception):
-    """Some inputs cannot stay symbolic. `traced` then retries with them as constants."""
-
-    def __init__(self, sites: dict[str, Site]) -> None:
-        self.sites = sites  # for each input's name, the line that depends on its value
 
 
 @dataclass(frozen=True)
@@ -50,47 +41,34 @@ class Paths:
 def explore(job: TraceJob, progress: Progress) -> Paths:
     """Trace every path that the declared sizes can take.
 
-    After each trace, the solver looks for sizes that take the other side of each of its branches.
-    Any that it finds are queued to be traced in turn.
+    At each branch of a trace, the solver looks for sizes that go another way. Any that it finds are
+    queued to be traced in turn.
     """
     signature, domain = job.signature, job.signature.domain
-    paths, splits = Paths(), collections.Counter[Site]()
-    pending: collections.deque[tuple[Region, Point]] = collections.deque([((), _first_point(job))])
-    while pending:
-        region, point = pending.popleft()
+    paths, budget, pending = Paths(), Budget(), collections.deque[Fork]()
+
+    def visit(region: Region, point: Point) -> None:
         point = {**signature.example, **point}
         progress(f"tracing at {domain.point_text(point)}")
-        trace, guards, failure = _follow(job, point)
-        for guard in guards:
-            _check_guard(job, region, guard)
-            other = (*region, sympy.Not(guard.condition))
-            try:
-                witness = domain.typical(other)
-            except UndecidedError:
-                raise refusal(
-                    f"cannot work out for which sizes {domain.text(guard.condition)} holds; "
-                    "narrow the declared ranges",
-                    guard.site,
-                ) from None
-            if witness is not None:
-                pending.append((other, witness))
-                region = (*region, guard.condition)
-                splits[guard.site] += 1
+        finder = ForkFinder(signature, budget, region, point)
+        trace, _, failure = _follow(job, point, finder)
+        pending.extendleft(fork for fork in finder.forks if fork.leaps)
+        pending.extend(fork for fork in finder.forks if not fork.leaps)
         if failure is None:
-            trace.region = region
+            trace.region = finder.region
             paths.traces.append(trace)
-        elif domain.contains(region, signature.example):
+        elif domain.contains(finder.region, signature.example):
             raise refusal(
                 f"the example fails here: {summary(failure)}", site_of(failure), kind=UserCodeError
             ) from failure
         else:
-            paths.gaps.append(Gap(region, site_of(failure), summary(failure)))
-        if len(pending) + len(paths.traces) + len(paths.gaps) > MAX_PATHS:
-            raise refusal(
-                f"the code takes over {MAX_PATHS} different paths across the declared sizes, and "
-                "this line splits it most often; narrow the ranges",
-                splits.most_common(1)[0][0],
-            )
+            paths.gaps.append(Gap(finder.region, site_of(failure), summary(failure)))
+
+    visit((), _first_point(job))
+    while pending:
+        fork = pending.popleft()
+        budget.begin(fork.site, fork.shared_steps)
+        visit(fork.region, fork.point)
     return paths
 
 
@@ -135,12 +113,17 @@ def _first_point(job: TraceJob) -> Point:
     return point if domain.contains((), point) else example
 
 
-def _follow(job: TraceJob, point: Point) -> tuple[Trace, list[Guard], Exception | None]:
+def _follow(
+    job: TraceJob, point: Point, finder: ForkFinder | None = None
+) -> tuple[Trace, list[Guard], Exception | None]:
     """Trace at `point`. Returns the trace, its guards, and the exception if the code raised one."""
     tracer = Tracer(job, point, symbolic=True)
+    tracer.path.observer = finder
     try:
-        return tracer.run(), [*tracer.path.guards.values()], None
-    except Error:
+        with finder.observing() if finder else contextlib.nullcontext():
+            trace = tracer.run()
+        return trace, [*tracer.path.guards.values()], None
+    except (Error, NotDynamicError):
         raise
     except Exception as failure:
         # PyTorch rejects a SymBool for a flag such as is_causal. In that case, trace again with
@@ -150,18 +133,18 @@ def _follow(job: TraceJob, point: Point) -> tuple[Trace, list[Guard], Exception 
         if "SymBool" in str(failure) and files:
             culprit = site_of(failure).file
             job.plain_comparisons |= {culprit} if culprit in files else files
-            return _follow(job, point)
+            return _follow(job, point, finder)
         _require_plain_failure(job, point, failure)
         # Code can fail at a size of 0 or 1 without branching on it, as in a division by zero. Add
         # guards for those values, so that the failure is not attributed to all other sizes too.
         sizes = job.signature.domain.integers()
         culprits = [s for s in sizes if point[s] == 0 or isinstance(failure, ArithmeticError)]
         pins = [equal(symbol, ZERO + point[symbol]) for symbol in culprits if point[symbol] < 2]
-        guards = [
-            *tracer.path.guards.values(),
-            *(Guard(pin, site_of(failure), None) for pin in pins),
-        ]
-        return tracer.trace, guards, failure
+        guards = [Guard(pin, site_of(failure), None) for pin in pins]
+        if finder:
+            for guard in guards:
+                finder.split(guard)
+        return tracer.trace, [*tracer.path.guards.values(), *guards], failure
 
 
 def _require_plain_failure(job: TraceJob, point: Point, failure: Exception) -> None:
@@ -176,22 +159,3 @@ def _require_plain_failure(job: TraceJob, point: Point, failure: Exception) -> N
     raise refusal(
         f"this line cannot take a dynamic size: {summary(failure)}", site_of(failure)
     ) from failure
-
-
-def _check_guard(job: TraceJob, region: Region, guard: Guard) -> None:
-    """Raise if a guard depends on a float, or needs a separate trace for too many values."""
-    domain, optional = job.signature.domain, job.signature.optional
-    symbols: set[Expr] = guard.condition.free_symbols
-    floats = symbols & set(domain.of_kind(SymbolKind.FloatScalar))
-    if floats:
-        raise NotDynamicError({optional[symbol]: guard.site for symbol in floats})
-    if guard.pinned is None or domain.cases([guard.pinned], region, MAX_PINNED_VALUES):
-        return
-    if symbols & optional.keys():
-        raise NotDynamicError({optional[s]: guard.site for s in symbols & optional.keys()})
-    raise refusal(
-        f"this line needs {domain.text(guard.pinned)} as a plain number (for a loop, a lookup or a "
-        f"library call), and it takes over {MAX_PINNED_VALUES} values; "
-        "narrow its range to that many or make it static",
-        guard.site,
-    )

@@ -85,6 +85,7 @@ class Journal:
         names = [self._name(tensor, (len(self._entries), i)) for i, tensor in enumerate(made)]
         results = tuple(zip(names, map(self._memory.view, made), strict=True))
         self._entries.append(JournalEntry(name, shown, results))
+        self._path.step()
         return result
 
     def _plain(self, operand: Any) -> object:

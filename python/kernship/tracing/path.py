@@ -4,7 +4,7 @@ import contextlib
 import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import sympy
 import torch
@@ -28,6 +28,16 @@ class Guard:
     pinned: Expr | None
 
 
+class PathObserver(Protocol):
+    """Hears of a trace's progress while it runs, and may end it by raising."""
+
+    def guarded(self, guard: Guard) -> None:
+        """The trace has recorded a new guard."""
+
+    def stepped(self) -> None:
+        """The user's code has made a launch or a PyTorch call."""
+
+
 class TracePath:
     """The path that one trace takes through the user's code.
 
@@ -38,6 +48,7 @@ class TracePath:
     def __init__(self, domain: Domain, point: Point, symbolic: bool) -> None:
         self.domain, self.point, self.symbolic = domain, point, symbolic
         self.guards: dict[Expr, Guard] = {}
+        self.observer: PathObserver | None = None
         self.environment = internals.Environment(self._decide, self._known, self._value)
         self._floats = set(domain.of_kind(SymbolKind.FloatScalar))
         self._generic = [
@@ -73,6 +84,11 @@ class TracePath:
     def pin(self, expr: Expr) -> None:
         """Record a guard that `expr` equals its value at `point`."""
         self._decide(expr)
+
+    def step(self) -> None:
+        """Note that the user's code has made a launch or a PyTorch call."""
+        if self.observer:
+            self.observer.stepped()
 
     def plain(self, number: Any) -> Any:
         """Convert a symbolic number to a Python one, with a guard that fixes its value."""
@@ -157,4 +173,6 @@ class TracePath:
         if condition not in self.guards:
             pinned = None if is_condition(expr) else expr
             self.guards[condition] = Guard(condition, user_site(), pinned)
+            if self.observer:
+                self.observer.guarded(self.guards[condition])
         return value
