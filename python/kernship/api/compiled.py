@@ -17,7 +17,6 @@ from ..errors import (
     FileError,
     GuardError,
     MissingFileError,
-    UnsupportedError,
     located,
     refusal,
 )
@@ -293,11 +292,6 @@ class Compiled:
             tolerance,
             self._tf32.eager_may_use_it(),
         )
-
-    def _verify_rows(self) -> None:
-        if self._reference is None:
-            raise UnsupportedError("an export that was loaded has no example inputs")
-        self._reference.verify_rows(lambda args, state: self._run(args, state, "onnx", False))
 
 
 def _reopen(path: Path, export_id: str, state: bytes) -> Compiled:

@@ -1,19 +1,17 @@
 """Lays an export out as a model of NVIDIA Triton Inference Server's ONNX Runtime back end."""
 
-import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 import onnx
-import torch
 from google.protobuf import text_encoding
 
-from .. import emulation
-from ..errors import ArgumentError, Error, VerificationError, refusal
+from ..errors import ArgumentError, refusal
 from ..serving import bundle
 from ..serving.tf32 import Tf32Rule
-from ..support import disk, log
+from ..support import disk, log, spellings
 from ..support.installation import ONNXRUNTIME_LIBRARY
 from .compiled import Compiled
 
@@ -36,19 +34,23 @@ def model_repository(
     compiled: Compiled,
     folder: str | os.PathLike[str],
     *,
-    served_at: str | None = None,
-    batching: str = "auto",
+    served_at: str | os.PathLike[str] | None = None,
+    batching: str | bool = "auto",
 ) -> Path:
     """Add an export to the repository in `folder`, and return the path of its config.pbtxt.
 
     `served_at` is the repository's path on the server, if that differs. With `batching="auto"`,
-    requests share a batch only if a trial shows that rows do not affect each other.
+    requests share a batch only if the model's data flow proves that rows do not affect each other.
+    That is never proved for a model that launches a kernel of yours: if you know it, pass "on".
     """
+    folder = spellings.path(folder, "folder")
+    if isinstance(batching := spellings.plain(batching), bool):
+        batching = "on" if batching else "off"
     if batching not in BATCHING:
         raise refusal(
             f"batching is one of {', '.join(BATCHING)}, got {batching!r}", kind=ArgumentError
         )
-    root = PurePosixPath(served_at or Path(folder).absolute())
+    root = PurePosixPath(spellings.path(served_at, "served_at") if served_at else folder.absolute())
     if not root.is_absolute():
         raise refusal(
             f"the server needs an absolute path to its repository, got {served_at!r}",
@@ -56,21 +58,37 @@ def model_repository(
         )
     model, manifest = bundle.read(compiled.onnx_path)
     _check_servable(manifest, [*model.graph.input, *model.graph.output])
-    most = 0
-    if batching != "off":
-        if obstacle := _shapes_obstacle(model.graph, manifest) or (
-            batching == "auto" and _rows_obstacle(compiled)
-        ):
-            if batching == "on":
-                raise refusal(f"requests cannot share a batch: {obstacle}")
-            log.note(f"{manifest.name}: requests will not share a batch: {obstacle}")
-        else:
-            most = manifest.ranges[manifest.inputs[0]][2][0]
+    most = _largest_batch(model.graph, manifest, batching)
     library = root / manifest.name / _VERSION / ONNXRUNTIME_LIBRARY.name
-    config = Path(folder) / manifest.name / "config.pbtxt"
-    bundle.copy(compiled.onnx_path, manifest, config.with_name(_VERSION), [])
-    disk.write_bytes(config, "\n".join(_config(model, manifest, library, most)).encode())
+    config = folder / manifest.name / "config.pbtxt"
+    text = "\n".join(_config(model, manifest, library, most)).encode()
+    write_config = functools.partial(disk.write_bytes, config, text)
+    # The model and its config cannot be replaced in one step. A kill between the two must not leave
+    # a model that mixes rows under a config that batches them.
+    if most:
+        bundle.copy(compiled.onnx_path, manifest, config.with_name(_VERSION), [])
+        write_config()
+    else:
+        bundle.copy(compiled.onnx_path, manifest, config.with_name(_VERSION), [], write_config)
     return config
+
+
+def _largest_batch(graph: onnx.GraphProto, manifest: bundle.Manifest, batching: str) -> int:
+    """The most rows that the server may gather from several requests, or 0 for no batching."""
+    if batching == "off":
+        return 0
+    if obstacle := _shapes_obstacle(graph, manifest):
+        if batching == "on":
+            raise refusal(f"requests cannot share a batch: {obstacle}")
+    elif batching == "auto" and manifest.batching_obstacle:
+        obstacle = (
+            f"{manifest.batching_obstacle}. If each row's result depends on that row alone, "
+            'pass batching="on", or --batching on to the command'
+        )
+    else:
+        return manifest.ranges[manifest.inputs[0]][2][0]
+    log.note(f"{manifest.name}: requests will not share a batch: {obstacle}")
+    return 0
 
 
 def _sizes(value: onnx.ValueInfoProto) -> list[int | str]:
@@ -115,21 +133,6 @@ def _shapes_obstacle(graph: onnx.GraphProto, manifest: bundle.Manifest) -> str |
             return f"{value.name} has {first} in another dimension too"
     least, _, greatest = (shape[0] for shape in manifest.ranges[manifest.inputs[0]])
     return f"{rows[0]} goes from {least} to {greatest}" if least > 1 or greatest < 2 else None
-
-
-def _rows_obstacle(compiled: Compiled) -> str | None:
-    """Why a trial run did not show that a batch's rows are independent, or None if it did."""
-    from .emulate import emulate  # needs Triton, which the rest of this module does not
-
-    emulated = not torch.cuda.is_available() and not emulation.active_arch()
-    try:
-        with emulate(compiled.manifest.archs[-1]) if emulated else contextlib.nullcontext():
-            compiled._verify_rows()
-    except VerificationError as error:
-        return f"rows affect each other: {error}"
-    except Error as error:
-        return f"there was no trial, since {error}. If rows are independent, turn batching on"
-    return None
 
 
 def _quoted(text: object) -> str:

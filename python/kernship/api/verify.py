@@ -11,7 +11,7 @@ import torch
 
 from .. import emulation
 from ..assembly.analysis import Analysis, analyse
-from ..errors import UnsupportedError, UserCodeError, VerificationError, site_of, summary
+from ..errors import UserCodeError, VerificationError, site_of, summary
 from ..frontends.seeds import SeedRequest
 from ..ir.events import Buffer, Compute, Copy, LaunchEvent, Trace
 from ..onnx.model import ModelBuilder, onnx_options
@@ -219,44 +219,6 @@ class Reference:
             check_form(tensor, expected[name], f"at {at}, {name}")
         random = self._random(point)
         return {name: tensor for name, tensor in actual.items() if name not in random}
-
-    def verify_rows(self, run: _RunExport) -> None:
-        """Check that each row gives the same result in a batch as it does alone.
-
-        The first dimension of every tensor must be the batch.
-        """
-        signature, device = self._signature, device_of([], [])
-        rows = signature.tensors[0].sizes[0]
-        count = min(3, self._domain.variables[rows].high)
-        point = {**signature.example, rows: count}
-        if not any(self._domain.contains(t.region, point) for t in self._analysis.paths.traces):
-            raise UnsupportedError(f"the model cannot run {count} rows")
-        if self._random(point):
-            raise UnsupportedError("its results are random")
-        if self._too_large(point, device.type == "cpu"):
-            raise UnsupportedError(
-                "the example is too large for one" + " without a GPU" * (device.type == "cpu")
-            )
-        # Integer inputs are made by repeating the example, and equal rows could hide their effect
-        # on each other. Rotate each row by a different amount.
-        batch = [
-            torch.stack([row.flatten().roll(at).view_as(row) for at, row in enumerate(tensor)])
-            for tensor in eager.inputs_at(signature, point)
-        ]
-        if all((tensor == tensor[0]).all() for tensor in batch):
-            raise UnsupportedError("the example's integers are all the same")
-
-        def outcome(part: slice) -> dict[str, torch.Tensor]:
-            given = [tensor[part].to(device, copy=True) for tensor in batch]
-            return self._named(run(signature.arguments(given, point.__getitem__), {}), given, {})
-
-        together = outcome(slice(count))
-        for row in range(count):
-            for name, alone in outcome(slice(row, row + 1)).items():
-                try:
-                    compare(together[name][row : row + 1], alone, None, name)
-                except VerificationError:
-                    raise VerificationError(f"row {row} of {name} is different alone") from None
 
     def _named(
         self, result: Any, inputs: list[torch.Tensor], state: Mapping[str, torch.Tensor]

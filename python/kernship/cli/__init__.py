@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--batching",
         choices=("auto", "on", "off"),
-        help="whether its requests share batches (default: if a trial shows that they may)",
+        help="whether its requests share batches (default: if rows are proved independent)",
     )
 
     inspect = command("inspect", "list the signature, guards, steps and binaries of an export")

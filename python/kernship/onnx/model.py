@@ -32,6 +32,7 @@ from .node_dtypes import NodeDtypes
 from .nodes import dense_port
 from .operators import OnnxOperators
 from .placement import Placement, grouped
+from .rows.proof import batching_obstacle
 from .terms import Term, Terms
 from .translate import keep_sums_apart
 
@@ -353,6 +354,9 @@ class ModelBuilder:
             },
             aligned=[name for name in aligned if name],
             layouts=self._fixed_layouts(),
+            batching_obstacle=batching_obstacle(
+                self._signature, self._traces, self._analysis.refusals(), self._job.site
+            ),
             notes=[*self._analysis.notes(), *self._notes],
             signature=base64.b64encode(signature.finish().serialize()).decode(),
         )

@@ -81,6 +81,8 @@ class Manifest:
     backends: list[str] = field(default_factory=lambda: ["onnx"])  # the first is the default
     plugin_api: str = "auto"
     has_float64: bool = False  # whether any ordinary operator has a float64 result
+    # Why it is not proved that the rows of a batch are independent, or "" if it is.
+    batching_obstacle: str = "the release that wrote this export did not look at its rows"
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     format: int = FORMAT
     kernship: str = _native.version

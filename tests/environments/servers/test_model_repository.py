@@ -40,6 +40,7 @@ def test_the_command_writes_what_the_back_end_needs(tmp_path, capsys):
     out, served = tmp_path / "built", tmp_path / 'served "here" é'
     words = [f"{ROOT}/examples/transformer_block.py:build", "--arch", "sm_90", "--json"]
     more = ["--layout", "model-repository", "-o", str(out), "--served-at", str(served)]
+    more += ["--batching", "on"]  # the block launches kernels of its own
     assert main(["export", *words, *more]) == 0
     assert json.loads(capsys.readouterr().out)["path"] == str(out / "Block" / "config.pbtxt")
     shutil.move(out, served)
@@ -66,10 +67,10 @@ def test_the_command_writes_what_the_back_end_needs(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("model", "shapes", "why"),
     [
-        (lambda x: add_one(x).softmax(0), ROWS, "rows affect each other"),
-        (lambda x: add_one(x).cumsum(0), ROWS, "row 1 of output 0 is different alone"),
-        (lambda x: add_one(x) + torch.arange(len(x))[:, None], ROWS, "rows affect each other"),
-        (lambda x: affine(x, 1.0 / len(x), 0.0), ROWS, "rows affect each other"),
+        (lambda x: x.softmax(0), ROWS, "softmax may work across the rows"),
+        (lambda x: x.cumsum(0), ROWS, "cumsum may work across the rows"),
+        (lambda x: x + torch.arange(len(x))[:, None], ROWS, "uses the number of rows"),
+        (lambda x: affine(x, 1.0 / len(x), 0.0), ROWS, "not known whether the kernel"),
         (lambda x: add_one(x).sum(0), ROWS, "first dimension of output is not dynamic"),
         (lambda x: add_one(x).repeat(2, 1), ROWS, "not rows"),
         (lambda x: add_one(x) @ x.T, ROWS, "in another dimension too"),
@@ -84,16 +85,16 @@ def test_requests_that_could_affect_each_other_share_no_batch(configure, capfd, 
     assert why in capfd.readouterr().err
 
 
-def test_a_model_that_cannot_be_tried_is_batched_only_on_request(configure, capfd):
+def test_a_model_with_a_kernel_is_batched_only_on_request(configure, capfd):
     def model(ids):
         return add_one(ids.float())
 
     ids = torch.zeros(2, 4, dtype=torch.int64)
     assert configure(model, ids).max_batch_size == 0
-    assert "there was no trial" in capfd.readouterr().err
+    assert "not known whether the kernel" in capfd.readouterr().err
     assert configure(model, ids, batching="on").max_batch_size == 64
-    assert configure(model, torch.arange(4)[None]).max_batch_size == 64
-    assert configure(model, torch.arange(4)[None], batching="off").max_batch_size == 0
+    assert configure(torch.neg, ids).max_batch_size == 64
+    assert configure(torch.neg, ids, batching="off").max_batch_size == 0
     with pytest.raises(ks.Error, match=r"cannot share a batch: .* not dynamic"):
         configure(model, ids, shapes=None, batching="on")
 
@@ -101,7 +102,7 @@ def test_a_model_that_cannot_be_tried_is_batched_only_on_request(configure, capf
 def test_rows_of_single_numbers_and_written_inputs(configure):
     def model(x, flags):
         x.add_(1)
-        return add_one(x).sum(1).bfloat16(), ~flags
+        return (x + 1).sum(1).bfloat16(), ~flags
 
     inputs = (torch.randn(2, 4), torch.tensor([True, False]))
     config = configure(model, *inputs, shapes=ROWS * 2, name="a b.c")
@@ -133,7 +134,7 @@ class Counting(torch.nn.Module):
         (lambda x, a: affine(x, a, 0.0), (torch.ones(2), 2.0), {}, "run-time scalar a"),
         (lambda x: x.to(torch.float8_e5m2), (torch.ones(2),), {}, "cannot pass output"),
         (add_one, (torch.ones(2),), {"served_at": "models"}, "absolute path"),
-        (add_one, (torch.ones(2),), {"batching": True}, "one of auto, on, off"),
+        (add_one, (torch.ones(2),), {"batching": "yes"}, "one of auto, on, off"),
     ],
 )
 def test_what_the_server_cannot_serve_writes_nothing(
