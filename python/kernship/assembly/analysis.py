@@ -16,6 +16,7 @@ from ..tracing.driver import Tracing, traced
 from ..tracing.explore import Gap
 from ..tracing.options import TraceOptions
 from .compiling import Kernels
+from .saved_addresses import add_reached_tensors
 
 
 @dataclass
@@ -80,4 +81,6 @@ def compiled(tracing: Tracing) -> Analysis:
         rerun.check(job, trace, progress)
     probes.check(job, paths, progress)
     kernels.wait()
+    for trace in paths.traces:
+        add_reached_tensors(trace, kernels)
     return Analysis(job, paths, progress, tracing.gpus, kernels)

@@ -130,7 +130,9 @@ class Kernels:
         """The buffers that an event may write."""
         if isinstance(event, LaunchEvent):
             slots = {slot for a in self.alternatives(event.request) for slot in a.written}
-            return {event.views[slot].buffer for slot in slots}
+            # A launch that saves an address counts as writing there, unless that is to const.
+            reached = (v.buffer for v, saver in event.reached if v.buffer in self.written(saver))
+            return {*(event.views[slot].buffer for slot in slots), *reached}
         if isinstance(event, Fill | Copy):
             return {event.target.buffer}
         return {view.buffer for view in event.results if view}

@@ -15,6 +15,7 @@ from .. import _native, emulation
 from ..ir.launches import Binary, Pointer
 from ..runtime import listings
 from .cases import Deferred
+from .escapes import MemoryStore, stores
 from .ptx import VECTOR, Span, Uses, is_portable, uses
 from .recorder import Recorder, current_recorder
 
@@ -55,6 +56,10 @@ class Kernel:
     @functools.cached_property
     def _uses(self) -> Uses | None:
         return uses(self.ptx, self.entry)
+
+    @functools.cached_property
+    def stores(self) -> set[MemoryStore]:
+        return stores(self.ptx, self.entry)
 
     def may_write(self, position: int, start: int, stop: int) -> bool:
         """Whether the kernel may write through the pointer or descriptor in a parameter.

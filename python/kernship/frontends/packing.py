@@ -1,6 +1,7 @@
 """Converts a `Launch` of any language into an `Alternative`, the form that an op stores."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -12,7 +13,8 @@ from ..symbolic.domain import Region
 from ..symbolic.functions import ONE, ZERO, Expr, Sizes, as_number
 from . import floats
 from .cases import Slots
-from .launches import Address, Argument, Launch, Number, Struct, Tiles, Truncated
+from .launches import Address, Argument, Kernel, Launch, Number, Struct, Tiles, Truncated
+from .ptx import Span
 
 TMA_ALIGNMENT = 16  # bytes, for a descriptor's base address and for its strides
 _POINTER_BYTES, _TENSOR_MAP_BYTES = 8, 128
@@ -74,7 +76,17 @@ def pack(
         params=tuple(params),
         written=frozenset(packer.written),
         limits=tuple(limits),
+        saved_addresses=functools.partial(_saved_addresses, kernel, packer.slots_by_span),
     )
+
+
+def _saved_addresses(kernel: Kernel, slots: Mapping[Span, int]) -> set[tuple[int, int]]:
+    def among(spans: Iterable[Span]) -> set[int]:
+        return {slot for span in spans for own, slot in slots.items() if own.overlaps(span)}
+
+    return {
+        (a, b) for store in kernel.stores for b in among(store.value) for a in among(store.base)
+    }
 
 
 class _Packer:
@@ -84,6 +96,7 @@ class _Packer:
         self._kernel, self._slots = launch.kernel, slots
         self.aligned: list[Aligned] = []
         self.written: set[int] = set()
+        self.slots_by_span: dict[Span, int] = {}
 
     def expr(self, number: Any) -> Expr:
         return self._slots.recorder.expr(number) if self._slots else sympy.sympify(number)
@@ -151,6 +164,7 @@ class _Packer:
             base, natural = self._slots.pointer(tensor), tensor.dtype.itemsize
         pointer = Pointer(base.slot, base.offset + self.expr(address.offset))
         if pointer.slot is not None:  # scratch memory is always aligned, and belongs to no tensor
+            self.slots_by_span[Span(*span)] = pointer.slot
             if alignment > natural:
                 self.aligned.append(Aligned(pointer.slot, pointer.offset, alignment))
             if self._kernel.may_write(*span) if address.written is None else address.written:

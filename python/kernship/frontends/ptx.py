@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 _NOISE = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?\*/|^\s*\.loc\b[^\n]*', re.S | re.M)
@@ -47,6 +47,16 @@ def uses(ptx: str, entry: str) -> Uses | None:
     The order of instructions is ignored, and an unknown instruction with a memory operand counts as
     a store, so this errs towards writes.
     """
+    if (parsed := instructions(ptx, entry)) is None:
+        return None
+    flow = _Flow(parsed[0])
+    for opcode, operands in parsed[1]:
+        flow.add(opcode, operands)
+    return flow.uses()
+
+
+def instructions(ptx: str, entry: str) -> tuple[list[str], list[tuple[str, list[str]]]] | None:
+    """The names of a kernel's parameters, and each instruction's opcode and operands."""
     found = re.search(
         rf"\.entry\s+{re.escape(entry)}\s*\(([^)]*)\)[^{{;]*\{{", text := _NOISE.sub("", ptx)
     )
@@ -55,12 +65,29 @@ def uses(ptx: str, entry: str) -> Uses | None:
     names = [
         _NAME.findall(declaration)[-1] for declaration in found[1].split(",") if found[1].strip()
     ]
-    flow = _Flow(names)
+    body = []
     for statement in _body(text, found.end()).split(";"):
         opcode, rest = _INSTRUCTION.fullmatch(statement).groups()  # type: ignore[union-attr]
-        if opcode and not opcode.startswith("."):
-            flow.add(opcode, _OPERAND.findall(rest))
-    return flow.uses()
+        if opcode and not opcode.startswith(".") and (operands := _OPERAND.findall(rest)):
+            body.append((opcode, operands))
+    return names, body
+
+
+def names_in(operand: str) -> list[str]:
+    return _NAME.findall(operand)
+
+
+def loaded_parameters(
+    positions: Mapping[str, int], opcode: str, operands: list[str]
+) -> Iterator[tuple[str, Span]]:
+    """For a load straight from a parameter, each register and the bytes that it receives."""
+    place = re.fullmatch(r"\[\s*([\w$]+)\s*(?:\+\s*(\d+)\s*)?\]", operands[-1].strip())
+    bits = re.search(r"\.[bsuf](\d+)$", opcode)
+    if place and bits and place[1] in positions:
+        width = int(bits[1]) // 8
+        for index, register in enumerate(_NAME.findall(operands[0])):
+            start = int(place[2] or 0) + index * width
+            yield register, Span(positions[place[1]], start, start + width)
 
 
 def _body(text: str, start: int) -> str:
@@ -88,12 +115,12 @@ class _Flow:
         self._widths = collections.defaultdict[str, int](int)
 
     def add(self, opcode: str, operands: list[str]) -> None:
-        if not operands or opcode.startswith(_HARMLESS):
+        if opcode.startswith(_HARMLESS):
             return
         first, others = _NAME.findall(operands[0]), _NAME.findall(" ".join(operands[1:]))
         is_load = opcode.startswith(_LOADS)
         self._note_widths(opcode, operands)
-        if is_load and (spans := [*self._loaded(opcode, operands)]):
+        if is_load and (spans := [*loaded_parameters(self._positions, opcode, operands)]):
             self._seeds += spans
         elif opcode.startswith("cp."):
             self._sinks.update(first)
@@ -122,16 +149,6 @@ class _Flow:
     def _link(self, sources: list[str], targets: list[str], is_load: bool) -> None:
         for source in sources:
             self._edges[source].update((target, is_load) for target in targets)
-
-    def _loaded(self, opcode: str, operands: list[str]) -> Iterator[tuple[str, Span]]:
-        """For a load straight from a parameter, each register and the bytes that it receives."""
-        place = re.fullmatch(r"\[\s*([\w$]+)\s*(?:\+\s*(\d+)\s*)?\]", operands[-1].strip())
-        bits = re.search(r"\.[bsuf](\d+)$", opcode)
-        if place and bits and place[1] in self._positions:
-            width = int(bits[1]) // 8
-            for index, register in enumerate(_NAME.findall(operands[0])):
-                start = int(place[2] or 0) + index * width
-                yield register, Span(self._positions[place[1]], start, start + width)
 
     def uses(self) -> Uses:
         held, pending = set(self._seeds), [*self._seeds]

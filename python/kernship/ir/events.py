@@ -85,8 +85,10 @@ class LaunchEvent:
     """A kernel launch, with the tensors that were passed to it."""
 
     request: Request
-    views: tuple[View, ...]  # the tensor in each slot of the request
+    views: tuple[View, ...]  # the tensor in each slot of the request, then those in `reached`
     site: Site
+    # The tensors that it can reach through saved addresses, each with the launch that saved it.
+    reached: tuple[tuple[View, "LaunchEvent"], ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,8 @@ class Alternative:
     params: tuple[Param, ...]
     written: frozenset[int]  # the slots that the kernel may write
     limits: tuple[Limit, ...] = ()
+    # Finds the pairs of slots (a, b) such that the kernel stores the address of b in a.
+    saved_addresses: Callable[[], Iterable[tuple[int, int]]] = field(default=tuple, compare=False)
 
 
 @dataclass(frozen=True)

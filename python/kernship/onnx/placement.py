@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from ..assembly.analysis import Analysis
+from ..errors import refusal
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, LaunchEvent, Source, Trace, View
 from .listed import table
 from .listed.calls import MAX_RANK, OperatorCall, Standing, TensorOperand, named
@@ -59,6 +60,8 @@ class Placement:
                 cuts.append(self._deferred(cuts[-1], event))
             else:
                 cuts[-1].append(event)
+        for events in cuts:
+            _check_saved_addresses(events)
         self.stretches = [*map(self._stretch, cuts)]
 
     def _is_constant(self, view: View) -> bool:
@@ -180,6 +183,19 @@ class Placement:
     def take_all(self, index: int) -> None:
         """Move every operator of a stretch into its kernship node."""
         self.stretches[index] = self._stretch(self.stretches[index].events, take_all=True)
+
+
+def _check_saved_addresses(events: Sequence[Event]) -> None:
+    """Refuse a launch that uses an address from another node, since the host may move tensors."""
+    here = {*map(id, events)}
+    for event in events:
+        for _, saver in event.reached if isinstance(event, LaunchEvent) else ():
+            if id(saver) not in here:
+                raise refusal(
+                    f"this launch reads addresses that the one at {saver.site.short} saved, but a "
+                    "matrix product or convolution runs between them, and tensors may move there",
+                    event.site,
+                )
 
 
 def _writes_back(event: Event, made: set[Buffer]) -> bool:

@@ -99,7 +99,8 @@ def alternative_of(
             multiple = max(multiple, parameter.alignment)
             # Every tensor is aligned to the size of its elements, so that needs no guard.
             alignment = multiple if multiple > form.dtype.itemsize else 1
-            argument = Address(pointer, alignment, written=not parameter.is_const)
+            writes = not parameter.is_const or _casts_const_away(compiled, position)
+            argument = Address(pointer, alignment, written=writes)
         elif form is not NULL:
             argument, limit = _number(what, parameter, next(values))
             limits.append(limit)
@@ -118,6 +119,16 @@ def alternative_of(
         pdl=outline.pdl,
     )
     return pack(launch, label=label, limits=[x for x in limits if x.beyond is not FALSE])
+
+
+def _casts_const_away(compiled: CudaBinary, position: int) -> bool:
+    """Whether the kernel stores through this pointer, and no writable one could explain that."""
+    writable = {i for i, p in enumerate(compiled.parameters) if p.is_pointer and not p.is_const}
+    return any(
+        position in (span.position for span in store.base)
+        and writable.isdisjoint(span.position for span in store.touched)
+        for store in compiled.kernel.stores
+    )
 
 
 def _mismatch(form: Form, parameter: CudaParameter, arch: int) -> str | None:
