@@ -197,7 +197,7 @@ def test_no_random_program_that_mixes_rows_is_proved():
 def test_a_repository_batches_what_is_proved_or_asked_for(emulated, tmp_path, capfd):
     def batches(model, **options):
         ks.compile(model, (torch.ones(2, 4),), "m", ["onnx"], dynamic_shapes=ROWS)
-        config = ks.model_repository(ks.load("m"), tmp_path / "models", **options).read_text()
+        config = ks.model_repository("m", tmp_path / "models", **options).read_text()
         assert ("dynamic_batching" in config) == ("max_batch_size: 64" in config)
         return "dynamic_batching" in config
 

@@ -170,6 +170,7 @@ def test_an_engine_with_damage_that_tensorrt_overlooks_is_replaced(tmp_path, cap
     with pytest.raises(ks.Error, match=r"\.engine is corrupted"):
         ks.extract_libs(compiled, tmp_path / "copy")
     assert contents(tmp_path / "copy") == before
+    assert [main(["verify", str(folder)]) for folder in (tmp_path / "copy", path.parent)] == [0, 1]
     for _ in range(2):
         agree(ks.load("m"), add_one, X)
     assert f"{path}: its checksum does not match" in capsys.readouterr().err

@@ -13,7 +13,7 @@ from ..serving import bundle
 from ..serving.tf32 import Tf32Rule
 from ..support import disk, log, spellings
 from ..support.installation import ONNXRUNTIME_LIBRARY
-from .compiled import Compiled
+from .compiled import Compiled, as_compiled
 
 BATCHING = ("auto", "on", "off")
 _VERSION = "1"
@@ -31,7 +31,7 @@ _DELAY_MICROSECONDS = 100
 
 
 def model_repository(
-    compiled: Compiled,
+    compiled: Compiled | str | os.PathLike[str],
     folder: str | os.PathLike[str],
     *,
     served_at: str | os.PathLike[str] | None = None,
@@ -43,7 +43,7 @@ def model_repository(
     requests share a batch only if the model's data flow proves that rows do not affect each other.
     That is never proved for a model that launches a kernel of yours: if you know it, pass "on".
     """
-    folder = spellings.path(folder, "folder")
+    compiled, folder = as_compiled(compiled), spellings.path(folder, "folder")
     if isinstance(batching := spellings.plain(batching), bool):
         batching = "on" if batching else "off"
     if batching not in BATCHING:
@@ -62,14 +62,17 @@ def model_repository(
     library = root / manifest.name / _VERSION / ONNXRUNTIME_LIBRARY.name
     config = folder / manifest.name / "config.pbtxt"
     text = "\n".join(_config(model, manifest, library, most)).encode()
-    write_config = functools.partial(disk.write_bytes, config, text)
+    copy = functools.partial(
+        bundle.copy, compiled.onnx_path, manifest, config.with_name(_VERSION), []
+    )
     # The model and its config cannot be replaced in one step. A kill between the two must not leave
     # a model that mixes rows under a config that batches them.
     if most:
-        bundle.copy(compiled.onnx_path, manifest, config.with_name(_VERSION), [])
-        write_config()
+        with disk.replacing(config) as partial:
+            partial.write_bytes(text)
+            copy()
     else:
-        bundle.copy(compiled.onnx_path, manifest, config.with_name(_VERSION), [], write_config)
+        copy(ready=lambda: disk.write_bytes(config, text))
     return config
 
 

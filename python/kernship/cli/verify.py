@@ -14,9 +14,11 @@ def _check_files(path: Path) -> int:
     if is_op_file(path):
         Op.load(path)
         return 1
-    from ..serving import bundle
+    from ..serving import bundle, checksums
 
-    model, _ = bundle.read_checked(bundle.find(path))
+    model, manifest = bundle.read_checked(found := bundle.find(path))
+    for engine in bundle.engines(found.parent, manifest):
+        checksums.check_engine(engine)
     return len(bundle.ops(model))
 
 

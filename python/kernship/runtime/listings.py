@@ -1,5 +1,6 @@
 """An op's kernels as source, PTX or SASS, for a person to read."""
 
+import contextlib
 import importlib.util
 import re
 import shutil
@@ -47,8 +48,10 @@ def keep_ptx(cubin: bytes, ptx: str) -> None:
 def _ptx(binary: _native.Binary) -> str:
     if binary.ptx:
         return binary.ptx
-    if cached := cache.PTX.load(_native.digest(binary.cubin)):
-        return cached.decode()
+    cached = cache.PTX.load(_native.digest(binary.cubin))
+    with contextlib.suppress(UnicodeDecodeError):  # a damaged entry counts as a missing one
+        if cached and b"\0" not in cached:
+            return cached.decode()
     raise refusal(
         f"{binary.entry} runs only on sm_{binary.arch}, so the op holds no PTX for it, and the "
         "cache has none; ask where it was compiled, or for 'sass'",

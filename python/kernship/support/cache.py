@@ -53,7 +53,7 @@ class Cache:
 # These entries are keyed by a digest of all that decides their contents, so any process may reuse
 # them.
 CUBINS = Cache("cuda", ".json")
-PTX = Cache("ptx", ".ptx")
+PTX = Cache("ptx", ".ptx", checksummed=False)
 OPS = Cache("ops")
 # These entries depend on measurements, or on the machine.
 TUNING = Cache("tuning", ".json", checksummed=False)  # users keep these files: a fixed format
