@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from . import _native
 from .errors import Error, UnavailableError, summary
-from .support import patching
+from .support import interrupts, patching
 from .support.archs import ARCHS, parse_arch
 
 type Runner = Callable[[_native.EmulatedLaunch], None]
@@ -20,11 +20,18 @@ type Runner = Callable[[_native.EmulatedLaunch], None]
 _kernels: dict[str, Runner] = {}
 _stand_ins: dict[str, Runner] = {}
 _arch: int | None = None
+# The architecture of each open `emulated_driver` block. Threads may leave theirs in any order.
+_blocks: dict[object, int] = {}
 
 
 def active_arch() -> int | None:
     """The emulated GPU's architecture, or None outside `emulate`."""
     return _arch
+
+
+def running() -> contextlib.AbstractContextManager[None]:
+    """Surrounds a run in another host, which would report an interrupted launch as a failure."""
+    return contextlib.nullcontext() if _arch is None else interrupts.deferred()
 
 
 def register(image: bytes, kernel: Runner) -> None:
@@ -59,7 +66,7 @@ def register_opaque(image: bytes, kernel: Opaque) -> None:
 def handle_launch(launch: _native.EmulatedLaunch) -> str | None:
     """Run one launch for the emulated driver, which may call from any thread.
 
-    Returns an error message, or None on success.
+    Returns an error message, or None on success. Raises only what a signal handler raised.
     """
     if launch.digest not in _kernels:
         return f"{launch.entry} was not captured in this process, so its source is not at hand"
@@ -74,15 +81,20 @@ def handle_launch(launch: _native.EmulatedLaunch) -> str | None:
 @contextlib.contextmanager
 def emulated_driver(arch: str | None) -> Iterator[None]:
     """Within this block, all of kernship's native libraries use the emulated driver."""
-    outer = _arch
     # Each host's library (such as the one for ONNX Runtime) has its own copy of the runtime, which
     # looks for the emulated driver among the process's global symbols.
     ctypes.CDLL(_native.__file__, mode=os.RTLD_GLOBAL | os.RTLD_NOW)
-    _switch(parse_arch(arch) if arch else outer or 90)
-    try:
+    block = object()
+    with patching.Patches() as patches:
+        _blocks[block] = parse_arch(arch) if arch else _arch or 90
+        patches.on_exit(lambda: _leave(block))
+        _switch(_blocks[block])
         yield
-    finally:
-        _switch(outer)
+
+
+def _leave(block: object) -> None:
+    del _blocks[block]
+    _switch(next(reversed(_blocks.values()), None))
 
 
 def _switch(arch: int | None) -> None:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +32,7 @@ from ..serving import bundle
 from ..serving.scalars import shapes
 from ..serving.session import OnnxSession
 from ..serving.tf32 import Tf32Rule
-from ..support import disk, settings, spellings
+from ..support import disk, forks, settings, spellings
 from ..tensorrt import plugin
 from ..tensorrt.engine import Engine
 from . import unnamed
@@ -83,7 +82,7 @@ class Compiled:
         """The dtype of each tensor argument, by name and in order."""
         self._sessions: dict[tuple[torch.device, int | None, bool, bool], OnnxSession] = {}
         self._engines: dict[tuple[torch.device, int | None, bool], Engine] = {}
-        self._lock = threading.Lock()
+        self._lock = forks.lock()
         self.state: dict[str, torch.Tensor] = {}
         """The buffers that the model updates, by name. They carry over from run to run."""
         self.reset_state()
@@ -195,7 +194,8 @@ class Compiled:
             }
             read = {name: real_pairs(tensor) for name, tensor in bound.items()}
             made = {name: real_pairs(tensor) for name, tensor in (outputs | state).items()}
-            session.run(read, shapes(manifest.scalars, scalars), made, [made[n] for n in state])
+            with emulation.running():
+                session.run(read, shapes(manifest.scalars, scalars), made, [made[n] for n in state])
         except Error as error:
             raise located(error) from None
         written = [name for name in manifest.state if name in given]

@@ -12,7 +12,7 @@ from ..errors import ArgumentError, FileError, refusal
 from ..onnx.model import Exported, ModelBuilder, onnx_options
 from ..onnx.tactics import add_tactics
 from ..serving import bundle, tf32
-from ..support import log, settings, spellings
+from ..support import interrupts, log, settings, spellings
 from ..support.archs import ArchNames
 from ..tracing.declared import DeclaredSizes
 from . import unnamed
@@ -62,7 +62,7 @@ def compile(
         place = contextlib.nullcontext(settings.cache_dir() / name)
     else:
         place = contextlib.nullcontext(spellings.path(out_dir, "out_dir"))
-    with place as folder, log.verbosely(verbose):
+    with interrupts.deferred(), place as folder, log.verbosely(verbose):
         bundle.check_folder(folder)
         tensorrt = TensorRTExport(named, plugin_api)
         options = onnx_options(DeclaredSizes(dynamic_shapes, dynamic_max), archs)
@@ -85,6 +85,7 @@ def compile(
         def complete(staged: Path) -> None:
             tensorrt.complete(staged)
             try_out(staged, reference)
+            interrupts.check()  # the last point at which an earlier export stays in place
 
         path = bundle.save(folder, exported.model, manifest, exported.buffers, complete)
         path = unnamed.settle(path) if is_unnamed else path

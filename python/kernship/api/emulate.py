@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ..emulation import emulated_driver
 from ..frontends.triton.hooks import interpreted_launches
 from ..support.archs import ArchName, parse_arch
+from ..support.interrupts import shielded
 
 
 @contextlib.contextmanager
@@ -17,5 +18,5 @@ def emulate(arch: ArchName | None = None) -> Iterator[None]:
     slow for timing.
     """
     name = None if arch is None else f"sm_{parse_arch(arch)}"
-    with emulated_driver(name), interpreted_launches():
+    with shielded(emulated_driver(name)), shielded(interpreted_launches()):
         yield

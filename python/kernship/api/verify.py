@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,10 +18,10 @@ from ..ir.events import Buffer, Compute, Copy, LaunchEvent, Trace
 from ..onnx.model import ModelBuilder, onnx_options
 from ..runtime.tensors import device_of, scratch_copies
 from ..serving.bundle import Manifest
-from ..support import log, trees
+from ..support import interrupts, log, trees
 from ..symbolic.domain import Point
 from ..symbolic.functions import at_most, divisible, product
-from ..tracing import eager
+from ..tracing import eager, user_code
 from ..tracing.declared import DeclaredSizes
 from ..tracing.rerun import edges
 from .comparing import TOLERANCES, check_form, compare
@@ -245,22 +246,26 @@ class Reference:
         job, arch = self._analysis.job, emulation.active_arch()
         held, state = job.constants.tensors, [*self._buffers.values()]
         given = scratch_copies(tensors, device)
-        try:
-            with contextlib.ExitStack() as stack:
-                stack.enter_context(eager.keeping_generators(self._analysis.paths.traces, device))
-                stack.enter_context(eager.on_copies(job.function, held, state, device))
-                if device.type == "cuda":
-                    stack.enter_context(torch.cuda.device(device))
-                if jitter:
-                    for tensor in given:
-                        jitter.shake(tensor)
-                pretence = eager.target(arch) if arch else contextlib.nullcontext()
-                with pretence, jitter or contextlib.nullcontext():
-                    result = job.function(*self._signature.arguments(given, point.__getitem__))
-                return self._named(result, given, self._buffers)
-        except Exception as failure:
-            message = f"{site_of(failure)}: the eager model fails: {summary(failure)}"
-            raise UserCodeError(message) from failure
+        traces = self._analysis.paths.traces
+        with interrupts.deferred():
+            try:
+                with contextlib.ExitStack() as stack:
+                    stack.enter_context(eager.keeping_generators(traces, device))
+                    stack.enter_context(eager.on_copies(job.function, held, state, device, traces))
+                    if device.type == "cuda":
+                        stack.enter_context(torch.cuda.device(device))
+                    if jitter:
+                        for tensor in given:
+                            jitter.shake(tensor)
+                    thread = threading.get_ident()
+                    pretence = eager.pretending(arch, thread) if arch else contextlib.nullcontext()
+                    with pretence, jitter or contextlib.nullcontext():
+                        arguments = self._signature.arguments(given, point.__getitem__)
+                        result = user_code.call(job.function, *arguments)
+                    return self._named(result, given, self._buffers)
+            except Exception as failure:
+                message = f"{site_of(failure)}: the eager model fails: {summary(failure)}"
+                raise UserCodeError(message) from failure
 
 
 def _allowed(tensor: torch.Tensor, tolerance: float | None, tf32: bool) -> float | None:

@@ -9,6 +9,7 @@ import torch
 
 from ..errors import Error, root_cause, summary
 from ..ir.events import Buffer, Copy, LaunchEvent, View
+from ..support import interrupts
 from ..support.patching import Patches
 from ..symbolic.domain import Domain, Point, Region
 from ..symbolic.functions import Expr
@@ -71,6 +72,7 @@ class Fuser:
         return fused
 
     def _attempt(self, bound: BoundRun, shapes: Shapes, target: FusionTarget) -> Fused:
+        interrupts.check()
         token = ONE_PATH.set(self._one_path)
         try:
             with codegen.targeting(target.arch, target.multiprocessors, target.wide) as patches:
@@ -99,6 +101,7 @@ class Fuser:
                 return code
         traced = graph.trace(run, shapes, codegen.decompositions())
         strides = [shapes.numbers(strides) for _, strides in run.outputs]
+        interrupts.check()
         module = kernels.parse(codegen.generate(traced.module, traced.inputs, shapes.mode, strides))
         guards, fixed = tuple(shapes.guards), [*shapes.fixed]
         known.append(_Generated(module, symbols, traced.floats, traced.origins, guards, fixed))

@@ -13,7 +13,7 @@ import torch
 
 from ..errors import ExecutionError, UnavailableError, UnsupportedError
 from ..runtime import random
-from ..support import log
+from ..support import forks, log
 from ..support.installation import ONNXRUNTIME_LIBRARY
 from . import precision
 
@@ -94,7 +94,7 @@ class OnnxSession:
         self._new_random_state = random.state_maker(device) if is_random else None
         self._only_ops = only_ops
         self._ort = ort = import_onnxruntime()
-        self._device, self._lock = device, threading.Lock()
+        self._device, self._lock = device, forks.lock()
         self._graphs: dict[Hashable, tuple[Any, int]] | None = {} if cuda_graph else None
         self._stream: torch.cuda.Stream | None = None
         options = _options(ort)

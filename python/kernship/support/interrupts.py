@@ -13,6 +13,7 @@ Other threads get no signals, and for them this module does nothing.
 """
 
 import contextlib
+import inspect
 import itertools
 import os
 import signal
@@ -23,7 +24,7 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, ClassVar
 
 from ..errors import is_user_file
 
@@ -33,7 +34,6 @@ POLL_SECONDS = 0.05  # how long a wait may go without a `check`
 _PATIENCE_SECONDS = 3.0
 _SIGNALS = sorted(signal.valid_signals())
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
-_EVENTS = sys.monitoring.events
 
 
 class _Unwinding(KeyboardInterrupt):
@@ -48,7 +48,7 @@ class _Held(threading.local):
     error: BaseException | None = None
     since = 0.0
     is_due = False  # whether the user's code has yet to be stopped for `error`
-    tool: int | None = None  # the sys.monitoring tool that is waiting for a safe point
+    watcher: "_SafePoints | None" = None
 
 
 _held = _Held()
@@ -101,6 +101,19 @@ def deferred() -> Iterator[None]:
             _held.is_deferring = _held.is_due = False
         if error is not None:
             raise error from None
+
+
+@contextlib.contextmanager
+def shielded(context: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """Defer interrupts while `context` is entered and left, but not within the block."""
+    with contextlib.ExitStack() as stack:
+        with deferred():
+            stack.enter_context(context)
+        try:
+            yield
+        finally:
+            with deferred():
+                stack.close()
 
 
 def call[T](function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -206,52 +219,79 @@ def _is_the_users(frame: FrameType | None) -> bool:
 def _watch_for_safe_point() -> None:
     """Stop the user's code as soon as control is back in it, even if it then sleeps or spins."""
     free = [tool for tool in (4, 3, 5, 2) if sys.monitoring.get_tool(tool) is None]
-    if _held.tool is None and free:
-        _held.tool = tool = free[0]
-        sys.monitoring.use_tool_id(tool, "kernship.interrupts")
-        sys.monitoring.register_callback(tool, _EVENTS.PY_RETURN, _on_return)
-        sys.monitoring.register_callback(tool, _EVENTS.CALL, _on_step)
-        sys.monitoring.register_callback(tool, _EVENTS.JUMP, _on_step)
-        sys.monitoring.set_events(tool, _EVENTS.PY_RETURN | _EVENTS.CALL | _EVENTS.JUMP)
+    if _held.watcher is None and free:
+        _held.watcher = watcher = _SafePoints(free[0])
+        watcher.start()
 
 
 def _stop_watching() -> None:
-    tool, _held.tool = _held.tool, None
-    if tool is not None:
-        _free(tool)
+    watcher, _held.watcher = _held.watcher, None
+    if watcher is not None:
+        watcher.stop()
 
 
-def _free(tool: int) -> None:
-    sys.monitoring.set_events(tool, 0)
-    sys.monitoring.free_tool_id(tool)
+class _SafePoints:
+    """A sys.monitoring tool that raises the held interrupt in the user's code."""
 
+    running: ClassVar[list["_SafePoints"]] = []  # for a child that another thread forks
 
-def _on_return(code: CodeType, *_: object) -> object:
-    """Raise as if the PyTorch call that the interrupt arrived in had raised."""
-    if code.co_name != "__torch_function__":
-        return sys.monitoring.DISABLE
-    if _held.is_due and _is_the_users(sys._getframe(1).f_back):
-        _unwind()
-    return None
+    def __init__(self, tool: int) -> None:
+        self._tool = tool
+        self._loops: set[tuple[CodeType, int]] = set()  # the offsets at which loops begin
 
+    def start(self) -> None:
+        events, tool = sys.monitoring.events, self._tool
+        sys.monitoring.use_tool_id(tool, "kernship.interrupts")
+        self.running.append(self)
+        sys.monitoring.register_callback(tool, events.PY_RETURN, self._on_return)
+        sys.monitoring.register_callback(tool, events.CALL, self._on_call)
+        sys.monitoring.register_callback(tool, events.JUMP, self._on_jump)
+        sys.monitoring.register_callback(tool, events.INSTRUCTION, self._on_instruction)
+        sys.monitoring.set_events(tool, events.PY_RETURN | events.CALL | events.JUMP)
 
-def _on_step(code: CodeType, _: int, target: object, *__: object) -> object:
-    """Raise before a call or a jump in the user's code, unless the call ends a `with` block."""
-    if not is_user_file(code.co_filename):
-        return sys.monitoring.DISABLE
-    if not _held.is_due or getattr(target, "__name__", "") == "__exit__":
+    def stop(self) -> None:
+        sys.monitoring.set_events(self._tool, 0)
+        for code, _ in self._loops:
+            sys.monitoring.set_local_events(self._tool, code, 0)
+        self.running.remove(self)
+        sys.monitoring.free_tool_id(self._tool)
+
+    def _on_return(self, code: CodeType, *_: object) -> object:
+        """Raise as if the PyTorch call that the interrupt arrived in had raised."""
+        if code.co_name != "__torch_function__":
+            return sys.monitoring.DISABLE
+        if _held.is_due and _is_the_users(sys._getframe(2)):
+            _unwind()
         return None
-    if _is_the_users(sys._getframe(1)):
-        _unwind()
-    return None
+
+    def _on_call(self, code: CodeType, _: int, callee: object, __: object) -> object:
+        """Raise before a call, unless it ends a `with` block."""
+        if not is_user_file(code.co_filename):
+            return sys.monitoring.DISABLE
+        is_safe = _held.is_due and _is_the_users(sys._getframe(1))
+        if is_safe and not (inspect.isroutine(callee) and callee.__name__ == "__exit__"):
+            _unwind()
+        return None
+
+    def _on_jump(self, code: CodeType, source: int, target: int) -> object:
+        """Only note a loop: Python 3.12 skips `finally` blocks if this callback raises."""
+        if target > source or not is_user_file(code.co_filename):
+            return sys.monitoring.DISABLE
+        if _held.is_due and (code, target) not in self._loops and _is_the_users(sys._getframe(1)):
+            self._loops.add((code, target))
+            sys.monitoring.set_local_events(self._tool, code, sys.monitoring.events.INSTRUCTION)
+        return None
+
+    def _on_instruction(self, code: CodeType, offset: int) -> None:
+        if (code, offset) in self._loops and _held.is_due and _is_the_users(sys._getframe(1)):
+            _unwind()
 
 
 def _reset_in_child() -> None:
     """A forked child has the program's own handlers, and none of the parent's interrupts."""
     vars(_held).clear()
-    for tool in range(6):
-        if sys.monitoring.get_tool(tool) == "kernship.interrupts":
-            _free(tool)
+    for watcher in [*_SafePoints.running]:
+        watcher.stop()
     _restore_handlers()
 
 

@@ -6,6 +6,7 @@ or the root logger a handler, they are printed on standard error.
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from . import interrupts, settings
 _QUIET_SECONDS = 2.0
 _logger = logging.getLogger("kernship")
 _verbose: bool | None = None
+_verbose_blocks: set[object] = set()  # threads may leave `verbosely` in any order
+os.register_at_fork(after_in_child=_verbose_blocks.clear)
 
 
 def set_verbose(verbose: bool = True) -> None:
@@ -25,6 +28,8 @@ def set_verbose(verbose: bool = True) -> None:
 
 def is_verbose() -> bool:
     """Whether details are reported: by `set_verbose`, KERNSHIP_DEBUG or the logger's level."""
+    if _verbose_blocks:
+        return True
     if _verbose is not None:
         return _verbose
     return settings.debug() or _least_level() <= logging.DEBUG
@@ -50,12 +55,13 @@ def _report(level: int, message: str) -> None:
 @contextlib.contextmanager
 def verbosely(on: bool) -> Iterator[None]:
     """Turn detailed messages on within the block if `on`; otherwise keep the current setting."""
-    global _verbose
-    outer, _verbose = _verbose, on or _verbose
+    block = object()
+    if on:
+        _verbose_blocks.add(block)
     try:
         yield
     finally:
-        _verbose = outer
+        _verbose_blocks.discard(block)
 
 
 def note(message: str) -> None:

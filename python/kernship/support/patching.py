@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 from . import interrupts
@@ -57,6 +58,14 @@ class _PatchLock:
                 lock.release()
 
 
+@dataclass
+class _Change:
+    owner: Any
+    name: str
+    old: object
+    new: object
+
+
 class Patches:
     """A context manager that replaces attributes or dict items, and restores them on exit.
 
@@ -66,10 +75,11 @@ class Patches:
 
     def __init__(self, thread: int | None = None) -> None:
         self._thread = thread
-        self._changes: list[tuple[Any, str, Any]] = []
+        self._changes: list[_Change] = []
         self._contexts = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        _open.append(self)
         if LOCK.owner == threading.get_ident():
             LOCK.patches.append(self)
         return self
@@ -79,24 +89,32 @@ class Patches:
             with self._contexts:
                 self._undo()
         finally:
-            if self in LOCK.patches:
-                LOCK.patches.remove(self)
+            for listed in (_open, LOCK.patches):
+                if self in listed:
+                    listed.remove(self)
 
     # Another thread may fork at any moment, so a change is listed while it may be in force.
 
-    def _undo(self) -> list[tuple[Any, str, Any]]:
-        """Restore the earlier values, and return ours in the order in which they were set."""
-        ours = []
+    def _undo(self) -> None:
         while self._changes:
-            owner, name, old = self._changes[-1]
-            ours.append((owner, name, _current(owner, name)))
-            _assign(owner, name, old)
+            change = self._changes[-1]
+            if later := self._covering(change):
+                later.old = change.old
+            else:
+                _assign(change.owner, change.name, change.old)
             self._changes.pop()
-        return ours[::-1]
+
+    def _covering(self, change: _Change) -> _Change | None:
+        """A change that replaced this one, as when another thread entered `ks.emulate` later."""
+        if _current(change.owner, change.name) is change.new:
+            return None
+        others = (c for patches in [*_open] if patches is not self for c in [*patches._changes])
+        same = (c for c in others if c.owner is change.owner and c.name == change.name)
+        return next((later for later in same if later.old is change.new), None)
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Replace an attribute, or an item if the owner is a dict."""
-        self._changes.append((owner, name, _current(owner, name)))
+        self._changes.append(_Change(owner, name, _current(owner, name), value))
         try:
             _assign(owner, name, value)
         except Exception:
@@ -113,7 +131,7 @@ class Patches:
 
     def replaced(self, start: int = 0) -> list[tuple[Any, str, Any]]:
         """The owner, name and earlier value of each change in force, from number `start` on."""
-        return self._changes[start:]
+        return [(change.owner, change.name, change.old) for change in self._changes[start:]]
 
     def set_confined(self, owner: object, name: str, value: object) -> None:
         """Replace a function or static method with one that is `confined`."""
@@ -133,12 +151,19 @@ class Patches:
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
         """Restore the original values within the block, and apply the patches again after it."""
-        ours = self._undo()
+        changes, lifted = self._changes, []
+        for change in reversed(changes):
+            if not self._covering(change):
+                lifted.append((change, _current(change.owner, change.name)))
+                _assign(change.owner, change.name, change.old)
+        self._changes = []
         try:
             yield
         finally:
-            for owner, name, value in ours:
-                self.set(owner, name, value)
+            self._changes += changes
+            for change, value in reversed(lifted):
+                change.old = _current(change.owner, change.name)
+                _assign(change.owner, change.name, value)
 
 
 class _Chosen:
@@ -182,6 +207,7 @@ def _undo_in_child() -> None:
         LOCK.reset()
 
 
+_open: list[Patches] = []  # on all threads
 # Capture and Triton's interpreter both patch process-wide state, so only one may run at a time.
 LOCK = _PatchLock()
 os.register_at_fork(after_in_child=_undo_in_child)

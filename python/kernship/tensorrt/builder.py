@@ -1,8 +1,6 @@
 """Builds an engine from an export's .onnx file."""
 
 import contextlib
-import signal
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import torch
 
 from ..errors import UnsupportedError
 from ..serving import checksums
-from ..support import cache, disk, log
+from ..support import cache, disk, interrupts, log
 from .process import process
 from .recipe import EngineRecipe
 
@@ -109,31 +107,22 @@ def _progress(trt: Any, config: Any) -> Iterator[None]:
     if not hasattr(trt, "IProgressMonitor"):
         yield
         return
-    steps, progress, interrupted = dict[str, int](), log.Progress(), threading.Event()
+    steps, progress = dict[str, int](), log.Progress()
 
     class Monitor(trt.IProgressMonitor):
         def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
             steps[phase_name] = num_steps
 
         def step_complete(self, phase_name: str, step: int) -> bool:
-            progress(f"{phase_name}: {step + 1} of {steps.get(phase_name)}")
-            return not interrupted.is_set()
+            if not interrupts.is_pending():
+                progress(f"{phase_name}: {step + 1} of {steps.get(phase_name)}")
+            return not interrupts.is_pending()
 
         def phase_finish(self, phase_name: str) -> None:
             steps.pop(phase_name, None)
 
     config.progress_monitor = Monitor()
     # TensorRT would swallow a KeyboardInterrupt that is raised in one of its callbacks.
-    ours = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    if ours:
-        signal.signal(signal.SIGINT, lambda *_: interrupted.set())
-    try:
+    with interrupts.deferred():
         yield
-    finally:
-        if ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupted.is_set():
-        raise KeyboardInterrupt
+        interrupts.check()

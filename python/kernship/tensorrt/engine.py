@@ -1,7 +1,6 @@
 """A TensorRT engine that runs on PyTorch's buffers, on the caller's stream."""
 
 import os
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from ..errors import FormatError, UnsupportedError
 from ..runtime import random
 from ..serving import checksums
-from ..support import cache, log
+from ..support import cache, forks, log
 from . import builder, reading
 from .process import process
 from .recipe import EngineRecipe
@@ -29,7 +28,7 @@ class Engine:
     def __init__(self, path: Path, device: torch.device, tf32: bool, is_random: bool) -> None:
         recipe = EngineRecipe(path, device, tf32)
         self._new_random_state = random.state_maker(device) if is_random else None
-        self._process, self._device, self._lock = process(), device, threading.Lock()
+        self._process, self._device, self._lock = process(), device, forks.lock()
         self._state, self._aliased = recipe.manifest.state, recipe.aliased
         self._alignment = _ALIGNMENT if builder.on_gpu(device) else 1
         with builder.on_device(device), self._process.reporting() as failure:

@@ -3,16 +3,15 @@
 import contextlib
 import ctypes
 import functools
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from ..errors import Error, ExecutionError
-from ..support import log
+from ..support import forks, log
 from . import plugin
 from .release import import_tensorrt
 
-_LOCK = threading.Lock()
+_LOCK = forks.lock()
 
 
 class Process:

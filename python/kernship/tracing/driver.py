@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _native, emulation
+from .. import emulation
 from ..errors import (
     ArgumentTypeError,
     Error,
@@ -52,16 +52,6 @@ def _gpu(inputs: tuple[Any, ...]) -> torch.device | None:
 
 
 @contextlib.contextmanager
-def _stepping_into_jitted() -> Iterator[None]:
-    """Make `ks.jit` functions run their Python bodies, so that they become part of the trace."""
-    outer = _native.set_capturing(True)
-    try:
-        yield
-    finally:
-        _native.set_capturing(outer)
-
-
-@contextlib.contextmanager
 def traced(function: Callable[..., Any], inputs: Any, options: TraceOptions) -> Iterator[Tracing]:
     """Trace `function`, autotune its kernels if a GPU allows, and yield the traces.
 
@@ -97,7 +87,7 @@ def traced(function: Callable[..., Any], inputs: Any, options: TraceOptions) -> 
     can_tune = gpu is not None and arch_of(gpu) in archs
     fixed: dict[str, str] = {}
     guessing = one_path = options.sizes.one_path
-    with LOCK, user_code.forkable(), _stepping_into_jitted(), contextlib.ExitStack() as stack:
+    with LOCK, user_code.capturing(), contextlib.ExitStack() as stack:
         sessions = plugins.Sessions(stack)
         while True:
             sessions.restart(guessing)
@@ -176,7 +166,7 @@ def _tune(job: TraceJob, paths: Paths, gpu: torch.device, progress: log.Progress
         try:
             with (
                 eager.keeping_generators(paths.traces, gpu),
-                eager.on_copies(job.function, held, written, gpu),
+                eager.on_copies(job.function, held, written, gpu, paths.traces),
                 torch.cuda.device(gpu),
                 session.tuning(arch),
             ):

@@ -9,9 +9,11 @@ from ..frontends import plugins
 from ..frontends.seeds import SeedRequest
 from ..ir.events import LaunchEvent, Trace
 from ..runtime.tensors import scratch_copies
+from ..support import interrupts
 from ..support.archs import ARCHS, ArchName, parse_arch
 from ..support.patching import Patches
 from ..symbolic.domain import Point
+from . import copies, user_code
 from . import device as pretence
 from .leaks import Leaks
 from .memory import strides_in
@@ -24,24 +26,24 @@ def on_copies(
     held: Sequence[torch.Tensor],
     written: Sequence[torch.Tensor],
     device: torch.device,
+    traces: Sequence[Trace],
 ) -> Iterator[None]:
-    """Temporarily move the `held` tensors to `device`, and give those in `written` copied data.
+    """Run the block on copies of the `held` tensors that are `written`, or are not on `device`.
 
-    On exit, the tensors' data and the model's attributes are restored.
+    On exit, the model's attributes are restored. Call the model with `user_code.call`.
     """
     moved = [t for t in held if t.device != device or any(t is other for other in written)]
-    originals, leaks = [tensor.data for tensor in moved], Leaks(model)
-    try:
-        for tensor, copy in zip(moved, scratch_copies(originals, device), strict=True):
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = copy.clone() if tensor.is_inference() else copy
+    launches = (e for trace in traces for e in trace.events if isinstance(e, LaunchEvent))
+    sources = (view.buffer.source for launch in launches for view in launch.views)
+    out_of_reach = plugins.imported() and any(s and not s.is_input for s in sources)
+    redirected = copies.on_all_threads if out_of_reach else copies.on_this_thread
+    with interrupts.deferred(), user_code.capturing(), contextlib.ExitStack() as stack:
+        leaks = Leaks(model)
+        stack.callback(leaks.restore)
+        if moved:
+            stack.enter_context(redirected(moved, scratch_copies([t.data for t in moved], device)))
         with torch.no_grad():
             yield
-    finally:
-        for tensor, original in zip(moved, originals, strict=True):
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = original
-        leaks.restore()
 
 
 def keeping_generators(
@@ -94,8 +96,15 @@ def target(arch: ArchName) -> Iterator[None]:
 
     Capture does this by itself. It is for libraries that look for a GPU when they are imported.
     """
+    with interrupts.shielded(pretending(arch, None)):
+        yield
+
+
+@contextlib.contextmanager
+def pretending(arch: ArchName, thread: int | None) -> Iterator[None]:
+    """`target`, for one thread. With None, all threads' questions about the GPU get its answers."""
     number = parse_arch(arch)
-    with Patches() as patches, pretence.PretendCuda():
+    with Patches(thread) as patches, pretence.PretendCuda():
         pretence.answer_queries(patches, lambda: number, lambda: ARCHS[number].multiprocessors)
         plugins.answer_queries(patches, number, ARCHS[number].multiprocessors)
         yield

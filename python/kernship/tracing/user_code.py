@@ -12,6 +12,7 @@ import torch
 
 from .. import _native
 from ..errors import refusal
+from ..frontends import substitutes
 from ..frontends.recorder import recording
 from ..support import interrupts
 from . import mode_internals
@@ -37,18 +38,21 @@ _capturing = _Capturing()
 
 
 @contextlib.contextmanager
-def forkable() -> Iterator[None]:
-    """A child that this thread forks within the block gets the thread's present settings back.
+def capturing() -> Iterator[None]:
+    """The span in which kernship runs the user's code for its own ends.
 
-    These are PyTorch's modes and the like. What applies to all threads is undone by `Patches`.
+    `ks.jit` functions run their Python bodies, so that they become part of a trace. A child that
+    this thread forks gets back the thread's present settings, such as PyTorch's modes. What applies
+    to all threads is undone by `Patches`.
     """
-    outer = _capturing.outside
+    outer, was_capturing = _capturing.outside, _native.set_capturing(True)
     # The frame keeps this alive in a child, where collecting it would close `left`.
     _capturing.outside = _kept = outer or _Outside()
     try:
         yield
     finally:
         _capturing.outside = outer
+        _native.set_capturing(was_capturing)
 
 
 def call[T](function: Callable[..., T], /, *args: Any) -> T:
@@ -70,6 +74,7 @@ def _leave_in_child() -> None:
         sys.setprofile(outside.profiler)
         _native.set_capturing(False)
         outside.left.enter_context(recording(None))
+        outside.left.enter_context(substitutes.using({}))
         outside.left.enter_context(mode_internals.without_modes_above(outside.modes))
         outside.left.enter_context(torch.inference_mode(outside.inference))
         outside.left.enter_context(torch.set_grad_enabled(outside.grad))

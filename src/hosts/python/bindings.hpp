@@ -33,6 +33,10 @@ inline uint32_t emulated_arch = 0;
 // Sets the current Python exception to the subclass of kernship.Error for the failure's status.
 void set_python_error(const Failure& failure);
 
+// If a failure with this text came from interrupting an emulated launch, sets the current Python
+// exception to the one that the signal handler raised, and returns true.
+bool restore_interrupt(std::string_view failure);
+
 void bind_format(nb::module_& module);
 void bind_solver(nb::module_& module);
 void bind_runtime(nb::module_& module);

@@ -1,7 +1,37 @@
+#include <string_view>
+#include <utility>
+
 #include "emulation/host_driver.hpp"
 #include "hosts/python/bindings.hpp"
 
 namespace kernship::core {
+
+namespace {
+
+constexpr const char* kInterrupted = "a Python signal handler interrupted the launch";
+
+// What the handler raised, which the driver's interface cannot carry. An owned reference.
+thread_local PyObject* interrupt = nullptr;
+
+void run_in_python(const EmulatedLaunch& launch) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    const nb::object failure = nb::module_::import_("kernship.emulation")
+                                   .attr("handle_launch")(nb::cast(launch, nb::rv_policy::copy));
+    if (!failure.is_none()) throw std::runtime_error(nb::cast<std::string>(failure));
+  } catch (const nb::python_error& raised) {  // a kernel's own errors come back as text
+    Py_XDECREF(std::exchange(interrupt, raised.value().inc_ref().ptr()));
+    throw std::runtime_error(kInterrupted);
+  }
+}
+
+}  // namespace
+
+bool restore_interrupt(std::string_view failure) {
+  if (interrupt == nullptr || failure.find(kInterrupted) == std::string_view::npos) return false;
+  PyErr_SetRaisedException(std::exchange(interrupt, nullptr));
+  return true;
+}
 
 void bind_emulation(nb::module_& module) {
   nb::class_<EmulatedLaunch>(module, "EmulatedLaunch")
@@ -23,15 +53,7 @@ void bind_emulation(nb::module_& module) {
   module.def(
       "start_emulation",
       [](uint32_t arch, int multiprocessors, int max_shared_bytes) {
-        start_emulation({{arch, multiprocessors, max_shared_bytes}},
-                        [](const EmulatedLaunch& launch) {
-                          const nb::gil_scoped_acquire gil;
-                          const nb::object failure =
-                              nb::module_::import_("kernship.emulation")
-                                  .attr("handle_launch")(nb::cast(launch, nb::rv_policy::copy));
-                          if (!failure.is_none())
-                            throw std::runtime_error(nb::cast<std::string>(failure));
-                        });
+        start_emulation({{arch, multiprocessors, max_shared_bytes}}, run_in_python);
         emulated_arch = arch;
       },
       "Sends launches to kernship.emulation.handle_launch, which returns None or an error's text.");

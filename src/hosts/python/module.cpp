@@ -18,6 +18,7 @@ const char* error_class(ks_status status) {
 void kernship::core::set_python_error(const Failure& failure) {
   // A damaged op can put any bytes into a message.
   const std::string_view text = failure.what();
+  if (restore_interrupt(text)) return;
   const nb::object message = nb::bytes(text.data(), text.size()).attr("decode")("utf-8", "replace");
   const nb::object type =
       nb::module_::import_("kernship.errors").attr(error_class(failure.status()));

@@ -6,7 +6,6 @@ the work that made the inputs, and the library's later work runs after the launc
 
 import collections
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +14,14 @@ import torch
 from ..._native import Leaf
 from ...errors import ArgumentError, ArgumentTypeError, refusal, summary
 from ...runtime import callee
+from ...support import forks
 from .arguments import Arguments, is_foreign, map_arguments
 from .variants import Variants
 
 # The inputs of calls that may still be running, each with a CUDA event that marks the call's end.
 # The other library knows nothing of our stream, and may reuse an input's memory once we release it.
 _in_flight: collections.deque[tuple[Any, list[Any]]] = collections.deque()
-_in_flight_lock = threading.Lock()
+_in_flight_lock = forks.lock()
 
 
 def _importer(array: Any, name: str) -> Callable[[Any], Any]:

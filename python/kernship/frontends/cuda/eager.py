@@ -16,6 +16,7 @@ from ...runtime.caller import Caller
 from ...runtime.tensors import arch_of, device_of
 from ...symbolic.domain import Variable
 from ...symbolic.functions import TRUE, ZERO, Expr, Sizes, divisible, equal
+from .. import substitutes
 from ..cases import Assumption
 from . import binaries
 from .launch import INT64_MAX, INT64_MIN, CudaLaunch, number_names
@@ -78,7 +79,7 @@ class Prepared:
     def run(self, launch: CudaLaunch) -> str | None:
         """Run the launch and return None, or return the text of the assumption that it breaks."""
         scalars = [*launch.numbers, *map(int, launch.conditions)]
-        arguments = (*launch.tensors, *scalars)
+        arguments = (*substitutes.each(launch.tensors), *scalars)
         if self._caller and self._caller.attempt(arguments) is not NotImplemented:
             return None
         scalars += map(_misalignment, launch.tensors)

@@ -13,6 +13,7 @@ from ...support.archs import ARCHS
 from ...support.patching import LOCK, Patches
 from ...symbolic.domain import Point
 from ...symbolic.functions import NextPow2
+from .. import substitutes
 from ..plugins import Original, Watch
 from ..sessions import Session
 from . import binaries, choices, internals, tuning
@@ -64,6 +65,21 @@ def interpreted_launches() -> Iterator[None]:
         yield
 
 
+def _launch_on_copies(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """Launch without PyTorch's function modes, whose cost per tensor would blur a tuner's timings.
+
+    Tensors within other arguments are left to the mode that passes their copies.
+    """
+    nested = (tuple, internals.TensorDescriptor, internals.TensorWrapper)
+    if not substitutes.are_in_use() or any(
+        isinstance(a, nested) for a in (*args, *kwargs.values())
+    ):
+        return original(*args, **kwargs)
+    named = {name: substitutes.of(value) for name, value in kwargs.items()}
+    with torch._C.DisableTorchFunction():
+        return original(*map(substitutes.of, args), **named)
+
+
 class TritonSession(Session):
     """Triton's state for one capture: the background compiler and the autotuners' results."""
 
@@ -105,7 +121,7 @@ class TritonSession(Session):
             return result
 
         with Patches() as patches:
-            _intercept(patches, lambda run, *a, **k: run(*a, **k), tune, threading.get_ident())
+            _intercept(patches, _launch_on_copies, tune, threading.get_ident())
             yield
 
 

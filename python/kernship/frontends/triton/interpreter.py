@@ -13,6 +13,7 @@ import triton.language as tl
 from ... import _native
 from ...errors import ArgumentError, ExecutionError, refusal
 from ...support import interrupts, trees
+from .. import substitutes
 from ..launches import Kernel, Tiles
 from . import internals, language
 from .call import Role, TritonArgument, TritonCall, is_not_tuple
@@ -95,6 +96,7 @@ def run_eager(
         if isinstance(value, torch.Tensor | internals.TensorWrapper):
             with torch._C.DisableTorchFunction():
                 tensor = value if isinstance(value, torch.Tensor) else value.base
+                tensor = substitutes.of(tensor)
                 if tensor.device.type != "cpu":
                     raise refusal("under emulation a kernel takes CPU tensors", kind=ArgumentError)
                 kind = declared or f"*{internals.element_type(value.dtype)}"

@@ -143,23 +143,42 @@ def targeting(arch: int, multiprocessors: int, wide: bool) -> Iterator[Patches]:
         (ir.Scan, "num_splits", (hints.ReductionHint.DEFAULT, 1)),
         *([(SIMDScheduling, "can_use_32bit_indexing", False)] if wide else []),
     ]
-    known = config.get_config_copy()
     with (
         Patches(threading.get_ident()) as patches,
-        config.patch({name: value for name, value in _SETTINGS.items() if name in known}),
         internals.unobserved(),
         torch._guards.tracing(None),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cuda", enabled=False) if torch.is_autocast_enabled() else Patches(),
         enable_python_dispatcher(),
-        warnings.catch_warnings(action="ignore"),
     ):
+        patches.enter(warnings.catch_warnings(action="ignore"))
+        _configure(patches)
         internals.quieten_fakes(patches)
         corrections.apply(patches)
         for owner, name, answer in answers:
             patches.set_confined(owner, name, functools.partial(_answer, answer))
         yield patches
+
+
+def _configure(patches: Patches) -> None:
+    """Apply `_SETTINGS` on this thread only, since another may be in `torch.compile`."""
+    known, thread, kind = config.get_config_copy(), threading.get_ident(), type(config)
+    ours = {name: value for name, value in _SETTINGS.items() if name in known}
+    read, write = kind.__getattr__, kind.__setattr__
+
+    def get(module: Any, name: str) -> Any:
+        is_ours = name in ours and threading.get_ident() == thread
+        return ours[name] if is_ours else read(module, name)
+
+    def put(module: Any, name: str, value: object) -> None:
+        if name in known and threading.get_ident() == thread:
+            ours[name] = value
+        else:
+            write(module, name, value)
+
+    patches.set(kind, "__getattr__", get)
+    patches.set(kind, "__setattr__", put)
 
 
 def _answer(answer: object, /, *_: object, **__: object) -> object:

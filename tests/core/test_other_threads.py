@@ -1,0 +1,297 @@
+"""What other threads, and forked children, see while one thread captures."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from interrupts import Counting, changes_since, shift, shift_kernel, surroundings
+from support import ROWS
+
+import kernship as ks
+from kernship import emulation
+from kernship.frontends import plugins
+from kernship.frontends.triton import internals
+from kernship.lowering.inductor import codegen
+from kernship.support import forks
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),
+    pytest.mark.filterwarnings("ignore:.*torch.jit.script"),
+]
+
+X = torch.arange(8.0)
+
+
+def on_another_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+def in_a_child(function):
+    """The exit status of a forked child that runs `function`. A child that hangs is ended."""
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(120)
+            function()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    return os.waitpid(child, 0)[1]
+
+
+def works_as(before):
+    """A check, for a child, that it is unpatched and can compute and capture on any thread."""
+
+    def check():
+        assert not changes_since(before)
+        assert (torch.ones(2, requires_grad=True) * 3).grad_fn is not None
+        assert shift(X).tolist() == (X + 1.5).tolist()
+        op = on_another_thread(lambda: ks.capture(shift, (X,)))
+        assert torch.equal(op(X), X + 1.5)
+        assert torch.equal(ks.jit(shift)(X), X + 1.5)
+        assert not changes_since(before)
+
+    return check
+
+
+@contextlib.contextmanager
+def stopped(work):
+    """Runs `work(stop)` on another thread, which stays in its first `stop()` during the block."""
+    inside, release = threading.Event(), threading.Event()
+
+    def stop():
+        inside.set()
+        assert release.wait(120)
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work, stop)
+        future.add_done_callback(lambda _: inside.set())
+        try:
+            inside.wait()
+            assert not future.done(), future.result()
+            yield
+        finally:
+            release.set()
+        future.result()
+
+
+def capture_that_stops(stop):
+    def wrapper(x):
+        y = shift(x)
+        stop()
+        return y
+
+    ks.capture(wrapper, (X,), ROWS, archs=["sm_90"])
+
+
+@pytest.fixture
+def before(emulated):
+    ks.capture(shift, (X,))(X)
+    return surroundings()
+
+
+def test_a_child_forked_during_another_threads_trace_is_free_of_it(before):
+    with stopped(capture_that_stops):
+        assert in_a_child(works_as(before)) == 0
+    assert not changes_since(before)
+
+
+def test_a_child_forked_during_another_threads_lowering_is_free_of_it(before, monkeypatch):
+    def lowering(stop):
+        monkeypatch.setattr(codegen, "generate", lambda *a: (stop(), generate(*a))[1])
+        ks.capture(lambda x: x.sin(), (X,))
+
+    generate = codegen.generate
+    ks.capture(lambda x: x.sin(), (X,))
+    before, rounding = surroundings(), torch._inductor.config.emulate_precision_casts
+    with stopped(lowering):
+        assert torch._inductor.config.emulate_precision_casts == rounding
+        assert in_a_child(works_as(before)) == 0
+
+
+def test_a_child_forked_by_traced_code_is_free_of_the_trace(before):
+    statuses = []
+
+    def wrapper(x):
+        if not statuses:
+            statuses.append(in_a_child(works_as(before)))
+        return shift(x)
+
+    assert torch.equal(ks.capture(wrapper, (X,))(X), X + 1.5)
+    assert statuses == [0]
+
+
+def test_a_child_cannot_finish_its_parents_capture(before):
+    parent = os.getpid()
+
+    def wrapper(x):
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+        return x
+
+    try:
+        ks.capture(wrapper, (X,))
+    except BaseException as error:
+        if os.getpid() == parent:
+            raise
+        os._exit("forked during a capture" not in str(error) or bool(changes_since(before)))
+    if os.getpid() != parent:
+        os._exit(1)
+
+
+def test_a_fork_waits_for_the_compiler(before, monkeypatch):
+    compiling, running, compile_kernel = threading.Event(), [], internals.compile_kernel
+
+    def slow(*args):
+        running.append(None)
+        compiling.set()
+        time.sleep(0.3)
+        running.pop()
+        return compile_kernel(*args)
+
+    def check():
+        assert not running
+
+    monkeypatch.setattr(internals, "compile_kernel", slow)
+    with ThreadPoolExecutor(1) as pool:
+        op = pool.submit(ks.capture, shift, (X,))
+        assert compiling.wait(120)
+        assert in_a_child(check) == 0
+    assert torch.equal(op.result()(X), X + 1.5)
+
+
+def test_a_lock_that_another_thread_holds_is_free_in_a_child():
+    lock = forks.lock()
+
+    def hold(stop):
+        with lock:
+            stop()
+
+    with stopped(hold):
+        assert in_a_child(lock.acquire) == 0
+        assert lock.locked()
+
+
+def test_another_thread_uses_the_model_and_pytorch_during_a_trace():
+    model, has_gpu = torch.nn.Linear(8, 2), torch.cuda.is_available()
+    expected = model(X)
+
+    def export(stop):
+        ks.compile(lambda x: (model(x), stop())[0], (X,), "m", ["onnx"], archs=["sm_90"])
+
+    with stopped(export):
+        assert torch.cuda.is_available() == has_gpu
+        result = model(X)
+        assert torch.equal(result, expected)
+        result.sum().backward()
+    assert torch.equal(model.bias.grad, torch.ones(2))
+
+
+def test_emulation_may_begin_during_another_threads_trace_and_end_after_it():
+    before = surroundings()
+    with contextlib.ExitStack() as stack:
+        with stopped(capture_that_stops):
+            stack.enter_context(ks.emulate())
+        assert torch.equal(shift(X), X + 1.5)
+    assert not changes_since(before)
+
+
+def test_threads_may_leave_emulation_in_any_order():
+    def emulate(stop):
+        with ks.emulate("sm_80"):
+            stop()
+
+    before = surroundings()
+    with contextlib.ExitStack() as stack:
+        with stopped(emulate):
+            stack.enter_context(ks.emulate("sm_89"))
+        assert emulation.active_arch() == 89
+        assert torch.equal(shift(X), X + 1.5)
+    assert emulation.active_arch() is None
+    assert not changes_since(before)
+
+
+def add_by_operator(model):
+    model.calls += 1
+
+
+def add_by_view(model):
+    model.calls[:1].add_(1)
+
+
+def add_by_kernel(model):
+    shift_kernel[(1,)](model.calls, model.calls, 1.0, 1, BLOCK=32)
+
+
+def add_by_script(model):
+    model.script(model.calls)
+
+
+def add_one(calls: torch.Tensor) -> torch.Tensor:
+    return calls.add_(1)
+
+
+class Updating(Counting):
+    def __init__(self, add):
+        super().__init__()
+        self.add, self.script = add, torch.jit.script(add_one) if add is add_by_script else None
+
+    def forward(self, x):
+        self.add(self)
+        return x * self.calls
+
+
+@pytest.mark.parametrize("add", [add_by_operator, add_by_view, add_by_kernel, add_by_script])
+def test_verify_keeps_its_copies_of_the_state_from_other_threads(device, add):
+    model, seen = Updating(add).to(device), []
+    compiled, calls = ks.compile(model, (X.to(device),), backends=["onnx"]), model.calls
+    own = (True, calls.data_ptr(), 0.0, torch.cuda.is_available())
+
+    def look():
+        seen.append(
+            (model.calls is calls, calls.data_ptr(), calls.item(), torch.cuda.is_available())
+        )
+
+    model.register_forward_hook(lambda *_: on_another_thread(look))
+    compiled.verify()
+    look()
+    assert len(seen) > 1
+    assert set(seen) == {own}
+
+
+def test_verify_keeps_what_another_thread_writes_to_the_state(device):
+    model = Counting().to(device)
+    compiled = ks.compile(model, (X.to(device),), backends=["onnx"])
+
+    def write():
+        model.calls.fill_(7)
+
+    model.register_forward_hook(lambda *_: on_another_thread(write))
+    with contextlib.suppress(ks.VerificationError):  # the export ran on the later state
+        compiled.verify()
+    assert model.calls == 7
+
+
+def test_state_is_copied_for_languages_that_read_tensors_from_cpp(emulated, monkeypatch):
+    model, addresses = Updating(add_by_kernel), []
+    compiled = ks.compile(model, (X,), backends=["onnx"])
+
+    def look(*_):
+        with torch._C.DisableTorchFunction():
+            addresses.append(model.calls.data_ptr())
+
+    model.register_forward_hook(look)
+    triton_only = plugins.active()
+    monkeypatch.setattr(plugins, "imported", lambda: triton_only)
+    compiled.verify()
+    assert addresses
+    assert model.calls.data_ptr() not in addresses
+    assert model.calls == 0
