@@ -9,7 +9,13 @@ from support import ROWS, agree, dim, export, refused_at
 import kernship as ks
 from kernship.errors import GuardError
 from kernship.frontends.triton import tuning
-from kernship.testing.conformance.kernels import add_one, affine, affine_kernel, row_sum
+from kernship.testing.conformance.kernels import (
+    add_one,
+    affine,
+    affine_kernel,
+    row_sum,
+    row_sum_kernel,
+)
 
 
 def other_layouts(device):
@@ -203,3 +209,65 @@ def test_a_buffer_that_python_reads_cannot_be_state(emulated):
 
     with pytest.raises(ks.Error, match="steps is both written and read into Python"):
         ks.compile(Counter(), (torch.ones(3),))
+
+
+class PaddedRows(torch.nn.Module):
+    def __init__(self, remembers):
+        super().__init__()
+        self.register_buffer("rows", torch.randn(3, 8)[:, :5])
+        self.step = self.rows.stride(0) if remembers else None
+
+    def forward(self, x):
+        y, step = torch.empty_like(x), self.step or self.rows.stride(0)
+        row_sum_kernel[(3,)](self.rows, y, 5, step, 1, BLOCK=8)  # refused
+        return x + y
+
+
+def test_the_strides_of_a_weight_with_gaps_must_be_read_in_the_call(emulated):
+    model, x = PaddedRows(remembers=False), torch.randn(3)
+    torch.testing.assert_close(ks.compile(model, (x,))(x), x + model.rows.sum(1))
+    with refused_at(PaddedRows.forward, "stores weights densely"):
+        ks.compile(PaddedRows(remembers=True), (x,))
+
+
+@pytest.mark.parametrize("move", [lambda x: x.cpu(), lambda x: x.to("cpu")])
+def test_moving_to_the_cpu_makes_a_copy(device, kind, move):
+    x = torch.zeros(4, device=device)
+    y = export(kind, lambda x: move(x).add_(1), x)(x)
+    assert (x.tolist(), y.tolist()) == ([0] * 4, [1] * 4)
+
+
+def test_a_default_dtype_that_the_code_sets_is_not_dropped(emulated):
+    def thirds(x):
+        torch.set_default_dtype(torch.float64)
+        try:
+            return x / 3  # refused
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    agree(ks.capture(thirds, (torch.ones(4),)), thirds, torch.randn(4))
+    with refused_at(thirds, "takes its dtype from the default"):
+        ks.capture(thirds, (torch.arange(4),))
+
+
+@triton.jit
+def scale_kernel(x, y, SCALE: tl.constexpr, SHIFT: tl.constexpr):
+    value = tl.load(x) * SCALE
+    tl.store(y, value >> SHIFT if SHIFT else value)
+
+
+def test_a_constexpr_that_is_passed_at_run_time_keeps_double_precision(device):
+    def scale(x, factor):
+        scale_kernel[(1,)](x, x, factor, 0)
+        return x
+
+    x = torch.ones(1, dtype=torch.float64, device=device)
+    assert ks.capture(scale, (x, 0.5))(x, 0.1).item() == 0.1
+
+
+def test_a_constexpr_is_not_widened_where_a_product_must_wrap(emulated):
+    def mix(x):
+        scale_kernel[(1,)](x, x, len(x), 20)  # refused
+
+    with refused_at(mix, "wrap around"):
+        ks.capture(mix, (torch.ones(4, dtype=torch.int32),), ROWS)

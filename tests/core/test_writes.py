@@ -130,7 +130,12 @@ def test_a_copy_within_a_tensor_reads_before_it_writes(device, kind):
 def test_a_result_is_computed_in_the_dtype_of_out(device):
     def totals(x):
         wide = torch.sum(x, 0, out=x.new_empty((), dtype=torch.float32))
-        return wide, torch.cumsum(x / 40000, 0, out=x.new_empty(4, dtype=torch.int32))
+        tenths = torch.full((2,), 0.1, out=x.new_empty(2, dtype=torch.float64))
+        return (
+            wide,
+            tenths * 10 == 1,
+            torch.cumsum(x / 40000, 0, out=x.new_empty(4, dtype=torch.int32)),
+        )
 
     x = torch.full((4,), 60000.0, dtype=torch.float16)
     agree(ks.capture(totals, (x,)), totals, x, device=device)

@@ -187,6 +187,8 @@ class Trace:
     layout_uses: list[tuple[Buffer, Buffer | None]] = field(default_factory=list)
     # Where the user's code asks for the strides or contiguity of a tensor in this buffer.
     layout_questions: set[tuple[Buffer, Site]] = field(default_factory=set)
+    # The buffers of the tensors that any code asked for their strides, or made contiguous.
+    strides_minded: set[Buffer] = field(default_factory=set)
     # What the code was told that may be different where it runs: the value and who asked, by name.
     estimates: dict[str, tuple[int | str, Site]] = field(default_factory=dict)
     asks_gradient_flags: bool = False  # the code reads some tensor's requires_grad

@@ -273,7 +273,8 @@ def functional_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
         twin = getattr(packet, overload)
         arguments = [(a.name, str(a.type)) for a in twin._schema.arguments]
         fits = arguments[: len(wanted)] == wanted and len(twin._schema.returns) == len(targets)
-        if fits and not twin._schema.is_mutable:
+        optional = all(a.has_default_value() for a in twin._schema.arguments[len(wanted) :])
+        if fits and optional and not twin._schema.is_mutable:
             return twin, [target.name for target in targets]
     return None
 

@@ -40,6 +40,7 @@ class Objects:
         self.asked_flags = False
         self.layout_uses: list[tuple[Buffer, Buffer | None]] = []  # see `Trace`
         self.layout_questions: set[tuple[Buffer, Site]] = set()  # see `Trace`
+        self.strides_minded: set[Buffer] = set()  # see `Trace`
         self._located: set[Buffer] = set()  # the code has read a storage offset in these
 
     def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
@@ -61,6 +62,8 @@ class Objects:
 
     def note_layout_use(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
         name = _name_of(func)
+        if name in ("stride", "contiguous") and isinstance(args[0], torch.Tensor):
+            self.strides_minded.add(self._memory.view(args[0]).buffer)
         if args and (name in _VIEW_OR_COPY or name in _STRIDED) and torch.is_tensor(args[0]):
             buffer = self._memory.view(args[0]).buffer
             if buffer.source and buffer.source.is_input:
@@ -72,6 +75,19 @@ class Objects:
             buffer = self._memory.view(args[0]).buffer
             if not buffer.source or buffer.source.is_input:
                 self.layout_questions.add((buffer, user_site()))
+
+    def copies_to_cpu(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+        """Whether eager would copy a tensor off the GPU here. A jitted function may not."""
+        places = (*args[1:], kwargs.get("device")) if func is torch.Tensor.to else ()
+        if func is not torch.Tensor.cpu and not any(
+            isinstance(place, str | torch.device) and str(place) == "cpu" for place in places
+        ):
+            return False
+        if self._examples:
+            raise refusal("this moves a tensor to the CPU, and an op has only the GPU's memory")
+        view = self._memory.view(args[0])
+        # Known scalars and the model's own tensors stay as they are, so that .item() can read them.
+        return view.buffer.source.is_input if view.buffer.source else bool(view.buffer.sizes)
 
     def check_call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         """Refuse to read .grad or an argument's place in its storage.

@@ -12,7 +12,7 @@ from ..errors import refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
-from . import device, internals, overlap, rewrites
+from . import device, internals, overlap, rewrites, unheeded
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .complex_transforms import transform_to_pairs
 from .draws import Draws
@@ -49,10 +49,6 @@ _AS_ON_GPU = {
     *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional),
     *(aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional),
 }
-_SCATTERS = {
-    *("index_add", "index_put", "index_reduce", "put"),
-    *("scatter", "scatter_add", "scatter_reduce"),
-}
 _ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
 
 
@@ -60,17 +56,6 @@ def _lacks_dtype(operator: Operator, args: Any, kwargs: Any) -> bool:
     """Whether a call leaves its `dtype` open. With out=, eager then computes in that tensor's."""
     named = [*internals.named_arguments(operator, args, kwargs).items()]
     return any(name == "dtype" and value is None for name, value in named[len(args) :])
-
-
-def _adds_atomically(operator: Operator, args: Any, kwargs: Any) -> bool:
-    """Whether the operator sums floats in an order that changes from run to run."""
-    name = operator.overloadpacket.__name__
-    if name not in _SCATTERS:
-        return False
-    named = internals.named_arguments(operator, args, kwargs)
-    adds = name.endswith("_add") or named.get("accumulate")
-    adds = adds or named.get("reduce") not in (None, "amax", "amin")
-    return bool(adds and named["self"].dtype.is_floating_point)
 
 
 class Operators:
@@ -98,6 +83,7 @@ class Operators:
         )
         self.complex = ComplexOperators(memory, self._recording, self._decompose)
         self.tf32_settings = {device.tf32_settings()}  # at the start, and at each computation
+        self._default_dtype = torch.get_default_dtype()
         self._outermost: Operator | None = None
         self._can_avoid_fixing = False  # the composite being recorded has a Python form too
         self.hook = internals.OperatorHook(self._enter)
@@ -419,12 +405,8 @@ class Operators:
             return self._decompose(operator, args, kwargs)
         if not supported:
             raise refusal(self._target.why_not(self._outermost, operator))
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        if deterministic and _adds_atomically(operator, args, kwargs):
-            raise refusal(
-                f"{self._outermost} would add with atomics, in no fixed order, and "
-                "torch.use_deterministic_algorithms is on"
-            )
+        unheeded.check_determinism(self._outermost, operator, args, kwargs)
+        unheeded.check_default_dtype(self._outermost, self._default_dtype, args, kwargs, made)
         items = result if isinstance(result, tuple | list) else [result]
         results = [None if item is None else self._memory.new(item) for item in items]
         self._record_compute(operator, args, kwargs, results)

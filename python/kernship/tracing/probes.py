@@ -15,7 +15,7 @@ from pathlib import Path
 import sympy
 
 from ..errors import Site, UnsupportedError, refusal
-from ..ir.events import Trace
+from ..ir.events import LaunchEvent, Trace
 from ..support.archs import ARCHS
 from ..support.log import Progress
 from ..symbolic.domain import Point
@@ -49,6 +49,7 @@ class _Outcome(enum.Enum):
 def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
     """Make the export refuse the calls for which a guess would give another result than eager."""
     for trace in paths.traces:
+        _check_weights_with_gaps(job, trace)
         askers = (Path(site.file) for _, site in trace.layout_questions)
         if (
             any(not file.is_relative_to(_LIBRARY) for file in askers)
@@ -68,6 +69,24 @@ def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
                     site,
                 )
             paths.gaps.append(_other_gpus(job, trace, int(value), site))
+
+
+def _check_weights_with_gaps(job: TraceJob, trace: Trace) -> None:
+    """An export stores a weight without its gaps. Refuse code that knows the strides by heart."""
+    for event in trace.events:
+        for view in event.views:
+            source, step = view.buffer.source, view.derivation
+            by_address = step is None and isinstance(event, LaunchEvent)
+            if not (source and by_address) or source.is_input:
+                continue
+            held = job.constants.tensors[source.index]
+            order = [dim for dim in view.buffer.order if dim < held.dim()]  # less a complex pair's
+            if view.buffer not in trace.strides_minded and not held.permute(order).is_contiguous():
+                raise refusal(
+                    "this relies on the strides of a weight that is not dense, and an export "
+                    "stores weights densely; read the strides in the call, with .stride()",
+                    event.site,
+                )
 
 
 def _others(value: int | str) -> Sequence[int | str]:

@@ -106,6 +106,8 @@ class _Functions(device.PretendCuda):
                 return self._objects.requires_grad(args[0])
             self._objects.check_call(func, args, kwargs or {})
             self._objects.note_layout_question(func, args)
+            if self._objects.copies_to_cpu(func, args, kwargs or {}):
+                args = (self.call(torch.clone, args[:1], {}), *args[1:])
         result = super().__torch_function__(func, types, args, kwargs)
         self._objects.pass_on_flag(func, args, result)
         self._objects.note_layout_use(func, args, result)
@@ -217,6 +219,7 @@ class Tracer:
                     raise refusal("this changes the shape of an argument in place", job.site)
                 self.trace.layout_uses = self._objects.layout_uses
                 self.trace.layout_questions = self._objects.layout_questions
+                self.trace.strides_minded = self._objects.strides_minded
                 self.trace.asks_gradient_flags = self._objects.asked_flags
         finally:
             leaks.restore()

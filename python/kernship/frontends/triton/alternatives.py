@@ -28,6 +28,7 @@ from .binaries import TritonBinary
 from .call import Constexpr, Role, TritonArgument, TritonCall
 from .parameters import Treatment, parameters
 from .rounding import divides_alike
+from .wrapping import mixes_wider_bits
 
 # Each value of a constexpr that depends on a size costs a set of compilations.
 MAX_CONSTEXPR_VALUES = 32
@@ -61,6 +62,9 @@ def start(call: TritonCall, domain: Domain, region: Region, arch: int) -> Iterat
             known = {compiled.values[i]: call.arguments[i].value for i in promoted}
             if not divides_alike(compiled.operations, known, domain, (*region, case)):
                 reason = "a division rounds negative run-time values differently"
+                raise UnsupportedError(_too_many_values(call, promoted, domain, region, reason))
+            if mixes_wider_bits(compiled.operations, known):
+                reason = "a product of loaded integers would no longer wrap around"
                 raise UnsupportedError(_too_many_values(call, promoted, domain, region, reason))
         failures, earlier = [], list[Expr]()
         for job, outcome in zip(jobs, outcomes, strict=True):
@@ -237,7 +241,11 @@ class _Planner:
         if argument.role is Role.SIZED_CONSTANT:
             if is_condition(argument.value):
                 return Treatment("u1")
-            return Treatment("fp32" if self.domain.is_float(argument.value) else "i64")
+            if not self.domain.is_float(argument.value):
+                return Treatment("i64")
+            # A constexpr takes the precision of the tensor that it is combined with.
+            has_doubles = any("fp64" in other.type for other in self.call.arguments)
+            return Treatment("fp64" if has_doubles else "fp32")
         if index in self.ones:
             return Treatment("constexpr", Constexpr(1))
         width = "i64" if wide and index in self.narrow_if else "i32"
