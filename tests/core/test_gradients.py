@@ -58,8 +58,8 @@ def test_every_way_to_call_an_export(device):
             call(ones(device, True) * 2).sum().backward()
 
 
-def test_tensorrt(device, tensorrt):
-    compiled, x = ks.compile(add_one, (ones(device),), backends="tensorrt"), ones(device, True)
+def test_tensorrt(emulated, tensorrt):
+    compiled, x = ks.compile(add_one, (ones("cpu"),), backends="tensorrt"), ones("cpu", True)
     with pytest.raises(ks.Error, match=NO_BACKWARD):
         (x + compiled(x)).sum().backward()
 

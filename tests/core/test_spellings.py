@@ -9,6 +9,7 @@ import torch
 from support import agree, export
 
 import kernship as ks
+from kernship import kernels
 from kernship.frontends.triton.tuning import stored_position
 from kernship.support import cache
 from kernship.support.archs import arch_names
@@ -102,6 +103,15 @@ def test_numbers_in_options(emulated):
         ks.do_bench(int, warmup_ms=np.float32(1), rep_ms=np.int64(1))
 
 
+def test_numpy_scalars_in_the_kernel_library():
+    x, weight = torch.ones(1, 4, 8, 8, 64).half(), torch.ones(64, 3, 3, 3, 64).half()
+
+    def captured(stride):
+        return ks.capture(lambda *a: kernels.conv3d(*a, stride=stride), (x, weight), archs=90)
+
+    assert captured(np.int64(2)).summary() == captured(2).summary()
+
+
 def test_numpy_scalars_in_a_cuda_launch():
     def launching(number, truth):
         kernel = ks.cuda(
@@ -120,6 +130,8 @@ def test_the_home_folder(emulated, home, spell):
     assert ks.compile(add_one, (X,), out_dir=spell("~/out")).out_dir == home / "out"
     ks.extract_libs(spell("~/out"), spell("~/copy"), "onnx")
     assert ks.load(spell("~/copy")).out_dir == home / "copy"
+    config = ks.model_repository(spell("~/out"), spell("~/served"))
+    assert f'"{home}/served/add_one/1/' in config.read_text()
 
 
 def test_the_home_folder_in_cuda_sources(home):
@@ -213,6 +225,7 @@ MISTAKES = {
     "out_dir .* cannot encode": lambda _: ks.compile(add_one, X, out_dir="\ud800"),
     "dest_dir must be a path": lambda _: ks.extract_libs(compiled(), None),
     r"expected the result of kernship\.compile.*got Op": lambda at: ks.extract_libs(op(), at),
+    "expected the result .*got function": lambda at: ks.model_repository(add_one, at),
     "unknown back end 'onxx'": lambda at: ks.extract_libs(compiled(), at, "onxx"),
     "unknown back end 3": lambda _: ks.compile(add_one, X, backends=3),
     "unknown back end tensor": lambda _: compiled().run(X, X),
@@ -222,6 +235,10 @@ MISTAKES = {
     "dynamic_max must be a whole number": lambda _: ks.compile(add_one, X, dynamic_max=10.5),
     "tactics must be a whole number": lambda _: ks.compile(add_one, X, tactics="2"),
     "tolerance must be a finite number": lambda _: compiled().verify(tolerance="1e-3"),
+    "must be a strided tensor": lambda _: ks.capture(add_one, torch.nested.nested_tensor([X])),
+    "until its lazy module": lambda _: ks.capture(add_one, torch.nn.LazyLinear(2).weight),
+    "until that module has run": lambda _: op()(torch.nn.LazyLinear(2).weight),
+    "outside its range": lambda _: ks.capture(torch.add, (X, 2**70), (None, torch.export.Dim("n"))),
     "there is no library": lambda _: ks.library_path(["runtime"]),
     "x must be a tensor, got ndarray": lambda _: compiled()(X.numpy()),
 }

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -67,7 +68,7 @@ def group_of(buffers: Any, rank: Any, multiprocessors: Any, timeout_us: Any) -> 
 
 
 def _require_integer(name: str, value: Any, least: int, most: Any, most_in_words: str) -> None:
-    require(isinstance(value, int | torch.SymInt), f"{name} must be an integer")
+    require(isinstance(value, Integral | torch.SymInt), f"{name} must be an integer")
     require(least <= value <= most, f"{name} must be from {least} to {most_in_words}")
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,9 @@ class _Axis(NamedTuple):
 def _integers(name: str, given: Any, count: int, least: int) -> list[int]:
     """Fixed for each variant, as a layer's are, which keeps the sizes' expressions short."""
     values = _each(name, given, count)
-    require(all(isinstance(n, int | torch.SymInt) for n in values), f"{name} must hold integers")
+    require(
+        all(isinstance(n, Integral | torch.SymInt) for n in values), f"{name} must hold integers"
+    )
     values = [*map(int, values)]
     require(all(least <= n <= MAX_SIZE for n in values), f"{name} must be from {least} to 2^30")
     return values

@@ -131,7 +131,7 @@ class Compiled:
         Contiguous tensors are used in place; others are copied. With `cuda_graph`, a call with the
         same shapes and addresses as an earlier call replays that call's CUDA graph.
         """
-        return self._run(inputs, self.state, self._backend(backend), cuda_graph)
+        return self._run(inputs, self.state, self._backend(backend), bool(cuda_graph))
 
     def _backend(self, backend: str | None) -> str:
         return parse_backend(self.manifest.backends[0] if backend is None else backend)
@@ -358,7 +358,6 @@ def extract_libs(
     if libs is not None:
         libs = [lib if lib == "all" else parse_backend(lib) for lib in spellings.items(libs)]
     model, folder = as_compiled(compiled_model), spellings.path(dest_dir, "dest_dir")
-    model._check_unchanged()
     more = []
     if libs is None or {"all", "tensorrt"} & set(libs):
         more = bundle.engines(model.out_dir, model.manifest)

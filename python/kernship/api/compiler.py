@@ -55,6 +55,8 @@ def compile(
     check_name(name)
     named = None if backends is None else [*map(parse_backend, spellings.items(backends) or [""])]
     tactics = spellings.integer(tactics, "tactics", 0)
+    if dynamic_max is not None:
+        dynamic_max = spellings.integer(dynamic_max, "dynamic_max", 1)
     place: contextlib.AbstractContextManager[Path]
     if is_unnamed:
         place = unnamed.private_folder(name)

@@ -32,6 +32,8 @@ def output_dtypes(op: _native.OpData) -> list[torch.dtype]:
 def check_plain(tensors: Sequence[torch.Tensor]) -> None:
     """Refuse tensors that are not ordinary strided memory of a supported dtype."""
     for tensor in tensors:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise refusal("a lazy module's parameter has no values until that module has run once")
         if tensor.layout is not torch.strided or tensor.is_neg() or tensor.is_nested:
             raise refusal("sparse, nested and lazily negated tensors are not supported")
         if internals.is_transformed(tensor):

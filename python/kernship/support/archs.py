@@ -48,7 +48,7 @@ def _parse(name: object) -> tuple[int, str]:
     """An architecture's number, and the suffix "a" if the name has it."""
     name = spellings.plain(name)
     if _is_capability(name):
-        text = "{}.{}".format(*name)  # type: ignore[misc]
+        text = "{}.{}".format(*name)
     else:
         text = str(round(name, 4) if isinstance(name, float) else name)  # float32 has no exact 8.6
     match = _NAME.fullmatch(text.strip().lower())

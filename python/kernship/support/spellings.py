@@ -3,7 +3,6 @@
 In each function, `what` is the argument's name, for messages.
 """
 
-import math
 import os
 import re
 import sys
@@ -59,12 +58,16 @@ def integer(given: object, what: str, least: int) -> int:
 def amount(given: object, what: str) -> float:
     """A finite number that is not negative, such as a duration or a tolerance."""
     value = plain(given)
-    if not isinstance(value, int | float) or isinstance(value, bool) or not 0 <= value < math.inf:
+    if (
+        not isinstance(value, int | float)
+        or isinstance(value, bool)
+        or not 0 <= value <= sys.float_info.max
+    ):
         raise refusal(
             f"{what} must be a finite number that is not negative, got {given!r}",
             kind=ArgumentError,
         )
-    return value
+    return float(value)
 
 
 def items(given: object) -> list[Any]:
@@ -72,8 +75,8 @@ def items(given: object) -> list[Any]:
 
     Text is split at commas, semicolons and spaces, so "a, b" and ["a", "b"] are the same.
     """
-    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
+    is_one = isinstance(given, str | bytes) or getattr(given, "ndim", None) == 0
     found: list[Any] = []
-    for item in given if several and getattr(given, "ndim", 1) else [given]:  # type: ignore[attr-defined]
+    for item in given if isinstance(given, Iterable) and not is_one else [given]:
         found += re.findall(r"[^,;\s]+", item) if isinstance(item, str) else [plain(item)]
     return found

@@ -20,11 +20,6 @@ class DeclaredSizes:
     one_path = False
     floats_vary = True
 
-    def __post_init__(self) -> None:
-        if self.default_max is not None:
-            most = spellings.integer(self.default_max, "dynamic_max", 1)
-            object.__setattr__(self, "default_max", most)
-
     def declarations(
         self, function: Callable[..., Any], arguments: Mapping[str, Any], fixed: Collection[str]
     ) -> dict[str, Any]:

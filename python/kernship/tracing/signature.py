@@ -166,7 +166,9 @@ class Signature:
 
     def _tensor(self, tensor: torch.Tensor, name: str, declared: Any) -> TensorSpec:
         dtype_code(tensor.dtype)
-        if tensor.layout is not torch.strided or tensor.dim() > MAX_RANK:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise refusal(f"input {name} has no values until its lazy module has run once")
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.dim() > MAX_RANK:
             raise refusal(f"input {name} must be a strided tensor of at most {MAX_RANK} dimensions")
         sizes = []
         for dim, (size, entry) in enumerate(
@@ -298,6 +300,7 @@ class Signature:
         low = min(1, size) if low is None else low
         if high is None:
             high = self._sizes.default_max or max(_DEFAULT_MAX, 4 * size, low)
+        high = min(high, 2**63 - 1)
         if not low <= size <= high:
             raise refusal(
                 f"{where} is {size} in the example, outside its range {low} to {high}",
