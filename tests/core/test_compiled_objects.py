@@ -10,7 +10,7 @@ import torch
 from support import agree
 
 import kernship as ks
-from kernship.serving import bundle
+from kernship.serving import bundle, state_files
 from kernship.support import settings
 
 X = torch.ones(2, 4)
@@ -107,6 +107,12 @@ def test_the_same_model_takes_no_more_room(emulated, monkeypatch, inline_bytes):
     assert folders() == sorted([first.out_dir, between.out_dir])
     assert ks.load("Linear").out_dir == again.out_dir == first.out_dir
     agree(first, model, X)
+
+
+def test_large_state_tells_models_apart_by_its_values_alone(emulated, monkeypatch):
+    monkeypatch.setattr(state_files, "_INLINE_BYTES", 0)
+    first, other, again = (ks.compile(total_from(value), (X,)).out_dir for value in (1, 2, 1))
+    assert first == again != other
 
 
 def test_an_unnamed_model_leaves_a_named_one_alone(emulated):

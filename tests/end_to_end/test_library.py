@@ -147,7 +147,7 @@ def test_list_and_its_filters(add, cli):
         ("list --cc 90", "major version"),
         ("test --emulate --config other", "no config 'other'; choose from small, large"),
         ("test --emulate --cc 7", "no kernel fits"),
-        ("build --arch sm_12", "error: unknown architecture 'sm_12'"),
+        ("build --arch sm_12", "--arch/--archs: unknown architecture 'sm_12'"),
         ("build --arch sm_90 -o one/loss/mine.py", "cannot make the folder"),
         ("bench --compare absent.json", "cannot read absent.json"),
         ("bench --compare one/loss/mine.py", "is not JSON"),

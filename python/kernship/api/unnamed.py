@@ -18,6 +18,7 @@ import onnx
 from .. import _native
 from ..errors import Error
 from ..serving import bundle
+from ..serving.state_files import data_file
 from ..support import disk, settings
 
 _DIGITS = 24
@@ -65,7 +66,9 @@ def _contents(model: onnx.ModelProto, manifest: bundle.Manifest) -> str:
     """A digest of all that is in an export, except for its random id."""
     fields = dataclasses.asdict(manifest)
     fields |= {"id": "", "files": sorted(manifest.files)}
-    fields["digests"] = [manifest.digests.get(name) for name in fields["files"]]
+    # The .pb file of a large state tensor only names the file with its data, and so holds the id.
+    pointers = {f for f in manifest.buffers.values() if data_file(Path(f)).name in manifest.files}
+    fields["digests"] = [manifest.digests.get(f) for f in fields["files"] if f not in pointers]
     fields["metadata"] = {
         e.key: e.value for e in model.metadata_props if e.key not in _VARY_WITH_ID
     }
