@@ -68,7 +68,7 @@ def surroundings():
     patched = (
         *(torch.SymInt, torch.SymFloat, SymNode, FakeTensor, type(torch._inductor.config)),
         *(triton.JITFunction, triton.runtime.jit.JITCallable, triton.runtime.Autotuner),
-        *(triton.compiler.CompiledKernel, tl.tensor, triton.knobs.compilation),
+        *(triton.compiler.CompiledKernel, triton.knobs.compilation),
     )
     found = {(repr(owner), k): id(v) for owner in patched for k, v in vars(owner).items()}
     for module in (torch, torch.cuda, tl, tl.core, sys.modules[__name__]):

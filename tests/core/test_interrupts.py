@@ -101,6 +101,20 @@ def test_a_held_interrupt_comes_as_soon_as_it_is_safe(spins):
     assert (context.entered, context.left, ends) == (True, True, [])
 
 
+def test_an_interrupt_that_is_swallowed_comes_again():
+    ends = []
+
+    def wrapper(x):
+        with contextlib.suppress(BaseException):
+            signal.raise_signal(signal.SIGALRM)
+        time.sleep(FOREVER)
+        ends.append(x)
+
+    with timing_out():
+        ks.capture(wrapper, (X,))
+    assert not ends
+
+
 def test_an_interrupt_that_traced_code_catches_leaves_no_variant():
     alarms = [signal.SIGALRM]
 
@@ -215,3 +229,14 @@ def test_a_timeout_in_verify_is_not_blamed_on_the_model():
     with timing_out():
         compiled.verify()
     assert model.calls == 0
+
+
+def test_a_timeout_in_a_run_is_not_blamed_on_onnx_runtime(monkeypatch):
+    compiled = ks.compile(lambda x: shift(x), (X,), backends=["onnx"])
+    compiled(X)
+    monkeypatch.setattr(
+        "onnxruntime.IOBinding.bind_input", lambda *_, **__: signal.raise_signal(signal.SIGALRM)
+    )
+    monkeypatch.setattr("kernship.emulation.running", contextlib.nullcontext)  # as on a GPU
+    with timing_out():
+        compiled(X)

@@ -32,7 +32,7 @@ from ..serving import bundle
 from ..serving.scalars import shapes
 from ..serving.session import OnnxSession
 from ..serving.tf32 import Tf32Rule
-from ..support import disk, forks, settings, spellings
+from ..support import disk, forks, interrupts, settings, spellings
 from ..tensorrt import plugin
 from ..tensorrt.engine import Engine
 from . import unnamed
@@ -248,7 +248,8 @@ class Compiled:
         """
         self._check_unchanged()
         try:
-            return host(self.onnx_path, *arguments)
+            with interrupts.deferred():
+                return host(self.onnx_path, *arguments)
         finally:
             self._check_unchanged()
 

@@ -29,8 +29,9 @@ def state_maker(device: torch.device) -> Callable[[], torch.Tensor]:
 @contextlib.contextmanager
 def lending(state: torch.Tensor | None) -> Iterator[None]:
     """Within the block, the ops that this thread runs in any host draw from `state`."""
-    earlier = _native.lend_random_state(0 if state is None else state.data_ptr())
-    try:
+    earlier = _native.lend_random_state(0)
+    try:  # entered first, so that Ctrl-C cannot leave the address lent
+        _native.lend_random_state(0 if state is None else state.data_ptr())
         yield
     finally:
         _native.lend_random_state(earlier)

@@ -13,7 +13,7 @@ import torch
 
 from ..errors import ExecutionError, UnavailableError, UnsupportedError
 from ..runtime import random
-from ..support import forks, log
+from ..support import forks, interrupts, log
 from ..support.installation import ONNXRUNTIME_LIBRARY
 from . import precision
 
@@ -36,6 +36,8 @@ def _refusing() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's exceptions share no other base
+        if interrupts.is_from_handler(error):
+            raise
         text = str(error).strip()
         if "cannot use the graph capture feature" in text:
             text += ". The model has an If node or copies a value from the host; omit cuda_graph"

@@ -20,6 +20,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
@@ -41,6 +42,11 @@ class _Unwinding(KeyboardInterrupt):
 
     A timeout is often an ordinary Exception, and would be taken for a failure of the traced code.
     """
+
+    def __del__(self) -> None:
+        if _held.error is not None:  # something has swallowed this, so try again
+            _held.is_due = True
+            _watch_for_safe_point(sys._getframe())
 
 
 class _Held(threading.local):
@@ -73,8 +79,7 @@ class _Handler:
         insists = number == signal.SIGINT and time.monotonic() - _held.since > _PATIENCE_SECONDS
         if _is_the_users(frame) or (insists and not any(map(_is_cleaning_up, outwards(frame)))):
             _unwind()
-        if any(outer.f_code is call.__code__ for outer in outwards(frame)):
-            _watch_for_safe_point()
+        _watch_for_safe_point(frame)
 
 
 @contextlib.contextmanager
@@ -138,6 +143,12 @@ def is_pending() -> bool:
     return _held.error is not None
 
 
+def is_from_handler(error: BaseException) -> bool:
+    """Whether a signal handler raised this. It is for code that is too hot to use `deferred`."""
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(getattr(signal.getsignal(n), "__code__", None) in frames for n in _SIGNALS)
+
+
 def finished[T](future: futures.Future[T]) -> futures.Future[T]:
     """Wait for a future in a way that can be interrupted, and return it."""
     while not future.done():
@@ -183,6 +194,7 @@ def _is_cleaning_up(frame: FrameType) -> bool:
     return (
         code.co_name in ("__exit__", "__del__")
         or is_import(frame)
+        or frame.f_globals.get("__name__") in ("weakref", "_weakrefset")  # callbacks cannot raise
         or code is _Handler.__call__.__code__
     )
 
@@ -216,10 +228,11 @@ def _is_the_users(frame: FrameType | None) -> bool:
     return bool(inner) and (len(inner) == len(frames) or _is_user_code(inner[-1]))
 
 
-def _watch_for_safe_point() -> None:
+def _watch_for_safe_point(frame: FrameType | None) -> None:
     """Stop the user's code as soon as control is back in it, even if it then sleeps or spins."""
     free = [tool for tool in (4, 3, 5, 2) if sys.monitoring.get_tool(tool) is None]
-    if _held.watcher is None and free:
+    in_call = any(outer.f_code is call.__code__ for outer in outwards(frame))
+    if in_call and free and _held.watcher is None:
         _held.watcher = watcher = _SafePoints(free[0])
         watcher.start()
 
