@@ -57,13 +57,13 @@ class RowFlow:
 
     def __init__(self, count: sympy.Symbol, single: bool, terms: Terms, site: Site) -> None:
         self._count, self._single, self._terms = count, single, terms
-        self._site = site  # of the latest event
+        self.site = site  # of the code that is reading tensors, for messages
         self._contents: dict[Buffer, RowValue] = {}
         self.asserted: list[RowValue] = []
         """The conditions of the trace's assertions."""
 
     def add(self, event: Compute | Copy | Fill) -> None:
-        self._site = event.site
+        self.site = event.site
         if isinstance(event, Compute):
             self._compute(event)
         elif isinstance(event, Copy):
@@ -83,7 +83,7 @@ class RowFlow:
         return tuple(cancelled(number).xreplace({self._count: ONE}) for number in numbers)
 
     def _mixed(self, why: str) -> Mixed:
-        return Mixed(f"{self._site.short}: {why}")
+        return Mixed(f"{self.site.short}: {why}")
 
     def _outermost(self, sizes: Sizes) -> RowAxis | None:
         """The rows as the outermost factor of the first size that depends on their number."""

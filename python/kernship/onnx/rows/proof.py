@@ -69,10 +69,10 @@ def _results(
                 f"{event.site.short}: it is not known whether the kernel {event.request.name} "
                 "keeps rows apart"
             )
-    results = []
     for value in flow.asserted:
         if isinstance(value, Mixed):
             return value
+    results, flow.site = [], site
     for value in map(flow.read, (*trace.outputs, *trace.inputs)):
         if isinstance(value, Mixed):
             return value
