@@ -25,7 +25,7 @@ def test_spellings(cli, tmp_path, monkeypatch):
     made = cli("export ~/net.py:build --arch 8.0;9.0 --backends ONNX --out=~/out --json")
     assert (made["path"], made["archs"]) == (f"{tmp_path}/out/lambda.onnx", ["sm_80", "sm_90"])
     assert cli("verify ~/out --json")["ok"]
-    cli("export net.py:build --arch 90 --name cached")
+    cli("export net.py:build --arch 90 --tactics 0.0 --name cached")
     assert cli("inspect cached --json")["name"] == "cached"
     assert not (tmp_path / "~").exists()
 
@@ -50,6 +50,7 @@ def test_spellings(cli, tmp_path, monkeypatch):
         ("verify out --tolerance nan", "--tolerance: expected a number"),
         ("conformance --backend gone", "--backend: there is no back end"),
         ("kernels build --arch 9", "--arch/--archs: unknown architecture"),
+        ("kernels list --cc 8.6", "--cc: expected a whole number"),
         ("kernels test --jobs 0", "--jobs: expected a whole number above 0"),
         ("export net.py:build", "there is no GPU to build for; pass --arch"),
     ],

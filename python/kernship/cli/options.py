@@ -65,8 +65,9 @@ def number[T: (int, float)](kind: type[T], zero: bool = False) -> Callable[[str]
 
     def parse(text: str) -> T:
         with contextlib.suppress(ValueError):
-            if 0 < (value := kind(text)) < math.inf or (zero and value == 0):
-                return value
+            value = float(text)  # so that 9.0 and 1e3 are whole numbers too
+            if (0 < value < math.inf or (zero and value == 0)) and kind(value) == value:
+                return kind(value)
         noun = "a whole number" if kind is int else "a number"
         raise ArgumentError(
             f"expected {noun} {'of 0 or more' if zero else 'above 0'}, got {text!r}"
