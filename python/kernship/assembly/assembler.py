@@ -1,5 +1,6 @@
 """Gathers the steps of several traces into the variants of one op."""
 
+import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -144,14 +145,19 @@ def _share_temporaries(
     Returns the place of every buffer, and the size in bytes of each temporary.
     """
     last = {view.buffer: i for i, step in enumerate(steps) for view in step.views}
-    places, sizes, busy_until = dict(given), list[Expr](), list[int]()
+    places, sizes, free = dict(given), list[Expr](), list[int]()
     for i, step in enumerate(steps):
-        for buffer in dict.fromkeys(v.buffer for v in step.views if v.buffer not in places):
-            free = [slot for slot, until in enumerate(busy_until) if until < i]
-            slot = next((s for s in free if sizes[s] == buffer.bytes), [*free, len(sizes)][0])
-            if slot == len(sizes):
+        buffers = dict.fromkeys(v.buffer for v in step.views if v.buffer not in given)
+        for buffer in (buffer for buffer in buffers if buffer not in places):
+            fitting = (slot for slot in free if sizes[slot] == buffer.bytes)
+            slot = next(fitting, free[0] if free else len(sizes))
+            if free:
+                free.remove(slot)
+                sizes[slot] = maximum(sizes[slot], buffer.bytes)
+            else:
                 sizes.append(buffer.bytes)
-                busy_until.append(0)
-            sizes[slot] = maximum(sizes[slot], buffer.bytes)
-            busy_until[slot], places[buffer] = last[buffer], Place("temporary", slot)
+            places[buffer] = Place("temporary", slot)
+        for buffer in buffers:
+            if last[buffer] == i:
+                bisect.insort(free, places[buffer].number)
     return places, sizes

@@ -153,11 +153,17 @@ class Domain:
         """A point in `region` that avoids sizes of 0 and 1 wherever the region allows."""
         if self.find(region, thorough=True) is None:
             return None
-        narrowed = [*region]
-        for symbol in self.of_kind(SymbolKind.Size):
-            wishes = (at_most(least, symbol) for least in (2, 1))
-            narrowed += next(([wish] for wish in wishes if self.find([*narrowed, wish])), [])
-        return self.find(narrowed, thorough=True)
+        return self.find(self._enlarged([*region], self.of_kind(SymbolKind.Size)), thorough=True)
+
+    def _enlarged(self, region: list[Expr], sizes: Sequence[sympy.Symbol]) -> list[Expr]:
+        """`region`, with each of `sizes` in turn made at least 2 if it can be, or else 1."""
+        for least in (2, 1) if len(sizes) == 1 else (2,):
+            if self.find(wished := [*region, *(at_most(least, size) for size in sizes)]):
+                return wished
+        if len(sizes) < 2:
+            return region
+        half = len(sizes) // 2
+        return self._enlarged(self._enlarged(region, sizes[:half]), sizes[half:])
 
     def corner(self, region: Sequence[Expr], high: Iterable[sympy.Symbol]) -> Point | None:
         """An extreme point of `region`: the symbols in `high` at their largest, others smallest.
@@ -169,10 +175,11 @@ class Domain:
             variable, sign = self.variables[symbol], -1 if symbol in high else 1
             assert best is not None
             bound = sign * (variable.high if symbol in high else variable.low)
+            middle = bound  # most symbols can reach the end of their range
             while bound < sign * best[symbol]:
-                middle = (bound + sign * int(best[symbol])) // 2
                 better = self.find([*narrowed, at_most(sign * symbol, middle)])
                 best, bound = (better, bound) if better else (best, middle + 1)
+                middle = (bound + sign * int(best[symbol])) // 2
             narrowed.append(equal(symbol, sympy.Integer(best[symbol])))
         return best
 
