@@ -121,7 +121,7 @@ def _laid_out(job: TraceJob, trace: Trace) -> set[int]:
             continue
         parts = [part for group in groups.values() if (part := left.intersection(group))]
         parts = [p for p in parts if len(parts) > 1 and probe(arrange, p) is _Outcome.DIFFERENT]
-        found.update(*parts or [left if whole is _Outcome.DIFFERENT else ()])
+        found.update(*parts or [left if whole is _Outcome.DIFFERENT else set()])
     return found
 
 
