@@ -58,6 +58,7 @@ std::shared_ptr<const Op> read_node_op(std::string_view text) {
   std::shared_ptr<const Op> op = known[digest].lock();
   if (!op) {
     op = Op::parse(decode_base64(text));
+    require_separate_outputs(op->data());
     check_written_inputs(op->data());
     known[digest] = op;
   }

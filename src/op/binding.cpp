@@ -257,7 +257,7 @@ ks_layout Binding::output_layout(size_t index) const {
   }
   layout.byte_offset = integer(output.offset);
   if (bytes > 0 && (layout.byte_offset < 0 || layout.byte_offset > extent(output.input) - bytes)) {
-    refuse(output.name, " reaches outside ", op().inputs[output.input].name);
+    refuse(output.name, " reaches outside ", tensor_name(op(), output.input));
   }
   return layout;
 }

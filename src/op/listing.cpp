@@ -119,7 +119,7 @@ void add_signature(Page& page, const OpData& op) {
   });
   page.each(op.outputs, [&](const Output& output, size_t) {
     page.add("  output ", tensor_text(op, output),
-             output.input < 0 ? "" : ", a view of " + op.inputs[output.input].name, "\n");
+             output.input < 0 ? "" : ", a view of " + tensor_name(op, output.input), "\n");
   });
   page.each(op.symbols, [&](const Symbol& symbol, size_t) {
     if (symbol.kind == SymbolKind::FloatScalar) page.add("  scalar ", symbol.name, ": float\n");

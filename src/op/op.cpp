@@ -34,7 +34,9 @@ void check_size(size_t bytes) {
   }
 }
 
-uint32_t version_needed(const OpData& data) { return is_random(data) ? 2 : 1; }
+uint32_t version_needed(const OpData& data) {
+  return is_random(data) || views_outputs(data) ? 2 : 1;
+}
 
 std::vector<uint8_t> pack(const OpData& data) {
   // The builder's offsets overflow at 2 GiB, which only binaries could reach.
@@ -120,6 +122,20 @@ bool is_random(const OpData& op) {
     }
   }
   return false;
+}
+
+bool views_outputs(const OpData& op) {
+  return std::ranges::any_of(op.outputs, [&](const Output& output) {
+    return output.input >= static_cast<int64_t>(op.inputs.size());
+  });
+}
+
+void require_separate_outputs(const OpData& op) {
+  if (views_outputs(op)) {
+    fail(KS_UNSUPPORTED, op.name,
+         " comes from kernship.jit and returns views of its own tensors, so it runs only in "
+         "Python; make it with kernship.capture instead");
+  }
 }
 
 std::string dtype_name(uint8_t code, uint8_t bits) {

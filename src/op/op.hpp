@@ -69,6 +69,18 @@ void verify(const OpData& op);
 // Whether any launch takes the random state.
 bool is_random(const OpData& op);
 
+// Whether any output is a view of another. Only ops of kernship.jit have such outputs.
+bool views_outputs(const OpData& op);
+
+// Throws KS_UNSUPPORTED for such an op, in a host whose outputs are separate buffers.
+void require_separate_outputs(const OpData& op);
+
+// The name of an input, or of an output if `buffer` is past the inputs.
+inline const std::string& tensor_name(const OpData& op, size_t buffer) {
+  const size_t inputs = op.inputs.size();
+  return buffer < inputs ? op.inputs[buffer].name : op.outputs[buffer - inputs].name;
+}
+
 std::string dtype_name(uint8_t code, uint8_t bits);
 
 // DLPack describes a byte of 4-bit floats as two lanes.

@@ -146,9 +146,12 @@ class Verifier {
     }
     for (const Output& output : op_.outputs) {
       check_tensor(output);
-      require(output.input < static_cast<int64_t>(op_.inputs.size()), output.name,
-              " is a view of an input that does not exist");
       if (output.input >= 0) {
+        const auto base = static_cast<size_t>(output.input);
+        const size_t inputs = op_.inputs.size();
+        require(
+            base < inputs || (base < first_temporary(op_) && op_.outputs[base - inputs].input < 0),
+            output.name, " is a view of an input that does not exist");
         integer(output.offset, Known::FromShapes);
         check_buffer(output.input, false);
       }

@@ -204,8 +204,11 @@ class Compiled:
                 given[name].detach().copy_(bound[name])
             outputs[manifest.state[name]] = given[name]
         torch.autograd.graph.increment_version(given[name] for name in written)
-        made_tensors = [outputs[name] for name in manifest.outputs]
-        return self._convention.result(barrier.close(made_tensors) if barrier else made_tensors)
+        separate, used = [outputs[name] for name in manifest.outputs], [bound[n] for n in given]
+        shared = self._convention.sharing.restore(
+            separate, [*given.values()], used, scalars, buffers
+        )
+        return self._convention.result(barrier.close(shared) if barrier else shared)
 
     def _move(self, buffers: dict[str, torch.Tensor], device: torch.device) -> None:
         """Put the model's state on the device of this call."""

@@ -16,9 +16,10 @@ from ..errors import UserCodeError, VerificationError, site_of, summary
 from ..frontends.seeds import SeedRequest
 from ..ir.events import Buffer, Compute, Copy, LaunchEvent, Trace
 from ..onnx.model import ModelBuilder, onnx_options
+from ..runtime import containers
 from ..runtime.tensors import device_of, scratch_copies
 from ..serving.bundle import Manifest
-from ..support import interrupts, log, trees
+from ..support import interrupts, log
 from ..symbolic.domain import Point
 from ..symbolic.functions import at_most, divisible, product
 from ..tracing import eager, user_code
@@ -225,7 +226,7 @@ class Reference:
         self, result: Any, inputs: list[torch.Tensor], state: Mapping[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
         """The tensors to compare after a run (outputs, inputs and state), named for messages."""
-        outputs = [leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor)]
+        outputs = containers.tensors_in(result)
         named = {f"output {i}": tensor.detach().clone() for i, tensor in enumerate(outputs)}
         named |= {
             f"input {s.name} afterwards": t

@@ -7,10 +7,9 @@ from typing import Any
 
 from .._native import Access, SymbolKind
 from ..errors import refusal
-from ..ir.events import Buffer, Copy, Event, Trace, View
+from ..ir.events import Buffer, Copy, Event, Source, Trace, View
 from ..ir.ops import Place, Port
 from ..lowering.supported import OpOperators
-from ..lowering.transfers import same_elements
 from ..runtime.op import Op
 from ..symbolic.domain import Domain
 from ..symbolic.functions import ZERO, Sizes, free_symbols
@@ -20,6 +19,7 @@ from ..tracing.options import AS_GIVEN, SizeRule, TraceOptions
 from .analysis import Analysis
 from .assembler import Assembly, TracedVariant
 from .merging import common_result, merge_sizes
+from .sharing import SharedOutputs, fills_buffer, memory_order, stored_sharing
 
 
 def op_options(sizes: SizeRule, archs: Any = None) -> TraceOptions:
@@ -74,7 +74,17 @@ class _FunctionAssembler:
         ]
         for index in written:
             inputs[index] = dataclasses.replace(inputs[index], access=Access.Write)
-        outputs = [self._output(index) for index in range(len(self._traces[0].outputs))]
+        indices = range(len(self._traces[0].outputs))
+        sources = {Source(True, index): index for index in range(len(inputs))}
+        if analysis.job.options.sizes.one_path:
+            # Only Python calls a jitted op, so its outputs can be views just as the results were.
+            (trace,) = self._traces
+            shared = SharedOutputs([trace], self._domain, sources, len(inputs), indices)
+            self._places[trace] |= shared.places
+            outputs, sharing = shared.ports, [{"objects": trace.result.objects}]
+        else:
+            outputs = [*map(self._output, indices)]
+            sharing = stored_sharing(analysis, self._name, inputs, sources, views_inputs=True)
         assembly = Assembly(
             analysis, self._name, inputs, outputs, analysis.refusals(), takes_scalars=True
         )
@@ -82,7 +92,7 @@ class _FunctionAssembler:
             assembly.add(
                 TracedVariant(trace.region, trace.point, self._events[trace], self._places[trace])
             )
-        metadata = json.dumps({"arguments": signature.trees, "result": result})
+        metadata = json.dumps({"arguments": signature.trees, "result": result, "sharing": sharing})
         return Op(assembly.finish(metadata=metadata).serialize())
 
     def _merged(self, exprs: Sequence[Sizes]) -> Sizes:
@@ -109,17 +119,13 @@ class _FunctionAssembler:
             return Port(name, lead.dtype, sizes, layout[1:], view_of=source, offset=layout[0])
         # A new output is dense, with its dimensions in the same memory order as in the first, most
         # typical trace.
-        steps = [self._domain.value(stride, self._traces[0].point) or 0 for stride in lead.strides]
-        order = sorted(range(len(sizes)), key=lambda dim: 0 if 0 in steps else -steps[dim])
+        order = memory_order(lead, self._domain, self._traces[0])
         strides = strides_in(order, sizes)
         for trace, view in zip(self._traces, views, strict=True):
-            buffer = Buffer(view.dtype, view.sizes, tuple(order))
+            buffer = Buffer(view.dtype, view.sizes, order)
             final = View(buffer, view.dtype, ZERO, view.sizes, strides)
             places = self._places[trace]
-            fills_it = view.buffer not in places and self._domain.equal(
-                view.buffer.bytes, buffer.bytes, trace.region
-            )
-            if not (fills_it and same_elements(view, final, self._domain, trace.region)):
+            if view.buffer in places or not fills_buffer(view, order, self._domain, trace):
                 copy = Copy(as_pairs(final), as_pairs(view), self._analysis.job.site)
                 self._events[trace].append(copy)
                 view = final

@@ -6,7 +6,7 @@ import sympy
 
 from ..errors import Site, refusal
 from ..ir.events import Trace
-from ..runtime import calling
+from ..runtime import results
 from ..symbolic.domain import Domain
 from ..symbolic.functions import TRUE, Expr, Sizes
 
@@ -36,18 +36,23 @@ def merge_sizes(sizes: Mapping[Trace, Sizes], domain: Domain) -> Sizes:
     return tuple(merge_size(dict(zip(sizes, column, strict=True)), domain) for column in columns)
 
 
-def common_result(traces: Sequence[Trace], domain: Domain, site: Site) -> calling.Tree:
+def common_result(traces: Sequence[Trace], domain: Domain, site: Site) -> results.Tree:
     """The structure of the result. Refuses if it, or any rank or dtype, differs between traces."""
 
-    def form(trace: Trace) -> str:
-        kinds = [f"{view.dtype} of rank {len(view.sizes)}" for view in trace.outputs]
-        return str(calling.filled(calling.decode(trace.result), kinds))
+    def kinds(trace: Trace) -> list[str]:
+        return [f"{view.dtype} of rank {len(view.sizes)}" for view in trace.outputs]
 
+    def form(trace: Trace) -> str:
+        builder = results.builder(trace.result.tree, range(len(trace.outputs)))
+        return str(builder.build(kinds(trace)))
+
+    # The text of a tree has the order of its dicts, which == would ignore.
+    first = str(traces[0].result.tree), kinds(traces[0])
     for trace in traces:
-        if form(trace) != form(traces[0]):
+        if (str(trace.result.tree), kinds(trace)) != first:
             raise refusal(
                 f"the result is {form(traces[0])} at {domain.point_text(traces[0].point)}, but "
                 f"{form(trace)} at {domain.point_text(trace.point)}; narrow the declared ranges",
                 site,
             )
-    return traces[0].result
+    return traces[0].result.tree

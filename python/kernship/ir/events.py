@@ -168,6 +168,18 @@ type MemoryEvent = LaunchEvent | Fill | Copy
 type Event = MemoryEvent | Compute
 
 
+@dataclass(frozen=True)
+class Returned:
+    """What a trace returned, besides the layouts of its tensors."""
+
+    tree: dict[str, Any] = field(default_factory=dict)  # how the outputs nest: a `results.Tree`
+    # For each output, the first tensor that is the same Python object. The inputs are numbered
+    # first, and then the outputs.
+    objects: tuple[int, ...] = ()
+    # The objects in a jitted function's result that can be changed. Each run must make its own.
+    containers: list[Any] = field(default_factory=list, compare=False)
+
+
 @dataclass(eq=False)
 class Trace:
     """The record of one path through the user's code, which every call in `region` takes."""
@@ -177,7 +189,7 @@ class Trace:
     events: list[Event] = field(default_factory=list)
     inputs: list[View] = field(default_factory=list)
     outputs: list[View] = field(default_factory=list)
-    result: dict[str, Any] = field(default_factory=dict)  # how `outputs` nest: a `calling.Tree`
+    result: Returned = field(default_factory=Returned)
     journal: list[JournalEntry] = field(default_factory=list)
     float_limits: list[FloatLimit] = field(default_factory=list)
     # Free choices made while tracing, such as autotuning picks, which a rerun must repeat.

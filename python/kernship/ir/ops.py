@@ -40,8 +40,9 @@ class Port:
     access: Access = Access.Read
     storage: int = 0  # a written input may overlap only inputs with the same number here
     same_as: int = -1  # the index of an earlier input that must be the same tensor, or -1
-    view_of: int = -1  # for an output, the index of the input that it is a view of, or -1
-    offset: Expr = ZERO  # of such a view, in bytes from that input's first element
+    # For an output, the tensor that it is a view of, or -1. Inputs count first, then outputs.
+    view_of: int = -1
+    offset: Expr = ZERO  # of such a view, in bytes from that tensor's first element
 
 
 @dataclass(frozen=True)

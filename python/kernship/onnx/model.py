@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +16,10 @@ from .. import _native
 from ..assembly.analysis import Analysis
 from ..assembly.assembler import Assembly, TracedVariant
 from ..assembly.merging import common_result, merge_sizes
+from ..assembly.sharing import stored_sharing
 from ..errors import refusal
 from ..ir.events import LaunchEvent, Source
+from ..ir.ops import Port
 from ..runtime.tensors import overlapping, real_pairs
 from ..serving import precision
 from ..serving.bundle import DOMAIN, Manifest
@@ -285,6 +288,24 @@ class ModelBuilder:
                 returned[index] = source
         return returned
 
+    def _sharing(self, arguments: Sequence[Port]) -> list[dict[str, Any]]:
+        """How the results share memory with each other, the arguments and the model's state."""
+        ports = {Source(True, i): port for i, port in enumerate(arguments)}
+        orders = [spec.order for spec in self._signature.tensors]
+        for buffer in (view.buffer for trace in self._traces for view in trace.outputs):
+            if (source := buffer.source) and source in self._state and source not in ports:
+                tensor = self._tensor(source)
+                sizes = tuple(map(sympy.Integer, tensor.shape))
+                ports[source] = dense_port(self._names[source], tensor.dtype, sizes)
+                orders.append(buffer.order[: len(sizes)])
+        sources = {source: index for index, source in enumerate(ports)}
+        uses = (given.source for trace in self._traces for given, _ in trace.layout_uses)
+        layouts = {"orders": orders, "copied": sorted({use.index for use in uses if use})}
+        cases = stored_sharing(
+            self._analysis, self._name, [*ports.values()], sources, views_inputs=False
+        )
+        return [case | layouts if "layouts" in case else case for case in cases]
+
     def _finish(
         self,
         model: ir.Model,
@@ -333,6 +354,7 @@ class ModelBuilder:
         launches = (e for trace in self._traces for e in trace.events if isinstance(e, LaunchEvent))
         if any(view.buffer.alignment > 1 for launch in launches for view in launch.views):
             aligned = [value.name for value in model.graph.inputs]
+        metadata = json.dumps({"sharing": self._sharing(inputs)})
         manifest = Manifest(
             name=self._name,
             archs=[f"sm_{arch}" for arch in self._signature.archs],
@@ -358,7 +380,7 @@ class ModelBuilder:
                 self._signature, self._traces, self._analysis.refusals(), self._job.site
             ),
             notes=[*self._analysis.notes(), *self._notes],
-            signature=base64.b64encode(signature.finish().serialize()).decode(),
+            signature=base64.b64encode(signature.finish(metadata=metadata).serialize()).decode(),
         )
         return Exported(
             model,

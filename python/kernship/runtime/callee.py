@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from .. import _native
-from ..errors import ArgumentTypeError, Error, GuardError, located, refusal
-from . import internals, random
+from ..errors import ArgumentTypeError, Error, located, refusal
+from . import internals, random, results
 from .calling import Convention
 from .tensors import check_plain, output_dtypes
+from .views import view_of
 
 
 @functools.cache
@@ -44,7 +45,8 @@ def make_callee(
     avoids_autocast: bool = False,
     gradient_flags: Sequence[bool] = (),
     same_objects: Sequence[int] = (),
-    new_views: Sequence[bool] = (),
+    *,
+    flat: bool = False,
 ) -> _native.Callee:
     """Prepare `op` to be called on `device`.
 
@@ -52,10 +54,14 @@ def make_callee(
     - `avoids_autocast`: the dispatcher skips this callee while autocast is enabled.
     - `gradient_flags`: the `requires_grad` that each input must have; empty allows any.
     - `same_objects`: for each input, the first input that must be the same Python object.
-    - `new_views`: for each output, whether it must be a new tensor object even where it views the
-      whole of an input.
+    - `flat`: return a list of the op's outputs, in place of the function's result. So does an op
+      whose outputs must be rearranged to share memory.
     """
     data, on_gpu = op.data(), device.type == "cuda"
+    convention, outputs = Convention.of(data), range(len(data.outputs))
+    result = convention.builder
+    if flat or convention.sharing.rearranges:
+        result = results.builder({"list": [{"tensor": i} for i in outputs]}, outputs)
 
     def anywhere(sizes: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
@@ -70,15 +76,15 @@ def make_callee(
         op,
         framework(),
         allocator,
-        result=Convention.of(data).result([_native.Leaf.Tensor] * len(data.outputs)),
+        result=result,
         dtypes=[*output_dtypes(data), torch.uint8],
-        view=_view,
+        view=view_of,
         versioned=versioned,
         bump_versions=internals.bump_versions,
         avoids_autocast=avoids_autocast,
         gradient_flags=gradient_flags,
         same_objects=same_objects,
-        new_views=new_views,
+        new_views=convention.sharing.new_views,
         new_random_state=random.state_maker(device) if op.is_random() else None,
     )
 
@@ -88,17 +94,3 @@ def call(callee: _native.Callee, tensors: list[torch.Tensor], scalars: list[Any]
         return callee.call(tensors, scalars)
     except Error as error:
         raise located(error) from None
-
-
-def _view(
-    base: torch.Tensor, dtype: torch.dtype, sizes: Any, strides: Any, offset: int
-) -> torch.Tensor:
-    """Make an output that is a view of the input `base`, `offset` bytes from its first element."""
-    start, rest = divmod(int(base.storage_offset()) * base.element_size() + offset, dtype.itemsize)
-    if rest:
-        raise refusal(
-            f"an input is not aligned well enough to be viewed as {dtype}", kind=GuardError
-        )
-    if dtype == base.dtype:
-        return base.detach().as_strided(sizes, strides, start)
-    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, sizes, strides)

@@ -52,21 +52,28 @@ class Caller:
         if result is not NotImplemented:
             return result
         # The slow path: this is the first call on its device, or its arguments are valid but have
-        # other Python types than the example's, or an input needs a gradient, or the call is
-        # invalid and needs an error message.
+        # other Python types than the example's, or an input needs a gradient, or its results
+        # share memory, or the call is invalid and needs an error message.
         tensors, scalars = self._convention.flatten(args)
         device = device_of(self._names, tensors)
         callee.admit(tensors)
         key = (device, emulation.active_arch())
         if key not in self._callees:
             self._callees[key] = callee.make_callee(self._op, device, self._written)
-            self._dispatcher.add_callee(self._form, self._callees[key])
+            if not self._convention.sharing.rearranges:
+                self._dispatcher.add_callee(self._form, self._callees[key])
         plain = [float(n) if isinstance(n, float) else int(n) for n in scalars]
         if self._minds_gradients and (
             barrier := gradients.barrier(self._name, self._names, tensors, self._written)
         ):
-            return barrier.close(callee.call(self._callees[key], barrier.tensors, plain))
-        return callee.call(self._callees[key], tensors, plain)
+            return barrier.close(self._run(self._callees[key], barrier.tensors, plain))
+        return self._run(self._callees[key], tensors, plain)
+
+    def _run(self, native: _native.Callee, tensors: list[torch.Tensor], scalars: list[Any]) -> Any:
+        result, sharing = callee.call(native, tensors, scalars), self._convention.sharing
+        if not sharing.rearranges:
+            return result
+        return self._convention.result(sharing.restore(result, tensors, tensors, scalars, {}))
 
 
 def _constant(text: str) -> object:

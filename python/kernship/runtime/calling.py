@@ -1,10 +1,10 @@
 """How Python arguments and results map onto an op's flat lists of tensors and scalars.
 
 Ops and manifests store the structure of each as a `Tree`, which is JSON: {"tensor": index},
-{"scalar": index}, {"constant": repr}, {"tuple": [...]}, {"list": [...]} or {"dict": {...}}.
+{"scalar": index}, {"constant": repr}, {"tuple": [...]}, {"list": [...]} or {"dict": {...}}. An
+argument that is a named tuple is {"fields": {...}}, and `results` lists a result's other kinds.
 """
 
-import ast
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,19 +15,14 @@ import torch
 from .. import _native
 from ..errors import ArgumentError, ArgumentTypeError, FormatError, GuardError, refusal
 from ..support import spellings, trees
-
-type Tree = dict[str, Any]
+from . import results
+from .containers import fields_of
+from .results import MAX_DEPTH
+from .results import Tree as Tree
+from .results import literal as literal
+from .sharing import Sharing
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
-MAX_DEPTH = 64
-_CONTENTS = {
-    "tensor": int,
-    "scalar": int,
-    "constant": str,
-    "tuple": list,
-    "list": list,
-    "dict": dict,
-}
 
 
 def check_nesting(value: object, name: str) -> None:
@@ -41,12 +36,14 @@ def check_nesting(value: object, name: str) -> None:
 
 
 def tree_of(value: object, name: str, leaf: Callable[[Any, str], Tree]) -> Tree:
-    """Describe a nested value as a `Tree`.
+    """Describe a nested argument as a `Tree`.
 
     `leaf` describes each leaf, given its value and a name such as "cache.0".
     """
 
     def branch(container: object, items: dict[Any, Tree]) -> Tree:
+        if fields := fields_of(type(container)):
+            return {"fields": dict(zip(fields, items.values(), strict=True))}
         kind = _kind_of(container)
         return {kind: items if kind == "dict" else [*items.values()]}
 
@@ -65,14 +62,6 @@ def constant(value: object) -> Tree:
     return {"constant": repr(value)}
 
 
-def literal(text: str) -> object:
-    """Parses, and never runs, the repr of a plain value. Raises ValueError for any other text."""
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        raise ValueError(f"{text[:80]!r} is not a literal") from None
-
-
 @dataclass(frozen=True)
 class StoredLeaf:
     """A leaf of a decoded `Tree`."""
@@ -81,30 +70,30 @@ class StoredLeaf:
     content: Any  # an index, or a constant's repr
 
 
+class _StoredFields(tuple[Any, ...]):
+    """A named tuple of a decoded `Tree`."""
+
+    names: list[str]
+
+
 def decode(tree: object, depth: int = 0) -> Any:
-    """The nested value that a `Tree` describes, with a `StoredLeaf` for each leaf.
+    """The nested argument that a `Tree` describes, with a `StoredLeaf` for each leaf.
 
-    Raises ValueError for anything that is not a `Tree`, as a damaged file may hold.
+    Raises ValueError for anything else, as a damaged file may hold.
     """
-    if depth > MAX_DEPTH:
-        raise ValueError(f"a value is nested more than {MAX_DEPTH} deep")
-    if not isinstance(tree, dict) or len(tree) != 1:
-        raise ValueError("a value is not of exactly one kind")
-    ((kind, content),) = tree.items()
-    if type(content) is not _CONTENTS.get(kind):
-        raise ValueError(f"a value of the kind {kind[:80]!r} cannot be read")
-    items = trees.children(content)
-    if items is None:
+    kind, content = results.opened(tree, depth)
+    if kind in ("tensor", "scalar", "constant"):
         return StoredLeaf(kind, content)
-    decoded = {key: decode(item, depth + 1) for key, item in items.items()}
-    return trees.rebuild(() if kind == "tuple" else content, decoded)
-
-
-def filled(result: Any, tensors: Sequence[object]) -> Any:
-    """Replace the leaves of a decoded result with the given tensors and the stored constants."""
-    return trees.map_leaves(
-        result, lambda x: tensors[x.content] if x.kind == "tensor" else literal(x.content)
-    )
+    if kind in ("tuple", "list"):
+        return (tuple if kind == "tuple" else list)(decode(item, depth + 1) for item in content)
+    if kind not in ("dict", "fields"):
+        raise ValueError(f"an argument of the kind {kind!r} cannot be read")
+    decoded = {key: decode(item, depth + 1) for key, item in content.items()}
+    if kind == "dict":
+        return decoded
+    fields = _StoredFields(decoded.values())
+    fields.names = [*decoded]
+    return fields
 
 
 class Convention:
@@ -121,18 +110,18 @@ class Convention:
         if not isinstance(arguments, dict):
             raise ValueError("the arguments have no names")
         self.arguments = {name: decode(tree) for name, tree in arguments.items()}
-        self._result = decode(result)
         given = trees.leaves(self.arguments)
         kinds = (_native.SymbolKind.IntScalar, _native.SymbolKind.FloatScalar)
         scalars = sum(symbol.kind in kinds for symbol in signature.symbols)
         for wanted, count in (("tensor", len(signature.inputs)), ("scalar", scalars)):
             if [leaf.content for leaf in given if leaf.kind == wanted] != [*range(count)]:
                 raise ValueError(f"the arguments are not the {count} {wanted}s of the signature")
-        for leaf in trees.leaves(self._result):
-            if leaf.kind == "constant":
-                literal(leaf.content)
-            elif leaf.kind != "tensor" or leaf.content not in range(len(signature.outputs)):
-                raise ValueError("the result is not made of the signature's outputs")
+        metadata = json.loads(signature.metadata or "{}")
+        if not isinstance(metadata, dict):
+            raise ValueError("the signature's metadata has no names")
+        self.sharing = Sharing(metadata.get("sharing", []), signature)
+        self.result_tree = result
+        self.builder = results.builder(result, self.sharing.firsts)
         self._nodes = [*trees.walk(self.arguments)][1:]
 
     @classmethod
@@ -149,7 +138,7 @@ class Convention:
             ) from None
 
     def result(self, tensors: Sequence[object]) -> Any:
-        return filled(self._result, tensors)
+        return self.builder.build([*tensors])
 
     def flatten(self, args: Sequence[object]) -> tuple[list[Any], list[Any]]:
         """A call's tensors and scalars. Its structure and constants must match the example's."""
@@ -197,8 +186,12 @@ def _check_container(expected: Any, value: object, path: trees.KeyPath) -> None:
     if isinstance(expected, dict):
         if not isinstance(value, Mapping) or value.keys() != expected.keys():
             raise _wrong_type(f"dict with the keys {[*expected]}", value, path)
+        # The code may have read the values by key or in turn, and a trace does not show which.
+        _check_names("keys", [*expected], [*value], path)
     elif not isinstance(value, tuple | list):
         raise _wrong_type(_kind_of(expected), value, path)
+    elif isinstance(expected, _StoredFields) and (fields := fields_of(type(value))):
+        _check_names("fields", expected.names, fields, path)
     elif len(value) != len(expected):
         raise refusal(
             f"{trees.name_of(path)} must have {len(expected)} items, got {len(value)}",
@@ -206,8 +199,18 @@ def _check_container(expected: Any, value: object, path: trees.KeyPath) -> None:
         )
 
 
+def _check_names(what: str, expected: list[str], given: list[Any], path: trees.KeyPath) -> None:
+    if given != expected:
+        raise refusal(
+            f"{trees.name_of(path)} must have the {what} {expected} in this order, as in the "
+            f"example, got {given}",
+            kind=GuardError,
+        )
+
+
 def _wrong_type(wanted: str, value: object, path: trees.KeyPath) -> Exception:
+    given = f"one with {[*value]}" if isinstance(value, Mapping) and "dict" in wanted else None
     return refusal(
-        f"{trees.name_of(path)} must be a {wanted}, got {type(value).__name__}",
+        f"{trees.name_of(path)} must be a {wanted}, got {given or type(value).__name__}",
         kind=ArgumentTypeError,
     )

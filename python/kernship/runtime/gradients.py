@@ -11,8 +11,8 @@ import torch
 from torch.autograd import forward_ad
 
 from ..errors import Site, UnsupportedError, refusal, summary, user_site
-from ..support import trees
 from . import internals
+from .containers import tensors_in
 
 _ADVICE = "Call it under torch.no_grad(), or detach its inputs, if no gradient should pass"
 
@@ -105,7 +105,7 @@ class Barrier:
         """Put the call's results, and the inputs that it wrote, behind the barrier."""
         made = {
             id(leaf): leaf
-            for leaf in trees.leaves(result)
+            for leaf in tensors_in(result)
             if _is_differentiable(leaf) and id(leaf) not in self._given
         }
         if made:

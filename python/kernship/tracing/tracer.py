@@ -1,6 +1,5 @@
 """Runs the user's code once on fake tensors."""
 
-import ast
 import contextlib
 import functools
 import sys
@@ -20,7 +19,6 @@ from ..frontends.launches import Launch
 from ..frontends.recorder import recording
 from ..frontends.requests import LaunchRequest
 from ..ir.events import LaunchEvent, Trace
-from ..runtime import calling
 from ..support import trees
 from ..support.archs import ARCHS
 from ..support.patching import Patches
@@ -34,6 +32,7 @@ from .objects import REQUIRES_GRAD, Objects
 from .operators import Operators
 from .options import TraceOptions
 from .path import TracePath
+from .results import ResultClasses, ResultReader
 from .shims import Shims
 from .signature import Signature
 
@@ -57,6 +56,7 @@ class TraceJob:
     # Source files in which comparing sizes must give a Python bool instead of a SymBool.
     plain_comparisons: set[str] = field(default_factory=set)
     notes: dict[str, None] = field(default_factory=dict)
+    classes: ResultClasses = field(default_factory=dict)
 
     @property
     def site(self) -> Site:
@@ -209,8 +209,7 @@ class Tracer:
                     self._as_user(),
                 ):
                     result = user_code.call(job.function, *arguments)
-                self.trace.result = calling.tree_of(result, "result", self._output)
-                self._journal.call("the end of the call", result, None)
+                self._journal.call("the end of the call", self._read_result(result, inputs), None)
                 self.trace.events[:0] = self._operators.draws.seeds.launches()
                 self.trace.float_limits = self._operators.stored.limits
                 self.trace.sets_tf32 = len(self._operators.tf32_settings) > 1
@@ -267,17 +266,12 @@ class Tracer:
         self.trace.inputs = [*map(self._memory.view, tensors)]
         return tensors
 
-    def _output(self, value: Any, name: str) -> calling.Tree:
-        if isinstance(value, torch.Tensor):
-            self.trace.outputs.append(self._memory.view(self._operators.complex.resolved(value)))
-            return {"tensor": len(self.trace.outputs) - 1}
-        with contextlib.suppress(ValueError, SyntaxError):
-            if isinstance(value, calling.CONSTANTS) and ast.literal_eval(repr(value)) == value:
-                return calling.constant(value)
-        kind = "dynamic size" if isinstance(value, internals.SYMBOLIC) else type(value).__name__
-        raise refusal(
-            f"{name} is a {kind}; only tensors and literals can be returned", self._job.site
+    def _read_result(self, result: Any, inputs: Sequence[torch.Tensor]) -> list[Any]:
+        job, resolved = self._job, self._operators.complex.resolved
+        reader = ResultReader(
+            self.trace, self.path, self._memory, resolved, job.classes, job.site, self.one_path
         )
+        return reader.read(result, inputs, self._reference)
 
     def _check_assignments(self, leaks: Leaks) -> None:
         """Report Python state that the call changes, since an export cannot repeat the change."""

@@ -12,7 +12,9 @@ using namespace kernship::core;
 
 // NOLINTBEGIN(readability-identifier-naming): the C interface names these.
 struct ks_op {
-  explicit ks_op(std::shared_ptr<const Op> loaded) : op(std::move(loaded)) {}
+  explicit ks_op(std::shared_ptr<const Op> loaded) : op(std::move(loaded)) {
+    require_separate_outputs(op->data());
+  }
   std::shared_ptr<const Op> op;
   mutable std::once_flag described;
   mutable std::string description;

@@ -42,11 +42,10 @@ Callee::Callee(std::shared_ptr<const Op> op, std::shared_ptr<const Framework> fr
                Setup setup)
     : framework_(std::move(framework)),
       setup_(std::move(setup)),
-      result_(setup_.result),
       num_outputs_(op->data().outputs.size()),
+      views_outputs_(views_outputs(op->data())),
       contexts_(std::move(op)) {
-  if (result_.num_tensors() != num_outputs_ || result_.num_scalars() != 0 ||
-      setup_.dtypes.size() != num_outputs_ + 1) {
+  if (setup_.result.num_tensors() != num_outputs_ || setup_.dtypes.size() != num_outputs_ + 1) {
     fail(KS_BAD_OP, "the op's Python result does not match its outputs");
   }
 }
@@ -75,7 +74,10 @@ nb::object Callee::view(const Call& call, const ks_layout& layout, size_t index)
             (input.strides[dim] == layout.strides[dim] || layout.shape[dim] == 1);
   }
   const nb::handle base = call.objects[layout.input];
-  if (whole) return nb::borrow(base);
+  return whole ? nb::borrow(base) : view_of(base, layout, index);
+}
+
+nb::object Callee::view_of(nb::handle base, const ks_layout& layout, size_t index) const {
   return setup_.view(base, setup_.dtypes[index], tuple_of(layout.shape, layout.ndim),
                      tuple_of(layout.strides, layout.ndim), layout.byte_offset);
 }
@@ -84,6 +86,7 @@ nb::object Callee::run(Context& context, const Call& call, size_t workspace_byte
                        void* stream) const {
   const Scratch<nb::object, 4> results(num_outputs_);
   const Scratch<DLTensor, 4> outputs(num_outputs_);
+  const size_t num_inputs = call.objects.all().size();
   std::optional<bool> current;
   const auto fresh = [&](const ks_layout& layout, size_t index, DLTensor& tensor) {
     if (!current) current = setup_.allocator.is_current();
@@ -92,7 +95,16 @@ nb::object Callee::run(Context& context, const Call& call, size_t workspace_byte
   for (size_t i = 0; i < num_outputs_; ++i) {
     const ks_layout layout = context.binding().output_layout(i);
     outputs[i] = kNoTensor;
-    results[i] = layout.input < 0 ? fresh(layout, i, outputs[i]) : view(call, layout, i);
+    if (layout.input < 0) {
+      results[i] = fresh(layout, i, outputs[i]);
+    } else if (std::cmp_less(layout.input, num_inputs)) {
+      results[i] = view(call, layout, i);
+    }
+  }
+  for (size_t i = 0; views_outputs_ && i < num_outputs_; ++i) {
+    if (results[i].is_valid()) continue;
+    const ks_layout layout = context.binding().output_layout(i);
+    results[i] = view_of(results[layout.input - num_inputs], layout, i);
   }
   // The allocator hands this memory out again only to later work on the same stream.
   nb::object owner;
@@ -126,7 +138,7 @@ nb::object Callee::run(Context& context, const Call& call, size_t workspace_byte
     for (const size_t input : setup_.versioned) written.append(nb::handle(call.objects[input]));
     setup_.bump_versions(written);
   }
-  return result_.build(results.all());
+  return setup_.result.build(results.all());
 }
 
 bool Callee::has_gradient_flags(const Call& call) const {
@@ -193,6 +205,7 @@ void Callee::check(const Call& call) {
 
 void bind_callee(nb::module_& module) {
   using namespace nb::literals;
+  bind_result(module);
   nb::enum_<Leaf>(module, "Leaf")
       .value("Tensor", Leaf::Tensor)
       .value("Int", Leaf::Int)
@@ -224,25 +237,34 @@ void bind_callee(nb::module_& module) {
       .def(
           "__init__",
           [](Callee* self, std::shared_ptr<const Op> op, std::shared_ptr<const Framework> framework,
-             const Allocator& allocator, nb::object result, std::vector<nb::object> dtypes,
+             const Allocator& allocator, const Result& result, std::vector<nb::object> dtypes,
              nb::object view, std::vector<size_t> versioned, nb::object bump_versions,
              bool avoids_autocast, std::vector<size_t> same_objects, std::vector<bool> new_views,
              std::vector<bool> gradient_flags, const nb::object& new_random_state) {
             new (self)
                 Callee(std::move(op), std::move(framework),
-                       {allocator, std::move(result), std::move(dtypes), std::move(view),
-                        std::move(versioned), std::move(bump_versions), avoids_autocast,
-                        std::move(same_objects), std::move(new_views), std::move(gradient_flags),
+                       {allocator, result, std::move(dtypes), std::move(view), std::move(versioned),
+                        std::move(bump_versions), avoids_autocast, std::move(same_objects),
+                        std::move(new_views), std::move(gradient_flags),
                         new_random_state.is_none() ? nb::object() : new_random_state});
           },
-          "op"_a, "framework"_a, "allocator"_a, "result"_a.none(), "dtypes"_a, "view"_a,
-          "versioned"_a, "bump_versions"_a, "avoids_autocast"_a, "same_objects"_a, "new_views"_a,
+          "op"_a, "framework"_a, "allocator"_a, "result"_a, "dtypes"_a, "view"_a, "versioned"_a,
+          "bump_versions"_a, "avoids_autocast"_a, "same_objects"_a, "new_views"_a,
           "gradient_flags"_a, "new_random_state"_a.none() = nb::none())
       .def("call",
            [](Callee& callee, const nb::list& tensors, const nb::list& scalars) {
              return with_call(callee.framework(), tensors, scalars,
                               [&](const Call& call) { return callee.call(call); });
            })
+      .def(
+          "attempt",
+          [](Callee& callee, const nb::list& tensors, const nb::list& scalars) {
+            const nb::object result =
+                with_call(callee.framework(), tensors, scalars,
+                          [&](const Call& call) { return callee.try_call(call); });
+            return result.is_valid() ? result : nb::not_implemented();
+          },
+          "NotImplemented if the op does not accept the call.")
       .def("check", [](Callee& callee, const nb::list& tensors, const nb::list& scalars) {
         with_call(callee.framework(), tensors, scalars,
                   [&](const Call& call) { callee.check(call); });

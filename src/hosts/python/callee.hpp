@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "hosts/python/pattern.hpp"
+#include "hosts/python/result.hpp"
 #include "runtime/context_pool.hpp"
 
 namespace kernship::core {
@@ -13,9 +14,9 @@ class Callee {
  public:
   struct Setup {
     Allocator allocator;
-    nb::object result;               // the model of a Pattern, whose leaves are the op's outputs
+    Result result;
     std::vector<nb::object> dtypes;  // of each output, then of the workspace
-    nb::object view;                 // (input, dtype, sizes, strides, offset in bytes) -> tensor
+    nb::object view;                 // (base, dtype, sizes, strides, offset in bytes) -> tensor
     std::vector<size_t> versioned;   // inputs whose change autograd is to know of
     nb::object bump_versions;        // takes a tuple of those
     bool avoids_autocast;
@@ -43,11 +44,12 @@ class Callee {
   [[nodiscard]] nb::object allocate(const ks_layout& layout, nb::handle dtype, bool current,
                                     DLTensor& tensor) const;
   [[nodiscard]] nb::object view(const Call& call, const ks_layout& layout, size_t index) const;
+  [[nodiscard]] nb::object view_of(nb::handle base, const ks_layout& layout, size_t index) const;
 
   std::shared_ptr<const Framework> framework_;
   Setup setup_;
-  Pattern result_;
   size_t num_outputs_;
+  bool views_outputs_;
   uint32_t emulated_arch_ = emulated_arch;
   ContextPool contexts_;
 };

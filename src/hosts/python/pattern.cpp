@@ -88,30 +88,4 @@ bool Pattern::match(Cursor& at, PyObject* value, const Framework& framework, Cal
   return true;
 }
 
-nb::object Pattern::build(std::span<const nb::object> tensors) const {
-  Cursor at = nodes_.data();
-  return build(at, tensors);
-}
-
-nb::object Pattern::build(Cursor& at, std::span<const nb::object> tensors) {
-  const Node& node = *at++;
-  if (node.kind == Kind::Tensor) return tensors[node.number];
-  if (node.kind == Kind::Constant) return node.value;
-  if (node.kind == Kind::Dict) {
-    nb::dict items;
-    for (size_t i = 0; i < node.number; ++i) {
-      const nb::object key = build(at, tensors);
-      items[key] = build(at, tensors);
-    }
-    return items;
-  }
-  const auto length = static_cast<Py_ssize_t>(node.number);
-  const bool list = node.kind == Kind::List;
-  nb::object items = checked(list ? PyList_New(length) : PyTuple_New(length));
-  for (Py_ssize_t i = 0; i < length; ++i) {
-    (list ? PyList_SetItem : PyTuple_SetItem)(items.ptr(), i, build(at, tensors).release().ptr());
-  }
-  return items;
-}
-
 }  // namespace kernship::core

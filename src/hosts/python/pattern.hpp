@@ -1,4 +1,4 @@
-// The shape of a call's arguments or of its result: containers, constants and open places.
+// The shape of a call's arguments: containers, constants and open places.
 #pragma once
 
 #include <vector>
@@ -18,9 +18,6 @@ class Pattern {
   // For a model that is a tuple: whether `items` fit it, in which case `call` holds its leaves.
   bool match(std::span<PyObject* const> items, const Framework& framework, Call& call) const;
 
-  // A value like the model, with these tensors in its leaves.
-  [[nodiscard]] nb::object build(std::span<const nb::object> tensors) const;
-
   [[nodiscard]] size_t num_tensors() const { return num_tensors_; }
   [[nodiscard]] size_t num_scalars() const { return num_scalars_; }
 
@@ -37,7 +34,6 @@ class Pattern {
 
   void add(nb::handle model);
   static bool match(Cursor& at, PyObject* value, const Framework& framework, Call& call);
-  static nb::object build(Cursor& at, std::span<const nb::object> tensors);
 
   std::vector<Node> nodes_;
   size_t num_tensors_ = 0;

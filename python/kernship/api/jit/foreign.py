@@ -13,9 +13,9 @@ import torch
 
 from ..._native import Leaf
 from ...errors import ArgumentError, ArgumentTypeError, refusal, summary
-from ...runtime import callee
+from ...runtime import callee, containers
 from ...support import forks
-from .arguments import Arguments, is_foreign, map_arguments
+from .arguments import Arguments, is_foreign
 from .variants import Variants
 
 # The inputs of calls that may still be running, each with a CUDA event that marks the call's end.
@@ -77,7 +77,7 @@ def call(variants: Variants, call: Arguments) -> Any:
     written = [slots[i] for i in callee.written_inputs(variant.op._data)] if variant else slots
     for i in filter(arrays.__contains__, written):
         if not _is_writable(arrays[i]):
-            does = "writes" if variant else "has reached its limit of variants, and may write"
+            does = "writes" if variant else "runs as plain Python here, and may write"
             raise refusal(
                 f"{variants.name} {does} {call.names[i]}, which is immutable", kind=ArgumentError
             )
@@ -89,9 +89,7 @@ def call(variants: Variants, call: Arguments) -> Any:
         _hold_until_done(call.leaves[first].device, [*tensors.values()])
     originals = {id(call.leaves[i]): array for i, array in arrays.items()}
 
-    def handed_back(value: Any) -> Any:
-        if id(value) in originals:
-            return originals[id(value)]
-        return importers[first](value) if isinstance(value, torch.Tensor) else value
+    def handed_back(tensor: torch.Tensor) -> Any:
+        return originals[id(tensor)] if id(tensor) in originals else importers[first](tensor)
 
-    return map_arguments(result, handed_back)
+    return containers.with_tensors(result, handed_back)

@@ -1,67 +1,192 @@
 """Turns a jitted call on PyTorch's fake tensors, as in torch.compile, into a custom operator.
 
-At run time, the operator calls the function through the native dispatcher. At trace time, the
-variant for the current sizes tells which inputs the operator writes and what shapes it returns, and
-the variant's guards are added to the graph's guards.
+At trace time, the variant for the current sizes tells which inputs the operator writes and what
+shapes it returns, and the variant's guards are added to the graph's guards. At run time, the
+operator runs that variant. An operator's results may not share memory, so it returns only the op's
+new tensors, and the views are made in the graph.
 """
 
 import concurrent.futures
 import contextvars
 import copy
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ... import _native
 from ..._native import Leaf
-from ...errors import refusal
-from ...ir.dtypes import TORCH_DTYPES
-from ...runtime import callee, calling, internals
-from ...support import trees
+from ...errors import UnsupportedError, refusal
+from ...runtime import callee, calling, containers, internals, results
+from ...runtime.sharing import fill
+from ...runtime.tensors import described, output_dtypes
+from ...runtime.views import view_of
 from .arguments import Arguments
-from .shapes import output_layouts
-from .variants import JitVariant, Variants, refuse_gradients
+from .shapes import OutputLayout, output_layouts
+from .variants import JitVariant, Variants
 
 _operators: dict[str, Callable[..., Any]] = {}
+_calls: list["GraphCall"] = []  # an operator's last argument is an index into this
+
+
+class _NoOperatorError(UnsupportedError):
+    """The call cannot be a node of a graph, and must run as it does outside one."""
 
 
 def call_as_operator(variants: Variants, call: Arguments) -> Any:
-    refuse_gradients(call)
-    call.leaves = [float(x) if isinstance(x, torch.SymFloat) else x for x in call.leaves]
-    variant, example = _variant_for(variants, call)
-    if variant.reads_autocast and internals.any_autocast_enabled():
-        raise refusal(f"{variants.name} asks about autocast, so it cannot be compiled under it")
-    for i in variant.fixed & {*call.positions(Leaf.Int)}:
-        call.leaves[i] = int(call.leaves[i])
-    data, (tensors, scalars) = variant.op._data, variant.split(call)
-    layouts = output_layouts(variant.op, (tensors, scalars), variant.split(example))
-    new = [i for i, output in enumerate(data.outputs) if output.input < 0]
-    numbers = [n for i in new for n in (*layouts[i][0], *layouts[i][1])]
-    made = _operator(variants, variant, call)(*call.leaves, numbers)
-    fresh = iter([made] if len(new) == 1 else made or ())
-    results = [
-        next(fresh) if o.input < 0 else _view(tensors[o.input], o, layout, variants.name)
-        for o, layout in zip(data.outputs, layouts, strict=True)
-    ]
-    return calling.Convention.of(data).result(results)
+    """A call under a tracer that runs Python code as it is, such as torch.export's."""
+    try:
+        traced = GraphCall(variants, call)
+    except _NoOperatorError:
+        return call.apply(call.function, call.leaves)
+    return traced.convention.result(traced.outputs(call.leaves))
 
 
-def _view(base: torch.Tensor, output: _native.Output, layout: Any, name: str) -> torch.Tensor:
+class GraphCall:
+    """One jitted call within a graph. It is made from a call with fake tensors."""
+
+    def __init__(self, variants: Variants, call: Arguments) -> None:
+        self._variants, self._form = variants, copy.copy(call)
+        for i in call.positions(Leaf.Tensor) if torch.is_grad_enabled() else ():
+            if call.leaves[i].requires_grad:
+                raise _NoOperatorError(f"{call.names[i]} needs a gradient")
+        self._form.leaves = [float(x) if isinstance(x, torch.SymFloat) else x for x in call.leaves]
+        variant, example = _variant_for(variants, self._form)
+        self._variant, self._data = variant, variant.op._data
+        self._dtypes, inputs = output_dtypes(self._data), len(self._data.inputs)
+        self._new = [i for i, output in enumerate(self._data.outputs) if output.input < 0]
+        # The new outputs and the views of them, with the output that each lies in.
+        self._owners = {
+            i: i if output.input < 0 else output.input - inputs
+            for i, output in enumerate(self._data.outputs)
+            if output.input not in range(inputs)
+        }
+        tensors, scalars = variant.split(example)
+        self._example = described(tensors), scalars
+        self._form.leaves = [*range(len(call.leaves))]
+        self._tensors, self._scalars = variant.split(self._form)  # positions among the leaves
+        self.convention = calling.Convention.of(self._data)
+        self.recipe = results.recipe(self.convention.result_tree, self.convention.sharing.firsts)
+        self._input_views(call.leaves, self._layouts(self._plain(call.leaves)))
+        written = self._written(call.leaves)
+        self._callee = callee.make_callee(
+            variant.op._native, variant.device, callee.written_inputs(self._data), flat=True
+        )
+        self._operator = _operator(variants.name, variant, call.kinds, written, len(self._new))
+        _calls.append(self)
+        self._index = _calls.index(self)
+
+    def _written(self, leaves: Sequence[Any]) -> list[int]:
+        # torch.compile may pass a copy of a written input, and must then copy the input's aliases
+        # with it. So the aliases are declared as written too.
+        targets = [leaves[self._tensors[i]] for i in callee.written_inputs(self._data)]
+        return [i for i in self._tensors if any(internals.is_alias(leaves[i], t) for t in targets)]
+
+    def _plain(self, leaves: Sequence[Any]) -> list[Any]:
+        """The leaves with plain floats, and plain integers where the op holds them constant."""
+        plain = [float(x) if isinstance(x, torch.SymFloat) else x for x in leaves]
+        return [
+            int(x) if isinstance(x, torch.SymInt) and i not in self._scalars else x
+            for i, x in enumerate(plain)
+        ]
+
+    def _split(self, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return [leaves[i] for i in self._tensors], [leaves[i] for i in self._scalars]
+
+    def _layouts(self, leaves: Sequence[Any]) -> Sequence[OutputLayout]:
+        return output_layouts(self._variant.op, self._split(leaves), self._example)
+
+    def outputs(self, leaves: Sequence[Any]) -> list[torch.Tensor]:
+        """All of the op's outputs, for fake tensors or for real ones."""
+        leaves = self._plain(leaves)
+        tensors, scalars = self._split(leaves)
+        if any(map(internals.is_fake, tensors)):
+            layouts = self._layouts(leaves)
+        else:
+            layouts = self._inferred(tensors, scalars)
+        numbers = [n for i in self._new for n in (*layouts[i][0], *layouts[i][1])]
+        made = self._operator(*leaves, numbers, self._index)
+        found = dict(zip(self._new, [made] if len(self._new) == 1 else made or (), strict=True))
+        for i, owner in self._owners.items():
+            if i != owner:
+                found[i] = _view_of_new(found[owner], self._dtypes[i], layouts[i])
+        found |= self._input_views(leaves, layouts)
+        return [found[i] for i in range(len(layouts))]
+
+    def _inferred(self, tensors: list[Any], scalars: list[Any]) -> Sequence[OutputLayout]:
+        """The layouts for real tensors, taken to have the alignment that the example had."""
+        given = [(0, *rest) for _, *rest in described(tensors)]
+        return _native.Binding(self._variant.op._native).infer(given, scalars)  # type: ignore[arg-type]
+
+    def _input_views(
+        self, leaves: Sequence[Any], layouts: Sequence[OutputLayout]
+    ) -> dict[int, torch.Tensor]:
+        views = {}
+        for i, output in enumerate(self._data.outputs):
+            if i not in self._owners:
+                base = leaves[self._tensors[output.input]]
+                is_new = self.convention.sharing.new_views[i]
+                views[i] = _view_of_input(base, self._dtypes[i], layouts[i]) if is_new else base
+        return views
+
+    def allocate(self, numbers: Sequence[Any]) -> dict[int, torch.Tensor]:
+        """Empty tensors for the new outputs, whose sizes and strides are in `numbers`."""
+        remaining, made = iter(numbers), {}
+        for i in self._new:
+            sizes, strides = ([next(remaining) for _ in self._data.outputs[i].sizes] for _ in "ab")
+            made[i] = torch.empty_strided(
+                sizes, strides, dtype=self._dtypes[i], device=self._variant.device
+            )
+        return made
+
+    def run(self, leaves: Sequence[Any], numbers: Sequence[int]) -> list[torch.Tensor]:
+        """The op's new outputs for real tensors."""
+        tensors, scalars = self._split(leaves)
+        outputs = self._callee.attempt(tensors, scalars)
+        if outputs is not NotImplemented:
+            return [outputs[i] for i in self._new]
+        # A graph has no guards on addresses, and these tensors overlap or are aligned otherwise
+        # than the variant needs. Make an ordinary call, and lay its results out as promised.
+        actual = copy.copy(self._form)
+        actual.leaves = [*leaves]
+        result = self._variants.run(actual)
+        given = [*{id(tensor): tensor for tensor in containers.tensors_in(result)}.values()]
+        layouts = self._inferred(tensors, scalars)[: len(self.convention.sharing.new_views)]
+        promised = [(d, [*sizes]) for d, (sizes, _, _) in zip(self._dtypes, layouts, strict=False)]
+        if [(tensor.dtype, [*tensor.shape]) for tensor in given] != promised:
+            raise refusal(
+                f"the shapes that {self._variants.name} returns depend on where its arguments lie "
+                "in memory, so it cannot be compiled"
+            )
+        made = self.allocate(numbers)
+        for i, (tensor, layout) in enumerate(zip(given, layouts, strict=True)):
+            if i in self._owners:
+                fill(view_of(made[self._owners[i]], tensor.dtype, *layout), tensor)
+        return [*made.values()]
+
+
+def _view_of_new(base: torch.Tensor, dtype: torch.dtype, layout: OutputLayout) -> torch.Tensor:
+    """An output that is a view of a dense tensor which starts its storage."""
+    sizes, strides, offset = layout
+    if dtype != base.dtype:
+        raw = base.as_strided([base.numel()], [1]).view(torch.uint8)
+        base = raw[: raw.shape[0] // dtype.itemsize * dtype.itemsize].view(dtype)
+    return base.as_strided(sizes, strides, offset // dtype.itemsize)
+
+
+def _view_of_input(base: torch.Tensor, dtype: torch.dtype, layout: OutputLayout) -> torch.Tensor:
     """Rebuild an output that is a view of the input `base`, with PyTorch's own view operators."""
     sizes, strides, offset = layout
-    if TORCH_DTYPES[output.dtype_code, output.dtype_bits] != base.dtype:
-        raise refusal(f"{name} returns an input as another dtype, which cannot be compiled")
+    if dtype != base.dtype:
+        raise _NoOperatorError("it returns an argument as another dtype")
     if offset == 0 and [*sizes] == [*base.shape] and [*strides] == [*base.stride()]:
-        return base
+        return base[...]
     # as_strided would need the input's own offset, on which the graph has no guard.
     whole, _ = _dense_order(base.shape, base.stride())
     order, count = _dense_order(sizes, strides)
     if whole is None or order is None:
-        raise refusal(
-            f"{name} returns a view with gaps, which cannot be compiled; slice outside it"
-        )
+        raise _NoOperatorError("it returns a view with gaps of an argument; slice outside it")
     part = base.permute(whole).view(-1).narrow(0, offset // base.itemsize, count)
     return part.view([sizes[dim] for dim in order]).permute([*map(order.index, range(len(order)))])
 
@@ -83,7 +208,7 @@ def _variant_for(variants: Variants, call: Arguments) -> tuple[JitVariant, Argum
     def hinted(numbers: Any, name: str) -> list[int]:
         hints = [*map(internals.hint_of, numbers)]
         if None in hints:
-            raise refusal(f"a size of {name} depends on data, so {variants.name} cannot be traced")
+            raise _NoOperatorError(f"a size of {name} depends on data")
         return hints
 
     recipes = {
@@ -104,7 +229,9 @@ def _variant_for(variants: Variants, call: Arguments) -> tuple[JitVariant, Argum
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         variant, example = pool.submit(contextvars.copy_context().run, find).result()
     if variant is None:
-        raise refusal(f"{variants.name} has reached its limit of variants; raise max_variants")
+        raise _NoOperatorError(f"this call of {variants.name} runs as plain Python")
+    if variant.reads_autocast and internals.any_autocast_enabled():
+        raise _NoOperatorError(f"{variants.name} depends on autocast")
     return variant, example
 
 
@@ -122,54 +249,36 @@ def _example(
     return memory.as_strided(sizes, strides).requires_grad_(flagged)
 
 
-def _operator(variants: Variants, variant: JitVariant, call: Arguments) -> Callable[..., Any]:
-    """The custom operator for a variant, which is registered on first use.
+def _operator(
+    function: str, variant: JitVariant, kinds: list[Leaf], written: list[int], count: int
+) -> Callable[..., Any]:
+    """The custom operator for a variant with `count` new outputs, registered on first use.
 
     Its name includes a digest of the op, so that PyTorch's compile caches never return a graph that
     was built for a different op.
     """
-    data = variant.op._data
-    slots = call.positions(Leaf.Tensor)
-    targets = [call.leaves[slots[i]] for i in callee.written_inputs(data)]
-    # torch.compile may pass a copy of a written input, and must then copy the input's aliases with
-    # it. So the aliases are declared as written too.
-    written = {i for i in slots if any(internals.is_alias(call.leaves[i], t) for t in targets)}
-    digest = _native.digest(bytes(variant.op) + f"{variant.form_text} {sorted(written)}".encode())
-    label = re.sub(r"[^A-Za-z0-9]+", "_", variants.name).rstrip("_").lstrip("_0123456789")
+    digest = _native.digest(bytes(variant.op) + f"{kinds} {written}".encode())
+    label = re.sub(r"[^A-Za-z0-9]+", "_", function).rstrip("_").lstrip("_0123456789")
     name = f"kernship::{label}_{digest}"
     if name in _operators:
         return _operators[name]
-    new = {i: output for i, output in enumerate(data.outputs) if output.input < 0}
-    form = copy.copy(call)
-    form.leaves = []
 
     def returned(tensors: list[torch.Tensor]) -> Any:
         return tensors[0] if len(tensors) == 1 else tuple(tensors) or None
 
     def run(*values: Any) -> Any:
-        result = variants.dispatcher.call(form.filled(values[:-1]), form.keywords)
-        if result is NotImplemented:
-            actual = copy.copy(form)
-            actual.leaves = [*values[:-1]]
-            result = variants.run(actual)
-        outputs = [leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor)]
-        return returned([outputs[i] for i in new])
+        return returned(_calls[values[-1]].run(values[:-2], values[-2]))
 
     def fake(*values: Any) -> Any:
-        numbers, made = iter(values[-1]), []
-        for output in new.values():
-            sizes, strides = ([next(numbers) for _ in output.sizes] for _ in range(2))
-            dtype = TORCH_DTYPES[output.dtype_code, output.dtype_bits]
-            made.append(torch.empty_strided(sizes, strides, dtype=dtype, device=variant.device))
-        return returned(made)
+        return returned([*_calls[values[-1]].allocate(values[-2]).values()])
 
     types = {Leaf.Tensor: "Tensor", Leaf.Int: "SymInt", Leaf.Float: "float"}
     parameters = "".join(
         f"Tensor(m{i}!) x{i}, " if i in written else f"{types[kind]} x{i}, "
-        for i, kind in enumerate(call.kinds)
+        for i, kind in enumerate(kinds)
     )
-    schema = f"({parameters}SymInt[] layouts) -> ({', '.join(['Tensor'] * len(new))})"
-    mutated = [f"x{i}" for i in sorted(written)]
+    schema = f"({parameters}SymInt[] layouts, int call) -> ({', '.join(['Tensor'] * count)})"
+    mutated = [f"x{i}" for i in written]
     # The tag keeps torch.compile from merging two calls that draw, or folding one to a constant.
     tags = [torch.Tag.nondeterministic_seeded] if variant.op._native.is_random() else []
     _operators[name] = torch.library.custom_op(

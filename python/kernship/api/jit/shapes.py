@@ -15,7 +15,7 @@ import torch
 from ... import _native
 from ..._native import ExprKind, SymbolKind
 from ...runtime.op import Op
-from ...runtime.tensors import described
+from ...runtime.tensors import Described
 
 type OpArguments = tuple[Sequence[torch.Tensor], Sequence[Any]]  # tensors and scalars
 type OutputLayout = tuple[Sequence[Any], Sequence[Any], Any]  # sizes, strides, offset in bytes
@@ -37,14 +37,16 @@ class _NotRestatableError(Exception):
     """PyTorch's symbolic integers cannot express something in the op."""
 
 
-def output_layouts(op: Op, traced: OpArguments, example: OpArguments) -> Sequence[OutputLayout]:
+def output_layouts(
+    op: Op, traced: OpArguments, example: tuple[list[Described], list[Any]]
+) -> Sequence[OutputLayout]:
     """The layout of each output, in terms of the symbolic sizes of `traced`.
 
-    `example` is a real call that the op accepts, with the values that those sizes currently have.
-    If the op cannot be restated, the graph is specialised to these values.
+    `example` describes a real call that the op accepts, with the values that those sizes currently
+    have. If the op cannot be restated, the graph is specialised to these values.
     """
     binding = _native.Binding(op._native)
-    layouts = binding.infer(described(example[0]), example[1])
+    layouts = binding.infer(*example)
     try:
         return _Restated(op._data, binding, *traced).layouts()
     except _NotRestatableError:

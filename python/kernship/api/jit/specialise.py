@@ -20,7 +20,6 @@ from ...support import log
 from ...support.patching import Patches
 from ...tracing import rerun
 from ...tracing.around import Around, Reach
-from ...tracing.complex_views import as_pairs
 from ...tracing.device import PretendCuda
 from ...tracing.driver import traced
 from . import cache
@@ -39,7 +38,6 @@ class Specialised:
     reads_autocast: bool
     gradient_flags: list[bool]  # the requires_grad each input must have; empty if never read
     same_objects: list[int]  # for each input, the index of the first input that is the same object
-    new_views: list[bool]  # for each output, whether it is a derived view, and so no input itself
 
 
 def specialise(call: Arguments, name: str, device: torch.device) -> Specialised:
@@ -104,7 +102,6 @@ def _attempt(call: Arguments, name: str, device: torch.device, around: Around) -
         bool(askers) or any(isinstance(event, Compute) for event in trace.events),
         [x.requires_grad for x in job.signature.examples] if trace.asks_gradient_flags else [],
         [i if t.same_as < 0 else t.same_as for i, t in enumerate(job.signature.tensors)],
-        [as_pairs(view).derivation is not None for view in trace.outputs],
     )
 
 

@@ -149,7 +149,6 @@ class Variants:
             made.reads_autocast,
             made.gradient_flags,
             made.same_objects,
-            made.new_views,
         )
         # The new op may refuse the very call that it was captured for, for example one that breaks
         # a kernel's assumption. Raise without keeping the variant.

@@ -1,0 +1,43 @@
+"""Names the classes and constants of a result, so that an op can store them and find them again.
+
+A name is "module:qualified.name". Finding one never imports a module.
+"""
+
+import inspect
+import sys
+import threading
+from typing import Any
+
+# Classes that their names do not lead to, such as those defined in a function. Each has a number
+# after its name, and is found only in this process.
+_local: dict[str, type] = {}
+_lock = threading.Lock()
+
+
+def find(name: str) -> Any:
+    """The object of this name, or None if this process has none."""
+    if name in _local:
+        return _local[name]
+    module, _, path = name.partition("#")[0].partition(":")
+    found: Any = sys.modules.get(module)
+    for attribute in path.split("."):
+        found = inspect.getattr_static(found, attribute, None)
+    return found
+
+
+def name_of(value: Any) -> str | None:
+    """The name of a function, a class or one of PyTorch's constants; None if it has none."""
+    if type(value).__module__ == "torch" and not callable(value):
+        name = repr(value).replace(".", ":")
+    else:
+        name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '')}"
+    return name if find(name) is value else None
+
+
+def name_of_class(kind: type) -> str:
+    with _lock:
+        name = name_of(kind) or next((n for n, known in _local.items() if known is kind), None)
+        if name is None:
+            name = f"{kind.__module__}:{kind.__qualname__}#{len(_local)}"
+            _local[name] = kind
+        return name
