@@ -10,6 +10,7 @@ import launch_overhead
 import layer_time
 import llama_decode
 import operator_time
+import path_growth
 import scale
 from report import show
 
@@ -22,6 +23,7 @@ if __name__ == "__main__":
             operator_time.measure(),
             attention_time.measure(),
             export_time.measure(),
+            path_growth.measure(),
             scale.measure(),
             llama_decode.measure(),
             layer_time.measure(),
