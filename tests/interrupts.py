@@ -77,6 +77,7 @@ def surroundings():
     return found | {
         "function modes": torch._C._len_torch_function_stack(),
         "dispatch modes": torch._C._len_torch_dispatch_stack(),
+        "in a mode": torch.utils._python_dispatch.is_in_torch_dispatch_mode(),
         "dispatch keys": repr(torch._C._dispatch_tls_local_include_set()),
         "function modes are off": not torch._C._is_torch_function_enabled(),
         "grad": torch.is_grad_enabled(),

@@ -240,3 +240,23 @@ def test_a_timeout_in_a_run_is_not_blamed_on_onnx_runtime(monkeypatch):
     monkeypatch.setattr("kernship.emulation.running", contextlib.nullcontext)  # as on a GPU
     with timing_out():
         compiled(X)
+
+
+def test_ctrl_c_pressed_again_does_not_wait_for_a_safe_point(monkeypatch):
+    outer, passed = signal.signal(signal.SIGINT, signal.default_int_handler), []
+
+    def press_twice():
+        with LOCK:
+            signal.raise_signal(signal.SIGINT)
+            passed.append("first")
+            monkeypatch.setattr("kernship.support.interrupts._PATIENCE_SECONDS", -1)
+            signal.raise_signal(signal.SIGINT)
+            passed.append("second")
+
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            press_twice()
+    finally:
+        signal.signal(signal.SIGINT, outer)
+    assert passed == ["first"]
+    assert LOCK.owner is None

@@ -15,10 +15,11 @@ from support import ROWS
 
 import kernship as ks
 from kernship import emulation
-from kernship.frontends import plugins
+from kernship.frontends import plugins, substitutes
 from kernship.frontends.triton import internals
 from kernship.lowering.inductor import codegen
 from kernship.support import forks
+from kernship.tracing import eager
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),
@@ -26,6 +27,7 @@ pytestmark = [
 ]
 
 X = torch.arange(8.0)
+SHARED = [None]
 
 
 def on_another_thread(function):
@@ -231,6 +233,17 @@ def add_by_kernel(model):
     shift_kernel[(1,)](model.calls, model.calls, 1.0, 1, BLOCK=32)
 
 
+@torch.library.custom_op("other_threads::add_to_shared", mutates_args=())
+def add_to_shared(x: torch.Tensor) -> torch.Tensor:
+    SHARED[0].add_(1)
+    return x.clone()
+
+
+def add_by_custom_op(model):
+    SHARED[0] = model.calls
+    add_to_shared(model.calls)
+
+
 def add_by_script(model):
     model.script(model.calls)
 
@@ -249,7 +262,9 @@ class Updating(Counting):
         return x * self.calls
 
 
-@pytest.mark.parametrize("add", [add_by_operator, add_by_view, add_by_kernel, add_by_script])
+@pytest.mark.parametrize(
+    "add", [add_by_operator, add_by_view, add_by_kernel, add_by_custom_op, add_by_script]
+)
 def test_verify_keeps_its_copies_of_the_state_from_other_threads(device, add):
     model, seen = Updating(add).to(device), []
     compiled, calls = ks.compile(model, (X.to(device),), backends=["onnx"]), model.calls
@@ -295,3 +310,50 @@ def test_state_is_copied_for_languages_that_read_tensors_from_cpp(emulated, monk
     assert addresses
     assert model.calls.data_ptr() not in addresses
     assert model.calls == 0
+
+
+def test_a_cuda_launch_gets_the_copy_only_on_the_thread_that_asks(emulated):
+    kernel, addresses = ks.cuda("__global__ void substituted(float* x) {}", "substituted"), []
+    emulation.register_stand_in("substituted", lambda launch: addresses.append(launch.param(0, 8)))
+    original, copy = torch.zeros(1), torch.zeros(1)
+    with substitutes.using({id(original): copy}):
+        kernel[1, 1](original)
+        on_another_thread(lambda: kernel[1, 1](original))
+    assert addresses == [t.data_ptr().to_bytes(8, "little") for t in (copy, original)]
+
+
+def test_verify_does_not_make_another_thread_draw_its_numbers_again(device):
+    class Noisy(torch.nn.Module):
+        def forward(self, x):
+            return x + torch.rand_like(x)
+
+    def draw():
+        drawn.append(tuple(torch.rand(4, device=device).tolist()))
+
+    model, drawn = Noisy(), []
+    compiled = ks.compile(model, (X.to(device),), backends=["onnx"])
+    model.register_forward_hook(lambda *_: on_another_thread(draw))
+    compiled.verify()
+    compiled.verify()
+    assert len(set(drawn)) == len(drawn) > 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.LSTM(8, 4),
+        lambda: torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(),
+        lambda: torch.nn.BatchNorm1d(3),
+        lambda: torch.compile(torch.nn.Linear(8, 2), backend="eager"),
+    ],
+    ids=["lstm", "transformer", "batch_norm", "compiled"],
+)
+def test_layers_read_only_the_copies_of_their_weights(make):
+    model, x = make(), torch.randn(2, 3, 8)
+    held = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+    expected = model(x)
+    with eager.on_copies(model, held, held, torch.device("cpu"), []):
+        on_another_thread(lambda: [tensor.data.fill_(torch.nan) for tensor in held])
+        actual = model(x)
+    torch.testing.assert_close(actual, expected)
+    assert all(tensor.isnan().all() for tensor in held)

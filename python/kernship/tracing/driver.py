@@ -23,7 +23,6 @@ from ..ir.events import Compute, LaunchEvent, Source
 from ..runtime.tensors import arch_of, scratch_copies
 from ..support import log
 from ..support.archs import parse_archs
-from ..support.patching import LOCK
 from ..symbolic.functions import free_symbols
 from . import eager, user_code
 from .explore import Paths, explore, follow_example
@@ -87,7 +86,7 @@ def traced(function: Callable[..., Any], inputs: Any, options: TraceOptions) -> 
     can_tune = gpu is not None and arch_of(gpu) in archs
     fixed: dict[str, str] = {}
     guessing = one_path = options.sizes.one_path
-    with LOCK, user_code.capturing(), contextlib.ExitStack() as stack:
+    with user_code.capturing(), contextlib.ExitStack() as stack:
         sessions = plugins.Sessions(stack)
         while True:
             sessions.restart(guessing)

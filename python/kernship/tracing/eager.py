@@ -13,7 +13,7 @@ from ..support import interrupts
 from ..support.archs import ARCHS, ArchName, parse_arch
 from ..support.patching import Patches
 from ..symbolic.domain import Point
-from . import copies, user_code
+from . import copies, generators, user_code
 from . import device as pretence
 from .leaks import Leaks
 from .memory import strides_in
@@ -37,7 +37,7 @@ def on_copies(
     sources = (view.buffer.source for launch in launches for view in launch.views)
     out_of_reach = plugins.imported() and any(s and not s.is_input for s in sources)
     redirected = copies.on_all_threads if out_of_reach else copies.on_this_thread
-    with interrupts.deferred(), user_code.capturing(), contextlib.ExitStack() as stack:
+    with user_code.capturing(), contextlib.ExitStack() as stack:
         leaks = Leaks(model)
         stack.callback(leaks.restore)
         if moved:
@@ -52,10 +52,7 @@ def keeping_generators(
     """Restore PyTorch's generators on exit, if the traced code draws random numbers."""
     requests = (e.request for trace in traces for e in trace.events if isinstance(e, LaunchEvent))
     draws = any(isinstance(request, SeedRequest) for request in requests)
-    forked: contextlib.AbstractContextManager[None] = torch.random.fork_rng(
-        [device] if device.type == "cuda" else [], enabled=draws
-    )
-    return forked
+    return generators.rewinding(device) if draws else contextlib.nullcontext()
 
 
 def inputs_at(signature: Signature, point: Point) -> list[torch.Tensor]:

@@ -15,6 +15,7 @@ from ..errors import refusal
 from ..frontends import substitutes
 from ..frontends.recorder import recording
 from ..support import interrupts
+from ..support.patching import LOCK, Patches
 from . import mode_internals
 
 
@@ -41,18 +42,20 @@ _capturing = _Capturing()
 def capturing() -> Iterator[None]:
     """The span in which kernship runs the user's code for its own ends.
 
-    `ks.jit` functions run their Python bodies, so that they become part of a trace. A child that
-    this thread forks gets back the thread's present settings, such as PyTorch's modes. What applies
-    to all threads is undone by `Patches`.
+    It holds `LOCK`. `ks.jit` functions run their Python bodies, so that they become part of a
+    trace. A child that this thread forks gets back the thread's present settings, such as PyTorch's
+    modes. What applies to all threads is undone by `Patches`.
     """
-    outer, was_capturing = _capturing.outside, _native.set_capturing(True)
-    # The frame keeps this alive in a child, where collecting it would close `left`.
-    _capturing.outside = _kept = outer or _Outside()
-    try:
-        yield
-    finally:
-        _capturing.outside = outer
-        _native.set_capturing(was_capturing)
+    with LOCK, Patches() as patches:
+        patches.on_exit(mode_internals.flag_restorer())
+        outer, was_capturing = _capturing.outside, _native.set_capturing(True)
+        # The frame keeps this alive in a child, where collecting it would close `left`.
+        _capturing.outside = _kept = outer or _Outside()
+        try:
+            yield
+        finally:
+            _capturing.outside = outer
+            _native.set_capturing(was_capturing)
 
 
 def call[T](function: Callable[..., T], /, *args: Any) -> T:
