@@ -70,7 +70,7 @@ def compare(case: Case) -> Row:
     def attention(q, k, v, mask):
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=grouped)
 
-    ours, sets = ks.jit(attention), [inputs_of(case) for _ in range(SETS)]
+    ours, sets = ks.jit(attention, strict=True), [inputs_of(case) for _ in range(SETS)]
     torch.testing.assert_close(ours(*sets[0]), attention(*sets[0]), rtol=0.02, atol=0.02)
     mine, theirs = device_times((ours, attention), sets)
     what = f"{case.name} {case.batch}x{case.keys} {case.mask}"

@@ -74,7 +74,7 @@ def one_launch(folder: Path) -> Iterator[Row]:
     build(folder, "jit_peers")
     peers = tvm_ffi.load_module(str(folder / "libjit_peers.so"))
     peers.load(add_kernel[(4,)](*triples[0], LENGTH, BLOCK=1024).asm["cubin"])
-    into, allocating = ks.jit(add_into), ks.jit(add)
+    into, allocating = ks.jit(add_into, strict=True), ks.jit(add, strict=True)
     for function in (into, peers.add):
         for x, y, out in triples:
             function(x, y, out.zero_())
@@ -97,7 +97,7 @@ def one_launch(folder: Path) -> Iterator[Row]:
 
 
 def without_graphs(function: Callable[..., Any], example: Any) -> Callable[..., Any]:
-    plain = ks.jit(function)
+    plain = ks.jit(function, strict=True)
     with mock.patch.dict(os.environ, KERNSHIP_GRAPHS="0"):
         plain(*example)
     return plain
@@ -108,7 +108,7 @@ def chains(folder: Path) -> Iterator[Row]:
     for launches in (8, 4, 3, 2):
         chain = Chain(launches)
         functions = {
-            "ours": ks.jit(chain.forward),
+            "ours": ks.jit(chain.forward, strict=True),
             "no graph": without_graphs(chain.forward, pairs[0]),
         }
         limits: dict[str, float | None] = {"no graph": None}
@@ -154,7 +154,7 @@ def chain_in_onnx_runtime(folder: Path) -> Iterator[Row]:
 def liger_rms_norm(_: Path) -> Iterator[Row]:
     from liger_kernel.transformers.functional import liger_rms_norm as eager
 
-    weight, fast = torch.randn(4096, device="cuda").bfloat16(), ks.jit(eager)
+    weight, fast = torch.randn(4096, device="cuda").bfloat16(), ks.jit(eager, strict=True)
     sets = [(x, weight, 1e-6) for x in torch.randn(SETS, 1, 4096, device="cuda").bfloat16()]
     check(fast, eager, sets, 0)
     times = race({"ours": batch(fast, sets), "eager": batch(eager, sets)}, 50)
@@ -171,7 +171,7 @@ def fla_chunks(_: Path) -> Iterator[Row]:
         halves = (x.bfloat16() for x in (unit(q), unit(k), v))
         return *halves, torch.nn.functional.logsigmoid(gate), beta.sigmoid().bfloat16()
 
-    sets, fast = [example() for _ in range(SETS)], ks.jit(eager)
+    sets, fast = [example() for _ in range(SETS)], ks.jit(eager, strict=True)
     check(fast, eager, sets, 8e-3)
     functions = {"ours": fast, "eager": eager, "no graph": without_graphs(eager, sets[0])}
     times = race({name: batch(f, sets, finished=True) for name, f in functions.items()}, 10)

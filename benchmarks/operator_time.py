@@ -102,7 +102,7 @@ CASES: dict[Callable[..., Any], Callable[[], tuple[Tensor, ...]]] = {
 
 def compare(function: Callable[..., Any]) -> Row:
     sets = [CASES[function]() for _ in range(SETS)]
-    ours, theirs = ks.jit(function), torch.compile(function, dynamic=True)
+    ours, theirs = ks.jit(function, strict=True), torch.compile(function, dynamic=True)
     theirs(*sets[0])
     got, want = (torch.utils._pytree.tree_leaves(f(*sets[0])) for f in (ours, function))
     for a, b in zip(got, want, strict=True):

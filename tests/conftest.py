@@ -53,10 +53,31 @@ def _isolated(request, tmp_path, monkeypatch):
             (own / kind.folder).symlink_to(shared)
 
 
+@pytest.fixture(autouse=True)
+def _no_unexpected_python(request, monkeypatch):
+    """A jitted function that falls back to Python is always right, so it would test nothing."""
+
+    def fail(_, reason):
+        if reason:
+            pytest.fail(f"a jitted function runs as plain Python: {reason}")
+
+    if not request.node.get_closest_marker("runs_python"):
+        monkeypatch.setattr("kernship.api.jit.variants.Variants.say", fail)
+
+
 @pytest.fixture
 def emulated():
     with ks.emulate():
         yield
+
+
+@pytest.fixture
+def backend_settings():
+    """Puts back PyTorch's settings for TF32 and cuDNN, which monkeypatch cannot."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, matmul.fp32_precision, cudnn.benchmark
+    yield
+    matmul.allow_tf32, matmul.fp32_precision, cudnn.benchmark = before
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,3 +74,23 @@ def refused_at(function, cause):
     place = re.escape(f"{inspect.getsourcefile(function)}:{line}: ")
     with pytest.raises(ks.Error, match=f"^{place}.*{cause}"):
         yield
+
+
+def python_calls(function, *args, **kwargs):
+    """The files of the Python frames that a call enters, outside the emulator's handler."""
+    entered, depth = [], 0
+
+    def watch(frame, event, _):
+        nonlocal depth
+        if event == "call":
+            if depth == 0 and frame.f_code.co_name not in ("handle_launch", "<lambda>"):
+                entered.append(frame.f_code.co_name)
+            depth += 1
+        depth -= event == "return"
+
+    sys.setprofile(watch)
+    try:
+        function(*args, **kwargs)
+    finally:
+        sys.setprofile(None)
+    return entered

@@ -5,7 +5,6 @@ import copy
 import enum
 import gc
 import pickle
-import sys
 import threading
 import weakref
 
@@ -14,32 +13,12 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import agree, refused_at
+from support import agree, python_calls, refused_at
 
 import kernship as ks
 from kernship.runtime import internals
 from kernship.runtime.callee import framework
 from kernship.testing.conformance.kernels import affine, affine_into, matmul, row_sum
-
-
-def python_calls(function, *args, **kwargs):
-    """The files of the Python frames that a call enters, outside the emulator's handler."""
-    entered, depth = [], 0
-
-    def watch(frame, event, _):
-        nonlocal depth
-        if event == "call":
-            if depth == 0 and frame.f_code.co_name not in ("handle_launch", "<lambda>"):
-                entered.append(frame.f_code.co_name)
-            depth += 1
-        depth -= event == "return"
-
-    sys.setprofile(watch)
-    try:
-        function(*args, **kwargs)
-    finally:
-        sys.setprofile(None)
-    return entered
 
 
 def test_one_capture_serves_other_sizes_and_numbers(device):
@@ -191,7 +170,7 @@ def test_keys_that_look_equal(device):
     "key", [torch.nn.Identity(), torch.ones(1), ("a", (object(),)), frozenset([object()])]
 )
 def test_a_key_that_could_change_is_refused(device, key):
-    fast = ks.jit(lambda x, tables: affine(x, 1.0, 2.0))
+    fast = ks.jit(lambda x, tables: affine(x, 1.0, 2.0), strict=True)
     with pytest.raises(ks.Error, match=r"test_jit.py:.* tables\.0 has a \w+ in a key, which could"):
         fast(torch.ones(4, device=device), [{key: None}])
 
@@ -230,6 +209,7 @@ def test_autograd_hears_of_the_writes_that_it_would_hear_of(device):
         assert (x._version, y._version) == (0, count)
 
 
+@pytest.mark.runs_python
 def test_past_the_limit_the_wrapper_runs(device, capfd):
     fast = ks.jit(max_variants=2)(one_block_sum)
     for width in (2, 4, 8, 16, 4):
@@ -241,13 +221,13 @@ def test_past_the_limit_the_wrapper_runs(device, capfd):
 SHIFT = 1.0
 
 
-def test_globals_are_frozen_until_reset(device, monkeypatch):
+def test_a_changed_global_captures_again_and_reset_forgets(device, monkeypatch):
     fast, x = ks.jit(lambda x: affine(x, 0.0, SHIFT)), torch.ones(2, device=device)
     assert fast(x)[0] == 1
     monkeypatch.setitem(globals(), "SHIFT", 5.0)
-    assert fast(x)[0] == 1
+    assert (fast(x)[0], len(fast.ops)) == (5, 2)
     fast.reset()
-    assert fast(x)[0] == 5
+    assert (fast(x)[0], len(fast.ops)) == (5, 1)
 
 
 @pytest.fixture
@@ -256,6 +236,7 @@ def autocast():
     torch.set_autocast_enabled("cuda", False)
 
 
+@pytest.mark.runs_python
 def test_autocast_matters_only_to_code_that_asks(device, autocast):
     def asks(x):
         return affine(x, 1.0, 5.0 if torch.is_autocast_enabled("cuda") else 0.0)
@@ -292,7 +273,7 @@ def test_a_product_is_refused_by_line(device):
         return y[None] @ y[:, None]  # refused
 
     with refused_at(wrapper, "matmul.* is a matrix product"):
-        ks.jit(wrapper)(torch.ones(3, device=device))
+        ks.jit(wrapper, strict=True)(torch.ones(3, device=device))
 
 
 @pytest.fixture(params=["unwrapped", "exchange table"])
@@ -306,7 +287,7 @@ def reader(request):
 
 
 def test_gradients_are_refused_but_a_function_may_give_them(device, reader):
-    fast, x = ks.jit(affine), torch.ones(3, device=device, requires_grad=True)
+    fast, x = ks.jit(affine, strict=True), torch.ones(3, device=device, requires_grad=True)
 
     def use():
         return fast(x, 2.0, 0.0)  # refused
@@ -353,7 +334,7 @@ def test_the_wrappers_own_exception_reaches_its_caller(device):
 
 
 def test_what_cannot_be_an_argument(device, reader):
-    fast, x = ks.jit(affine), torch.ones(4, device=device)
+    fast, x = ks.jit(affine, strict=True), torch.ones(4, device=device)
     fast(x[::2], 2.0, 0.0)
     bad = {
         "lazily negated": torch.ones(2, dtype=torch.complex64, device=device).conj().imag,
@@ -361,7 +342,6 @@ def test_what_cannot_be_an_argument(device, reader):
         "lazily conjugated": x.to(torch.complex64).conj(),
         "bits16": x.view(torch.bits16),
         "on device meta": x.to("meta"),
-        "Linear, which could change": torch.nn.Linear(1, 1),
     }
     for cause, value in bad.items():
         with pytest.raises(ks.Error, match=f"test_jit.py:.*{cause}"):
@@ -371,11 +351,11 @@ def test_what_cannot_be_an_argument(device, reader):
     with pytest.raises(ks.Error, match="takes the function that launches kernels"):
         ks.jit(sum_kernel)
     with pytest.raises(ks.Error, match="not among the inputs"):
-        ks.jit(lambda y: affine_into(x, y, 1.0, 0.0))(torch.ones_like(x))
+        ks.jit(lambda y: affine_into(x, y, 1.0, 0.0), strict=True)(torch.ones_like(x))
 
 
 def test_a_variant_does_not_outlive_emulation():
-    fast, x = ks.jit(affine), torch.ones(3)
+    fast, x = ks.jit(affine, strict=True), torch.ones(3)
     with ks.emulate():
         fast(x, 2.0, 0.0)
     with pytest.raises(ks.Error, match="must be on a CUDA device"):
@@ -442,7 +422,7 @@ def test_a_capture_leaves_other_threads_the_real_answers(emulated):
         assert torch.cuda.is_available()
         return affine(x, 2.0, 0.0)
 
-    ks.jit(wrapper)(torch.ones(2))
+    ks.capture(wrapper, (torch.ones(2),))
     assert set(seen) == {(real, torch.cuda.is_available())}
 
 

@@ -48,7 +48,7 @@ def test_refused(device, wrapper, cause):
     x = torch.arange(9.0, device=device)[4:8]
     x.scale = 3.0
     with refused_at(wrapper, cause):
-        ks.jit(wrapper)(x)
+        ks.jit(wrapper, strict=True)(x)
 
 
 def test_offsets_within_its_own_tensors_are_fine(device):
@@ -66,7 +66,7 @@ def test_a_change_to_a_list_or_dict_is_refused(device):
     x = torch.ones(3, device=device)
     for kept in ([x], {}):
         with refused_at(wrapper, "changes a list or dict"):
-            ks.jit(wrapper)(x, kept)
+            ks.jit(wrapper, strict=True)(x, kept)
 
 
 def test_whether_two_arguments_are_one_object(device):
@@ -138,5 +138,6 @@ def test_no_fake_tensor_stays_in_the_wrappers_object(device, base):
 
     layer = Layer()
     for wrapper in (layer.forward, lambda x: layer.forward(x)):
-        assert ks.jit(wrapper)(torch.ones(3, device=device)).tolist() == [2] * 3
+        with pytest.raises(ks.Error, match=r"this changes (self|layer)\.last"):
+            ks.jit(wrapper, strict=True)(torch.ones(3, device=device))
         assert not hasattr(layer, "last")

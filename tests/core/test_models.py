@@ -152,8 +152,8 @@ def test_state_that_is_replaced_instead_of_updated_is_refused(emulated):
     class Running(nn.Module):
         total = None
 
-        def forward(self, x):  # refused
-            self.total = self.total + x
+        def forward(self, x):
+            self.total = self.total + x  # refused
             return self.total
 
     model = Running()

@@ -11,7 +11,7 @@ import sympy
 from ..errors import Site
 from ..lowering.steps import Lowering
 from ..symbolic.domain import Region
-from ..tracing import probes, rerun
+from ..tracing import later_calls, probes, rerun
 from ..tracing.driver import Tracing, traced
 from ..tracing.explore import Gap
 from ..tracing.options import TraceOptions
@@ -83,4 +83,5 @@ def compiled(tracing: Tracing) -> Analysis:
     kernels.wait()
     for trace in paths.traces:
         add_reached_tensors(trace, kernels)
+    later_calls.check(job, paths.traces, kernels.written, progress)
     return Analysis(job, paths, progress, tracing.gpus, kernels)

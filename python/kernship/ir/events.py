@@ -152,6 +152,7 @@ class JournalEntry:
     name: str
     operands: dict[str, object]
     results: tuple[tuple[object, View], ...]  # each returned tensor's name in the journal, and view
+    events: int = 0  # how many events had been recorded when the call returned
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,14 @@ def has_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def has_torch_function(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is of a subclass that takes part in PyTorch's functions."""
+    handler = type(tensor).__torch_function__
+    return (
+        type(tensor) is not torch.Tensor and handler is not torch._C._disabled_torch_function_impl
+    )
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether this is a fake tensor, such as PyTorch's own tracers use."""
     return has_dispatch(tensor) and torch._subclasses.fake_tensor.is_fake(tensor)

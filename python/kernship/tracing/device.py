@@ -17,20 +17,23 @@ from ..support.patching import Patches
 
 CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 MULTIPROCESSORS = "the number of multiprocessors"
-_ANSWERS = {
-    torch.Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
-    torch.Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
-    torch.Tensor.device.__get__: CUDA,
-    torch.Tensor.get_device: 0,
-}
 
 
 class PretendCuda(TorchFunctionMode):
     """Reports CPU tensors as CUDA tensors, so that code takes the branches it would on a GPU."""
 
+    def __init__(self, gpu: torch.device = CUDA) -> None:
+        super().__init__()
+        self._answers = {
+            torch.Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
+            torch.Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
+            torch.Tensor.device.__get__: gpu,
+            torch.Tensor.get_device: gpu.index,
+        }
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ANSWERS:
-            return _ANSWERS[func]
+        if func in self._answers:
+            return self._answers[func]
         if func in (torch.Tensor.cuda, torch.Tensor.pin_memory):
             return args[0]
         if torch.is_autocast_enabled("cuda") and any(isinstance(a, torch.Tensor) for a in args):

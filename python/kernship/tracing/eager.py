@@ -15,14 +15,14 @@ from ..support.patching import Patches
 from ..symbolic.domain import Point
 from . import copies, generators, user_code
 from . import device as pretence
-from .leaks import Leaks
 from .memory import strides_in
 from .signature import Signature
+from .state.watch import Footprint, restoring
 
 
 @contextlib.contextmanager
 def on_copies(
-    model: object,
+    footprint: Footprint,
     held: Sequence[torch.Tensor],
     written: Sequence[torch.Tensor],
     device: torch.device,
@@ -30,7 +30,7 @@ def on_copies(
 ) -> Iterator[None]:
     """Run the block on copies of the `held` tensors that are `written`, or are not on `device`.
 
-    On exit, the model's attributes are restored. Call the model with `user_code.call`.
+    On exit, this thread's writes to Python state are undone. Call the model with `user_code.call`.
     """
     moved = [t for t in held if t.device != device or any(t is other for other in written)]
     launches = (e for trace in traces for e in trace.events if isinstance(e, LaunchEvent))
@@ -38,8 +38,7 @@ def on_copies(
     out_of_reach = plugins.imported() and any(s and not s.is_input for s in sources)
     redirected = copies.on_all_threads if out_of_reach else copies.on_this_thread
     with user_code.capturing(), contextlib.ExitStack() as stack:
-        leaks = Leaks(model)
-        stack.callback(leaks.restore)
+        stack.enter_context(restoring(footprint))
         if moved:
             stack.enter_context(redirected(moved, scratch_copies([t.data for t in moved], device)))
         with torch.no_grad():

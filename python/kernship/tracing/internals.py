@@ -167,6 +167,28 @@ def report_missing(patches: Patches, report: Callable[[torch.Tensor, str], None]
     patches.set(FakeTensor, "__getattr__", missing)
 
 
+def report_class(patches: Patches, class_of: Callable[[torch.Tensor], type]) -> None:
+    """Make a fake tensor's `__class__`, which isinstance reads too, the class of the real one."""
+
+    def attribute(tensor: FakeTensor, name: str) -> Any:
+        if name == "__class__":
+            asker = sys._getframe(1)
+            if asker.f_code.co_name == "__instancecheck__":  # Parameter has one in Python
+                asker = asker.f_back or asker
+            if is_user_file(asker.f_code.co_filename):
+                return class_of(tensor)
+        return object.__getattribute__(tensor, name)
+
+    patches.set(FakeTensor, "__getattribute__", attribute)
+
+
+def own_attributes(tensor: FakeTensor) -> list[str]:
+    """The attributes that code outside PyTorch has set on a fake tensor."""
+    ours = {"fake_device", "fake_mode", "constant", "real_tensor", "pytype", "dispatch_keys"}
+    ours |= {"_fake_device", "_debug_trace"}
+    return [name for name in vars(tensor) if name not in ours and "_memo" not in name]
+
+
 def quieten_fakes(patches: Patches) -> None:
     """Keep fake tensors from touching a GPU, and from logging the operators that fail on them.
 
@@ -326,12 +348,6 @@ def uncompiled(model: Any) -> Any:
     if isinstance(model, torch._dynamo.OptimizedModule):
         return model._orig_mod
     return torch._dynamo.eval_frame.innermost_fn(model) if inspect.isfunction(model) else model
-
-
-def module_dicts(module: torch.nn.Module) -> list[dict[str, Any]]:
-    """The dicts in which a module keeps its attributes."""
-    tables = (vars(module), module._buffers, module._parameters)
-    return [table for table in tables if isinstance(table, dict)]  # TorchScript's are in C++
 
 
 def float_function(name: str, number: Any) -> Any:

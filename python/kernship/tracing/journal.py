@@ -18,6 +18,8 @@ from .complex_views import as_pairs
 from .memory import Memory
 from .path import TracePath
 
+END_OF_CALL = "the end of the call"
+
 
 class DivergenceError(UnsupportedError):
     """A rerun with plain integers behaved differently from the symbolic trace."""
@@ -35,7 +37,7 @@ class Journal:
         self, path: TracePath, memory: Memory, trace: Trace, reference: Trace | None
     ) -> None:
         self._path, self._memory, self._reference = path, memory, reference
-        self._entries = trace.journal
+        self._entries, self._events = trace.journal, trace.events
         self._names: dict[int, object] = {}
         self._tensors: dict[object, torch.Tensor] = {}
 
@@ -84,7 +86,7 @@ class Journal:
             made = matched
         names = [self._name(tensor, (len(self._entries), i)) for i, tensor in enumerate(made)]
         results = tuple(zip(names, map(self._memory.view, made), strict=True))
-        self._entries.append(JournalEntry(name, shown, results))
+        self._entries.append(JournalEntry(name, shown, results, len(self._events)))
         self._path.step()
         return result
 

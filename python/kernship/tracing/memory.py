@@ -40,6 +40,7 @@ class Constants:
     # Indices of the tensors whose values Python code has read, as with .item().
     inspected: set[int] = field(default_factory=set)
     _indices: dict[object, int] = field(default_factory=dict)
+    may_inspect: bool = True  # not under `ks.jit`, where the values may change between calls
 
     def index(self, tensor: torch.Tensor, key: object) -> int:
         if key not in self._indices:

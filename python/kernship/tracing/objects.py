@@ -8,7 +8,10 @@ import torch
 from ..errors import Site, refusal, user_site
 from ..ir.events import Buffer
 from ..support import trees
+from . import internals
 from .memory import Memory
+from .state.snapshot import Snapshot
+from .state.watch import StateError
 
 _TENSOR: Any = torch.Tensor
 _CUTS = (torch.Tensor.detach, torch.detach, _TENSOR.data.__get__)
@@ -17,6 +20,14 @@ _PLACES = (torch.Tensor.storage_offset, torch.Tensor.untyped_storage, _TENSOR._b
 _STRIDED = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
 # These give a view or a copy, depending on the layout, or let the code choose between the two.
 _VIEW_OR_COPY = {"contiguous", "is_contiguous", "reshape", "reshape_as", "flatten", "ravel"}
+_UNGUARDED = {
+    **{
+        getattr(_TENSOR, n).__get__: n
+        for n in ("grad", "grad_fn", "is_leaf", "retains_grad", "_version")
+    },
+    **{getattr(_TENSOR, n): n for n in ("is_inference", "is_pinned", "is_shared", "register_hook")},
+}
+_ASKS_GRADIENT = (torch.Tensor.requires_grad_, _TENSOR.requires_grad.__set__)
 REQUIRES_GRAD = _TENSOR.requires_grad.__get__
 
 
@@ -41,17 +52,72 @@ class Objects:
         self.layout_uses: list[tuple[Buffer, Buffer | None]] = []  # see `Trace`
         self.layout_questions: set[tuple[Buffer, Site]] = set()  # see `Trace`
         self.strides_minded: set[Buffer] = set()  # see `Trace`
+        self.absent: set[tuple[int, str]] = set()  # attributes that inputs were found to lack
+        self.uses_default_dtype = False
+        self._on_host: set[Buffer] = set()  # in eager, these would be in the CPU's memory
+        self._fakes: Sequence[torch.Tensor] = ()
         self._located: set[Buffer] = set()  # the code has read a storage offset in these
 
     def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
         """Register the real example behind each fake input."""
         self._examples = dict(zip(map(id, fakes), examples, strict=True))
+        self._fakes = fakes
         self._flagged = {key for key, example in self._examples.items() if example.requires_grad}
+
+    def class_of(self, fake: torch.Tensor) -> type:
+        """The class of the real tensor that a fake stands for."""
+        real = self._examples.get(id(fake))
+        return torch.Tensor if real is None else type(real)
+
+    def note_origin(
+        self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any
+    ) -> None:
+        """Note whether a call's result has the default dtype, and whether eager's is on the CPU."""
+        if not self._examples:
+            return
+        name, leaves = _name_of(func), trees.leaves((args, kwargs))
+        given = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self.uses_default_dtype |= name == "result_type" or not (given or kwargs.get("dtype"))
+        place = "cuda" if name == "cuda" else kwargs.get("device")
+        if name == "to" and len(args) > 1 and isinstance(args[1], torch.device | str | int):
+            place = args[1]
+        if place is not None:
+            on_host = str(place).startswith("cpu")
+        elif given and not self._on_host:
+            return
+        else:
+            on_host = all(self._memory.view(x).buffer in self._on_host for x in given)
+        for made in filter(torch.is_tensor, trees.leaves(result)):
+            (self._on_host.add if on_host else self._on_host.discard)(
+                self._memory.view(made).buffer
+            )
+
+    def check_results(self, result: Any, state: Snapshot, site: Site) -> None:
+        """Refuse what the real tensors would have and an op's would lack."""
+        results = [leaf for leaf in trees.leaves(result) if isinstance(leaf, internals.FakeTensor)]
+        for tensor in (*self._fakes, *results):
+            for name in internals.own_attributes(tensor):
+                raise refusal(f"this sets the attribute {name} of a tensor", site, kind=StateError)
+        with internals.unobserved():
+            on_gpu = any(example.is_cuda for example in self._examples.values())
+        if on_gpu and any(self._memory.view(x).buffer in self._on_host for x in results):
+            raise refusal("this returns a tensor in the CPU's memory", site, kind=StateError)
+        for read in filter(None, map(state.objects.get, map(id, self._examples.values()))):
+            if state.compares_identity or id(read.value) in state.keys:
+                raise refusal(
+                    f"this may test whether an argument is {read.label}", site, kind=StateError
+                )
 
     def requires_grad(self, tensor: torch.Tensor) -> bool:
         """Gradients are off, so this is true only for inputs that require them and their views."""
         self.asked_flags = True
         return id(tensor) in self._flagged
+
+    def refuse_gradients(self) -> None:
+        """The code turns gradients on, which matters if an input requires them."""
+        self.asked_flags = True
+        if self._flagged:
+            raise refusal("this needs the gradient of an argument", kind=StateError)
 
     def pass_on_flag(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
         """Propagate requires_grad from a call's first argument to the results that view it."""
@@ -90,12 +156,19 @@ class Objects:
         return view.buffer.source.is_input if view.buffer.source else bool(view.buffer.sizes)
 
     def check_call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        """Refuse to read .grad or an argument's place in its storage.
+        """Refuse to read .grad and the like, or an argument's place in its storage.
 
         A later call could give a different answer, and no guard could detect that.
         """
-        if self._examples and func == _TENSOR.grad.__get__:
-            raise refusal("a jitted function cannot read .grad; pass the gradient as an argument")
+        if self._examples and (fact := _UNGUARDED.get(func)):
+            raise refusal(
+                f"a jitted function cannot read .{fact}; pass it as an argument", kind=StateError
+            )
+        wanted = (
+            (*args[1:], kwargs.get("requires_grad", True))[0] if func in _ASKS_GRADIENT else None
+        )
+        if self._examples and (wanted or kwargs.get("requires_grad")):
+            raise refusal("this asks for a gradient, which an op cannot give", kind=StateError)
         position = _STRIDED.get(_name_of(func))
         offset = (*args[position:], kwargs.get("storage_offset"))[0] if position else None
         if func not in _PLACES and offset is None:
@@ -120,3 +193,4 @@ class Objects:
         """Refuse to read an attribute that the real input has and its fake lacks."""
         if id(tensor) in self._examples and hasattr(self._examples[id(tensor)], name):
             raise refusal(f"a jitted function cannot read .{name}; pass it as an argument")
+        self.absent.update((i, name) for i, fake in enumerate(self._fakes) if fake is tensor)

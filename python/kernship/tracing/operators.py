@@ -289,10 +289,10 @@ class Operators:
         if view.buffer in self._literals and view.dtype == view.buffer.dtype:
             return self._literals[view.buffer]
         as_stored = view.dtype == view.buffer.dtype and not involves_complex(tensor)
-        if source is None or source.is_input or not as_stored:
+        if source is None or source.is_input or not (as_stored and self._constants.may_inspect):
             raise refusal(
                 "this reads a tensor's value into Python (.item(), a condition or an index), "
-                "which would freeze it in the export"
+                "which an op cannot do"
             )
         self._constants.inspected.add(source.index)
         position = self._path.plain(self._path.number(view.offset)) // view.dtype.itemsize

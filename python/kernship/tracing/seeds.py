@@ -32,7 +32,7 @@ class Seeds:
         self._launches: list[LaunchEvent] = []
         self._batch: Any = None
         self._taken = 0
-        self._reseeded_at: Site | None = None
+        self.reseeded_at: Site | None = None
 
     def take(self) -> Any:
         """A tensor with no dimensions that holds an unused seed."""
@@ -50,7 +50,7 @@ class Seeds:
         """Notice if the code sets PyTorch's generator, and keep the trace from really doing so."""
 
         def reseed(*_: object, **__: object) -> torch.Generator:
-            self._reseeded_at = self._reseeded_at or user_site()
+            self.reseeded_at = self.reseeded_at or user_site()
             return torch.default_generator
 
         for owner, names in _SETTERS.items():
@@ -61,9 +61,9 @@ class Seeds:
 
     def launches(self) -> list[LaunchEvent]:
         """The launches to put before all other events, where they split no run of operators."""
-        if self._launches and self._reseeded_at:
+        if self._launches and self.reseeded_at:
             raise refusal(
                 "this sets PyTorch's generator, which an op cannot do; set it before the call",
-                self._reseeded_at,
+                self.reseeded_at,
             )
         return self._launches

@@ -17,14 +17,17 @@ from typing import Any
 
 import torch
 
-from ..errors import is_user_file
+from ..errors import is_user_file, refusal
 from ..support import trees
 from ..support.patching import Patches
 from ..symbolic.functions import BitLength, Expr
 from . import internals
 from .internals import SYMBOLIC
-from .leaks import Leaks
+from .objects import Objects
 from .path import TracePath
+from .state.code import facts_of
+from .state.values import is_user_code
+from .state.watch import StateWatch
 from .tables import is_table, stand_in
 
 _PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -60,18 +63,24 @@ class _Float(float, metaclass=_LikeBuiltin):
         return float(value)
 
 
-class _Type(type, metaclass=_LikeBuiltin):
-    """Replaces `type`, so that `type(n) is int` holds for a symbolic size.
+def _type_shim(class_of: Callable[[torch.Tensor], type]) -> type:
+    class _Type(type, metaclass=_LikeBuiltin):
+        """Replaces `type`, so that `type(n) is int` holds for a symbolic size, and a fake tensor
+        has the class of the real one.
 
-    The result is `_Int` or `_Float` if the calling module currently has that shim installed.
-    """
+        The result is `_Int` or `_Float` if the calling module currently has that shim installed.
+        """
 
-    def __new__(cls, value: Any, *rest: Any, **named: Any) -> Any:
-        if rest:
-            return type(value, *rest, **named)
-        kind = _PLAIN.get(type(value), type(value))
-        seen = sys._getframe(1).f_globals.get(kind.__name__)
-        return seen if seen is _Int or seen is _Float else kind
+        def __new__(cls, value: Any, *rest: Any, **named: Any) -> Any:
+            if rest:
+                return type(value, *rest, **named)
+            if isinstance(value, internals.FakeTensor):
+                return class_of(value)
+            kind = _PLAIN.get(type(value), type(value))
+            seen = sys._getframe(1).f_globals.get(kind.__name__)
+            return seen if seen is _Int or seen is _Float else kind
+
+    return _Type
 
 
 def _isinstance(value: object, classes: Any) -> bool:
@@ -122,8 +131,6 @@ def _math(name: str) -> Callable[..., Any]:
 _BUILTINS: dict[str, object] = {
     "int": _Int,
     "float": _Float,
-    "type": _Type,
-    "isinstance": _isinstance,
     "len": _len,
     "min": _extreme(min, torch.sym_min),
     "max": _extreme(max, torch.sym_max),
@@ -137,9 +144,10 @@ _MATH_MODULE = types.SimpleNamespace(
 
 @functools.cache
 def _called_builtins(code: types.CodeType) -> frozenset[str]:
-    """The names in `_BUILTINS` that `code` calls, as opposed to merely using them as types."""
+    """The builtins with shims that `code` calls, as opposed to merely using them as types."""
     loads = (op for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
-    return frozenset(op.argval for op in loads if (op.arg or 0) & 1 and op.argval in _BUILTINS)
+    called = frozenset(op.argval for op in loads if (op.arg or 0) & 1)
+    return called & {*_BUILTINS, "type", "isinstance"}
 
 
 def _deciding(compare: Callable[[Any, Any], Any], files: set[str]) -> Callable[[Any, Any], Any]:
@@ -162,14 +170,26 @@ class Shims:
     """Installs the shims for one trace.
 
     A `sys.setprofile` hook sees each of the user's functions start, patches the globals that the
-    function uses, and registers its state with `leaks`.
+    function uses, and passes all events on to `state`.
     """
 
     def __init__(
-        self, path: TracePath, patches: Patches, leaks: Leaks, plain_comparisons: set[str]
+        self,
+        path: TracePath,
+        patches: Patches,
+        state: StateWatch,
+        objects: Objects,
+        plain_comparisons: set[str],
     ) -> None:
-        self._path, self._patches, self._leaks = path, patches, leaks
-        self._seen: set[types.CodeType] = set()
+        self._path, self._patches, self._state, self._objects = path, patches, state, objects
+        self._seen: dict[int, types.CodeType] = {}  # by id, since hashing code is slow
+        self._globals: list[tuple[dict[str, Any], str, object]] = []  # those that we have replaced
+        self._builtins = {
+            **_BUILTINS,
+            "type": _type_shim(objects.class_of),
+            "isinstance": self._isinstance,
+        }
+        self._reports_class = False
         # Front ends' replacements, by the id of the original function. They are needed where the
         # user has imported that function by name.
         self.aliases: dict[int, object] = {}
@@ -235,47 +255,60 @@ class Shims:
         finally:
             sys.setprofile(outer)
 
-    def _on_event(self, frame: types.FrameType, event: str, _: object) -> None:
-        code = frame.f_code
-        if event != "call" or code in self._seen:
+    def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
+        if event == "c_return":
             return
-        self._seen.add(code)
-        scope, file = frame.f_globals, code.co_filename
-        if file == "<string>":  # such as a method of a dataclass
-            file = scope.get("__file__") or file
-        # Skip a module's top-level code: names that it binds to shims would keep them after the
-        # trace.
-        if code.co_name == "<module>" or not is_user_file(file):
-            return
-        self._leaks.watch(scope)
-        if code.co_varnames[:1] == ("self",) and code.co_argcount:
-            self._leaks.watch_object(frame.f_locals.get("self"))
+        self._state.on_event(frame, event, argument)
+        if event == "call" and id(code := frame.f_code) not in self._seen:
+            self._seen[id(code)] = code
+            # Skip a module's top-level code: names that it binds to shims would keep them after
+            # the trace.
+            if code.co_name != "<module>" and is_user_code(code, frame.f_globals):
+                self._install(code, frame.f_globals)
+
+    def _install(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         self._replace(scope, code)
-        if self._path.symbolic:
-            for name in _called_builtins(code):
-                if scope.get(name, getattr(builtins, name)) is getattr(builtins, name):
-                    self._patches.set(scope, name, _BUILTINS[name])
+        for name in _called_builtins(code):
+            is_needed = self._path.symbolic or name in ("type", "isinstance")
+            if is_needed and scope.get(name, getattr(builtins, name)) is getattr(builtins, name):
+                self._set(scope, name, self._builtins[name])
+        if facts_of(code).asks_class and not self._reports_class:
+            self._reports_class = True
+            internals.report_class(self._patches, self._objects.class_of)
+
+    def _isinstance(self, value: object, classes: Any) -> bool:
+        if isinstance(value, internals.FakeTensor):
+            return issubclass(self._objects.class_of(value), classes)
+        return _isinstance(value, classes)
+
+    def _set(self, scope: dict[str, Any], name: str, value: object) -> None:
+        self._patches.set(scope, name, value)
+        self._globals.append((scope, name, value))
+
+    def check_untouched(self) -> None:
+        """Refuse code that assigns to a global which we have replaced, since that would be lost."""
+        for scope, name, value in self._globals:
+            if scope.get(name) is not value:
+                raise refusal(f"the call assigns to the global {name}, which a trace replaces")
 
     def _replace(self, scope: dict[str, Any], code: types.CodeType, nested: bool = False) -> None:
         """Patch the globals that `code` names, in `scope` and in user modules that it names."""
         for name in code.co_names:
             value = scope.get(name)
             if id(value) in self.aliases:
-                self._patches.set(scope, name, self.aliases[id(value)])
+                self._set(scope, name, self.aliases[id(value)])
             elif isinstance(value, functools._lru_cache_wrapper):
-                self._patches.set(scope, name, self._guarded_cache(value))
-            elif self._path.symbolic and is_table(value):
-                self._patches.set(scope, name, stand_in(value, self._path))
-            elif type(value) is dict:
-                self._leaks.watch_dict(value)
+                self._set(scope, name, self._guarded_cache(value))
+            elif self._path.symbolic and is_table(value) and name not in facts_of(code).stores:
+                self._set(scope, name, stand_in(value, self._path))
             elif value is math or isinstance(value, types.BuiltinFunctionType):
                 if self._path.symbolic and (value is math or value in _MATH):
-                    self._patches.set(scope, name, _MATH_MODULE if value is math else _MATH[value])
+                    self._set(scope, name, _MATH_MODULE if value is math else _MATH[value])
             elif not nested and _is_user_module(value):
                 self._replace(vars(value), code, nested=True)
 
     def _guarded_cache(self, cached: Any) -> Callable[..., Any]:
-        """Wrap an lru_cache function so that fake tensors and symbolic sizes do not stay in it."""
+        """Wrap an lru_cache function so that symbolic sizes do not become its keys."""
 
         @functools.wraps(cached)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -284,9 +317,7 @@ class Shims:
                     return cached.__wrapped__(*args, **kwargs)
                 except (TypeError, AssertionError):  # it needs plain numbers, as to define a kernel
                     args, kwargs = trees.map_leaves((args, kwargs), self._path.plain)
-            result = cached(*args, **kwargs)
-            self._leaks.watch_cache(cached, (args, kwargs, result))
-            return result
+            return cached(*args, **kwargs)
 
         vars(call).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
         return call

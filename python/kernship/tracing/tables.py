@@ -16,6 +16,8 @@ from .path import TracePath
 
 _MIN_ENTRIES = 16
 _ABSENT = object()
+_WRITERS = ("__setitem__", "__delitem__", "append", "extend", "insert", "pop", "popitem", "remove")
+_WRITERS += ("clear", "update", "setdefault", "sort", "reverse")
 
 
 def is_table(value: Any) -> bool:
@@ -58,10 +60,19 @@ def stand_in(table: Any, path: TracePath) -> Any:
     def looking_up(method: Callable[..., Any]) -> Callable[..., Any]:
         return lambda self, key, *rest: method(self, plain(key), *rest)
 
+    def writing(method: Callable[..., Any]) -> Callable[..., Any]:
+        """Change the real table too, where the trace looks for the code's writes."""
+
+        def write(self: Any, *args: Any, **kwargs: Any) -> Any:
+            method(table, *args, **kwargs)
+            return method(self, *args, **kwargs)
+
+        return write
+
     names = ("__getitem__", "__contains__", "get") if kind is dict else ("__getitem__",)
-    copy = type(kind.__name__, (kind,), {name: looking_up(getattr(kind, name)) for name in names})(
-        table
-    )
+    methods = {name: looking_up(getattr(kind, name)) for name in names}
+    methods |= {name: writing(getattr(kind, name)) for name in _WRITERS if hasattr(kind, name)}
+    copy = type(kind.__name__, (kind,), methods)(table)
     return copy
 
 

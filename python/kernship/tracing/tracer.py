@@ -1,8 +1,8 @@
 """Runs the user's code once on fake tensors."""
 
 import contextlib
+import contextvars
 import functools
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 import torch
 
-from ..errors import Site, is_user_file, no_refusal_caught, refusal, user_site
+from ..errors import Site, no_refusal_caught, refusal, user_site
 from ..frontends import plugins
 from ..frontends.cases import Deferred, Slots
 from ..frontends.data_pointer import DataPointer
@@ -19,28 +19,23 @@ from ..frontends.launches import Launch
 from ..frontends.recorder import recording
 from ..frontends.requests import LaunchRequest
 from ..ir.events import LaunchEvent, Trace
-from ..support import trees
 from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
 from ..symbolic.functions import Expr, at_most, equal
-from . import device, internals, user_code
-from .journal import Journal
-from .leaks import Leaks
+from . import assignments, device, internals, user_code
+from .functions import TracedCalls
+from .journal import END_OF_CALL, Journal
 from .memory import Constants, Memory
-from .objects import REQUIRES_GRAD, Objects
+from .objects import Objects
 from .operators import Operators
 from .options import TraceOptions
 from .path import TracePath
 from .results import ResultClasses, ResultReader
 from .shims import Shims
 from .signature import Signature
-
-_NEEDS_DATA = (
-    torch.Tensor.numpy,
-    torch.Tensor.__dlpack__,
-    torch.Tensor.__array__,
-)
+from .state.places import Write
+from .state.watch import Footprint, SideEffectError, StateWatch
 
 
 @dataclass
@@ -57,6 +52,8 @@ class TraceJob:
     plain_comparisons: set[str] = field(default_factory=set)
     notes: dict[str, None] = field(default_factory=dict)
     classes: ResultClasses = field(default_factory=dict)
+    footprint: Footprint = field(default_factory=Footprint)
+    writes: dict[Trace, list[Write]] = field(default_factory=dict)  # to Python state, by each path
 
     @property
     def site(self) -> Site:
@@ -64,74 +61,6 @@ class TraceJob:
         target = getattr(self.function, "forward", self.function)
         code = getattr(getattr(target, "__wrapped__", target), "__code__", None)
         return Site(code.co_filename, code.co_firstlineno) if code else user_site()
-
-
-def _tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Replaces torch.tensor, which would turn a symbolic size into a constant."""
-    make = functools.partial(torch.full, ()) if isinstance(data, torch.SymInt) else torch.tensor
-    return make(data, *args, **kwargs)
-
-
-class _Functions(device.PretendCuda):
-    """Intercepts the user's PyTorch calls, before they reach PyTorch's dispatcher.
-
-    It refuses calls that cannot be exported, swaps real tensors for fake ones, and writes calls
-    that return tensors or None to the journal.
-    """
-
-    def __init__(
-        self,
-        memory: Memory,
-        operators: Operators,
-        shims: Shims,
-        journal: Journal,
-        address: Callable[[Any], DataPointer],
-        objects: Objects,
-    ) -> None:
-        super().__init__()
-        self._memory, self._shims, self._journal = memory, shims, journal
-        self._objects = objects
-        # PyTorch would handle these calls without consulting the trace. For contiguity it would
-        # read a cached flag.
-        self._ours: dict[Any, Callable[..., Any]] = {
-            torch.Tensor.is_contiguous: operators.is_contiguous,
-            torch.Tensor.contiguous: operators.contiguous,
-            torch.Tensor.data_ptr: address,
-            torch.tensor: _tensor,
-        }
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_user_file(sys._getframe(1).f_code.co_filename):
-            if func == REQUIRES_GRAD:
-                return self._objects.requires_grad(args[0])
-            self._objects.check_call(func, args, kwargs or {})
-            self._objects.note_layout_question(func, args)
-            if self._objects.copies_to_cpu(func, args, kwargs or {}):
-                args = (self.call(torch.clone, args[:1], {}), *args[1:])
-        result = super().__torch_function__(func, types, args, kwargs)
-        self._objects.pass_on_flag(func, args, result)
-        self._objects.note_layout_use(func, args, result)
-        return result
-
-    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._shims.watching(False):
-            if func in _NEEDS_DATA:
-                raise refusal(
-                    f"{func.__name__}() needs a tensor's memory, which cannot be exported"
-                )
-            for item in trees.leaves((args, kwargs)):
-                if isinstance(item, DataPointer):
-                    item.refuse()
-            if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
-                raise refusal("assigning to a tensor's .data cannot be exported; use copy_")
-            if any(self._memory.own(item) is not item for item in trees.leaves((args, kwargs))):
-                args, kwargs = trees.map_leaves((args, kwargs), self._memory.own)
-            result = self._ours.get(func, func)(*args, **kwargs)
-            if result is None or any(isinstance(x, torch.Tensor) for x in trees.leaves(result)):
-                return self._journal.call(
-                    getattr(func, "__name__", "a call"), (args, kwargs), result
-                )
-            return result
 
 
 class Tracer:
@@ -163,66 +92,144 @@ class Tracer:
         self._job, self._reference = job, reference
         self._memory = Memory(self.path, job.constants)
         self._objects = Objects(self._memory)
+        self._device = job.options.call.gpu if job.options.call else device.CUDA
+        self.writes: list[Write] = []
         self._answers = answers or {}
         expected = reference if answers is None else None
         self._journal = Journal(self.path, self._memory, self.trace, expected)
         self._gpu = torch.cuda.get_device_properties() if job.multiprocessors else None
 
-    def run(self) -> Trace:
-        job, leaks = self._job, Leaks(self._job.function)
-        try:
-            with Patches(threading.get_ident()) as patches, torch.inference_mode():
-                internals.quieten_fakes(patches)
-                self._shims = Shims(self.path, patches, leaks, job.plain_comparisons)
-                self._operators = Operators(
-                    self.path,
-                    self._memory,
-                    job.constants,
-                    self.trace.events,
-                    job.options.operators,
-                    self._as_user,
-                )
-                self._functions = _Functions(
-                    self._memory,
-                    self._operators,
-                    self._shims,
-                    self._journal,
-                    self._address,
-                    self._objects,
-                )
-                inputs = self._inputs()
-                arguments = job.signature.arguments(inputs, self.path.number)
-                if self.one_path:
-                    self._shims.pin_where_cheap()
-                    internals.report_missing(patches, self._objects.check_missing_attribute)
-                aside = functools.partial(self._aside, patches)
-                self._operators.draws.seeds.watch(patches)
-                internals.report_device(patches, device.CUDA)
-                self._answer_queries(patches)
-                with (
-                    plugins.watching(
-                        job.sessions, self, patches, self._shims.aliases, aside, leaks.teach
-                    ),
-                    no_refusal_caught(),
-                    recording(self),
-                    self._operators.hook,
-                    self._as_user(),
-                ):
-                    result = user_code.call(job.function, *arguments)
-                self._journal.call("the end of the call", self._read_result(result, inputs), None)
-                self.trace.events[:0] = self._operators.draws.seeds.launches()
-                self.trace.float_limits = self._operators.stored.limits
-                self.trace.sets_tf32 = len(self._operators.tf32_settings) > 1
-                self._check_assignments(leaks)
-                if self.one_path and [*map(self._memory.view, inputs)] != self.trace.inputs:
-                    raise refusal("this changes the shape of an argument in place", job.site)
-                self.trace.layout_uses = self._objects.layout_uses
-                self.trace.layout_questions = self._objects.layout_questions
-                self.trace.strides_minded = self._objects.strides_minded
-                self.trace.asks_gradient_flags = self._objects.asked_flags
-        finally:
-            leaks.restore()
+    def run(self, again: Callable[[], bool] = lambda: False) -> Trace:
+        """Trace one call, and then a further one each time that `again` returns True.
+
+        Whatever the calls change in the user's objects is undone, and listed in `writes`.
+        """
+        job, is_first = self._job, not self._job.footprint.actions
+        contextvars.copy_context().run(self._run, again)
+        self.writes = assignments.lasting(self.state, self._memory, job.constants, job.site)
+        if self.writes and is_first and self._settles():
+            self.writes = []
+        if job.options.call:
+            assignments.refuse_any(self.writes, self.state, job.site)
+        if self.path.symbolic:
+            job.writes[self.trace] = self.writes
         return self.trace
+
+    def _settles(self) -> bool:
+        """Keep this run's writes if they only fill caches or set flags, and say whether they do.
+
+        That is so if a second call does the same as the first, and has nothing left to write. Such
+        writes may stand for work that must not be repeated, such as registering an operator.
+        """
+        job = self._job
+        if not assignments.may_stay(self.writes, self.state, bool(job.options.call)):
+            return False
+        settled = False
+        for write in self.writes:
+            write.place.put(write.key, write.new)
+        try:
+            second = Tracer(job, self.trace.point, symbolic=False, reference=self.trace)
+            with contextlib.suppress(Exception):
+                second.run()
+                settled = not second.writes
+        finally:
+            for write in () if settled else self.writes:
+                write.place.put(write.key, write.old)
+        return settled
+
+    def _run(self, again: Callable[[], bool]) -> None:
+        job, call = self._job, self._job.options.call
+        with (
+            Patches(threading.get_ident()) as patches,
+            torch.inference_mode(),
+            torch.set_grad_enabled(bool(call and call.grad_enabled)),
+        ):
+            self.state = StateWatch(patches, job.footprint, repeatable=call is not None)
+            inputs = self._prepare(patches)
+            aside, teach = functools.partial(self._aside, patches), self.state.changes.teach
+            with (
+                plugins.watching(job.sessions, self, patches, self._shims.aliases, aside, teach),
+                no_refusal_caught(),
+                recording(self),
+                self._operators.hook,
+            ):
+                result = self._call(inputs)
+                while again():
+                    self._journal.call(END_OF_CALL, self._read_result(result, inputs), None)
+                    result = self._call(inputs)
+            self._shims.check_untouched()
+            self._conclude(inputs, result)
+
+    def _prepare(self, patches: Patches) -> list[torch.Tensor]:
+        """Set up the interception of PyTorch and Python, and return the fake inputs."""
+        job, memory = self._job, self._memory
+        internals.quieten_fakes(patches)
+        self._shims = Shims(self.path, patches, self.state, self._objects, job.plain_comparisons)
+        self._operators = Operators(
+            self.path,
+            memory,
+            job.constants,
+            self.trace.events,
+            job.options.operators,
+            self._as_user,
+        )
+        self._functions = TracedCalls(
+            memory,
+            self._operators,
+            self._shims,
+            self._journal,
+            self._address,
+            self._objects,
+            self._device,
+        )
+        inputs = self._inputs()
+        self._operators.draws.seeds.watch(patches)
+        internals.report_device(patches, self._device)
+        self._answer_queries(patches)
+        if call := job.options.call:
+            job.constants.may_inspect = False
+            self._shims.pin_where_cheap()
+            internals.report_missing(patches, self._objects.check_missing_attribute)
+            call.answer_queries(patches, self.state)
+            self.state.inputs = {*map(id, inputs)}
+            self.state.on_enable_grad = self._objects.refuse_gradients
+            if self.path.symbolic:
+                call.observe(self.state, self._objects, self.trace)
+        return inputs
+
+    def _call(self, inputs: list[torch.Tensor]) -> Any:
+        job = self._job
+        arguments = job.signature.arguments(inputs, self.path.number)
+        if call := job.options.call:
+            self.state.extend(Tracer, call.add_to)
+        else:
+            self.state.extend(Tracer, lambda snapshot: snapshot.root(job.function, "self"))
+            assignments.add_arguments(self.state, job.signature.trees, arguments)
+        with self._as_user():
+            result = user_code.call(job.function, *arguments)
+        assignments.check_arguments(self.state, result, job.site)
+        return result
+
+    def _conclude(self, inputs: list[torch.Tensor], result: Any) -> None:
+        """Complete the trace, now that the code has returned."""
+        job, trace = self._job, self.trace
+        leaves = self._read_result(result, inputs)
+        self._journal.call(END_OF_CALL, leaves, None)
+        trace.events[:0] = self._operators.draws.seeds.launches()
+        trace.float_limits = self._operators.stored.limits
+        trace.sets_tf32 = len(self._operators.tf32_settings) > 1
+        trace.layout_uses = self._objects.layout_uses
+        trace.layout_questions = self._objects.layout_questions
+        trace.strides_minded = self._objects.strides_minded
+        trace.asks_gradient_flags = self._objects.asked_flags
+        if call := job.options.call:
+            if [*map(self._memory.view, inputs)] != trace.inputs:
+                raise refusal("this changes the shape of an argument in place", job.site)
+            if site := self._operators.draws.seeds.reseeded_at:
+                raise refusal("this sets PyTorch's generator", site, kind=SideEffectError)
+            if torch.is_grad_enabled() != call.grad_enabled:
+                raise refusal("this turns gradients on or off", job.site, kind=SideEffectError)
+            self._objects.check_results(leaves, self.state.snapshot, job.site)
 
     @contextlib.contextmanager
     def _as_user(self) -> Iterator[None]:
@@ -272,21 +279,6 @@ class Tracer:
             self.trace, self.path, self._memory, resolved, job.classes, job.site, self.one_path
         )
         return reader.read(result, inputs, self._reference)
-
-    def _check_assignments(self, leaks: Leaks) -> None:
-        """Report Python state that the call changes, since an export cannot repeat the change."""
-        read = {id(tensor) for tensor in self._job.constants.tensors}
-        for name, old, new in leaks.replaced():
-            if id(old) in read and new is not self._memory.own(old):
-                raise refusal(
-                    f"the call reads {name} and replaces it, so the next call would differ; "
-                    f"update it in place instead, as in {name}.copy_(...)",
-                    self._job.site,
-                )
-            if isinstance(old, int | float) and (isinstance(new, internals.SYMBOLIC) or old != new):
-                self.note(
-                    f"the call changes {name}; the export keeps behaving as with {name} = {old}"
-                )
 
     # The `Recorder` protocol, which documents these methods for the front ends
 
@@ -370,8 +362,8 @@ class Tracer:
         request = LaunchRequest.of(cases, slots)
         views = tuple(map(self._memory.view, slots.tensors))
         tensors = {f"tensor {slot}": tensor for slot, tensor in enumerate(slots.tensors)}
-        self._journal.note(request.name, request.operands() | tensors)
         self._operators.record(LaunchEvent(request, views, user_site()))
+        self._journal.note(request.name, request.operands() | tensors)
 
     def note(self, message: str) -> None:
         self._job.notes[message] = None

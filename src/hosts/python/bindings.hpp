@@ -42,6 +42,7 @@ void bind_solver(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_emulation(nb::module_& module);
 void bind_callee(nb::module_& module);
+void bind_guard(nb::module_& module);
 void bind_dispatch(nb::module_& module);
 
 }  // namespace kernship::core

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "hosts/python/callee.hpp"
+#include "hosts/python/guard.hpp"
 
 namespace kernship::core {
 namespace {
@@ -22,15 +23,21 @@ class Dispatcher {
     return forms_.size() - 1;
   }
 
-  void add_callee(size_t form, std::shared_ptr<Callee> callee) {
-    forms_.at(form)->callees.push_back(std::move(callee));
+  // The callee is used only while `guard`, if there is one, holds.
+  void add_callee(size_t form, std::shared_ptr<Callee> callee, std::shared_ptr<Guard> guard) {
+    auto& groups = forms_.at(form)->groups;
+    auto found = std::ranges::find(groups, guard, &Group::guard);
+    if (found == groups.end()) {
+      found = groups.insert(groups.end(), std::make_shared<Group>(Group{std::move(guard), {}}));
+    }
+    (*found)->callees.push_back(std::move(callee));
   }
 
   // Null, with nothing launched, if no op accepts the call.
   nb::object call(PyObject* const* arguments, size_t positional, PyObject* keywords) const {
     if (captures > 0 && capturing) return {};
     const size_t named = keywords == nullptr ? 0 : PyTuple_Size(keywords);
-    // By index, since other threads may add to both lists whenever the GIL is released.
+    // By index, since other threads may add to these lists whenever the GIL is released.
     for (size_t i = 0; i < forms_.size(); ++i) {  // NOLINT(modernize-loop-convert)
       const Form& form = *forms_[i];
       if (form.named != named || (named > 0 && !form.keywords.equal(nb::handle(keywords))))
@@ -38,8 +45,9 @@ class Dispatcher {
       Call call(form.pattern.num_tensors(), form.pattern.num_scalars());
       if (!form.pattern.match({arguments, positional + named}, *framework_, call)) continue;
       if (refuses_gradients_ && framework_->needs_gradients(call)) return {};
-      for (size_t j = 0; j < form.callees.size(); ++j) {  // NOLINT(modernize-loop-convert)
-        if (nb::object result = form.callees[j]->try_call(call); result.is_valid()) return result;
+      for (size_t j = 0; j < form.groups.size(); ++j) {  // NOLINT(modernize-loop-convert)
+        nb::object result = form.groups[j]->try_call({arguments, positional + named}, call);
+        if (result.is_valid()) return result;
       }
     }
     return {};
@@ -70,11 +78,26 @@ class Dispatcher {
     }
   };
 
+  // The callees that were captured in one Python state.
+  struct Group {
+    std::shared_ptr<Guard> guard;
+    std::vector<std::shared_ptr<Callee>> callees;
+
+    [[nodiscard]] nb::object try_call(std::span<PyObject* const> arguments,
+                                      const Call& call) const {
+      if (guard && !guard->holds(arguments, call.objects.all())) return {};
+      for (size_t i = 0; i < callees.size(); ++i) {  // NOLINT(modernize-loop-convert)
+        if (nb::object result = callees[i]->try_call(call); result.is_valid()) return result;
+      }
+      return {};
+    }
+  };
+
   struct Form {
     Pattern pattern;
     nb::tuple keywords;
     size_t named;
-    std::vector<std::shared_ptr<Callee>> callees;
+    std::vector<std::shared_ptr<Group>> groups;
   };
 
   std::shared_ptr<const Framework> framework_;
@@ -146,7 +169,8 @@ void bind_dispatch(nb::module_& module) {
       .def(nb::init<std::shared_ptr<const Framework>, bool>(), "framework"_a, "refuses_gradients"_a)
       .def("add_form", &Dispatcher::add_form, "model"_a, "keywords"_a)
       .def("has_form", &Dispatcher::has_form, "form"_a, "arguments"_a, "keywords"_a)
-      .def("add_callee", &Dispatcher::add_callee, "form"_a, "callee"_a)
+      .def("add_callee", &Dispatcher::add_callee, "form"_a, "callee"_a,
+           "guard"_a.none() = nb::none())
       .def("call",
            nb::overload_cast<const nb::tuple&, const nb::tuple&>(&Dispatcher::call, nb::const_),
            "arguments"_a, "keywords"_a, "NotImplemented if no op accepts the call.");

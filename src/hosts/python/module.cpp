@@ -42,5 +42,6 @@ NB_MODULE(_native, module) {
   bind_runtime(module);
   bind_emulation(module);
   bind_callee(module);
+  bind_guard(module);
   bind_dispatch(module);
 }

@@ -45,8 +45,8 @@ void Pattern::add(nb::handle model) {
     nodes_.push_back({list ? Kind::List : Kind::Tuple, nb::len(model), type});
     for (const nb::handle item : model) add(item);
   } else {
-    const bool weak = PyWeakref_CheckRef(model.ptr());
-    nodes_.push_back({weak ? Kind::Object : Kind::Constant, 0, nb::borrow(model)});
+    const bool open = model.ptr() == Py_Ellipsis;
+    nodes_.push_back({open ? Kind::Object : Kind::Constant, 0, nb::borrow(model)});
   }
 }
 
@@ -68,7 +68,7 @@ bool Pattern::match(Cursor& at, PyObject* value, const Framework& framework, Cal
       return read_number(value, call.scalars[node.number]) &&
              (call.scalars[node.number].is_float != 0) == (node.kind == Kind::Float);
     case Kind::Constant: return same_constant(node.value.ptr(), value);
-    case Kind::Object: return value != Py_None && node.value().ptr() == value;
+    case Kind::Object: return true;
     default: break;
   }
   if (!nb::handle(value).type().is(node.value) || nb::len(value) != node.number) return false;

@@ -9,8 +9,8 @@ namespace kernship::core {
 
 enum class Leaf : uint8_t { Tensor, Int, Float };
 
-// Built from a model: the Python value itself, with a `Leaf` wherever something varies. A weak
-// reference in the model stands for that very object, which the pattern does not keep alive.
+// Built from a model: the Python value itself, with a `Leaf` wherever something varies. A `...`
+// in the model matches any object, which is left for a `Guard` to check.
 class Pattern {
  public:
   explicit Pattern(nb::handle model) { add(model); }
@@ -28,7 +28,7 @@ class Pattern {
   struct Node {
     Kind kind;
     size_t number;     // a leaf's index among the tensors or the scalars; a container's length
-    nb::object value;  // a constant; a weak reference; a container's type
+    nb::object value;  // a constant; a container's type
   };
   using Cursor = const Node*;
 

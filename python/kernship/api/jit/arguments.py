@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ import torch
 from ..._native import Leaf
 from ...errors import ArgumentTypeError, Site, refusal
 from ...support import trees
+from ...tracing.state.values import is_constant
+from ...tracing.state.watch import SideEffectError
 
-# A variant can hold values of these types as constants, because they cannot change between calls
-# (short of editing a function or a class).
+# A variant's form holds values of these types as constants.
 _IMMUTABLE = (
     *(type(None), bool, int, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size),
-    *(torch.memory_format, type, types.FunctionType, types.BuiltinFunctionType),
+    *(torch.memory_format, type, types.BuiltinFunctionType),
 )
 
 
@@ -35,7 +36,7 @@ def _check_key(key: object, path: trees.KeyPath) -> None:
     if isinstance(key, tuple | frozenset):
         for item in key:
             _check_key(item, path)
-    elif not (_is_fixed(key) or isinstance(key, float | np.integer | np.floating | np.bool_)):
+    elif not (_is_fixed(key) or is_constant(key) or inspect.isfunction(key)):
         raise refusal(
             f"{trees.name_of(path)} has a {type(key).__name__} in a key, which could change "
             "without kernship.jit noticing. Use numbers, strings, dtypes, enums or tuples of those",
@@ -61,7 +62,8 @@ class Arguments:
 
     `leaves` are the tensors and numbers, which may vary between calls; `names` and `kinds` describe
     them. `pattern` is the template of the call: its positional and then its keyword values, with a
-    `Leaf` kind in place of each leaf. Everything else in the template is a constant.
+    `Leaf` kind in place of each leaf. Everything else in the template is a constant, or one of
+    the `objects`, whose state a guard checks.
     """
 
     def __init__(
@@ -71,6 +73,9 @@ class Arguments:
         self.leaves: list[Any] = []
         self.names: list[str] = []
         self.kinds: list[Leaf] = []
+        self.objects: list[tuple[trees.KeyPath, str]] = []  # see `RealCall`
+        self.why_python = ""  # set if the call has to run as Python
+        self._given = (self.leaves, args, kwargs)
         self.labels = [*_positional_names(function, len(args)), *kwargs]
         values = zip((*args, *kwargs.values()), self.labels, strict=True)
         self.pattern = tuple(
@@ -91,15 +96,10 @@ class Arguments:
             kind = Leaf.Float
         elif isinstance(value, torch.SymInt) or (type(value) is int and abs(value) < 2**62):
             kind = Leaf.Int
-        elif _is_fixed(value):
-            return value
         else:
-            raise refusal(
-                f"{name} is a {type(value).__name__}, which could change without kernship.jit "
-                "noticing. Pass tensors, numbers, strings, dtypes, enums, functions, None, and "
-                "tuples, lists and dicts of those",
-                kind=ArgumentTypeError,
-            )
+            if not is_constant(value):
+                self.objects.append(((self.labels.index(path[0]), *path[1:]), trees.name_of(path)))
+            return value
         name = re.sub(r"\W", "_", name)
         while name in self.names or not name.isidentifier():
             name = f"_{name}"
@@ -111,6 +111,24 @@ class Arguments:
     def positions(self, *kinds: Leaf) -> list[int]:
         return [i for i, kind in enumerate(self.kinds) if kind in kinds]
 
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [self.leaves[i] for i in self.positions(Leaf.Tensor)]
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        return self.filled(self.leaves)
+
+    def kind(self) -> Hashable:
+        """Equal for calls that differ only in sizes, numbers and the state of objects."""
+        parts = [
+            x if is_constant(x) else type(x) for x in trees.leaves(self.pattern, trees.is_custom)
+        ]
+        return self.keywords, repr(parts), *((x.dtype, x.dim()) for x in self.tensors)
+
+    def sizes(self) -> Hashable:
+        return (*((x.shape, x.stride()) if torch.is_tensor(x) else x for x in self.leaves),)
+
     def filled(self, leaves: Iterable[Any]) -> tuple[Any, ...]:
         """The positional arguments and then the keywords' values, with these leaves."""
         remaining = iter(leaves)
@@ -118,10 +136,18 @@ class Arguments:
         return tuple(values)
 
     def fixing(self, positions: Collection[int]) -> tuple[Any, ...]:
-        """`pattern`, with the leaves at `positions` filled in as constants."""
-        return self.filled(
+        """`pattern` with the leaves at `positions` as constants, and `...` for any object."""
+        model = self.filled(
             self.leaves[i] if i in positions else kind for i, kind in enumerate(self.kinds)
         )
+        return tuple(map_arguments(model, lambda x: x if _is_fixed(x) or is_constant(x) else ...))
+
+    def run_python(self) -> Any:
+        """Call the function, with the caller's own containers unless `leaves` were replaced."""
+        leaves, args, kwargs = self._given
+        if leaves is self.leaves:
+            return self.function(*args, **kwargs)
+        return self.apply(self.function, self.leaves)
 
     def apply(self, function: Callable[..., Any], leaves: Iterable[Any]) -> Any:
         """Call `function` with these leaves, and with this call's nesting and keywords."""
@@ -144,6 +170,7 @@ class Arguments:
                     "this changes a list or dict that it is given, which would not happen in later "
                     "calls; return the values instead",
                     code and Site(code.co_filename, code.co_firstlineno),
+                    kind=SideEffectError,
                 )
             return result
 
@@ -155,7 +182,14 @@ class Arguments:
 
     def text(self, pattern: tuple[Any, ...]) -> str:
         """Format a template of this call, such as the result of `fixing`, for a message."""
-        shown = map_arguments(pattern, lambda x: _Text(x.name) if type(x) is Leaf else x)
+        shown = map_arguments(
+            pattern,
+            lambda x: (
+                _Text(x.name if type(x) is Leaf else "an object")
+                if type(x) is Leaf or x is ...
+                else x
+            ),
+        )
         return ", ".join(f"{n}={value!r}" for n, value in zip(self.labels, shown, strict=True))
 
 

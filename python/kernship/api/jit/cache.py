@@ -88,6 +88,7 @@ def key_of(name: str, job: TraceJob, trace: Trace, device: torch.device) -> str 
         return None
     parts = (
         (_own_code(), torch.__version__, compiler, device.type, name, job.site),
+        torch.get_default_dtype(),  # lowering reads it
         (signature.tensors, signature.trees, signature.domain.variables),
         (trace.region, trace.inputs, trace.events, trace.outputs, trace.result),
     )

@@ -1,31 +1,31 @@
 """Captures an op for one call of a jitted function, valid for as many similar calls as is safe."""
 
 import contextlib
+import dataclasses
 import dis
-import sys
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from ..._native import Leaf
 from ...assembly.analysis import compiled
 from ...assembly.function import assemble, op_options
-from ...errors import Error, is_user_file
-from ...ir.events import Compute, Copy, Fill
+from ...errors import Error, is_user_file, refusal
+from ...ir.events import Copy, Fill
 from ...runtime.op import Op
 from ...support import log
-from ...support.patching import Patches
 from ...tracing import rerun
 from ...tracing.around import Around, Reach
-from ...tracing.device import PretendCuda
-from ...tracing.driver import traced
+from ...tracing.driver import Tracing, traced
+from ...tracing.real_call import RealCall
+from ...tracing.state.guards import StateGuard
+from ...tracing.state.watch import SideEffectError, StateError
 from . import cache
 from .arguments import Arguments
 
-_AUTOCAST_QUERIES = ("is_autocast_enabled", "get_autocast_dtype", "get_autocast_gpu_dtype")
+# A first trace may fill caches, and so change the state that it read.
+_MAX_TRACES = 3
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Specialised:
     """A captured op, and what else must be known to call it in place of the Python function."""
 
     op: Op
+    guard: StateGuard
     fixed: frozenset[int]  # positions in `Arguments.leaves` of numbers that the op holds constant
     versioned: list[int]  # inputs written by a fill or copy, whose version counters must advance
     reads_autocast: bool
@@ -40,7 +41,7 @@ class Specialised:
     same_objects: list[int]  # for each input, the index of the first input that is the same object
 
 
-def specialise(call: Arguments, name: str, device: torch.device) -> Specialised:
+def specialise(call: Arguments, name: str, real: RealCall) -> Specialised:
     """Capture the most general op that tracing allows for this call.
 
     The first attempt lets floats vary and gives the sizes wide ranges. Each failure gives something
@@ -49,12 +50,14 @@ def specialise(call: Arguments, name: str, device: torch.device) -> Specialised:
     attempts = [Around(Reach.WIDE, True)] * bool(call.positions(Leaf.Float))
     for around in (*attempts, Around(Reach.WIDE, False), Around(Reach.NARROW, False)):
         try:
-            return _attempt(call, name, device, around)
+            return _attempt(call, name, real, around)
+        except StateError:
+            raise
         except Error as error:
             what = "floats cannot vary" if around.floats_vary else "ranges must be narrower"
             log.detail(f"{name}: {what}: {error}")
     try:
-        return _attempt(call, name, device, Around(Reach.NONE, False))
+        return _attempt(call, name, real, Around(Reach.NONE, False))
     except Error as error:
         failure = error
     raise failure.__cause__ if _raised_by_user(failure.__cause__) else failure  # type: ignore[misc]
@@ -73,60 +76,62 @@ def _raised_by_user(error: BaseException | None) -> bool:
     return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
 
 
-def _attempt(call: Arguments, name: str, device: torch.device, around: Around) -> Specialised:
+def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Specialised:
+    device, options = real.device, dataclasses.replace(op_options(around), call=real)
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-    with (
-        on_device,
-        _without_autocast() as askers,
-        traced(call.flat_function(), tuple(call.leaves), op_options(around)) as tracing,
-    ):
-        job, (trace,) = tracing.job, tracing.paths.traces
-        # Rerun with plain integers even if the op is cached. The cache key is the symbolic trace,
-        # which does not show whether the code behaves differently with plain integers.
-        rerun.check_at(job, trace, job.signature.example, tracing.progress)
-        key = cache.key_of(name, job, trace, device)
-        key, op = cache.find(key, job.signature) if key else (None, None)
-        log.detail(f"{name}: {'found in the' if op else 'not in the'} cache")
-        if op is None:
-            analysis = compiled(tracing)
-            op = assemble(analysis, name)
-            for note in analysis.notes():
-                log.detail(f"{name}: {note}")
-            if key:
-                cache.store(key, op, analysis.kernels.files())
+    for _ in range(_MAX_TRACES):
+        with (
+            on_device,
+            _without_autocast(),
+            traced(call.flat_function(), tuple(call.leaves), options) as tracing,
+        ):
+            job, (trace,) = tracing.job, tracing.paths.traces
+            guard = real.guard(call.tensors, job.constants.tensors)
+            assert guard is not None
+            if unsteady := real.unsteadiness() or guard.objection(real.arguments, call.tensors):
+                log.detail(f"{name}: tracing again, since {unsteady}")
+                continue
+            # Rerun with plain integers even if the op is cached. The cache key is the symbolic
+            # trace, which does not show whether the code behaves differently with plain integers.
+            rerun.check_at(job, trace, job.signature.example, tracing.progress)
+            return _describe(_op_of(tracing, name, device), tracing, guard, real)
+    raise refusal(f"{unsteady} during the capture", job.site, kind=SideEffectError)
+
+
+def _op_of(tracing: Tracing, name: str, device: torch.device) -> Op:
+    job, (trace,) = tracing.job, tracing.paths.traces
+    key = cache.key_of(name, job, trace, device)
+    key, op = cache.find(key, job.signature) if key else (None, None)
+    log.detail(f"{name}: {'found in the' if op else 'not in the'} cache")
+    if op is None:
+        analysis = compiled(tracing)
+        op = assemble(analysis, name)
+        for note in analysis.notes():
+            log.detail(f"{name}: {note}")
+        if key:
+            cache.store(key, op, analysis.kernels.files())
+    return op
+
+
+def _describe(op: Op, tracing: Tracing, guard: StateGuard, real: RealCall) -> Specialised:
+    job, (trace,) = tracing.job, tracing.paths.traces
     targets = (e.target.buffer.source for e in trace.events if isinstance(e, Fill | Copy))
     return Specialised(
         op,
+        guard,
         frozenset(i for i, tree in enumerate(job.signature.trees.values()) if "constant" in tree),
         sorted({source.index for source in targets if source}),
-        bool(askers) or any(isinstance(event, Compute) for event in trace.events),
+        real.reads_autocast(),
         [x.requires_grad for x in job.signature.examples] if trace.asks_gradient_flags else [],
         [i if t.same_as < 0 else t.same_as for i, t in enumerate(job.signature.tensors)],
     )
 
 
 @contextlib.contextmanager
-def _without_autocast() -> Iterator[list[str]]:
-    """Turn autocast off, and yield a list of the modules that query its state within the block.
-
-    Autocast affects an op only if it has ordinary operators, or the traced code queries the state.
-    """
-    askers, thread, enabled = list[str](), threading.get_ident(), torch.is_autocast_enabled("cuda")
-
-    def noting(query: Any) -> Any:
-        def ask(*args: Any) -> Any:
-            module = sys._getframe(1).f_globals.get("__name__", "")
-            if threading.get_ident() == thread and module != PretendCuda.__module__:
-                askers.append(module)
-            return query(*args)
-
-        return ask
-
-    with Patches() as patches:
-        for query in filter(lambda name: hasattr(torch, name), _AUTOCAST_QUERIES):
-            patches.set(torch, query, noting(getattr(torch, query)))
-        torch.set_autocast_enabled("cuda", False)
-        try:
-            yield askers
-        finally:
-            torch.set_autocast_enabled("cuda", enabled)
+def _without_autocast() -> Iterator[None]:
+    enabled = torch.is_autocast_enabled("cuda")
+    torch.set_autocast_enabled("cuda", False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", enabled)

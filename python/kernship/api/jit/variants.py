@@ -1,6 +1,5 @@
 """The variants of one jitted function, and what happens to a call that fits none."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,21 +7,28 @@ import torch
 
 from ... import _native
 from ..._native import Leaf
-from ...errors import Error, GuardError, refusal
+from ...errors import Error, GuardError, UserCodeError, refusal, site_of, summary
 from ...runtime import callee, internals
 from ...runtime.op import Op
 from ...runtime.tensors import device_of
 from ...support import log
 from ...support.patching import LOCK
+from ...tracing.real_call import RealCall
+from ...tracing.state.guards import StateGuard
+from ...tracing.state.watch import SideEffectError
 from .arguments import Arguments
+from .declined import Declined
+
+# After so many variants in a row whose Python state never came back, captures become rare.
+_MAX_UNUSED = 8
 
 
 @dataclass(frozen=True)
 class JitVariant:
     """One captured op of a jitted function, with a description of the calls that it serves.
 
-    A call fits if it has the variant's form (its keywords, nesting and constants), and if its
-    tensors and numbers pass the op's guards.
+    A call fits if it has the variant's form (its keywords, nesting and constants), if the Python
+    state is as it was, and if its tensors and numbers pass the op's guards.
     """
 
     op: Op
@@ -33,6 +39,7 @@ class JitVariant:
     form: int  # the dispatcher's index for the form
     form_text: str
     reads_autocast: bool
+    guard: StateGuard
 
     def split(self, call: Arguments) -> tuple[list[Any], list[Any]]:
         return _split(call, self.fixed)
@@ -41,7 +48,7 @@ class JitVariant:
 def _split(call: Arguments, fixed: frozenset[int]) -> tuple[list[Any], list[Any]]:
     """The call's tensors, and those of its numbers that the op takes as run-time scalars."""
     scalars = (i for i in call.positions(Leaf.Int, Leaf.Float) if i not in fixed)
-    return _tensors(call), [call.leaves[i] for i in scalars]
+    return call.tensors, [call.leaves[i] for i in scalars]
 
 
 def _failed_guard(op: Op, native: _native.Callee, tensors: Any, scalars: Any) -> str | None:
@@ -53,98 +60,145 @@ def _failed_guard(op: Op, native: _native.Callee, tensors: Any, scalars: Any) ->
     return None
 
 
-def _tensors(call: Arguments) -> list[torch.Tensor]:
-    return [call.leaves[i] for i in call.positions(Leaf.Tensor)]
-
-
 def refuse_gradients(call: Arguments) -> None:
     for i in call.positions(Leaf.Tensor) if torch.is_grad_enabled() else ():
         if call.leaves[i].requires_grad:
             raise refusal(
-                f"{call.names[i]} needs a gradient, which a jitted function cannot give. Call it "
+                f"{call.names[i]} needs a gradient, which an op cannot give. Call the function "
                 "under torch.no_grad(), or from the forward of a torch.autograd.Function"
             )
+    if internals.in_dual_level():
+        raise refusal("an op cannot give the tangents of forward-mode differentiation")
 
 
 class Variants:
-    """The variants of one jitted function, and the native dispatcher that chooses among them."""
+    """The variants of one jitted function, and the native dispatcher that chooses among them.
 
-    def __init__(self, name: str, limit: int) -> None:
-        self.name, self._limit = name, limit
+    With `strict`, a call that would have to run as Python raises instead.
+    """
+
+    def __init__(self, name: str, limit: int, strict: bool) -> None:
+        self.name, self._limit, self.strict = name, limit, strict
         self.captured: list[JitVariant] = []
         self.dispatcher = _native.Dispatcher(callee.framework(), refuses_gradients=True)
+        self._declined = Declined()
         self._said: set[str] = set()
+        self._unused = 0
 
     def run(self, call: Arguments) -> Any:
         return self.run_with(self.find(call), call)
 
     def run_with(self, variant: JitVariant | None, call: Arguments) -> Any:
-        """Run the call with `variant`, or with the Python function if no variant can be used."""
-        if variant is None:
-            self._say(f"has its limit of {self._limit} variants, so calls that fit none")
-        elif variant.reads_autocast and internals.any_autocast_enabled():
-            self._say("depends on autocast, so calls under autocast")
-        else:
+        """Run the call with `variant`, or as Python if there is none."""
+        if variant is not None:
             return callee.call(variant.callee, *variant.split(call))
-        return call.apply(call.function, call.leaves)
+        result = call.run_python()
+        # If the function has raised, its own error says more than our reason would.
+        self.say(call.why_python)
+        return result
 
-    def _say(self, reason: str) -> None:
-        """Log, once for each reason, that calls fall back to the Python function."""
-        if reason not in self._said:
-            self._said.add(reason)
-            log.note(f"{self.name} {reason} run its Python code")
+    def say(self, reason: str) -> None:
+        """Log, once for each of the user's lines, why calls run as Python."""
+        if reason and (line := reason.partition(": ")[0]) not in self._said:
+            self._said.add(line)
+            log.note(f"{self.name} runs as plain Python. {reason}")
 
     def find(self, call: Arguments) -> JitVariant | None:
-        """A variant for the call, captured if need be; None if the limit forbids that."""
-        refuse_gradients(call)
-        tensors = _tensors(call)
-        names = [call.names[i] for i in call.positions(Leaf.Tensor)]
-        device = device_of(names, tensors)
-        callee.admit(tensors)
-        objections: list[str] = []
-        # Look once without the lock and again with it, since another thread may capture a fitting
-        # variant while this thread waits.
-        if variant := next(self._fitting(call, objections), None):
+        """A variant for the call, captured if need be.
+
+        None means that the call must run as Python, for the reason in `call.why_python`.
+        """
+        try:
+            variant = self._find(call)
+            if variant and variant.reads_autocast and internals.any_autocast_enabled():
+                raise refusal("the function depends on autocast, which is on")
             return variant
-        if len(objections) >= self._limit:
+        except Error as error:
+            if self.strict:
+                raise
+            call.why_python = str(error)
+            return None
+
+    def _find(self, call: Arguments) -> JitVariant | None:
+        refuse_gradients(call)
+        names = [call.names[i] for i in call.positions(Leaf.Tensor)]
+        for name, tensor in zip(names, call.tensors, strict=True):
+            if internals.has_torch_function(tensor) and not internals.has_dispatch(tensor):
+                raise refusal(
+                    f"{name} is a {type(tensor).__name__}, which has a __torch_function__"
+                )
+        device = device_of(names, call.tensors)
+        callee.admit(call.tensors)
+        found = self._fitting(call)
+        if isinstance(found, JitVariant):
+            return found
+        if not self.strict and (reason := self._declined.reason(call)):
+            call.why_python = reason
+            return None
+        # Another thread's capture replaces globals for a while, which looks like a change of state.
+        if found and LOCK.owner is not None and not self.strict:
             return None
         with LOCK:
-            if variant := next(self._fitting(call, objections), None):
-                return variant
-            if len(objections) >= self._limit:
-                return None
-            for number, objection in enumerate(objections, 1):
+            # Look again, since another thread may have captured a variant while this one waited.
+            found = self._fitting(call, explain=True)
+            return found if isinstance(found, JitVariant) else self._add(call, device, found)
+
+    def _fitting(self, call: Arguments, explain: bool = False) -> JitVariant | str:
+        """The variant that fits the call. Otherwise, what has changed for one that nearly does."""
+        values, changed = call.values, ""
+        for number, variant in enumerate([*self.captured], 1):
+            if not self._has_form(variant, call.kinds, values, call.keywords):
+                objection: str | None = f"it takes ({variant.form_text})"
+            elif not (objection := _failed_guard(variant.op, variant.callee, *variant.split(call))):
+                if not (objection := variant.guard.objection(values, call.tensors)):
+                    return variant
+                changed = objection
+            if explain:
                 log.detail(f"{self.name}: variant {number} does not fit: {objection}")
-            log.detail(f"{self.name}: capturing variant {len(objections) + 1}")
-            return self._capture(call, device)
+        return changed
 
-    def _fitting(self, call: Arguments, objections: list[str]) -> Iterator[JitVariant]:
-        """Yield the variants that fit the call, and add to `objections` why each other does not.
-
-        The search starts after the variants that already have an entry in `objections`.
-        """
-        for variant in self.captured[len(objections) :]:
-            if not self._has_form(variant, call):
-                objections.append(f"it takes ({variant.form_text})")
-            elif objection := _failed_guard(variant.op, variant.callee, *variant.split(call)):
-                objections.append(objection)
-            else:
-                yield variant
-
-    def _has_form(self, variant: JitVariant, call: Arguments) -> bool:
+    def _has_form(self, variant: JitVariant, kinds: list[Leaf], values: Any, keywords: Any) -> bool:
         # Compare the kinds too: `Arguments` treats a huge integer as a constant, whereas the
         # dispatcher would take it for a leaf.
-        return call.kinds == variant.kinds and self.dispatcher.has_form(
-            variant.form, call.filled(call.leaves), call.keywords
-        )
+        return kinds == variant.kinds and self.dispatcher.has_form(variant.form, values, keywords)
 
-    def _capture(self, call: Arguments, device: torch.device) -> JitVariant:
+    def _add(self, call: Arguments, device: torch.device, changed: str) -> JitVariant:
+        """Capture a variant. `changed` is as from `_fitting`."""
+        real = RealCall(call.function, call.values, call.objects, device)
+        try:
+            self._check_room(changed)
+            log.detail(f"{self.name}: capturing variant {len(self.captured) + 1}")
+            variant = self._capture(call, real)
+        except Exception as failure:
+            if self.strict:
+                raise
+            error = failure
+            if not isinstance(error, Error):
+                message = f"the capture fails here: {summary(failure)}"
+                error = refusal(message, site_of(failure), kind=UserCodeError)
+            guard = real.guard(call.tensors, ())
+            self._declined.add(call, error, guard)
+            raise error from None
+        if not changed:
+            self._declined.forgive(call)
+        return variant
+
+    def _check_room(self, changed: str) -> None:
+        if len(self.captured) >= self._limit:
+            raise refusal(f"the call fits none of its limit of {self._limit} variants")
+        is_wasted = changed and not self.captured[-1].guard.native.hits
+        self._unused = self._unused + 1 if is_wasted else 0
+        # Every other try is refused. `Declined` then spaces the tries out.
+        if self._unused >= _MAX_UNUSED and self._unused % 2 == 0 and not self.strict:
+            raise refusal(f"{changed} again, as it does on every call", kind=SideEffectError)
+
+    def _capture(self, call: Arguments, real: RealCall) -> JitVariant:
         from .specialise import specialise
 
-        made = specialise(call, self.name, device)
+        made = specialise(call, self.name, real)
         native = callee.make_callee(
             made.op._native,
-            device,
+            real.device,
             made.versioned,
             made.reads_autocast,
             made.gradient_flags,
@@ -154,20 +208,27 @@ class Variants:
         # a kernel's assumption. Raise without keeping the variant.
         if objection := _failed_guard(made.op, native, *_split(call, made.fixed)):
             raise refusal(f"{self.name}: {objection}", kind=GuardError)
-        pattern = call.fixing(made.fixed)
-        alike = (v.form for v in self.captured if v.fixed == made.fixed and self._has_form(v, call))
-        if (form := next(alike, None)) is None:
-            form = self.dispatcher.add_form(pattern, call.keywords)
-        self.dispatcher.add_callee(form, native)
+        pattern, values = call.fixing(made.fixed), call.values
+        alike = [
+            v
+            for v in self.captured
+            if v.fixed == made.fixed and self._has_form(v, call.kinds, values, call.keywords)
+        ]
+        form = alike[0].form if alike else self.dispatcher.add_form(pattern, call.keywords)
+        # Variants that differ only in sizes share a guard, so that a call checks it once.
+        guards = (v.guard for v in alike if v.guard.reads_like(made.guard))
+        guard = next((g for g in guards if not g.objection(values, call.tensors)), made.guard)
+        self.dispatcher.add_callee(form, native, guard.native)
         variant = JitVariant(
             made.op,
             native,
-            device,
+            real.device,
             call.kinds,
             made.fixed,
             form,
             call.text(pattern),
             made.reads_autocast,
+            guard,
         )
         self.captured.append(variant)
         return variant

@@ -90,7 +90,9 @@ def _op_parameters(op: Op) -> list[_Parameter]:
 def stages_of(given: Any) -> list[Stage]:
     """A stage for each callable in `given`. A kernel language's own kernel object is jitted."""
     wrappers = [(item, as_function(item)) for item in trees.leaves(given)]
-    stages = [Stage(item if item is wrapper else jit(wrapper)) for item, wrapper in wrappers]
+    stages = [
+        Stage(item if item is wrapper else jit(wrapper, strict=True)) for item, wrapper in wrappers
+    ]
     if not stages:
         raise ArgumentError("expected a wrapper or an op, got an empty list")
     return stages

@@ -1,0 +1,83 @@
+"""Judges what one run of the user's code wrote to Python state."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .._native import Fetch
+from ..errors import Site, refusal
+from ..support import trees
+from ..support.patching import MISSING
+from .memory import Constants, Memory
+from .state.changes import is_module_state
+from .state.places import Write
+from .state.watch import SideEffectError, StateWatch
+
+
+def lasting(state: StateWatch, memory: Memory, constants: Constants, site: Site) -> list[Write]:
+    """The run's writes that would make a difference in eager.
+
+    `self.total += x` updates a tensor in place and assigns it back, which makes none.
+    """
+    read, writes = {id(tensor) for tensor in constants.tensors}, []
+    for write in state.writes:
+        if not (isinstance(write.old, torch.Tensor) and id(write.old) in read):
+            writes.append(write)
+        elif write.new is not memory.own(write.old):
+            name = write.label.removeprefix("self.")
+            raise refusal(
+                f"the call reads {name} and replaces it, so the next call would differ; "
+                f"update it in place instead, as in {name}.copy_(...)",
+                write.site or site,
+                kind=SideEffectError,
+            )
+    return [write for write in writes if not _is_exports_argument(write, state)]
+
+
+def _is_exports_argument(write: Write, state: StateWatch) -> bool:
+    return write.place.read.argument and not state.repeatable
+
+
+def may_stay(writes: Sequence[Write], state: StateWatch, stands_for_call: bool) -> bool:
+    """Whether the writes could be left in place. An export leaves the model itself as it was."""
+    if any(map(state.changes.holds_traced, writes)):
+        return False
+    return stands_for_call or not any(map(is_module_state, writes))
+
+
+def refuse_any(writes: Sequence[Write], state: StateWatch, site: Site) -> None:
+    """A jitted call runs no Python, so it could not repeat any change."""
+    for write in writes:
+        raise refusal(f"this changes {write.label}", write.site or site, kind=SideEffectError)
+    if state.changed_setting:
+        name, line = state.changed_setting
+        raise refusal(f"this changes PyTorch's setting {name}", line, kind=SideEffectError)
+
+
+def add_arguments(state: StateWatch, names: Iterable[str], arguments: Sequence[Any]) -> None:
+    """Watch the lists and dicts that an export's function is given."""
+    for position, (name, value) in enumerate(zip(names, arguments, strict=False)):
+        if trees.children(value) is not None:
+            state.snapshot.reach(None, Fetch.Argument, position, value, name)
+    state.snapshot.finish()
+
+
+def check_arguments(state: StateWatch, result: Any, site: Site) -> None:
+    """Refuse to put something into a container of the caller's, unless that is returned too."""
+    returned = {id(node) for _, node in trees.walk(result)}
+    for write in state.changes.writes():
+        if not _is_exports_argument(write, state) or id(write.place.read.value) in returned:
+            continue
+        is_list = isinstance(write.place.read.value, list)
+        adds = (
+            not {*map(id, write.new)} <= {*map(id, write.old)}
+            if is_list
+            else write.new is not MISSING
+        )
+        if adds:
+            raise refusal(
+                f"this changes the argument {write.label}, which a call of the export would not "
+                "do; return the new value, or update a tensor in place",
+                write.site or site,
+            )

@@ -1,0 +1,91 @@
+"""Intercepts the user's PyTorch calls during a trace, before they reach PyTorch's dispatcher."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..errors import is_user_file, refusal
+from ..frontends.data_pointer import DataPointer
+from ..support import trees
+from . import device
+from .journal import Journal
+from .memory import Memory
+from .objects import REQUIRES_GRAD, Objects
+from .operators import Operators
+from .shims import Shims
+
+_NEEDS_DATA = (
+    torch.Tensor.numpy,
+    torch.Tensor.__dlpack__,
+    torch.Tensor.__array__,
+)
+
+
+def _tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Replaces torch.tensor, which would turn a symbolic size into a constant."""
+    make = functools.partial(torch.full, ()) if isinstance(data, torch.SymInt) else torch.tensor
+    return make(data, *args, **kwargs)
+
+
+class TracedCalls(device.PretendCuda):
+    """Refuses calls that cannot be exported, swaps real tensors for fake ones, and writes calls
+    that return tensors or None to the journal."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        operators: Operators,
+        shims: Shims,
+        journal: Journal,
+        address: Callable[[Any], DataPointer],
+        objects: Objects,
+        gpu: torch.device,
+    ) -> None:
+        super().__init__(gpu)
+        self._memory, self._shims, self._journal = memory, shims, journal
+        self._objects = objects
+        # PyTorch would handle these calls without consulting the trace. For contiguity it would
+        # read a cached flag.
+        self._ours: dict[Any, Callable[..., Any]] = {
+            torch.Tensor.is_contiguous: operators.is_contiguous,
+            torch.Tensor.contiguous: operators.contiguous,
+            torch.Tensor.data_ptr: address,
+            torch.tensor: _tensor,
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_user_file(sys._getframe(1).f_code.co_filename):
+            if func == REQUIRES_GRAD:
+                return self._objects.requires_grad(args[0])
+            self._objects.check_call(func, args, kwargs or {})
+            self._objects.note_layout_question(func, args)
+            if self._objects.copies_to_cpu(func, args, kwargs or {}):
+                args = (self.call(torch.clone, args[:1], {}), *args[1:])
+        result = super().__torch_function__(func, types, args, kwargs)
+        self._objects.pass_on_flag(func, args, result)
+        self._objects.note_layout_use(func, args, result)
+        self._objects.note_origin(func, args, kwargs or {}, result)
+        return result
+
+    def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._shims.watching(False):
+            if func in _NEEDS_DATA:
+                raise refusal(
+                    f"{func.__name__}() needs a tensor's memory, which cannot be exported"
+                )
+            for item in trees.leaves((args, kwargs)):
+                if isinstance(item, DataPointer):
+                    item.refuse()
+            if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+                raise refusal("assigning to a tensor's .data cannot be exported; use copy_")
+            if any(self._memory.own(item) is not item for item in trees.leaves((args, kwargs))):
+                args, kwargs = trees.map_leaves((args, kwargs), self._memory.own)
+            result = self._ours.get(func, func)(*args, **kwargs)
+            if result is None or any(isinstance(x, torch.Tensor) for x in trees.leaves(result)):
+                return self._journal.call(
+                    getattr(func, "__name__", "a call"), (args, kwargs), result
+                )
+            return result

@@ -1,0 +1,279 @@
+"""Checks that what an export's function writes to Python state cannot affect a later call.
+
+An export runs no Python, so each of its calls acts like the first. That is right only if the later
+calls of the function do too. To find out, the function is called several times within one trace,
+with its writes left in place. Each call must do what the first did. It may skip only the making of
+tensors that never change, as code does that fills a cache on first use.
+
+A written value that could be different in real calls is replaced by an `Unknown` between calls.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import sympy
+
+from ..errors import Error, refusal
+from ..frontends.seeds import SeedRequest
+from ..ir.events import Buffer, Compute, Event, JournalEntry, LaunchEvent, Trace, View
+from ..support.log import Progress
+from ..support.patching import MISSING
+from ..symbolic.functions import ZERO, Expr, equal
+from . import internals
+from .journal import END_OF_CALL
+from .state import values
+from .state.places import Contents, StatePlace, Write
+from .state.unknown import Unknown
+from .tracer import TraceJob, Tracer
+
+_MAX_CALLS = 8
+
+type _Written = Callable[[Event], set[Buffer]]
+
+
+def check(job: TraceJob, traces: Sequence[Trace], written: _Written, progress: Progress) -> None:
+    """Raise unless later calls do what first ones do. `written` gives what an event may write."""
+    writes = {trace: {w.slot: w for w in job.writes.get(trace, ())} for trace in traces}
+    made_once: dict[Hashable, object] = {}
+    for trace in traces if any(writes.values()) else ():
+        progress("checking that later calls do what the first does")
+        own = writes[trace]
+        others = {
+            slot: w
+            for ws in writes.values()
+            for slot, w in ws.items()
+            if _differs(w, own.get(slot))
+        }
+        calls = _RepeatedCalls(job, trace, [*own.values()], [*others.values()])
+        skipped = calls.run()
+        if not _is_constant_work(job, trace, skipped, written):
+            raise calls.refusal()
+        # Whichever path runs first fills the cache, so all must fill it alike.
+        recipe = [
+            (e.name, [*map(_without_names, e.operands.values())])
+            for e in map(trace.journal.__getitem__, skipped)
+        ]
+        for slot, write in own.items():
+            if skipped and _holds_traced(write) and made_once.setdefault(slot, recipe) != recipe:
+                raise calls.refusal(write)
+
+
+def _holds_traced(write: Write) -> bool:
+    return any(map(values.is_traced, values.parts(write.new)))
+
+
+def _differs(theirs: Write, ours: Write | None) -> bool:
+    """Whether one path may leave another plain value behind than a second path does."""
+    if theirs is ours or any(map(values.is_traced, values.parts(theirs.key))):
+        return False
+    if ours is None:
+        return True
+    if _holds_traced(theirs) and _holds_traced(ours):
+        return False
+    a, b = values.flattened(theirs.new), values.flattened(ours.new)
+    plain = [
+        (x, y) for x, y in zip(a, b, strict=False) if values.is_constant(x) or values.is_constant(y)
+    ]
+    return len(a) != len(b) or not all(itertools.starmap(values.same, plain))
+
+
+class _RepeatedCalls:
+    """Calls the function repeatedly on the path of `trace`, until no new place changes."""
+
+    def __init__(self, job: TraceJob, trace: Trace, own: list[Write], others: list[Write]) -> None:
+        self._job, self._trace, self._others = job, trace, others
+        self._suspects = [*sorted(own, key=lambda write: not _holds_traced(write)), *others]
+        self._tracer = Tracer(job, trace.point, symbolic=True)
+        self._seen: dict[Hashable, list[object]] = {}  # each slot's contents after the last call
+        self._unknown: set[Hashable] = set()
+        self._calls = 0
+        self._read: Write | None = None
+
+    def refusal(self, write: Write | None = None) -> Error:
+        write = write or self._read or self._suspects[0]
+        return refusal(
+            f"this changes {write.label}, and a later call depends on that. An export runs no "
+            "Python, so it would repeat the first call. Keep such state in a buffer that is "
+            "updated in place, or pass it in and return it; if it is only set up once, call the "
+            "model before exporting it",
+            write.site or self._job.site,
+        )
+
+    def run(self) -> list[int]:
+        """Returns the positions in the first call's journal of what later calls skip."""
+        try:
+            journal = self._tracer.run(self._between).journal
+        except Exception as failure:
+            if not self._calls:
+                raise
+            raise self.refusal() from failure
+        finally:
+            self._job.writes.pop(self._tracer.trace, None)
+        domain, region = self._job.signature.domain, self._trace.region
+        if not all(domain.proves(condition, region) for condition in self._tracer.path.guards):
+            raise self.refusal()
+        ends = [i + 1 for i, entry in enumerate(journal) if entry.name == END_OF_CALL]
+        skipped: set[int] = set()
+        for start, end in itertools.pairwise(ends):
+            if (found := _skipped(journal[: ends[0]], journal[start:end], start)) is None:
+                raise self.refusal()
+            skipped |= found
+        return sorted(skipped)
+
+    def _between(self) -> bool:
+        """Hide what real calls could leave different, and say whether to call again."""
+        changes, known = self._tracer.state.changes, len(self._unknown)
+        self._calls += 1
+        changes.forget_compiled()
+        for write in changes.writes():
+            if write.place.read.argument:
+                continue
+            contents, earlier = values.flattened(write.new), self._seen.get(write.slot)
+            again = self._calls > 1 and not _same_items(contents, earlier)
+            if again or any(map(self._varies, values.parts(write.new))):
+                self._hide(write.place, write, again)
+        snapshot = changes.snapshot
+        for write in self._others if self._calls == 1 else ():
+            identity: Any = write.place.identity
+            if place := snapshot.tables.get(identity) or snapshot.variables.get(identity):
+                self._hide(place, write, True)
+        self._seen = {write.slot: values.flattened(write.new) for write in changes.writes()}
+        if self._calls == _MAX_CALLS:
+            raise self.refusal()
+        return self._calls == 1 or len(self._unknown) > known
+
+    def _varies(self, value: object) -> bool:
+        """Whether the value depends on a size that this path does not fix."""
+        if isinstance(value, internals.FakeTensor):
+            with internals.unobserved():
+                return any(map(self._varies, (*value.shape, *value.stride())))
+        is_number = isinstance(value, internals.SYMBOLIC)
+        return is_number and not _is_fixed(self._job, self._trace, internals.expr_of(value))
+
+    def _hide(self, place: StatePlace, write: Write, wholly: bool) -> None:
+        def on_read() -> Error:
+            self._read = self._read or write
+            return self.refusal()
+
+        self._unknown.add(write.slot)
+        unknown = Unknown(on_read)
+        if not isinstance(place, Contents):
+            place.put(write.key, unknown)
+            return
+        now = place.get()
+        if isinstance(place.read.value, list) and (
+            not wholly or len(now) == len(write.old) == len(write.new)
+        ):
+            olds = itertools.chain(write.old, itertools.repeat(MISSING))
+            changed = [not values.same(old, new) for old, new in zip(olds, write.new, strict=False)]
+            place.put(
+                None, [unknown if differs else x for x, differs in zip(now, changed, strict=True)]
+            )
+        elif not place.read.holders:
+            raise self.refusal(write)
+        else:
+            for holder, key in place.read.holders:
+                holder.put(key, unknown)
+
+
+def _same_items(a: Sequence[object], b: Sequence[object] | None) -> bool:
+    return b is not None and len(a) == len(b) and all(map(values.same, a, b))
+
+
+def _is_fixed(job: TraceJob, trace: Trace, expr: Expr) -> bool:
+    if not expr.free_symbols:
+        return True
+    domain = job.signature.domain
+    if not expr.free_symbols <= {*domain.integers()} or not isinstance(expr, sympy.Expr):
+        return False
+    value = domain.value(expr, trace.point)
+    return isinstance(value, int) and domain.proves(equal(expr, ZERO + value), trace.region)
+
+
+def _is_name(operand: object) -> bool:
+    """Whether a journal's operand names the result of an entry: (its position, which result)."""
+    return isinstance(operand, tuple) and [*map(type, operand)] == [int, int]
+
+
+def _without_names(operand: object) -> object:
+    if isinstance(operand, tuple):
+        return None if _is_name(operand) else [*map(_without_names, operand)]
+    return operand
+
+
+def _skipped(
+    first: Sequence[JournalEntry], later: Sequence[JournalEntry], start: int
+) -> set[int] | None:
+    """The entries of the first call that a later one lacks. None if it differs in any other way."""
+    skipped, twins = set[int](), dict[object, object]()
+    remaining = iter(enumerate(first))
+
+    def as_first(operand: Any) -> object:
+        if not _is_name(operand):
+            return (*map(as_first, operand),) if isinstance(operand, tuple) else operand
+        return operand if operand[0] in skipped else twins.get(operand, MISSING)
+
+    for entry in later:
+        for position, candidate in remaining:
+            operands = {key: as_first(operand) for key, operand in entry.operands.items()}
+            if (entry.name, operands) == (candidate.name, candidate.operands):
+                pairs = zip(entry.results, candidate.results, strict=False)
+                twins |= {
+                    new: old for (new, _), (old, _) in pairs if _is_name(new) and new[0] >= start
+                }  # type: ignore[index]
+                break
+            skipped.add(position)
+        else:
+            return None
+    return skipped
+
+
+def _is_constant_work(
+    job: TraceJob, trace: Trace, skipped: Sequence[int], written: _Written
+) -> bool:
+    """Whether these entries only make tensors that are the same in all calls, and stay so."""
+    seeds = [
+        e for e in trace.events if isinstance(e, LaunchEvent) and isinstance(e.request, SeedRequest)
+    ]
+    events = trace.events[len(seeds) :]
+    changing = {buffer for event in trace.events for buffer in written(event)}
+    varying, constant, start = (
+        {view.buffer for seed in seeds for view in seed.views},
+        set[Buffer](),
+        0,
+    )
+    for position, entry in enumerate(trace.journal if skipped else ()):
+        own, start = events[start : entry.events], entry.events
+        views = [view for _, view in entry.results]
+        if position not in skipped:
+            writes = {buffer for event in own for buffer in written(event)}
+            if writes & constant:
+                return False
+            varying |= writes
+            continue
+        views += [view for event in own for view in _views_of(event)]
+        numbers = [*_numbers_in(entry.operands.values())]
+        numbers += [n for view in views for n in (view.offset, *view.sizes, *view.strides)]
+        if not all(_is_fixed(job, trace, number) for number in numbers):
+            return False
+        for buffer in (view.buffer for view in views):
+            if buffer in varying or (
+                buffer.source and (buffer.source.is_input or buffer in changing)
+            ):
+                return False
+            constant.add(buffer)
+    return True
+
+
+def _views_of(event: Event) -> list[View]:
+    results = event.results if isinstance(event, Compute) else ()
+    return [*event.views, *filter(None, results)]
+
+
+def _numbers_in(operands: Iterable[object]) -> Iterator[Expr]:
+    for operand in operands:
+        if isinstance(operand, sympy.Basic):
+            yield operand
+        elif isinstance(operand, tuple):
+            yield from _numbers_in(operand)

@@ -1,0 +1,107 @@
+"""Under `ks.jit`: what the call at hand looks like outside the trace, and what the trace read."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from .._native import Fetch
+from ..errors import is_user_file
+from ..ir.events import Compute, Trace
+from ..support import trees
+from ..support.patching import Patches
+from . import device
+from .objects import Objects
+from .state import internals
+from .state.guards import StateGuard
+from .state.snapshot import Snapshot
+from .state.watch import StateWatch
+
+_IS_INFERENCE, _DEVICE_COUNT = torch.is_inference_mode_enabled, torch.cuda.device_count
+_IS_CAPTURING = torch.cuda.is_current_stream_capturing
+
+
+@dataclass(frozen=True)
+class RealCall:
+    """A call of `function`. `objects` has the path and label of each object among `arguments`."""
+
+    function: Callable[..., Any]
+    arguments: Sequence[Any]
+    objects: Sequence[tuple[trees.KeyPath, str]]
+    device: torch.device  # of its tensors
+    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    inference: bool = field(default_factory=torch.is_inference_mode_enabled)
+    _observed: list[tuple[StateWatch, Objects, Trace]] = field(default_factory=list)
+
+    @property
+    def gpu(self) -> torch.device:
+        return self.device if self.device.type == "cuda" else device.CUDA
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        """Give the snapshot its starting points."""
+        snapshot.root(self.function, "self")
+        for (position, *path), label in self.objects:
+            parent, fetch, key, value = None, Fetch.Argument, position, self.arguments[position]
+            for step in path:
+                parent = snapshot.add(parent, fetch, key, value, label)
+                parent.polled = fetch is not Fetch.Item
+                fetch = Fetch.Item if isinstance(value, dict) else Fetch.Index
+                key, value = step, value[step]
+            snapshot.reach(parent, fetch, key, value, label, polled=fetch is Fetch.Index)
+        table, name = internals.FORWARD_MODE
+        snapshot.keys_of(table, [name], "").read.library = True
+
+    def answer_queries(self, patches: Patches, state: StateWatch) -> None:
+        """Give the true answers to questions that an export answers with a pretence."""
+
+        def answer(
+            owner: object, name: str, value: object, real: Callable[[], object] | None
+        ) -> None:
+            def ask() -> object:
+                # PyTorch's own code asks too, and must be told how the trace really runs.
+                if not is_user_file(sys._getframe(2).f_code.co_filename):
+                    return pretence()
+                if real:
+                    state.settings.depend_on(name, real)
+                return value
+
+            pretence = getattr(owner, name)
+            patches.set_confined(owner, name, ask)
+
+        answer(torch, "is_inference_mode_enabled", self.inference, _IS_INFERENCE)
+        if self.device.type == "cuda":
+            answer(torch.cuda, "is_current_stream_capturing", _IS_CAPTURING(), _IS_CAPTURING)
+            answer(torch.cuda, "device_count", _DEVICE_COUNT(), None)
+            answer(torch.cuda, "current_device", self.device.index, None)
+
+    def observe(self, state: StateWatch, objects: Objects, trace: Trace) -> None:
+        """A symbolic trace is starting. The methods below tell what the latest one read."""
+        self._observed[:] = [(state, objects, trace)]
+
+    def guard(
+        self, tensors: Sequence[torch.Tensor], held: Iterable[torch.Tensor]
+    ) -> StateGuard | None:
+        """A guard for calls like this one, or None if nothing was traced.
+
+        `tensors` are the call's own, and `held` are the others that the code has looked at.
+        """
+        for state, objects, trace in self._observed:
+            if _computes(trace):
+                state.settings.depend_on_operators()
+            elif objects.uses_default_dtype:
+                state.settings.depend_on("get_default_dtype", torch.get_default_dtype)
+            return StateGuard(state, tensors, held, sorted(objects.absent))
+        return None
+
+    def unsteadiness(self) -> str | None:
+        return self._observed[0][0].changes.unsteadiness()
+
+    def reads_autocast(self) -> bool:
+        state, _, trace = self._observed[0]
+        return state.settings.asks_autocast or _computes(trace)
+
+
+def _computes(trace: Trace) -> bool:
+    return any(isinstance(event, Compute) for event in trace.events)

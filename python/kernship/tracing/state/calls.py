@@ -1,0 +1,93 @@
+"""Tells which native functions give other results from call to call, or act outside the process."""
+
+import datetime
+import enum
+import functools
+import types
+from typing import Any
+
+from .values import is_library, native_base
+
+
+class Effect(enum.Enum):
+    """Why a call cannot be left out of later runs. The values complete "this calls f, which"."""
+
+    RANDOM = "gives a random value"
+    CLOCK = "reads a clock"
+    VARYING = "gives other values from call to call"
+    OUTSIDE = "has to run on every call"
+    UNKNOWN = "is native code that kernship cannot follow"
+
+
+_SYSTEM = {
+    "posix",
+    "_io",
+    "io",
+    "_socket",
+    "_queue",
+    "_sqlite3",
+    "_posixsubprocess",
+    "select",
+    "mmap",
+}
+_HARMLESS = {"fspath", "_path_normpath", "cpu_count", "sched_getaffinity", "uname", "putenv"}
+_BY_NAME = {
+    **dict.fromkeys(["urandom", "getrandom"], Effect.RANDOM),
+    **dict.fromkeys(["print", "input", "open", "sleep", "start_new_thread"], Effect.OUTSIDE),
+    "start_joinable_thread": Effect.OUTSIDE,
+}
+_GPU_MEMORY = ("memory_allocated", "memory_reserved", "memory_stats", "mem_get_info")
+_FILES = {"load", "loadtxt", "fromfile", "save", "savez", "savetxt", "tofile"}
+
+
+def describe(function: Any) -> tuple[str, str, object]:
+    """A callable's module and name, and the object that it is a method of, if any."""
+    while type(function) is functools.partial:
+        function = function.func
+    kind, owner = type(function), None
+    if kind in (types.MethodType, types.BuiltinMethodType):
+        owner = function.__self__
+        function = function.__func__ if kind is types.MethodType else function
+    if kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return function.__objclass__.__module__, function.__name__, None
+    # Python's own functions and Cython's have a module and a name. For others, ask their class.
+    is_named = issubclass(kind, type) or kind.__name__.endswith(("function", "method"))
+    named = function if is_named else kind
+    module = getattr(named, "__module__", None)
+    if module is None and owner is not None:
+        module = native_base(owner if isinstance(owner, type) else type(owner)).__module__
+    return str(module), getattr(named, "__name__", "a function"), owner
+
+
+def effect_of(module: str, name: str, owner: object) -> Effect | None:
+    """The effect of a function that `describe` has described."""
+    package = module.partition(".")[0]
+    if package == "_random" or module.startswith("numpy.random"):
+        return Effect.RANDOM
+    if package in ("builtins", "time", "_thread", *_SYSTEM) and name in _BY_NAME:
+        return _BY_NAME[name]
+    is_date = isinstance(owner, type) and issubclass(owner, datetime.date)
+    if package == "time" or (is_date and name in ("now", "utcnow", "today")):
+        return Effect.CLOCK
+    if package == "torch" and name.endswith(_GPU_MEMORY):
+        return Effect.VARYING
+    if package in ("torch", "numpy") and name in _FILES:
+        return Effect.OUTSIDE
+    if package in _SYSTEM:
+        return None if name in _HARMLESS else Effect.OUTSIDE
+    return None
+
+
+def is_unknown(function: Any, module: str) -> bool:
+    """Whether this is native code from outside Python and the frameworks."""
+    while type(function) in (functools.partial, types.MethodType):
+        function = function.func if type(function) is functools.partial else function.__func__
+    if type(function) is types.FunctionType:
+        return False
+    cls = native_base(function if isinstance(function, type) else type(function))
+    if cls.__module__ in ("ctypes", "_ctypes"):
+        return not isinstance(function, type)
+    if cls is object or cls is functools._lru_cache_wrapper:
+        return False
+    is_function = cls.__name__.endswith(("function", "method", "descriptor"))
+    return not is_library(module if is_function else cls.__module__)

@@ -1,0 +1,128 @@
+"""Reads from a function's bytecode which names it can use to reach Python state."""
+
+import dis
+import functools
+import re
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+_GLOBAL = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
+_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_SUPER_ATTR", "LOAD_DEREF", "IMPORT_FROM"}
+_STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "STORE_DEREF", "STORE_ATTR"}
+# The names of the functions and methods that change a container.
+MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse", "add"}
+MUTATORS |= {"discard", "update", "appendleft", "popleft", "rotate", "set", "fill", "setattr"}
+MUTATORS |= {"heappush", "heappop", "insort", "insort_right", "__setitem__"}
+_SIMPLE = {"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"}
+# The attributes in a path such as "a.b", and in the fields of a format string such as "{0.a}".
+_DOTTED = re.compile(r"^[\w.]+$|\{\w*\.[\w.]+")
+
+
+@dataclass
+class CodeFacts:
+    """What one function may touch. A function nested in it has facts of its own."""
+
+    globals: set[str] = field(default_factory=set)
+    names: set[str] = field(default_factory=set)  # attributes, and strings that may name one
+    # The names whose value is used in some other way than `value["key"]` or `value.get("key")`.
+    # If such a value is a dict, all its items may matter.
+    used_whole: set[str] = field(default_factory=set)
+    imports: list[str] = field(default_factory=list)  # a relative one starts with dots
+    # For each name on a line that assigns to something, that line.
+    stores: dict[str, int] = field(default_factory=dict)
+    # The offsets of calls whose second argument is a literal, as in getattr(x, "name").
+    literal_calls: set[int] = field(default_factory=set)
+    dict_owners: set[str] = field(default_factory=set)  # the x of each x.__dict__
+    compares_identity: bool = False  # it has an `is` with no literal on its right
+    asks_class: bool = False  # it reads `__class__` of something else than self, or matches a class
+
+
+def facts_of(code: types.CodeType) -> CodeFacts:
+    return _facts_of(code, code.co_firstlineno)
+
+
+@functools.lru_cache(maxsize=8192)
+def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
+    facts = CodeFacts()
+    ops = [op for op in dis.get_instructions(code) if op.opname not in ("EXTENDED_ARG", "NOP")]
+    storing = {_line_of(op) for op in ops if _may_store(op)}
+    for i, op in enumerate(ops):
+        name = op.argval
+        if op.opname in _GLOBAL:
+            facts.globals.add(name)
+        elif op.opname == "IMPORT_NAME":
+            package = "." * (ops[i - 2].argval or 0) + name
+            members = (f"{package}{'.' * bool(name)}{part}" for part in ops[i - 1].argval or ())
+            facts.imports += [package, *members]
+        elif op.opcode in dis.hasname:
+            facts.names.add(name)
+        elif op.opname == "LOAD_CONST":
+            facts.names.update(strings := [*_strings(name)])
+            facts.used_whole.update(strings)
+        if op.opname in _LOADS and not _looks_up_literal(ops[i + 1 : i + 5]):
+            facts.used_whole.add(name)
+        if isinstance(name, str) and _line_of(op) in storing:
+            facts.stores.setdefault(name, _line_of(op))
+        if op.opname == "LOAD_ATTR" and name == "__dict__":
+            facts.dict_owners.add(str(ops[i - 1].argval))
+        if op.opname == "CALL" and _has_literal_second(ops[max(i - 3, 0) : i], name):
+            facts.literal_calls.add(op.offset)
+        facts.compares_identity |= op.opname == "IS_OP" and ops[i - 1].opname != "LOAD_CONST"
+        is_class = (op.opname, name) == ("LOAD_ATTR", "__class__") and ops[i - 1].argval != "self"
+        facts.asks_class |= is_class or op.opname == "MATCH_CLASS"
+    return facts
+
+
+def _line_of(op: dis.Instruction) -> int:
+    return (op.positions and op.positions.lineno) or 0
+
+
+def _may_store(op: dis.Instruction) -> bool:
+    if op.opname == "LOAD_ATTR":
+        return op.argval in MUTATORS
+    return op.opname in _STORES or (op.opname == "BINARY_OP" and op.argrepr.endswith("="))
+
+
+def _strings(constant: object) -> Iterator[str]:
+    if isinstance(constant, tuple | frozenset):
+        for item in constant:
+            yield from _strings(item)
+    elif isinstance(constant, str):
+        yield constant
+        for path in _DOTTED.findall(constant):
+            yield from re.findall(r"\w+", path)
+
+
+def _is_string(op: dis.Instruction) -> bool:
+    return op.opname == "LOAD_CONST" and isinstance(op.argval, str)
+
+
+def _looks_up_literal(after: Sequence[dis.Instruction]) -> bool:
+    """Whether these instructions are `["key"]`, `.get("key")` or `.get("key", default)`."""
+    if len(after) < 2:
+        return False
+    if _is_string(after[0]):
+        return after[1].opname in ("BINARY_SUBSCR", "STORE_SUBSCR")
+    if (after[0].opname, after[0].argval) != ("LOAD_ATTR", "get") or not _is_string(after[1]):
+        return False
+    rest = [op.opname for op in after[2:]]
+    return rest[:1] == ["CALL"] or (rest[0] in _SIMPLE and rest[1:] == ["CALL"])
+
+
+def _has_literal_second(before: Sequence[dis.Instruction], count: int) -> bool:
+    """Whether the second of a call's `count` arguments, which `before` pushes, is a string."""
+    if (
+        count not in (2, 3)
+        or len(before) < count
+        or (count == 3 and before[-1].opname not in _SIMPLE)
+    ):
+        return False
+    # After a jump, as in `a if c else "b"`, the literal is only one of the choices.
+    second = before[1 - count :]
+    return _is_string(second[0]) and not any(op.is_jump_target for op in second)
+
+
+def nested_codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    """The code of the functions, lambdas and generators that are defined directly in `code`."""
+    return (item for item in code.co_consts if isinstance(item, types.CodeType))

@@ -1,0 +1,113 @@
+"""Turns what a trace read into a guard that runs in C++."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ... import _native
+from ..._native import Check, Fetch
+from .kinds import attribute
+from .places import Read
+from .values import is_constant
+from .watch import StateWatch
+
+_DESCRIPTION = attribute("shape", "dtype", "device", "requires_grad")
+
+
+class StateGuard:
+    """Checks that the Python state which a trace read is as it was. It keeps no tensor alive.
+
+    `tensors` are the call's own, `described` are others whose shape or the like the trace read,
+    and `absent` pairs the positions of `tensors` with attributes that they were found to lack.
+    """
+
+    def __init__(
+        self,
+        watch: StateWatch,
+        tensors: Sequence[torch.Tensor],
+        described: Iterable[torch.Tensor],
+        absent: Iterable[tuple[int, str]],
+    ) -> None:
+        reads = [
+            *watch.snapshot.reads,
+            *_key_checks(watch),
+            *_tensor_checks(watch, described),
+            *_absence_checks(absent),
+            *_setting_checks(watch),
+        ]
+        position = {read: i for i, read in enumerate(reads)}
+        steps = [
+            (
+                position[read.parent] if read.parent else -1,
+                read.fetch,
+                read.key,
+                read.check,
+                position[read.expected] if read.check is Check.IsStep else read.expected,
+                read.polled,
+                read.distinct,
+            )
+            for read in reads
+        ]
+        self.native = _native.Guard(steps, [*map(type, tensors)])
+        self._labels = [*(read.label for read in reads), "the class of a tensor"]
+        self._outline = [
+            (step[0], step[1], step[3], label)
+            for step, label in zip(steps, self._labels, strict=False)
+        ]
+
+    def objection(self, arguments: Sequence[Any], tensors: Sequence[Any]) -> str | None:
+        """What has changed, or None if the guard holds for a call with these arguments."""
+        failed = self.native.first_failure(arguments, tensors)
+        return None if failed < 0 else f"{self._labels[failed] or 'a global'} has changed"
+
+    def reads_like(self, other: "StateGuard") -> bool:
+        """Whether both read the same places. If both hold now, either can then stand for both."""
+        return self._outline == other._outline
+
+
+def _checking(
+    parent: Read | None, fetch: Fetch, key: Any, label: str, check: Check, expected: Any
+) -> Read:
+    polled = fetch in (Fetch.Call, Fetch.Tensor)
+    return Read(parent, fetch, key, None, label, check, expected, polled)
+
+
+def _key_checks(watch: StateWatch) -> Iterator[Read]:
+    """That no key has appeared which the code would now find."""
+    snapshot = watch.snapshot
+    frozen = {id(names): frozenset(names) for names in (snapshot.names, snapshot.user_names)}
+    for table in snapshot.tables.values():
+        label = f"the set of {'keys' if table.is_data else 'attributes'} of {table.read.label}"
+        if table.whole:
+            yield _checking(table.read, Fetch.Self, None, label, Check.Keys, tuple(table.before))
+        elif table.names is not None:
+            expected = frozen[id(table.names)], len(table.names & table.before.keys())
+            yield _checking(table.read, Fetch.Self, None, label, Check.Count, expected)
+
+
+def _tensor_checks(watch: StateWatch, tensors: Iterable[torch.Tensor]) -> Iterator[Read]:
+    for tensor in tensors:
+        if read := watch.snapshot.objects.get(id(tensor)):
+            for ask in (_DESCRIPTION, torch.Tensor.stride):
+                yield _checking(read, Fetch.Call, ask, read.label, Check.Equal, ask(tensor))
+
+
+def _absence_checks(absent: Iterable[tuple[int, str]]) -> Iterator[Read]:
+    for position, name in absent:
+        label = f"an argument's attribute {name}"
+        yield (tensor := _checking(None, Fetch.Tensor, position, label, Check.Present, None))
+        yield _checking(tensor, Fetch.Call, attribute(name), label, Check.Absent, None)
+
+
+def _setting_checks(watch: StateWatch) -> Iterator[Read]:
+    for label, getter in watch.settings.getters.values():
+        try:
+            value = getter()
+        except TypeError:  # it takes arguments, so it is no setting
+            continue
+        except RuntimeError:  # it refuses to answer in this state
+            yield _checking(None, Fetch.Call, getter, label, Check.Absent, None)
+            continue
+        if is_constant(value):
+            yield _checking(None, Fetch.Call, getter, label, Check.Equal, value)

@@ -1,0 +1,39 @@
+"""The private parts of PyTorch and Python that watching state needs."""
+
+import importlib._bootstrap
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from ...support import interrupts
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where an nn.Module keeps attributes
+ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
+FORWARD_MODE = vars(forward_ad), "_current_level"  # at least 0 while tensors may have tangents
+
+# What happens within these functions is not the doing of the code that they interrupt.
+ASIDES = (
+    vars(importlib._bootstrap)["_find_and_load"],
+    vars(warnings)["_showwarnmsg"],
+    interrupts._Handler.__call__,
+)
+
+OPERATOR_SETTINGS = (torch._C._get_cudnn_enabled, torch._C._get_deterministic_algorithms)
+PRECISION_GETTER = torch._C._get_fp32_precision_getter
+PRECISION_SETTER = torch._C._set_fp32_precision_setter
+PRECISIONS = (
+    ("generic", "all"),
+    *(
+        (backend, kind)
+        for backend in ("cuda", "mkldnn")
+        for kind in ("all", "matmul", "conv", "rnn")
+    ),
+)
+
+
+def native_function(name: str) -> Callable[..., Any] | None:
+    return getattr(torch._C, name, None)

@@ -1,0 +1,406 @@
+"""How a snapshot looks into each kind of object, and how a guard is to recognise it again.
+
+Containers and ordinary instances are recognised by their contents, so an equal copy needs no new
+capture. Anything that may hold state out of our sight must be the very same object.
+"""
+
+import _thread
+import array
+import collections
+import contextlib
+import contextvars
+import ctypes
+import enum
+import functools
+import gc
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ..._native import Check, Fetch
+from ...support.patching import MISSING
+from . import internals, values
+from .places import Contents, Holder, Read
+from .values import is_constant, is_framework, is_library, is_user_function
+
+if TYPE_CHECKING:
+    from .snapshot import Snapshot
+
+_MAX_ARRAY_BYTES = 1 << 20  # a guard compares an array's bytes on every call
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.OrderedDict, collections.deque)
+# The attributes in which a class that is written in C keeps all of its instances' state.
+_PARTS: dict[type, tuple[str, ...]] = {
+    object: (),
+    types.SimpleNamespace: (),
+    types.MethodType: ("__func__", "__self__"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    functools.partial: ("func", "args", "keywords"),
+    collections.defaultdict: ("default_factory",),
+    **dict.fromkeys(_CONTAINERS, ()),
+}
+# The attributes in which kernels, tuners and other wrappers keep what decides a launch.
+_KERNEL_PARTS = {"fn", "func", "__wrapped__", "configs", "values", "kwargs", "pre_run_hooks"}
+_KERNEL_PARTS |= {"num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "_orig_mod"}
+_ARRAYS = (np.ndarray, bytearray, array.array, memoryview, ctypes.c_int.__mro__[-2])
+_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+
+attribute = functools.cache(operator.attrgetter)
+
+
+def look_into(snapshot: "Snapshot", read: Read) -> None:
+    """Choose the check for an object that is reached for the first time, and add its parts."""
+    value, kind = read.value, type(read.value)
+    if values.is_traced(value):
+        return
+    if issubclass(kind, type):
+        _class(snapshot, read)
+    elif issubclass(kind, types.ModuleType):
+        _pin(read)
+        read.library = is_library(vars(value).get("__name__"))
+        _attributes(snapshot, read, snapshot.user_names)
+    elif kind is types.FunctionType:
+        _function(snapshot, read)
+    elif kind is types.CellType:
+        _variable(snapshot, read, Fetch.Cell, None, contents_of, _fill_cell)
+    elif issubclass(kind, torch.Tensor):
+        _attributes(snapshot, read, snapshot.user_names)
+    elif is_framework(kind.__module__) and not issubclass(kind, (torch.nn.Module, *_ARRAYS, tuple)):
+        _framework_object(snapshot, read)
+    else:
+        _instance(snapshot, read)
+
+
+def _pin(read: Read) -> None:
+    """Require this very object, without keeping it alive if that can be helped."""
+    read.check, read.expected = identity_check(read.value)
+
+
+def identity_check(value: object) -> tuple[Check, Any]:
+    try:
+        return Check.IsWeak, weakref.ref(value)
+    except TypeError:
+        return Check.Is, value
+
+
+def _part(snapshot: "Snapshot", read: Read, name: str, label: str | None = None) -> Read:
+    """Add an attribute that cannot be assigned, or whose assignment the guard hears of."""
+    value = getattr(read.value, name)
+    label = read.label if label is None else label
+    return snapshot.reach(read, Fetch.Call, attribute(name), value, label, _is_unsteady(read))
+
+
+def _is_unsteady(read: Read) -> bool:
+    """Whether a new object could take this one's address without the guard noticing."""
+    return read.polled and read.check is Check.Type and read.fetch is not Fetch.Weak
+
+
+def _probe(snapshot: "Snapshot", read: Read, ask: Callable[[Any], Any], check: Check) -> None:
+    probe = snapshot.add(read, Fetch.Call, ask, None, read.label)
+    probe.check, probe.expected, probe.polled = check, ask(read.value), True
+
+
+def _attributes(snapshot: "Snapshot", read: Read, names: set[str], polled: bool = False) -> None:
+    value, prefix = read.value, f"{read.label}."
+    fetch, key, found = Fetch.Dict, None, values.own_dict(value)
+    if isinstance(value, type):
+        fetch, prefix = Fetch.ClassDict, f"{value.__name__}."
+    elif issubclass(type(value), _thread._local):
+        fetch, key, found, polled = Fetch.Call, attribute("__dict__"), vars(value), True
+    if found is None:
+        return
+    way = snapshot.enter(read, fetch, key, found, read.label, dict)
+    way.polled = polled
+    tables = [snapshot.table(way, prefix)]
+    # A module's parameters, buffers and submodules are attributes too.
+    for name in internals.MODULE_TABLES if issubclass(type(value), torch.nn.Module) else ():
+        if isinstance(tables[0].before.get(name), dict):
+            tables.append(snapshot.table(snapshot.follow(tables[0], name), prefix))
+    snapshot.attributes[id(value)] = tables
+    for table in tables:
+        snapshot.use_names(table, names)
+    if not snapshot.all_whole.isdisjoint(type(value).__mro__) and names is snapshot.names:
+        snapshot.use_attributes(value)
+
+
+def _class(snapshot: "Snapshot", read: Read) -> None:
+    cls = read.value
+    _pin(read)
+    if values.is_immutable_class(cls):
+        return
+    read.library = is_library(cls.__module__)
+    inner = is_framework(cls.__module__) and not issubclass(cls, torch.nn.Module)
+    _attributes(snapshot, read, snapshot.user_names if inner else snapshot.names)
+    bases = snapshot.add(read, Fetch.Bases, None, cls.__bases__, cls.__name__)
+    bases.check, bases.expected, bases.polled = Check.Is, cls.__bases__, not read.library
+    for position, base in enumerate(cls.__bases__):
+        snapshot.reach(bases, Fetch.Index, position, base, base.__name__)
+    if not is_library(type(cls).__module__):
+        snapshot.reach(read, Fetch.Class, None, type(cls), type(cls).__name__)
+
+
+def _function(snapshot: "Snapshot", read: Read) -> None:
+    function = read.value
+    read.library = not is_user_function(function)
+    # A lambda among the arguments may be made anew for each call.
+    by_contents = read.argument and "<" in function.__code__.co_qualname
+    if not by_contents:
+        _pin(read)
+    code = snapshot.add(read, Fetch.Call, attribute("__code__"), function.__code__, read.label)
+    code.check, code.expected, code.polled = Check.Is, function.__code__, _is_unsteady(read)
+    if by_contents:
+        open_function(snapshot, read)
+    if not read.library:
+        _attributes(snapshot, read, snapshot.user_names)
+    snapshot.found_function(read)
+
+
+def open_function(snapshot: "Snapshot", read: Read) -> None:
+    """Add a function's defaults and closure, and the way to its globals."""
+    function = read.value
+    for name in ("__defaults__", "__kwdefaults__"):
+        _part(snapshot, read, name, f"a default value of {function.__name__}")
+    if not read.library:
+        scope = snapshot.enter(
+            read, Fetch.Call, attribute("__globals__"), function.__globals__, "", dict
+        )
+        scope.polled, scope.argument = _is_unsteady(read), False
+        snapshot.table(scope, "")
+    if cells := function.__closure__:
+        closure = snapshot.add(read, Fetch.Call, attribute("__closure__"), cells, read.label)
+        closure.check, closure.expected, closure.polled = Check.Type, tuple, _is_unsteady(read)
+        for position, name in enumerate(function.__code__.co_freevars):
+            snapshot.reach(closure, Fetch.Index, position, cells[position], name, closure.polled)
+
+
+def contents_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _fill_cell(cell: types.CellType, value: object) -> None:
+    if value is MISSING:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value
+
+
+def _variable(
+    snapshot: "Snapshot",
+    read: Read,
+    fetch: Fetch,
+    key: Any,
+    get: Callable[[Any], Any],
+    put: Callable[[Any, Any], object],
+    name: str | None = None,
+) -> None:
+    """Add a value that can be assigned at any time without anyone hearing of it."""
+    owner, label = read.value, f"{read.label}.{name}" if name else read.label
+    by_name = name or (read.label if fetch is Fetch.Cell else None)
+    held = snapshot.reach(read, fetch, key, get(owner), label, polled=True, name=by_name)
+    variable = Holder(held, (id(owner), name), lambda: get(owner), lambda new: put(owner, new))
+    snapshot.variables[variable.identity] = variable
+    snapshot.held_by(held.value, variable, None)
+
+
+def _slot(snapshot: "Snapshot", read: Read, slot: Any) -> None:
+    def get(owner: object) -> Any:
+        try:
+            return slot.__get__(owner)
+        except AttributeError:
+            return MISSING
+
+    def put(owner: object, value: object) -> None:
+        slot.__delete__(owner) if value is MISSING else slot.__set__(owner, value)
+
+    _variable(snapshot, read, Fetch.Call, slot.__get__, get, put, slot.__name__)
+
+
+def _framework_object(snapshot: "Snapshot", read: Read) -> None:
+    _pin(read)
+    read.library = True
+    _attributes(snapshot, read, snapshot.user_names)
+    for table in snapshot.attributes.get(id(read.value), ()):
+        for name, value in table.before.items():
+            if name in _KERNEL_PARTS or is_user_function(value):
+                snapshot.follow(table, name)
+            if is_user_function(value):
+                snapshot.compiled(value)
+    snapshot.reach(read, Fetch.Class, None, type(read.value), type(read.value).__name__)
+
+
+def _instance(snapshot: "Snapshot", read: Read) -> None:
+    value, kind = read.value, type(read.value)
+    base = values.native_base(kind)
+    if base not in _PARTS or issubclass(kind, enum.Enum):
+        _pin(read)
+        _opaque(snapshot, read)
+    if kind is not base:
+        read.library &= is_library(kind.__module__) and not issubclass(kind, torch.nn.Module)
+        if read.check is Check.Type:
+            read.expected = None  # the class is checked next, without being kept alive
+            read.check = Check.Present
+        snapshot.reach(read, Fetch.Class, None, kind, kind.__name__, polled=True)
+        for cls in kind.__mro__[: kind.__mro__.index(base)]:
+            for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
+                if type(slot) is types.MemberDescriptorType:
+                    _slot(snapshot, read, slot)
+    if kind not in (*_CONTAINERS, staticmethod, classmethod):
+        _attributes(snapshot, read, snapshot.names, polled=kind is not base)
+    for name in _PARTS.get(base, ()):
+        _part(snapshot, read, name, "self" if name == "__self__" and not read.parent else None)
+    if base is tuple:
+        read.distinct = False
+    if issubclass(kind, list | tuple):
+        _sequence(snapshot, read)
+    elif issubclass(kind, set | frozenset | collections.deque):
+        _members(snapshot, read, base)
+    elif issubclass(kind, collections.OrderedDict) and len(value) > 1:
+        _probe(snapshot, read, tuple, Check.Is)  # move_to_end does not touch the dict
+
+
+def _sequence(snapshot: "Snapshot", read: Read) -> None:
+    sequence, is_list = read.value, issubclass(type(read.value), list)
+    items = tuple((list if is_list else tuple).__iter__(sequence))
+    polled = is_list or (read.polled and read.fetch is not Fetch.Weak)
+    whole = snapshot.add(read, Fetch.Self, None, sequence, read.label)
+    whole.check, whole.polled = Check.Items, polled
+    whole.expected = tuple(item if is_constant(item) else ... for item in items)
+    for position, item in enumerate(items):
+        if whole.expected[position] is ...:
+            snapshot.reach(read, Fetch.Index, position, item, f"{read.label}[{position}]", polled)
+    if is_list:
+        put = functools.partial(list.__setitem__, sequence, slice(None))
+        _contents(snapshot, read, lambda: tuple(list.__iter__(sequence)), put)
+
+
+def _members(snapshot: "Snapshot", read: Read, base: Any) -> None:
+    """Add the items of a set or a deque."""
+    owner = read.value
+
+    def put(items: Any) -> None:
+        base.clear(owner)
+        (base.update if base is set else base.extend)(owner, items)
+
+    _probe(snapshot, read, tuple, Check.Is)
+    _contents(snapshot, read, lambda: tuple(base.__iter__(owner)), put)
+    for item in base.__iter__(owner):
+        snapshot.keys.add(id(item))
+        snapshot.root(item, f"an item of {read.label}")
+
+
+def _contents(
+    snapshot: "Snapshot", read: Read, get: Callable[[], Any], put: Callable[[Any], object]
+) -> None:
+    snapshot.variables[id(read.value)] = Contents(read, id(read.value), get, put)
+
+
+def _opaque(snapshot: "Snapshot", read: Read) -> None:
+    """Add what can be seen of an object whose class is written in C."""
+    value, kind = read.value, type(read.value)
+    if issubclass(kind, _ARRAYS):
+        _array(snapshot, read)
+    elif kind is contextvars.ContextVar:
+        _variable(snapshot, read, Fetch.Call, kind.get, lambda var: var.get(_default(var)), _set)
+    elif issubclass(kind, weakref.ref):
+        snapshot.reach(
+            read, Fetch.Call, weakref.ref.__call__, weakref.ref.__call__(value), read.label, True
+        )
+    elif kind is functools._lru_cache_wrapper:
+        _cache(snapshot, read)
+    elif kind in (types.BuiltinMethodType, types.MethodWrapperType):
+        owner = value.__self__
+        if not isinstance(owner, types.ModuleType | None) and not is_framework(value.__module__):
+            snapshot.root(owner, read.label)
+    elif kind in weakref.ProxyTypes:
+        with contextlib.suppress(ReferenceError):
+            snapshot.root(value.__repr__.__self__, read.label)
+    elif issubclass(kind, _VIEWS):
+        for owner in gc.get_referents(value):
+            snapshot.root(owner, read.label)
+    elif any("__next__" in vars(cls) for cls in kind.__mro__) and not hasattr(kind, "fileno"):
+        if not read.library:
+            snapshot.unguardable(f"this may use up the iterator {read.label}")
+    elif not is_library(values.native_base(kind).__module__):
+        _native_fields(snapshot, read)
+
+
+def _default(variable: contextvars.ContextVar[Any]) -> Any:
+    try:
+        return contextvars.Context().run(variable.get)
+    except LookupError:
+        return MISSING
+
+
+def _set(variable: contextvars.ContextVar[Any], value: object) -> None:
+    # A variable cannot be unset, but the trace runs in a copy of the caller's context.
+    if value is not MISSING:
+        variable.set(value)
+
+
+def _array(snapshot: "Snapshot", read: Read) -> None:
+    owner = read.value
+    held = owner if isinstance(owner, np.ndarray) else np.asarray(memoryview(owner))
+    if held.nbytes > _MAX_ARRAY_BYTES:
+        snapshot.unguardable(f"the array {read.label} is too large to check on every call")
+        return
+    shape = held.shape
+    del held  # a view would keep a bytearray from growing
+
+    def put(items: Any) -> None:
+        if isinstance(owner, np.ndarray):
+            owner[...] = np.frombuffer(items[0], owner.dtype).reshape(shape)
+        else:
+            memoryview(owner).cast("B")[:] = items[0]
+
+    if isinstance(owner, np.ndarray):
+        _probe(snapshot, read, attribute("shape", "dtype"), Check.Equal)
+    contents = np.ndarray.tobytes if isinstance(owner, np.ndarray) else _bytes
+    _probe(snapshot, read, contents, Check.Equal)
+    _contents(snapshot, read, lambda: (contents(owner),), put)
+
+
+def _bytes(owner: Any) -> bytes:
+    return memoryview(owner).tobytes()
+
+
+def _cache(snapshot: "Snapshot", read: Read) -> None:
+    """An lru_cache may grow, but must keep the entries that the code may have got from it."""
+    function = getattr(read.value, "__wrapped__", None)
+    if type(function) is types.FunctionType and not is_user_function(function):
+        return
+    entries, results = values.cache_entries(read.value)
+    snapshot.caches.append((read.value, {*map(id, results)}))
+    held = snapshot.add(None, Fetch.Held, entries, entries, read.label)
+    for key, entry in [*entries.items()]:
+        kept = snapshot.add(held, Fetch.Item, key, entry, f"the cache of {read.label}")
+        kept.check, kept.expected = Check.Is, entry
+    for value in (function, *results):
+        snapshot.root(value, f"{read.label}(...)")
+
+
+def _native_fields(snapshot: "Snapshot", read: Read) -> None:
+    """Add the plain fields of an object from a native extension."""
+    for cls in type(read.value).__mro__:
+        for name, field in vars(cls).items():
+            if hasattr(type(field), "__set__") and not name.startswith("__"):
+                with contextlib.suppress(Exception):
+                    if not is_user_function(getattr(field, "fget", None)) and is_constant(
+                        getattr(read.value, name)
+                    ):
+                        _probe(snapshot, read, attribute(name), Check.Equal)
+
+
+def require_identity(snapshot: "Snapshot", read: Read) -> None:
+    """An equal copy of this object will not do, since the code depends on which object it is."""
+    again = snapshot.add(read, Fetch.Self, None, read.value, read.label)
+    again.polled = read.polled
+    _pin(again)

@@ -1,0 +1,148 @@
+"""The places where Python state lives. Each remembers its contents, to find and undo writes."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..._native import Check, Fetch
+from ...errors import Site
+from ...support.patching import MISSING
+from .values import is_constant, is_traced, parts, same
+
+
+@dataclass(slots=True, eq=False)
+class Read:
+    """A value that the traced code may have read, and the way to it.
+
+    It becomes a step of a guard; see `_native.Guard`.
+    """
+
+    parent: "Read | None"
+    fetch: Fetch
+    key: Any
+    value: Any
+    label: str  # how the user would write it, such as self.layers[0].scale
+    check: Check = Check.Present
+    expected: Any = None
+    polled: bool = False
+    distinct: bool = False
+    library: bool = False  # it belongs to a library, which may change it as it likes
+    argument: bool = False  # it is reached from the call's arguments
+    holders: list["tuple[StatePlace, Any]"] = field(default_factory=list)  # each with a key
+
+
+def token(key: object) -> Hashable:
+    """Stands for a dict's key without running its `__hash__`."""
+    return key if is_constant(key) else (token, id(key))
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """A change that the traced code made. `MISSING` stands for no value."""
+
+    place: "StatePlace"
+    key: Any
+    old: Any
+    new: Any
+    site: Site | None
+
+    @property
+    def slot(self) -> Hashable:
+        """Equal for writes to the same spot, also in different traces."""
+        return self.place.identity, token(self.key)
+
+    @property
+    def label(self) -> str:
+        return self.place.label_of(self.key)
+
+
+class Holder:
+    """A closure's cell, an object's slot or a context variable."""
+
+    def __init__(
+        self, read: Read, identity: Hashable, get: Callable[[], Any], put: Callable[[Any], object]
+    ) -> None:
+        self.read, self.identity, self.get, self._put = read, identity, get, put
+        self.before = get()
+        self.touched_at: Site | None = None  # where the traced code last passed it to a call
+
+    def label_of(self, _: object) -> str:
+        return self.read.label
+
+    def put(self, _: object, value: Any) -> None:
+        self._put(value)
+
+    def is_same(self, a: Any, b: Any) -> bool:
+        return same(a, b)
+
+
+class Contents(Holder):
+    """A list, set, deque or array, whose value is a tuple of all its items."""
+
+    def is_same(self, a: Any, b: Any) -> bool:
+        return len(a) == len(b) and all(map(same, a, b))
+
+
+class Table:
+    """A dict: a module's globals, an object's attributes, or one that the code uses as such."""
+
+    def __init__(self, read: Read, before: dict[Any, Any], prefix: str | None) -> None:
+        self.read, self.table, self.before = read, read.value, before
+        self.identity = id(self.table)
+        self._prefix = prefix  # of its keys in a label; None if they go in brackets
+        self.is_data = prefix is None
+        self.followed: dict[Hashable, Read] = {}
+        self.names: set[str] | None = None  # the code may read these keys
+        self.whole = False  # or all of them
+        self.own: dict[Hashable, Site | None] = {}  # the keys that the traced code wrote last
+        self.foreign: dict[Hashable, Any] = {}  # what other threads wrote last
+        self.hidden: dict[Any, Any] = {}  # entries that are taken out during the trace
+        self._kind: Any = (
+            collections.OrderedDict if isinstance(self.table, collections.OrderedDict) else dict
+        )
+
+    def label_of(self, key: object) -> str:
+        if self._prefix is not None:
+            return f"{self._prefix}{key}"
+        return f"{self.read.label}[{repr(key) if is_constant(key) else '...'}]"
+
+    def is_same(self, a: Any, b: Any) -> bool:
+        return same(a, b)
+
+    def writes(self, now: list[tuple[Any, Any]]) -> Iterator[Write]:
+        """The traced code's changes, given the table's items."""
+        before = {token(key): (key, value) for key, value in self.before.items()}
+        after = {token(key): (key, value) for key, value in now}
+        for which, (key, _) in (before | after).items():
+            old, new = (side.get(which, (key, MISSING))[1] for side in (before, after))
+            old = self.foreign.get(which, old)
+            if not same(old, new) and (which in self.own or not self.foreign):
+                site = self.own.get(which) or next(reversed(self.own.values()), None)
+                yield Write(self, key, old, new, site)
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            self._kind.__setitem__(self.table, key, value)
+        elif any(map(is_traced, parts(key))):
+            # After its trace a symbolic size cannot be hashed, so all such keys go at once.
+            items = self._kind.items(self.table)
+            self._refill([item for item in items if not any(map(is_traced, parts(item[0])))])
+        else:
+            self._kind.pop(self.table, key, None)
+
+    def restore_order(self) -> None:
+        """Put back the order of the keys, which deleting and restoring one has changed."""
+        rank = {token(key): position for position, key in enumerate(self.before)}
+        items = [*self._kind.items(self.table)]
+        ordered = sorted(items, key=lambda item: rank.get(token(item[0]), len(rank)))
+        if not self.foreign and any(a is not b for a, b in zip(items, ordered, strict=True)):
+            self._refill(ordered)
+
+    def _refill(self, items: list[tuple[Any, Any]]) -> None:
+        self._kind.clear(self.table)
+        for key, value in items:
+            self._kind.__setitem__(self.table, key, value)
+
+
+type StatePlace = Table | Holder

@@ -1,0 +1,241 @@
+"""Collects the Python state that running code can reach, before that code can change it.
+
+The search starts from the traced function and its arguments. From an object it follows only the
+attributes that some function which has started to run names, and from a function only the globals
+that it names. So it finds all that the code reads, and little else.
+"""
+
+import builtins
+import collections
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..._native import Check, Fetch
+from ...support.patching import MISSING
+from . import kinds
+from .code import facts_of, nested_codes
+from .places import Holder, Read, Table, token
+from .values import is_constant, is_user_function
+
+# Python or PyTorch use these attributes without any code naming them.
+_IMPLIED = {"__call__", "__getattr__", "__getattribute__", "__bool__", "__len__", "forward"}
+_POLLED = {Fetch.Weak, Fetch.Argument, Fetch.Tensor, Fetch.Cell}
+
+
+class Snapshot:
+    """The state that one run of the user's code can reach, as it was before the run.
+
+    `copy` gives the contents of a dict that is newly found. `unguardable` is told of state that no
+    guard can cover, and may raise.
+    """
+
+    def __init__(
+        self, copy: Callable[[dict[Any, Any]], dict[Any, Any]], unguardable: Callable[[str], None]
+    ) -> None:
+        self._copy, self.unguardable = copy, unguardable
+        self.reads: list[Read] = []
+        self.objects: dict[int, Read] = {}  # by id, each with the first way to it
+        self.tables: dict[int, Table] = {}  # by the dict's id
+        self.variables: dict[object, Holder] = {}
+        self.attributes: dict[int, list[Table]] = {}  # the tables of each object, by its id
+        self.caches: list[tuple[Any, set[int]]] = []  # lru_caches, and the ids of their results
+        self.keys: set[int] = set()  # the ids of the objects that are keys or members of sets
+        # Attributes of the user's objects are followed if any running code names them. Those of
+        # modules and of frameworks' objects are followed only if the user's code does.
+        self.names, self.user_names = set(_IMPLIED), set[str]()
+        self.all_whole: set[type] = set()  # the code uses the `__dict__` of their instances
+        self.compares_identity = False  # the user's code has an `is` between two variables
+        self._used_whole: set[str] = set()
+        self._partly_used = collections.defaultdict[str, list[Table]](list)
+        self._started: set[int] = set()
+        self._functions = collections.defaultdict[int, list[Read]](list)  # by the id of the code
+        self._static: set[int] = set()
+        self._pending = collections.deque[Callable[[], object]]()
+
+    # What the running code tells us
+
+    def root(self, value: Any, label: str) -> None:
+        """Add an object that is reached in some way that we cannot follow."""
+        if id(value) not in self.objects and not is_constant(value):
+            try:
+                self.reach(None, Fetch.Weak, weakref.ref(value), value, label)
+            except TypeError:
+                self.reach(None, Fetch.Held, value, value, label)
+
+    def knows(self, code: types.CodeType) -> bool:
+        """Whether a function with this code has been reached."""
+        return id(code) in self._functions
+
+    def start(self, code: types.CodeType, scope: dict[str, Any] | None, by_user: bool) -> None:
+        """Add what `code` can reach. Its globals count only if `scope` is given."""
+        facts = facts_of(code)
+        if id(code) not in self._started:
+            self._started.add(id(code))
+            for function in [*self._functions.get(id(code), ())]:
+                kinds.open_function(self, function)
+        self.compares_identity |= by_user and facts.compares_identity
+        self._used_whole |= facts.used_whole
+        for name in facts.used_whole & self._partly_used.keys():
+            for table in self._partly_used.pop(name):
+                self.use_whole(table)
+        self.add_names({code.co_name, *facts.names}, by_user)
+        if scope is not None:
+            self.finish()
+            self.keys_of(scope, facts.globals, "")
+
+    def add_names(self, names: set[str], by_user: bool) -> None:
+        for known in (self.names, self.user_names)[: 1 + by_user]:
+            if new := names - known:
+                known |= new
+                for table in [t for t in self.tables.values() if t.names is known]:
+                    self._follow_all(table, new & table.before.keys())
+
+    def keys_of(self, owner: dict[Any, Any], keys: Iterable[Any], prefix: str | None) -> Table:
+        """Add these items of a dict that lives on, and the absence of those that it lacks."""
+        known = self.tables.get(id(owner))
+        read = known.read if known else self.objects.get(id(owner))
+        table = self.table(read or self.enter(None, Fetch.Held, owner, owner, "", dict), prefix)
+        self._follow_all(table, keys)
+        return table
+
+    def use_whole(self, table: Table) -> None:
+        """All of a dict may be read, not only the keys that the code names."""
+        if table.whole:
+            return
+        table.whole = True
+        for key in table.before:
+            if not is_constant(key):
+                self.keys.add(id(key))
+                self.root(key, table.label_of(key))
+            self.follow(table, key)
+            if inner := self.tables.get(id(table.before[key])):
+                self._pending.append(functools.partial(self._use_whole_if_data, inner))
+
+    def _use_whole_if_data(self, table: Table) -> None:
+        if "__builtins__" not in table.before:
+            self.use_whole(table)
+
+    def use_attributes(self, value: object) -> None:
+        """Any attribute of this object may be read."""
+        cls: Any = value if issubclass(type(value), type) else type(value)
+        for owner in (value, *cls.__mro__):
+            for table in self.attributes.get(id(owner), ()):
+                if not table.read.library:
+                    self.use_whole(table)
+
+    def finish(self) -> None:
+        """Look into all objects that have been reached. A queue keeps long chains off the stack."""
+        while self._pending:
+            self._pending.popleft()()
+
+    # Used by `kinds`
+
+    def add(self, parent: Read | None, fetch: Fetch, key: Any, value: Any, label: str) -> Read:
+        read = Read(parent, fetch, key, value, label, polled=fetch in _POLLED)
+        if parent:
+            read.library, read.argument = parent.library, parent.argument
+        read.argument |= fetch is Fetch.Argument
+        self.reads.append(read)
+        return read
+
+    def enter(
+        self, parent: Read | None, fetch: Fetch, key: Any, value: Any, label: str, kind: type
+    ) -> Read:
+        """Add a way to an object of class `kind`, and leave it to the caller to look inside."""
+        read = self.add(parent, fetch, key, value, label)
+        if first := self.objects.get(id(value)):
+            read.check, read.expected = Check.IsStep, first
+        else:
+            read.check, read.expected, read.distinct = Check.Type, kind, True
+            self.objects[id(value)] = read
+        return read
+
+    def reach(
+        self,
+        parent: Read | None,
+        fetch: Fetch,
+        key: Any,
+        value: Any,
+        label: str,
+        polled: bool = False,
+        name: str | None = None,
+    ) -> Read:
+        """Add a way to any value. `name` is the variable or attribute that the code reads it by."""
+        if value is MISSING or is_constant(value):
+            read = self.add(parent, fetch, key, value, label)
+            read.check = Check.Absent if value is MISSING else Check.Equal
+            read.expected = None if value is MISSING else value
+        else:
+            read = self.enter(parent, fetch, key, value, label, type(value))
+            if read.check is not Check.IsStep:
+                self._pending.append(functools.partial(kinds.look_into, self, read))
+            if issubclass(type(value), dict):
+                self._pending.append(functools.partial(self._use, self.objects[id(value)], name))
+        read.polled |= polled
+        return read
+
+    def _use(self, read: Read, name: str | None) -> None:
+        """The code may use a dict as a value."""
+        table = self.table(read, None)
+        if "__builtins__" in table.before or table.before.get("builtins") is builtins:
+            self.use_names(table, self.user_names)  # globals, or sys.modules
+        elif name is None or name in self._used_whole or type(read.value) is not dict:
+            self.use_whole(table)
+        else:
+            self._partly_used[name].append(table)
+            self.use_names(table, self.names)
+
+    def table(self, read: Read, prefix: str | None) -> Table:
+        read = self.objects[id(read.value)]
+        if id(read.value) not in self.tables:
+            self.tables[id(read.value)] = Table(read, self._copy(read.value), prefix)
+        return self.tables[id(read.value)]
+
+    def use_names(self, table: Table, names: set[str]) -> None:
+        if table.names is not names and table.names is not self.names:
+            table.names = names
+            self._follow_all(table, names & table.before.keys())
+
+    def _follow_all(self, table: Table, keys: Iterable[Any]) -> None:
+        for key in sorted(keys, key=str):
+            self.follow(table, key)
+
+    def follow(self, table: Table, key: Any) -> Read:
+        if (which := token(key)) not in table.followed:
+            value = table.before.get(key, MISSING)
+            name = key if type(key) is str and not (table.whole or table.read.library) else None
+            read = self.reach(table.read, Fetch.Item, key, value, table.label_of(key), name=name)
+            table.followed[which] = read
+            self.held_by(value, table, key)
+        return table.followed[which]
+
+    def held_by(self, value: object, place: Table | Holder, key: object) -> None:
+        if read := self.objects.get(id(value)):
+            read.holders.append((place, key))
+
+    def found_function(self, read: Read) -> None:
+        code = read.value.__code__
+        self._functions[id(code)].append(read)
+        if id(code) in self._started:
+            kinds.open_function(self, read)
+
+    def compiled(self, function: Any) -> None:
+        """Add what a function reads that a compiler takes apart or runs out of our sight."""
+        if id(function) in self._static:
+            return
+        self._static.add(id(function))
+        codes = [function.__code__]
+        for code in codes:
+            codes += nested_codes(code)
+            self._pending.append(functools.partial(self._start_compiled, code, function))
+
+    def _start_compiled(self, code: types.CodeType, function: Any) -> None:
+        scope = function.__globals__
+        self.start(code, scope, by_user=True)
+        cells = (kinds.contents_of(cell) for cell in function.__closure__ or ())
+        for value in (*map(scope.get, facts_of(code).globals), *cells):
+            if is_user_function(value):
+                self.compiled(value)

@@ -1,0 +1,139 @@
+"""Sorts Python values into kinds, without running any of their code."""
+
+import decimal
+import functools
+import gc
+import re
+import sys
+import types
+from collections.abc import Container, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import is_user_file
+from .. import internals
+
+_PLAIN = {type(None), bool, int, float, complex, str, bytes, range, decimal.Decimal, re.Pattern}
+_PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_MAX_PARTS = 20_000
+
+
+def is_constant(value: Any) -> bool:
+    """Whether the value can never change, and an equal one of its type would do as well."""
+    kind = type(value)
+    if kind in _PLAIN or issubclass(kind, np.number | np.bool_ | np.dtype):
+        return True
+    if kind is slice:
+        return is_constant((value.start, value.stop, value.step))
+    return kind in (tuple, frozenset, torch.Size) and all(map(is_constant, value))
+
+
+def same(a: object, b: object) -> bool:
+    """Whether these are one object, or the same constant. 1 and 1.0 differ, as do the two zeros."""
+    return a is b or (type(a) is type(b) and is_constant((a, b)) and repr(a) == repr(b))
+
+
+def is_traced(value: object) -> bool:
+    """Whether this is a fake tensor or a symbolic number, which mean nothing after their trace."""
+    return issubclass(type(value), (internals.FakeTensor, *internals.SYMBOLIC))
+
+
+def parts(value: object, older: Container[int] = ()) -> Iterator[object]:
+    """The value and the data that it refers to, leaving out the objects with `older` ids."""
+    seen, pending = set[int](), [value]
+    while pending and len(seen) < _MAX_PARTS:
+        item = pending.pop()
+        kind = type(item)
+        if kind in _PLAIN or id(item) in seen or id(item) in older:
+            continue
+        seen.add(id(item))
+        yield item
+        if isinstance(item, types.FunctionType):
+            pending += [*(item.__closure__ or ()), item.__defaults__]
+        elif not (is_traced(item) or issubclass(kind, type | types.ModuleType | types.FrameType)):
+            pending += gc.get_referents(item)
+
+
+def flattened(value: object) -> list[object]:
+    """The value and all that it holds in containers and in the attributes of the user's objects."""
+    found, seen = [value], set[int]()
+    for item in found:
+        kind = type(item)
+        is_data = kind.__module__ in ("builtins", "collections") and hasattr(kind, "__len__")
+        is_users = not (is_library(kind.__module__) or issubclass(kind, type))
+        if (is_data or is_users) and id(item) not in seen and len(found) < _MAX_PARTS:
+            seen.add(id(item))
+            found += (
+                [*dict.keys(item), *dict.values(item)]
+                if isinstance(item, dict)
+                else gc.get_referents(item)
+            )
+    return found
+
+
+def is_library(module: object) -> bool:
+    """Whether the module of this name belongs to Python, a framework or kernship."""
+    if not isinstance(module, str):
+        return False
+    package = module.partition(".")[0]
+    for name in (module, package):
+        found = sys.modules.get(name)
+        if isinstance(found, types.ModuleType) and (file := vars(found).get("__file__")):
+            return not is_user_file(file)
+    return package in sys.stdlib_module_names
+
+
+def is_framework(module: object) -> bool:
+    """Whether the module is a library whose objects have much inner state that no result shows."""
+    package = str(module).partition(".")[0]
+    return is_library(module) and (package == "logging" or package not in sys.stdlib_module_names)
+
+
+def is_user_function(value: object) -> bool:
+    return type(value) is types.FunctionType and is_user_code(value.__code__, value.__globals__)
+
+
+def is_user_code(code: types.CodeType, scope: dict[str, Any]) -> bool:
+    # Generated code, such as a dataclass's methods, belongs to the module that it was made for.
+    generated = code.co_filename == "<string>"
+    return is_user_file((generated and scope.get("__file__")) or code.co_filename)
+
+
+def is_immutable_class(cls: type) -> bool:
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE)
+
+
+@functools.lru_cache(maxsize=4096)
+def native_base(cls: type) -> type:
+    """The nearest class of `cls` that is written in C. It is `object` for an ordinary class."""
+
+    def is_native(base: type) -> bool:
+        return is_immutable_class(base) or type(vars(base).get("__new__")) is type(len)
+
+    return next(base for base in cls.__mro__ if is_native(base) and base.__module__ != "typing")
+
+
+def own_dict(value: object) -> dict[str, Any] | None:
+    """The dict of an object's attributes, if it has an ordinary one."""
+    if issubclass(type(value), type):
+        table: dict[str, Any] = gc.get_referents(type.__dict__["__dict__"].__get__(value))[0]
+        return table
+    if not type(value).__dictoffset__:
+        return None
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return None
+    return found if type(found) is dict else None
+
+
+def cache_entries(cached: Any) -> tuple[dict[Any, Any], list[Any]]:
+    """The dict inside an `lru_cache` function, and the results that it holds."""
+    # The collector is shown the class, then (key, result, class) for each link of a bounded
+    # cache, then the dict, then the function.
+    shown = gc.get_referents(cached)
+    end = max(i for i, item in enumerate(shown) if item is cached.__wrapped__) - 1
+    return shown[end], shown[2:end:3] or [*shown[end].values()]

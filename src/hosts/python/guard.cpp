@@ -1,0 +1,356 @@
+#include "hosts/python/guard.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <unordered_set>
+
+#include "hosts/python/interpreter.hpp"
+
+namespace kernship::core {
+namespace {
+
+constexpr size_t kMaxPasses = 1024;
+
+PyObject* class_of(PyObject* value) { return reinterpret_cast<PyObject*>(Py_TYPE(value)); }
+
+PyObject* referent(nb::handle reference) {
+  PyObject* object = PyWeakref_GetObject(reference.ptr());
+  return object == Py_None ? nullptr : object;
+}
+
+// Whether two values are the same constant, which 1 and 1.0 are not, nor the two zeros. Unless
+// `trusted`, == is used only on Python's own types, so other objects have to be identical.
+bool same_value(PyObject* ours, PyObject* theirs, bool trusted) {
+  if (ours == theirs) return true;
+  if (Py_TYPE(ours) != Py_TYPE(theirs)) return false;
+  if (PyFloat_Check(ours)) {
+    return std::bit_cast<uint64_t>(PyFloat_AsDouble(ours)) ==
+           std::bit_cast<uint64_t>(PyFloat_AsDouble(theirs));
+  }
+  if (PyTuple_Check(ours)) {
+    const Py_ssize_t size = PyTuple_Size(ours);
+    if (size != PyTuple_Size(theirs)) return false;
+    for (Py_ssize_t i = 0; i < size; ++i) {
+      if (!same_value(PyTuple_GetItem(ours, i), PyTuple_GetItem(theirs, i), trusted)) return false;
+    }
+    return true;
+  }
+  const bool plain =
+      PyLong_CheckExact(ours) || PyUnicode_CheckExact(ours) || PyBytes_CheckExact(ours);
+  return (trusted || plain) && nb::handle(ours).equal(nb::handle(theirs));
+}
+
+// The item of a list or tuple. Null if there is none.
+PyObject* item_at(PyObject* sequence, size_t index) {
+  const bool list = PyList_Check(sequence);
+  if (!(list || PyTuple_Check(sequence)) || std::cmp_greater_equal(index, Py_SIZE(sequence))) {
+    return nullptr;
+  }
+  return (list ? PyList_GetItem : PyTuple_GetItem)(sequence, static_cast<Py_ssize_t>(index));
+}
+
+bool has_items(PyObject* sequence, const std::vector<PyObject*>& items) {
+  const bool list = PyList_Check(sequence);
+  if (!(list || PyTuple_Check(sequence)) || std::cmp_not_equal(Py_SIZE(sequence), items.size())) {
+    return false;
+  }
+  if (list &&
+      std::equal(items.begin(), items.end(), reinterpret_cast<ListLayout*>(sequence)->items)) {
+    return true;
+  }
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (items[i] != Py_Ellipsis && !same_value(items[i], item_at(sequence, i), true)) return false;
+  }
+  return true;
+}
+
+bool has_keys(PyObject* dict, const std::vector<PyObject*>& keys) {
+  if (!PyDict_Check(dict) || std::cmp_not_equal(PyDict_Size(dict), keys.size())) return false;
+  Py_ssize_t position = 0;
+  return std::ranges::all_of(keys, [&](PyObject* ours) {
+    PyObject* theirs = nullptr;
+    return PyDict_Next(dict, &position, &theirs, nullptr) != 0 && same_value(ours, theirs, false);
+  });
+}
+
+size_t count_among(PyObject* dict, PyObject* names) {
+  size_t count = 0;
+  Py_ssize_t position = 0;
+  for (PyObject* key = nullptr; PyDict_Next(dict, &position, &key, nullptr) != 0;) {
+    count += PyUnicode_CheckExact(key) && PySet_Contains(names, key) == 1 ? 1 : 0;
+  }
+  return count;
+}
+
+// An ordinary exception means that there is no value. Ctrl-C goes on to the caller.
+nb::object unless_raised(PyObject* result) {
+  if (result == nullptr && PyErr_Occurred() != nullptr) {
+    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+    PyErr_Clear();
+  }
+  return nb::steal(result);
+}
+
+bool is_probe(const GuardStep& step) {
+  return step.fetch == Fetch::Call && step.polled && !step.has_children && !step.distinct &&
+         step.check != Check::IsStep;
+}
+
+}  // namespace
+
+Guard::Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes)
+    : steps_(std::move(steps)), classes_(std::move(classes)) {
+  std::unordered_set<PyObject*> name_sets;
+  for (GuardStep& step : steps_) {
+    if (step.parent >= 0) steps_.at(step.parent).has_children = true;
+    if (step.fetch == Fetch::Argument || step.fetch == Fetch::Tensor ||
+        step.fetch == Fetch::Index) {
+      step.number = nb::cast<size_t>(step.key);
+    }
+    if (step.fetch == Fetch::Argument) positions_.push_back(step.number);
+    if (step.check == Check::IsStep) steps_.at(nb::cast<size_t>(step.expected)).has_children = true;
+    if (step.check == Check::Keys || step.check == Check::Items || step.check == Check::Count) {
+      for (const nb::handle item : nb::cast<nb::tuple>(step.expected))
+        step.items.push_back(item.ptr());
+    }
+    if (step.check == Check::Count && name_sets.insert(step.items.at(0)).second) {
+      watch_names(step.items[0]);
+    }
+  }
+  for (uint32_t i = 0; i < steps_.size(); ++i) {
+    if (is_probe(steps_[i])) probes_.push_back(i);
+  }
+}
+
+size_t Guard::num_polled() const { return std::ranges::count(steps_, true, &GuardStep::polled); }
+
+bool Guard::holds(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors) {
+  if (first_failure(arguments, tensors) >= 0) return false;
+  ++hits_;
+  return true;
+}
+
+int64_t Guard::first_failure(std::span<PyObject* const> arguments,
+                             std::span<PyObject* const> tensors) {
+  const Given given{arguments, tensors};
+  if (!has_classes(given)) return static_cast<int64_t>(steps_.size());
+  size_t slot = 0;
+  for (const size_t position : positions_) {
+    slot =
+        slot * 31 + (position < arguments.size() ? std::bit_cast<size_t>(arguments[position]) : 0);
+  }
+  if (latest_.second == nullptr || latest_.first != slot) {
+    const auto found = passes_.find(slot);
+    latest_ = {slot, found == passes_.end() ? nullptr : found->second.get()};
+  }
+  Pass* pass = latest_.second;
+  if (pass == nullptr || !is_current(*pass, given)) return full_pass(given, slot);
+  return pass->failed >= 0 || probes_.empty() ? pass->failed : failed_probe(*pass, given);
+}
+
+bool Guard::has_classes(const Given& given) const {
+  return std::ranges::equal(given.tensors, classes_, {}, class_of, &nb::handle::ptr);
+}
+
+// Hashing a key may run Python code, and so let other threads in. Hence the pass owns its values
+// while it runs, and takes each dict's version before it reads the dict.
+int64_t Guard::full_pass(const Given& given, size_t slot) {
+  ++full_passes_;
+  auto pass = std::make_shared<Pass>();
+  pass->changes = watched_changes;
+  pass->values.resize(steps_.size());
+  pass->versions.emplace_back(watch_functions(), watch_functions()->version);
+  std::vector<nb::object> owned(steps_.size());
+  std::unordered_set<PyObject*> distinct;
+  for (uint32_t i = 0; i < steps_.size() && pass->failed < 0; ++i) {
+    const GuardStep& step = steps_[i];
+    if (is_probe(step)) continue;
+    PyObject* parent = step.parent < 0 ? nullptr : pass->values[step.parent];
+    watch(step, parent, *pass);
+    owned[i] = fetch(step, parent, given);
+    PyObject* value = pass->values[i] = owned[i].ptr();
+    if (value != nullptr && step.has_children && Py_REFCNT(value) == 1) pass->lasts = false;
+    if (!passes(step, value, *pass) || (step.distinct && !distinct.insert(value).second)) {
+      pass->failed = i;
+    }
+    if (!step.polled) continue;
+    if (step.fetch == Fetch::Class) {
+      pass->words.emplace_back(reinterpret_cast<PyObject* const*>(&parent->ob_type), value);
+    } else if (step.fetch != Fetch::Dict) {
+      pass->polls.push_back(i);
+    } else if (PyObject* const* word = _PyObject_GetDictPtr(parent)) {
+      pass->words.emplace_back(word, value);
+    }
+  }
+  latest_.second = nullptr;
+  if (passes_.size() >= kMaxPasses) passes_.clear();
+  passes_[slot] = pass;
+  return pass->failed >= 0 ? pass->failed : failed_probe(*pass, given);
+}
+
+void Guard::watch(const GuardStep& step, PyObject* parent, Pass& pass) {
+  const bool whole = step.check == Check::Keys && step.fetch == Fetch::Self;
+  const bool by_names = step.check == Check::Count;
+  if (!(whole || by_names || step.fetch == Fetch::Item) || !PyDict_Check(parent)) return;
+  const std::shared_ptr<Watched> watched = watch_dict(parent);
+  if (pass.versions.back().first != watched) pass.versions.emplace_back(watched, watched->version);
+  watched->whole |= whole;
+  watched->by_names |= by_names;
+  if (step.fetch == Fetch::Item && PyUnicode_CheckExact(step.key.ptr()))
+    watched->keys.add(step.key);
+}
+
+// No Python code runs in here, so the borrowed values stay good from one step to the next.
+bool Guard::is_current(Pass& pass, const Given& given) const {
+  if (!pass.lasts) return false;
+  if (pass.changes != watched_changes) {
+    const auto unchanged = [](const auto& seen) { return seen.first->version == seen.second; };
+    if (!std::ranges::all_of(pass.versions, unchanged)) return false;
+    pass.changes = watched_changes;
+  }
+  for (const uint32_t i : pass.polls) {
+    const GuardStep& step = steps_[i];
+    const nb::object value =
+        fetch(step, step.parent < 0 ? nullptr : pass.values[step.parent], given);
+    if (step.fetch == Fetch::Tensor) pass.values[i] = value.ptr();
+    if ((step.has_children || step.distinct) && value.ptr() != pass.values[i]) return false;
+    if (passes(step, value.ptr(), pass) == std::cmp_equal(i, pass.failed)) return false;
+  }
+  return std::ranges::all_of(pass.words,
+                             [](const auto& word) { return *word.first == word.second; });
+}
+
+int64_t Guard::failed_probe(const Pass& pass, const Given& given) const {
+  // A probe may let in another thread, which could free both the parents and the pass.
+  const Scratch<nb::object, 8> parents(probes_.size());
+  for (size_t i = 0; i < probes_.size(); ++i) {
+    const int32_t parent = steps_[probes_[i]].parent;
+    if (parent >= 0) parents[i] = nb::borrow(pass.values[parent]);
+  }
+  static const Pass unused;
+  for (size_t i = 0; i < probes_.size(); ++i) {
+    const GuardStep& step = steps_[probes_[i]];
+    if (!passes(step, fetch(step, parents[i].ptr(), given).ptr(), unused)) return probes_[i];
+  }
+  return -1;
+}
+
+// Null if there is no such value.
+nb::object Guard::fetch(const GuardStep& step, PyObject* parent, const Given& given) {
+  const auto at = [&](std::span<PyObject* const> values) {
+    return nb::borrow(step.number < values.size() ? values[step.number] : nullptr);
+  };
+  auto* type = reinterpret_cast<PyTypeObject*>(parent);
+  switch (step.fetch) {
+    case Fetch::Held: return step.key;
+    case Fetch::Weak: return nb::borrow(referent(step.key));
+    case Fetch::Argument: return at(given.arguments);
+    case Fetch::Tensor: return at(given.tensors);
+    case Fetch::Self: return nb::borrow(parent);
+    case Fetch::Item:
+      return unless_raised(Py_XNewRef(PyDict_GetItemWithError(parent, step.key.ptr())));
+    case Fetch::Index: return nb::borrow(item_at(parent, step.number));
+    case Fetch::Cell: return unless_raised(PyCell_Get(parent));
+    case Fetch::Class: return nb::borrow(class_of(parent));
+    case Fetch::Dict: return unless_raised(PyObject_GenericGetDict(parent, nullptr));
+    case Fetch::ClassDict: return nb::steal(PyType_Check(parent) ? PyType_GetDict(type) : nullptr);
+    case Fetch::Bases:
+      return nb::borrow(static_cast<PyObject*>(
+          PyType_Check(parent) ? PyType_GetSlot(type, Py_tp_bases) : nullptr));
+    case Fetch::Call:
+      return unless_raised(
+          PyObject_Vectorcall(step.key.ptr(), &parent, parent == nullptr ? 0 : 1, nullptr));
+  }
+  return {};
+}
+
+bool Guard::passes(const GuardStep& step, PyObject* value, const Pass& pass) {
+  if (value == nullptr) return step.check == Check::Absent;
+  PyObject* expected = step.expected.ptr();
+  switch (step.check) {
+    case Check::Present: return true;
+    case Check::Absent: return false;
+    case Check::Equal: return same_value(expected, value, true);
+    case Check::Is: return same_value(expected, value, false);
+    case Check::IsWeak: return referent(expected) == value;
+    case Check::IsStep: return pass.values[PyLong_AsSize_t(expected)] == value;
+    case Check::Type: return class_of(value) == expected;
+    case Check::Keys: return has_keys(value, step.items);
+    case Check::Count:
+      return PyDict_Check(value) &&
+             count_among(value, step.items[0]) == PyLong_AsSize_t(step.items.at(1));
+    case Check::Items: return has_items(value, step.items);
+  }
+  return false;
+}
+
+void bind_guard(nb::module_& module) {
+  using namespace nb::literals;
+  nb::enum_<Fetch>(module, "Fetch")
+      .value("Held", Fetch::Held)
+      .value("Weak", Fetch::Weak)
+      .value("Argument", Fetch::Argument)
+      .value("Tensor", Fetch::Tensor)
+      .value("Self", Fetch::Self)
+      .value("Item", Fetch::Item)
+      .value("Index", Fetch::Index)
+      .value("Cell", Fetch::Cell)
+      .value("Class", Fetch::Class)
+      .value("Dict", Fetch::Dict)
+      .value("ClassDict", Fetch::ClassDict)
+      .value("Bases", Fetch::Bases)
+      .value("Call", Fetch::Call);
+  nb::enum_<Check>(module, "Check")
+      .value("Present", Check::Present)
+      .value("Absent", Check::Absent)
+      .value("Equal", Check::Equal)
+      .value("Is", Check::Is)
+      .value("IsWeak", Check::IsWeak)
+      .value("IsStep", Check::IsStep)
+      .value("Type", Check::Type)
+      .value("Keys", Check::Keys)
+      .value("Count", Check::Count)
+      .value("Items", Check::Items);
+  const auto pointers = [](const nb::sequence& values) {
+    std::vector<PyObject*> all;
+    for (const nb::handle value : values) all.push_back(value.ptr());
+    return all;
+  };
+  nb::class_<Guard>(module, "Guard")
+      .def(
+          "__init__",
+          [](Guard* self, const nb::list& rows, std::vector<nb::object> classes) {
+            std::vector<GuardStep> steps;
+            for (const nb::handle row : rows) {
+              steps.push_back({nb::cast<int32_t>(row[0]),
+                               nb::cast<Fetch>(row[1]),
+                               row[2],
+                               nb::cast<Check>(row[3]),
+                               row[4],
+                               nb::cast<bool>(row[5]),
+                               nb::cast<bool>(row[6]),
+                               0,
+                               false,
+                               {}});
+            }
+            new (self) Guard(std::move(steps), std::move(classes));
+          },
+          "steps"_a, "classes"_a,
+          "Each step is (parent, fetch, key, check, expected, polled, distinct).")
+      .def(
+          "first_failure",
+          [pointers](Guard& guard, const nb::sequence& arguments, const nb::sequence& tensors) {
+            return guard.first_failure(pointers(arguments), pointers(tensors));
+          },
+          "arguments"_a, "tensors"_a)
+      .def_prop_ro("hits", &Guard::hits)
+      .def_prop_ro("full_passes", &Guard::full_passes)
+      .def_prop_ro("num_polled", &Guard::num_polled);
+  nb::class_<WriteLog>(module, "WriteLog")
+      .def(nb::init<>())
+      .def("add", &WriteLog::add, "table"_a)
+      .def("take", &WriteLog::take)
+      .def("close", &WriteLog::close);
+}
+
+}  // namespace kernship::core

@@ -1,0 +1,112 @@
+// Checks that the Python state which a trace read is still as it was.
+//
+// A guard is a list of steps. Each fetches a value, usually from an earlier step's value, and tests
+// it. A full pass takes every step, and has the interpreter watch the dicts that it went through.
+// Until one of those changes, a call repeats only the "polled" steps, which read what cannot be
+// watched: cells, lists, slots and arguments.
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "hosts/python/call.hpp"
+#include "hosts/python/watchers.hpp"
+
+namespace kernship::core {
+
+enum class Fetch : uint8_t {
+  Held,       // the key itself
+  Weak,       // what the key, a weak reference, refers to
+  Argument,   // the call's argument at the key's position
+  Tensor,     // the call's tensor at the key's position
+  Self,       // the parent itself
+  Item,       // of a dict
+  Index,      // of a list or a tuple
+  Cell,       // a closure cell's contents
+  Class,      // the parent's class
+  Dict,       // an object's attributes
+  ClassDict,  // a class's attributes
+  Bases,      // a class's bases
+  Call,       // key(parent), or key() if there is no parent; absent if that raises
+};
+
+enum class Check : uint8_t {
+  Present,
+  Absent,
+  Equal,   // to a constant of the same type
+  Is,      // that object
+  IsWeak,  // the object behind that weak reference
+  IsStep,  // the value of the step at that position
+  Type,    // of exactly that class
+  Keys,    // a dict with that tuple of keys, in order
+  Count,   // a dict in which so many keys are among some names: (names, count)
+  Items,   // a list or tuple like that tuple, in which `...` stands for anything
+};
+
+struct GuardStep {
+  int32_t parent;  // the position of an earlier step, or -1
+  Fetch fetch;
+  nb::object key;
+  Check check;
+  nb::object expected;
+  bool polled;
+  bool distinct;  // the value is not that of any other step with this flag
+
+  size_t number = 0;             // the key or the expected value, where that is a position
+  bool has_children = false;     // a later step uses the value
+  std::vector<PyObject*> items;  // the expected items, borrowed
+};
+
+class Guard {
+ public:
+  // `classes` has the class of each of a call's tensors.
+  Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes);
+
+  bool holds(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors);
+  // The position of the first step that fails, the number of steps if a class differs, or -1.
+  int64_t first_failure(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors);
+
+  [[nodiscard]] uint64_t hits() const { return hits_; }  // how often `holds` has been true
+  [[nodiscard]] uint64_t full_passes() const { return full_passes_; }
+  [[nodiscard]] size_t num_polled() const;
+
+ private:
+  struct Given {
+    std::span<PyObject* const> arguments;
+    std::span<PyObject* const> tensors;
+  };
+
+  // What a full pass found. Its pointers are borrowed, and good while nothing has changed.
+  struct Pass {
+    std::vector<PyObject*> values;
+    std::vector<uint32_t> polls;
+    // Where objects keep their class and their dict, and what was there.
+    std::vector<std::pair<PyObject* const*, PyObject*>> words;
+    std::vector<std::pair<std::shared_ptr<Watched>, uint64_t>> versions;
+    uint64_t changes = 0;
+    int64_t failed = -1;
+    bool lasts = true;  // false if a value lived only as long as the pass
+  };
+
+  [[nodiscard]] bool has_classes(const Given& given) const;
+  int64_t full_pass(const Given& given, size_t slot);
+  [[nodiscard]] bool is_current(Pass& pass, const Given& given) const;
+  [[nodiscard]] int64_t failed_probe(const Pass& pass, const Given& given) const;
+  static void watch(const GuardStep& step, PyObject* parent, Pass& pass);
+  static nb::object fetch(const GuardStep& step, PyObject* parent, const Given& given);
+  static bool passes(const GuardStep& step, PyObject* value, const Pass& pass);
+
+  std::vector<GuardStep> steps_;
+  std::vector<nb::object> classes_;
+  // Calls whose results nothing else uses. They may run Python code, so they come last, each time.
+  std::vector<uint32_t> probes_;
+  std::vector<size_t> positions_;  // of the arguments that steps start from
+  // By a hash of those arguments, so that objects which take turns do not evict each other.
+  std::unordered_map<size_t, std::shared_ptr<Pass>> passes_;
+  std::pair<size_t, Pass*> latest_{0, nullptr};
+  uint64_t hits_ = 0;
+  uint64_t full_passes_ = 0;
+};
+
+}  // namespace kernship::core

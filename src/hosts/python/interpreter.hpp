@@ -1,0 +1,30 @@
+// Functions that every CPython since 3.12 exports, but that the stable ABI's headers leave out.
+#pragma once
+
+#include "hosts/python/bindings.hpp"
+
+// NOLINTBEGIN(readability-identifier-naming,bugprone-reserved-identifier)
+extern "C" {
+int PyDict_AddWatcher(int (*callback)(int event, PyObject* dict, PyObject* key, PyObject* value));
+int PyDict_Watch(int watcher, PyObject* dict);
+int PyFunction_AddWatcher(int (*callback)(int event, PyObject* function, PyObject* value));
+PyFrameObject* PyFrame_GetBack(PyFrameObject* frame);
+PyObject* PyCell_Get(PyObject* cell);
+PyObject* PyType_GetDict(PyTypeObject* type);
+PyObject** _PyObject_GetDictPtr(PyObject* object);
+}
+// NOLINTEND(readability-identifier-naming,bugprone-reserved-identifier)
+
+namespace kernship::core {
+
+// From the enums PyDict_WatchEvent and PyFunction_WatchEvent.
+inline constexpr int kDictDeallocated = 5;
+inline constexpr int kFunctionDestroyed = 1;  // the events after this one are modifications
+
+// The start of a list object.
+struct ListLayout {
+  PyVarObject head;
+  PyObject** items;
+};
+
+}  // namespace kernship::core

@@ -1,0 +1,245 @@
+"""An export refuses Python state that a later call would read, and leaves the model as it was."""
+
+import functools
+import random
+import threading
+import time
+
+import pytest
+import torch
+from support import refused_at
+
+import kernship as ks
+from kernship.testing.conformance.kernels import affine, affine_into
+
+
+class Model(torch.nn.Module):
+    kept = None
+
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.count, self.past, self.table, self.big = step, 0, [], {}, False
+        self.older = None
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def starts_as_none(self, x):
+    self.kept = x * 2 if self.kept is None else self.kept + x  # refused
+    return self.kept
+
+
+def appends(self, x):
+    self.past.append(x * 2)  # refused
+    return torch.stack(self.past).sum(0)
+
+
+def counts(self, x):
+    self.count += 1  # refused
+    return affine(x, float(self.count), 0.0)
+
+
+def warms_up(self, x):
+    self.count += 1  # refused
+    return x * (2 if self.count > 1000 else 3)
+
+
+def measures_its_history(self, x):
+    self.past.append(None)  # refused
+    return x * (2 if len(self.past) > 1000 else 3)
+
+
+def has_a_first_call(self, x):
+    first, self.big = not self.big, True  # refused
+    return x * 2 if first else x
+
+
+def remembers_a_size(self, x):
+    factor = 2 if self.count in (0, len(x)) else 3
+    self.count = len(x)  # refused
+    return x * factor
+
+
+def remembers_a_path(self, x):
+    y = x * (2 if self.big and len(x) <= 10 else 3)
+    if len(x) > 10:
+        self.big = True  # refused
+    return y
+
+
+def delays(self, x):
+    y = x if self.older is None else self.older
+    self.older, self.kept = self.kept, x * 2  # refused
+    return y + 1
+
+
+def makes_a_buffer(self, x):
+    if self.kept is None:
+        self.kept = torch.zeros(1)  # refused
+    return x + affine_into(self.kept, self.kept, 1.0, 1.0)
+
+
+def keeps_its_first_input(self, x):
+    if "mean" not in self.table:
+        self.table["mean"] = x.sum()  # refused
+    return x - self.table["mean"]
+
+
+def draws_once(self, x):
+    if self.kept is None:
+        self.kept = torch.rand(1)  # refused
+    return x + self.kept
+
+
+def fills_by_its_first_path(self, x):
+    if self.kept is None:
+        self.kept = torch.full((1,), 2.0 if len(x) > 10 else 3.0)  # refused
+    return x + self.kept
+
+
+def export(function, *inputs):
+    sizes = ({0: torch.export.Dim("n", min=2, max=64)}, *[None] * (len(inputs) - 1))
+    return ks.compile(function, inputs, backends=["onnx"], dynamic_shapes=sizes)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        starts_as_none,
+        appends,
+        counts,
+        warms_up,
+        measures_its_history,
+        has_a_first_call,
+        remembers_a_size,
+        remembers_a_path,
+        delays,
+        makes_a_buffer,
+        keeps_its_first_input,
+        draws_once,
+        fills_by_its_first_path,
+    ],
+)
+def test_state_that_a_later_call_reads_is_refused(emulated, step):
+    model = Model(step)
+    before = repr(vars(model))
+    with refused_at(step, r"this changes self\..* a later call depends on that"):
+        export(model, torch.ones(8))
+    assert repr(vars(model)) == before
+
+
+def keeps_records(self, x):
+    self.count += 1
+    self.past.append(x.shape)
+    self.table["last"] = self.kept = x * 2
+    return self.kept + 1
+
+
+def fills_a_cache(self, x):
+    if self.kept is None:
+        self.kept, self.big = torch.arange(64.0).cos(), True
+    return affine(self.kept[: len(x)], 2.0, 0.0) + x
+
+
+def uses_a_scratch_list(self, x):
+    self.past.clear()
+    self.past.append(x * 2)
+    return self.past[0] + 1
+
+
+@pytest.mark.parametrize("step", [keeps_records, fills_a_cache, uses_a_scratch_list])
+def test_writes_that_change_no_result_are_exported(emulated, step):
+    model, eager = Model(step), Model(step)
+    before = repr(vars(model))
+    compiled = export(model, torch.ones(8))
+    assert repr(vars(model)) == before
+    for x in (torch.randn(8), torch.randn(20), torch.randn(3)):
+        torch.testing.assert_close(compiled(x), step(eager, x))
+
+
+TOTAL = 0
+
+
+def test_globals_and_closures_count_too(emulated):
+    total = None
+
+    def in_a_global(x):
+        global TOTAL
+        TOTAL += 1  # refused
+        return x * TOTAL
+
+    def in_a_closure(x):
+        nonlocal total
+        total = x if total is None else total + x  # refused
+        return total * 2
+
+    for function in (in_a_global, in_a_closure):
+        with refused_at(function, "a later call depends on that"):
+            ks.capture(function, (torch.ones(8),))
+    assert (TOTAL, total) == (0, None)
+
+
+def test_work_that_must_happen_once_does(emulated):
+    done = set()
+
+    @functools.cache
+    def factor():
+        return 2.0
+
+    def function(x):
+        if "registered" not in done:
+            torch.library.define("export_state::once", "(Tensor x) -> Tensor")
+            done.add("registered")
+        return x * factor()
+
+    assert export(function, torch.ones(8))(torch.ones(3)).tolist() == [2] * 3
+
+
+def test_a_change_to_an_argument(emulated):
+    def stores(x, cache):
+        cache["k"] = cache["k"] + x[:1]  # refused
+        return x * 2
+
+    def returns(x, cache):
+        cache["y"] = x * cache.pop("k")
+        return cache
+
+    x, cache = torch.ones(8), {"k": torch.full((1,), 2.0)}
+    with refused_at(stores, r"changes the argument cache\['k'\]"):
+        ks.capture(stores, (x, cache))
+    assert ks.capture(returns, (x, cache))(x, cache)["y"].tolist() == [2] * 8
+
+
+def drops_layers(x):
+    return x if random.random() < 1e-9 else x * 2  # refused
+
+
+def reads_the_time(x):
+    return x * (2 if time.time() > 0 else 3)  # refused
+
+
+@pytest.mark.parametrize("function", [drops_layers, reads_the_time])
+def test_random_and_clock_values_are_refused(emulated, function):
+    with refused_at(function, "an export would keep this one"):
+        export(function, torch.ones(8))
+
+
+def test_another_threads_writes_are_kept(emulated):
+    def serve():
+        model.count += 1
+        model.past.append(model.count)
+        model.table[model.count] = None
+
+    def step(self, x):
+        self.kept = x + 1
+        if self.count < 0 or self.past is None or self.table is None:
+            return x
+        (thread := threading.Thread(target=serve)).start()
+        thread.join()
+        return self.kept
+
+    model = Model(step)
+    assert export(model, torch.ones(8))(torch.ones(3)).tolist() == [2] * 3
+    assert model.count > 1 and model.kept is None
+    assert model.past == [*model.table] == [*range(1, model.count + 1)]

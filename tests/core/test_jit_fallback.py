@@ -1,0 +1,307 @@
+"""What `ks.jit` cannot capture runs as plain Python, with its side effects exactly once."""
+
+import ctypes
+import datetime
+import io
+import itertools
+import logging
+import os
+import random
+import time
+import types
+import uuid
+
+import numpy as np
+import pytest
+import torch
+from support import python_calls, refused_at
+
+import kernship as ks
+from kernship.testing.conformance.kernels import affine
+
+pytestmark = pytest.mark.runs_python
+
+HELD = torch.tensor(2.0)
+NUMBERS = itertools.count()
+
+
+def python_random(x):
+    return affine(x, random.uniform(1, 2), 0.0)  # refused
+
+
+def numpy_random(x):
+    return affine(x, np.random.rand(), 0.0)  # refused
+
+
+def unseeded(x):
+    return affine(x, np.random.default_rng().random(), 0.0)  # refused
+
+
+def unique(x):
+    return affine(x, uuid.uuid4().int / 2**128, 0.0)  # refused
+
+
+def clock(x):
+    return affine(x, time.perf_counter_ns() % 10**6 / 7, 0.0)  # refused
+
+
+def date(x):
+    return affine(x, datetime.datetime.now().microsecond / 7, 0.0)  # refused
+
+
+def iterator(x):
+    return affine(x, float(next(NUMBERS)), 0.0)  # refused
+
+
+def native(x):
+    return affine(x, ctypes.pythonapi.rand() / 2**31, 0.0)  # refused
+
+
+def held_value(x):
+    return affine(x, HELD.item(), 0.0)  # refused
+
+
+def argument_value(x):
+    return affine(x, x[0].item(), 0.0)  # refused
+
+
+def caught(x):
+    try:
+        return affine(x, random.random(), 0.0)  # refused
+    except Exception:
+        return x
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (python_random, "gives a random value"),
+        (numpy_random, "gives a random value"),
+        (unseeded, "with no seed"),
+        (unique, "gives a random value"),
+        (clock, "reads a clock"),
+        (date, "reads a clock"),
+        (native, "native code"),
+        (held_value, "reads a tensor's value"),
+        (argument_value, "reads a tensor's value"),
+        (caught, "gives a random value"),
+    ],
+)
+def test_values_that_vary(emulated, capfd, function, cause):
+    fast, x, results = ks.jit(function), torch.ones(2), set()
+    for _ in range(5):
+        results.add(fast(x.add_(1))[0].item() / x[0].item())
+        HELD.add_(1)
+    assert len(results) == 5
+    (message,) = (m for m in capfd.readouterr().err.splitlines() if "runs as plain Python" in m)
+    assert cause in message and __file__ in message
+    with refused_at(function, cause):
+        ks.jit(function, strict=True)(x)
+
+
+def test_a_capture_draws_no_random_number_and_takes_no_item(emulated):
+    x = torch.ones(2)
+    random.seed(5)
+    expected = [python_random(x)[0] for _ in range(3)]
+    random.seed(5)
+    fast = ks.jit(python_random)
+    assert [fast(x)[0] for _ in range(3)] == expected
+    fast, first = ks.jit(iterator), next(NUMBERS)
+    assert [fast(x)[0] - first for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_generator_with_its_own_seed_is_captured(emulated):
+    def wrapper(x):
+        return affine(x, random.Random(1).random(), np.random.default_rng(2).random())
+
+    assert torch.equal(ks.jit(wrapper, strict=True)(torch.ones(2)), wrapper(torch.ones(2)))
+
+
+def test_a_first_call_flag_is_consumed_once(device):
+    state = types.SimpleNamespace(first=True)
+
+    def wrapper(x):
+        first, state.first = state.first, False
+        return affine(x, 5.0 if first else 2.0, 0.0)
+
+    fast, x = ks.jit(wrapper), torch.ones(2, device=device)
+    assert [fast(x)[0] for _ in range(3)] == [5, 2, 2]
+    assert python_calls(fast, x) == []
+    state.first = True
+    assert [fast(x)[0] for _ in range(2)] == [5, 2]
+
+
+def test_a_cache_that_fills_on_first_use_is_no_obstacle(emulated):
+    cache, setups = {}, []
+
+    def wrapper(x):
+        if x.dtype not in cache:
+            setups.append(x.dtype)
+            cache[x.dtype] = x.element_size()
+        return affine(x, float(cache[x.dtype]), 0.0)
+
+    assert ks.jit(wrapper, strict=True)(torch.ones(2))[0] == 4
+    assert (cache, setups) == ({torch.float32: 4}, [torch.float32])
+
+
+def test_each_write_happens_once_for_each_call(device, capfd):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.seen = 0, []
+
+        def forward(self, x):
+            self.calls += 1  # refused
+            self.seen.append(affine(x, float(self.calls), 0.0))
+            self.last = self.seen[-1]
+            return self.last
+
+    model, x = Model(), torch.ones(2, device=device)
+    fast = ks.jit(model)
+    results = [fast(x) for _ in range(8)]
+    assert [y[0] for y in results] == [*range(1, 9)]
+    assert model.calls == 8 and [*map(id, model.seen)] == [*map(id, results)]
+    assert capfd.readouterr().err.count("this changes self.calls") == 1
+    with refused_at(Model.forward, "this changes self.calls"):
+        ks.jit(model, strict=True)(x)
+    assert (model.calls, len(model.seen), model.last) == (8, 8, results[-1])
+
+
+def test_effects_outside_python_happen_once_for_each_call(emulated, capfd, tmp_path, monkeypatch):
+    def prints(x):
+        print("called")
+
+    logger, logged = logging.getLogger(str(tmp_path)), io.StringIO()
+    logger.addHandler(logging.StreamHandler(logged))
+
+    def logs(x):
+        logger.info("called")
+
+    def writes(x):
+        with (tmp_path / "log").open("a") as file:
+            file.write("called")
+
+    def counts(x):
+        os.environ["SOME_COUNT"] += "called"
+
+    monkeypatch.setenv("SOME_COUNT", "")
+    functions, x = [*map(ks.jit, (prints, logs, writes, counts))], torch.ones(2)
+    functions[1](x)  # nothing is logged at this level, so this call is captured
+    assert len(functions[1].ops) == 1
+    logger.setLevel(logging.INFO)
+    for function in functions * 3:
+        function(x)
+    texts = (capfd.readouterr().out, (tmp_path / "log").read_text(), os.environ["SOME_COUNT"])
+    assert [text.count("called") for text in (*texts, logged.getvalue())] == [3] * 4
+
+
+def test_code_that_searches_the_environment(emulated, monkeypatch):
+    fast = ks.jit(lambda x: x + any(name.startswith("SOME_") for name in os.environ))
+    assert fast(torch.ones(1)) == 1
+    monkeypatch.setenv("SOME_FACTOR", "")
+    assert fast(torch.ones(1)) == 2
+
+
+def test_a_setting_that_the_code_changes(emulated, backend_settings):
+    def wrapper(x):
+        factor = 2.0 + torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = True
+        return affine(x, factor, 0.0)
+
+    fast, x = ks.jit(wrapper), torch.ones(2)
+    for _ in range(2):
+        torch.backends.cudnn.benchmark = False
+        assert [fast(x)[0] for _ in range(3)] == [2, 3, 3]
+
+
+def test_the_callers_own_containers_and_tensors_are_changed(emulated):
+    def wrapper(x, kept):
+        kept.append(y := affine(x, 2.0, 0.0))
+        return y
+
+    def marks(x):
+        y = affine(x, 2.0, 0.0)
+        y.scale = 2.0
+        return y
+
+    fast, x, kept = ks.jit(wrapper), torch.ones(2), []
+    assert [id(fast(x, kept)) for _ in range(2)] == [*map(id, kept)]
+    assert ks.jit(marks)(x).scale == 2.0
+    kept.append(kept)
+    assert fast(x, kept)[0] == 2 and len(kept) == 4
+
+
+def test_a_needed_gradient(device, capfd):
+    def inside(x):
+        with torch.enable_grad():
+            return x * 3
+
+    x = torch.ones(2, device=device)
+    fast, inner = ks.jit(lambda x: x * 2), ks.jit(inside)
+    assert (fast(x)[0], inner(x)[0]) == (2, 3)
+    x.requires_grad_()
+    with torch.no_grad():
+        y = inner(x)
+    (fast(x) + fast(x) + y).sum().backward()
+    assert x.grad.tolist() == [7, 7]
+    assert capfd.readouterr().err.count("x needs a gradient") == 1
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x))
+        assert torch.autograd.forward_ad.unpack_dual(fast(dual)).tangent.tolist() == [2, 2]
+
+
+def test_a_tensor_subclass_keeps_its_class(emulated):
+    class Tagged(torch.Tensor):
+        pass
+
+    fast, x = ks.jit(lambda x: x * 2), torch.ones(2)
+    ks.capture(lambda x: x * 2, (x,))(x.as_subclass(Tagged))
+    assert [type(fast(t)) for t in (x, x.as_subclass(Tagged))] == [torch.Tensor, Tagged]
+
+
+def test_a_lookup_by_an_argument_itself(emulated):
+    a, b = torch.ones(2), torch.ones(2)
+    by_id, by_tensor = {id(a): 2.0, id(b): 3.0}, {a: 2.0, b: 3.0}
+    for read in (lambda x: by_id.get(id(x), 0.0), lambda x: by_tensor.get(x, 0.0)):
+        fast = ks.jit(lambda x, read=read: affine(x, read(x), 0.0))
+        assert [fast(x)[0] for x in (a, b, a)] == [2, 3, 2]
+
+
+def test_captures_become_rare_when_they_keep_failing_or_go_unused(emulated, monkeypatch):
+    from kernship.api.jit import specialise
+
+    tries, original = [], specialise.specialise
+    monkeypatch.setattr(specialise, "specialise", lambda *a: tries.append(1) or original(*a))
+    state, x = types.SimpleNamespace(step=0, calls=0), torch.ones(2)
+
+    def counts(x):
+        state.calls += 1
+
+    for function, most in ((counts, 6), (lambda x: x[: state.step % 2], 13), (clock, 1)):
+        fast = ks.jit(function)
+        tries.clear()
+        for state.step in range(100):
+            fast(x)
+        assert 1 <= len(tries) <= most
+    assert state.calls == 100
+
+
+def test_capturing_resumes_when_the_obstacle_is_gone(emulated):
+    state, x = types.SimpleNamespace(training=True), torch.ones(2)
+    fast = ks.jit(lambda x: python_random(x) if state.training else affine(x, 3.0, 0.0))
+    for _ in range(30):
+        fast(x)
+    state.training = False
+    assert fast(x)[0] == 3 and python_calls(fast, x) == []
+
+
+def test_the_functions_own_error_is_raised_after_its_side_effects(emulated, capfd):
+    calls = []
+
+    def wrapper(x):
+        calls.append(1)
+        return x.view(7)
+
+    with pytest.raises(RuntimeError, match="invalid for input of size 2"):
+        ks.jit(wrapper)(torch.ones(2))
+    assert calls == [1] and capfd.readouterr().err == ""

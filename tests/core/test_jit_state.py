@@ -1,0 +1,555 @@
+"""After any change to Python state, `ks.jit` gives what the plain function gives."""
+
+import argparse
+import collections
+import contextvars
+import copy
+import dataclasses
+import enum
+import functools
+import gc
+import os
+import pickle
+import sys
+import threading
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from support import python_calls
+
+import kernship as ks
+from kernship.testing.conformance.kernels import affine
+
+FACTOR = 2.0
+TABLE = {"s": 2.0, "other": 0}
+VARIABLE = contextvars.ContextVar("variable", default=2.0)
+
+
+def scaled(x, factor):
+    return affine(x, float(factor), 0.0)
+
+
+def helper():
+    return FACTOR
+
+
+class Plain:
+    shared = 2.0
+
+    def __init__(self):
+        self.s = 2.0
+
+    @property
+    def through(self):
+        return self.s
+
+    def method(self):
+        return self.s
+
+    @classmethod
+    def of_class(cls):
+        return cls.shared
+
+
+class Slotted:
+    __slots__ = ("s",)
+
+
+@dataclasses.dataclass
+class Config:
+    s: float = 2.0
+
+
+class Forwarding:
+    def __init__(self):
+        self.__dict__["values"] = {"s": 2.0}
+
+    def __getattr__(self, name):
+        return self.values[name]
+
+
+class Mode(enum.Enum):
+    A = 2.0
+    B = 3.0
+
+
+def cases(patch):
+    """Each gives a function that reads 2 from somewhere, and then makes that 3."""
+    here = sys.modules[__name__]
+
+    def global_value():
+        return lambda: FACTOR, lambda: patch.setattr(here, "FACTOR", 3.0)
+
+    def global_of_a_helper():
+        return lambda: helper(), lambda: patch.setattr(here, "FACTOR", 3.0)
+
+    def replaced_function():
+        return lambda: helper(), lambda: patch.setattr(here, "helper", lambda: 3.0)
+
+    def replaced_code():
+        return lambda: helper(), lambda: patch.setattr(helper, "__code__", (lambda: 3.0).__code__)
+
+    def shadowed_builtin():
+        return lambda: abs(2), lambda: patch.setattr(here, "abs", lambda _: 3, raising=False)
+
+    def globals_by_name():
+        name = "".join(["FAC", "TOR"])
+        return lambda: globals()[name], lambda: patch.setattr(here, "FACTOR", 3.0)
+
+    def evaluated():
+        return lambda: eval("FACTOR"), lambda: patch.setattr(here, "FACTOR", 3.0)
+
+    def item():
+        return lambda: TABLE["s"], lambda: patch.setitem(TABLE, "s", 3.0)
+
+    def new_item():
+        return lambda: TABLE.get("new", 2.0), lambda: patch.setitem(TABLE, "new", 3.0)
+
+    def length():
+        return lambda: len(TABLE), lambda: patch.setitem(TABLE, 7, None)
+
+    def order():
+        table = collections.OrderedDict(a=2.0, b=3.0)
+        return lambda: next(iter(table.values())), lambda: table.move_to_end("a")
+
+    def cell():
+        value = 2.0
+
+        def change():
+            nonlocal value
+            value = 3.0
+
+        return lambda: value, change
+
+    def default():
+        def read(value=2.0):
+            return value
+
+        return read, lambda: setattr(read, "__defaults__", (3.0,))
+
+    def keyword_default():
+        def read(*, value=2.0):
+            return value
+
+        return read, lambda: read.__kwdefaults__.update(value=3.0)
+
+    def function_attribute():
+        def read():
+            return getattr(read, "s", 2.0)
+
+        return read, lambda: setattr(read, "s", 3.0)
+
+    def list_item():
+        items = [1.0, [2.0]]
+        return lambda: items[1][0], lambda: items[1].__setitem__(0, 3.0)
+
+    def list_length():
+        items = [0, 0]
+        return lambda: len(items), lambda: items.append(0)
+
+    def set_member():
+        members = {"a"}
+        return lambda: 2 + ("b" in members), lambda: members.add("b")
+
+    def deque():
+        items = collections.deque([2.0], maxlen=1)
+        return lambda: items[0], lambda: items.append(3.0)
+
+    def array():
+        items = np.array([2.0])
+        return lambda: items[0], lambda: items.fill(3.0)
+
+    def attribute():
+        owner = Plain()
+        return lambda: owner.s, lambda: setattr(owner, "s", 3.0)
+
+    def attribute_in_a_loop():
+        owner = Plain()
+
+        def change():  # the interpreter specialises a store that it has run often
+            for value in [2.0] * 100 + [3.0]:
+                owner.s = value
+
+        return lambda: owner.s, change
+
+    def a_property():
+        owner = Plain()
+        return lambda: owner.through, lambda: setattr(owner, "s", 3.0)
+
+    def bound_method():
+        owner = Plain()
+        return owner.method, lambda: setattr(owner, "s", 3.0)
+
+    def class_attribute():
+        owner = Plain()
+        return lambda: owner.of_class(), lambda: patch.setattr(Plain, "shared", 3.0)
+
+    def shadowed_class_attribute():
+        owner = Plain()
+        return lambda: owner.shared, lambda: setattr(owner, "shared", 3.0)
+
+    def new_class():
+        owner, other = Plain(), type("Other", (Plain,), {"shared": 3.0})
+        return lambda: owner.shared, lambda: setattr(owner, "__class__", other)
+
+    def new_base():
+        cls, other = (type("Derived", (Plain,), names) for names in ({}, {"shared": 3.0}))
+        return lambda: cls.shared, lambda: setattr(cls, "__bases__", (other,))
+
+    def new_dict():
+        owner = Plain()
+        kept = vars(owner)
+        return lambda: owner.s, lambda: setattr(owner, "__dict__", {**kept, "s": 3.0})
+
+    def slot():
+        owner = Slotted()
+        return lambda: getattr(owner, "s", 2.0), lambda: setattr(owner, "s", 3.0)
+
+    def computed_name():
+        owner = types.SimpleNamespace(layer_1=2.0)
+        return lambda: getattr(owner, f"layer_{1}"), lambda: vars(owner).update(layer_1=3.0)
+
+    def all_attributes():
+        owner = argparse.Namespace(anything=2.0)
+        return lambda: sum(vars(owner).values()), lambda: setattr(owner, "more", 1.0)
+
+    def own_dict():
+        owner = Plain()
+        return lambda: sum(owner.__dict__.values()), lambda: setattr(owner, "more", 1.0)
+
+    def as_tuple():
+        owner = dataclasses.make_dataclass("Owner", ["unnamed"])(2.0)
+        return lambda: dataclasses.astuple(owner)[0], lambda: setattr(owner, "unnamed", 3.0)
+
+    def formatted():
+        owner = types.SimpleNamespace(unnamed=2.0)
+        return lambda: "{0.unnamed}".format(owner), lambda: vars(owner).update(unnamed=3.0)  # noqa: UP030,UP032
+
+    def forwarded():
+        owner = Forwarding()
+        return lambda: owner.s, lambda: owner.values.update(s=3.0)
+
+    def user_dict():
+        owner = collections.ChainMap({}, collections.UserDict(s=2.0))
+        return lambda: owner["s"], lambda: owner.maps[1].update(s=3.0)
+
+    def an_enum():
+        owner = types.SimpleNamespace(mode=Mode.A)
+        return lambda: owner.mode.value, lambda: setattr(owner, "mode", Mode.B)
+
+    def identity():
+        owner = types.SimpleNamespace(a=[], b=[])
+        return lambda: 2 + (owner.a is owner.b), lambda: setattr(owner, "a", owner.b)
+
+    def zero_sign():
+        owner = types.SimpleNamespace(s=0.0)
+        return lambda: 2 + (str(owner.s) != "0.0"), lambda: setattr(owner, "s", -0.0)
+
+    def one_as_true():
+        owner = types.SimpleNamespace(s=1)
+        return lambda: 2 + (owner.s is True), lambda: setattr(owner, "s", True)
+
+    def partial():
+        read = functools.partial(lambda value: value, value=2.0)
+        return read, lambda: read.keywords.update(value=3.0)
+
+    def weak():
+        owner = Plain()
+        reference = weakref.ref(owner)
+        return lambda: reference().s, lambda: setattr(owner, "s", 3.0)
+
+    def cached_object():
+        get = functools.lru_cache(lambda: Config())
+        return lambda: get().s, lambda: setattr(get(), "s", 3.0)
+
+    def cleared_cache():
+        owner = Plain()
+        get = functools.cache(lambda: owner.s)
+        get()
+        return get, lambda: (setattr(owner, "s", 3.0), get.cache_clear())
+
+    def context_variable():
+        variable = contextvars.ContextVar("variable", default=2.0)
+        return lambda: variable.get(), lambda: variable.set(3.0)
+
+    def thread_local():
+        local = threading.local()
+        return lambda: getattr(local, "s", 2.0), lambda: setattr(local, "s", 3.0)
+
+    def imported():
+        patch.setitem(sys.modules, "some_settings", module := types.ModuleType("some_settings"))
+        module.S = 2.0
+
+        def read():
+            from some_settings import S
+
+            return S
+
+        return read, lambda: setattr(module, "S", 3.0)
+
+    def environment():
+        return lambda: os.getenv("SOME_FACTOR", "2"), lambda: patch.setenv("SOME_FACTOR", "3")
+
+    def shape_of_a_tensor():
+        weight = torch.ones(2)
+        return lambda: weight.shape[0], lambda: weight.resize_(3)
+
+    def seed():
+        torch.manual_seed(2)
+        return lambda: torch.initial_seed(), lambda: torch.manual_seed(3)
+
+    def tf32():
+        matmul = torch.backends.cuda.matmul
+        return lambda: 2 + matmul.allow_tf32, lambda: setattr(matmul, "allow_tf32", True)
+
+    def cudnn():
+        backend = torch.backends.cudnn
+        return lambda: 2 + backend.benchmark, lambda: setattr(backend, "benchmark", True)
+
+    return {name: case for name, case in locals().items() if isinstance(case, types.FunctionType)}
+
+
+@pytest.mark.parametrize("name", cases(None))
+def test_a_change_is_seen(emulated, monkeypatch, backend_settings, name):
+    read, change = cases(monkeypatch)[name]()
+    fast, x = ks.jit(lambda x: scaled(x, read()), strict=True), torch.ones(2)
+    assert fast(x)[0] == 2
+    assert python_calls(fast, x) == []
+    change()
+    assert fast(x)[0] == 3
+    assert python_calls(fast, x) == []
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, temperature=2.0):
+        super().__init__()
+        self.temperature = temperature
+
+    def forward(self, x):
+        return scaled(x, 0.5 if self.training else self.temperature)
+
+
+def test_a_module(device):
+    model = torch.nn.Sequential(Layer(), Layer(3.0))
+    fast, x = ks.jit(model, strict=True), torch.ones(2, device=device)
+    hooks = []
+    changes = [
+        model.eval,
+        model.train,
+        model[1].eval,
+        lambda: setattr(model[1], "temperature", 5.0),
+        lambda: model.append(Layer()),
+        lambda: hooks.append(model[0].register_forward_hook(lambda m, a, y: scaled(y, 7))),
+        lambda: hooks.pop().remove(),
+        lambda: hooks.append(
+            torch.nn.modules.module.register_module_forward_hook(lambda m, a, y: scaled(y, 2))
+        ),
+    ]
+    try:
+        for change in [lambda: None, *changes]:
+            change()
+            assert torch.equal(fast(x), model(x))
+    finally:
+        for hook in hooks:
+            hook.remove()
+    assert len(fast.ops) == 7  # two of the changes bring back an earlier state
+
+
+def test_thousands_of_attributes_cost_a_call_nothing(emulated):
+    class Wide(torch.nn.Module):
+        def forward(self, x):
+            return sum(getattr(self, f"a{i}") for i in range(self.count)), x
+
+    polled = []
+    for count in (1, 3000):
+        model, x = Wide(), torch.ones(2)
+        vars(model).update({f"a{i}": 1 for i in range(count)}, count=count)
+        fast = ks.jit(model, strict=True)
+        assert fast(x)[0] == count
+        guard = fast.variants.captured[0].guard.native
+        fast(x)
+        passes = guard.full_passes
+        assert [fast(x)[0] for _ in range(3)] == [count] * 3
+        assert guard.full_passes == passes
+        polled.append(guard.num_polled)
+        model.a0 = 5
+        assert fast(x)[0] == count + 4
+    assert polled[0] == polled[1] < 20
+
+
+def test_state_that_the_code_does_not_read_may_change(emulated, monkeypatch):
+    owner, x = Plain(), torch.ones(2)
+    fast = ks.jit(lambda x: scaled(x, owner.s * TABLE["s"]))
+    fast(x)
+    for step in range(3):
+        owner.step = step
+        monkeypatch.setitem(TABLE, "other", step)
+        monkeypatch.setattr(sys.modules[__name__], "FACTOR", step)
+        monkeypatch.setenv("SOME_FACTOR", str(step))
+        assert python_calls(fast, x) == []
+
+
+def test_objects_as_arguments_count_by_their_state(device):
+    class Model(Layer):
+        @ks.jit(strict=True)
+        def forward(self, x, extra):
+            return scaled(x, self.temperature * extra["config"].s * extra["act"](1))
+
+    x = torch.ones(2, device=device)
+    for temperature, s, k in [(2.0, 3.0, 1), (2.0, 3.0, 1), (5.0, 3.0, 1), (2.0, 3.0, 7)] * 2:
+        extra = {"config": Config(s), "act": lambda v, k=k: v * k}
+        assert Model(temperature)(x, extra)[0] == temperature * s * k
+    assert len(Model.forward.ops) == 3
+
+
+def test_guards_keep_no_object_alive(emulated):
+    model, x = Layer(), torch.ones(2)
+    model.weight = torch.ones(3)
+    model.forward = ks.jit(model.forward, strict=True)
+    by_argument = ks.jit(lambda x, owner: scaled(x, len(owner.weight)), strict=True)
+    assert (model(x)[0], by_argument(x, model)[0]) == (0.5, 3)
+    kept = [weakref.ref(model), weakref.ref(model.weight)]
+    del model
+    gc.collect()
+    assert [reference() for reference in kept] == [None, None]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_of_a_model_runs_on_its_own_attributes(emulated, duplicate):
+    model, x = Layer().eval(), torch.ones(2)
+    model.forward = ks.jit(model.forward, strict=True)
+    model(x)
+    other = duplicate(model)
+    other.temperature = 3.0
+    assert (model(x)[0], other(x)[0]) == (2, 3)
+
+
+def test_the_default_dtype(device):
+    def makes(x):
+        return torch.full((2,), 1.5, device=x.device)
+
+    def promotes(x):
+        return x / 2
+
+    x = torch.ones(2, dtype=torch.int32, device=device)
+    functions = [ks.jit(f, strict=True) for f in (makes, promotes)]
+    try:
+        for dtype in (torch.float32, torch.float16, torch.float32):
+            torch.set_default_dtype(dtype)
+            assert [f(x).dtype for f in functions] == [dtype] * 2
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_grad_mode_and_inference_mode_are_the_callers(device):
+    def wrapper(x):
+        with torch.no_grad():
+            inner = torch.is_grad_enabled()
+        return scaled(
+            x, 1 + torch.is_grad_enabled() + 2 * torch.is_inference_mode_enabled() + inner
+        )
+
+    fast, x = ks.jit(wrapper, strict=True), torch.ones(2, device=device)
+    for mode, expected in [
+        (torch.enable_grad, 2),
+        (torch.no_grad, 1),
+        (torch.inference_mode, 3),
+    ] * 2:
+        with mode():
+            assert fast(x)[0] == expected
+    assert len(fast.ops) == 3
+
+
+def by_isinstance(x):
+    return isinstance(x, torch.nn.Parameter)
+
+
+def by_type(x):
+    return type(x) is not torch.Tensor
+
+
+def by_attribute(x):
+    return x.__class__.__name__ == "Parameter"
+
+
+def by_match(x):
+    match x:
+        case torch.nn.Parameter():
+            return True
+    return False
+
+
+@pytest.mark.parametrize("asks", [by_isinstance, by_type, by_attribute, by_match])
+def test_an_arguments_class(emulated, asks):
+    fast, x = ks.jit(lambda x: scaled(x, 2 + asks(x)), strict=True), torch.ones(2)
+    for _ in range(2):
+        assert (fast(x)[0], fast(torch.nn.Parameter(x, requires_grad=False))[0]) == (2, 3)
+
+
+@pytest.mark.runs_python
+def test_an_attribute_that_an_earlier_argument_lacked(emulated):
+    fast, x, y = ks.jit(lambda x: scaled(x, getattr(x, "s", 2))), torch.ones(2), torch.ones(2)
+    y.s = 3
+    assert [fast(t)[0] for t in (x, y, x, y)] == [2, 3, 2, 3]
+    assert len(fast.ops) == 1
+
+
+def test_a_tuners_configs_and_heuristics(device):
+    settings = {"value": 2}
+
+    @triton.heuristics({"VALUE": lambda _: settings["value"]})
+    @triton.autotune([triton.Config({"SHIFT": 0})], [])
+    @triton.jit
+    def kernel(y, VALUE: tl.constexpr, SHIFT: tl.constexpr):
+        tl.store(y, VALUE + SHIFT)
+
+    @ks.jit(strict=True)
+    def fill(y):
+        kernel[(1,)](y)
+        return y
+
+    y = torch.zeros(1, device=device)
+    assert fill(y) == 2
+    settings["value"] = 3
+    assert fill(y) == 3
+    kernel.fn.configs[0].kwargs["SHIFT"] = 10
+    assert fill(y) == 13
+
+
+def test_an_autograd_function_and_a_custom_operator(emulated):
+    owner = Plain()
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return scaled(x, owner.s)
+
+    with torch.library._scoped_library("state_test", "FRAGMENT"):
+
+        @torch.library.custom_op("state_test::scale", mutates_args=())
+        def scale(x: torch.Tensor) -> torch.Tensor:
+            return scaled(x, owner.shared)
+
+        fast = ks.jit(lambda x: torch.ops.state_test.scale(Function.apply(x)), strict=True)
+        for owner.s, owner.shared in ((2, 2), (3, 2), (3, 5)):
+            assert fast(torch.ones(2))[0] == owner.s * owner.shared
+
+
+def test_each_thread_sees_its_own_state(emulated):
+    local, x, results = threading.local(), torch.ones(2), {}
+    fast = ks.jit(lambda x: scaled(x, local.s * VARIABLE.get()), strict=True)
+
+    def run(s):
+        local.s = s
+        results[s] = fast(x)[0]
+
+    for s in (2, 3, 2):
+        thread = threading.Thread(target=run, args=(s,))
+        thread.start()
+        thread.join()
+    assert results == {2: 4, 3: 6}
