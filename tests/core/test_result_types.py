@@ -202,9 +202,24 @@ def with_attribute(x):
         (with_attribute, "the attribute .scale"),
     ],
 )
+@pytest.mark.runs_python
 def test_jit_does_not_capture_what_it_cannot_rebuild(emulated, wrapper, cause):
     with pytest.raises(UnsupportedError, match=cause):
-        ks.jit(wrapper)(torch.ones(2))
+        ks.jit(wrapper, strict=True)(torch.ones(2))
+
+
+@pytest.mark.runs_python
+def test_jit_returns_the_callers_own_objects(emulated):
+    x, kept = torch.ones(2), Plain(1)
+    given = [x]
+    for wrapper, argument in (
+        (lambda x, a: (x, Plain(a)), given),
+        (lambda x, a: (x, Plain(a)), kept),
+    ):
+        fast = ks.jit(wrapper)
+        assert all(fast(x, argument)[1].value is argument for _ in range(3))
+    fast = ks.jit(lambda x: (x, SETTINGS, with_attribute(x)))
+    assert all(fast(x)[1] is SETTINGS and fast(x)[2].scale == 2 for _ in range(2))
 
 
 def test_an_export_holds_only_plain_data(emulated, kind):

@@ -62,7 +62,7 @@ class SharedOutputs:
         for index in wanted:
             viewers[views[index].buffer].append(index)
         for buffer, indices in viewers.items():
-            if buffer.source in sources:
+            if buffer.source and buffer.source in sources:
                 base = sources[buffer.source]
             else:
                 owner = next(filter(self._fills, indices), len(self.ports))

@@ -8,7 +8,7 @@ import collections
 import enum
 import functools
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,7 @@ def fields_of(kind: type) -> list[str] | None:
 
 
 @functools.lru_cache
-def base_of(kind: type) -> str | None:
+def base_of(kind: Any) -> str | None:
     """How objects of this class are made, as in `ObjectParts.base`. None if they cannot be."""
     if issubclass(kind, _VALUES):
         return VALUE
@@ -66,7 +66,8 @@ def base_of(kind: type) -> str | None:
 
 def apart(value: Any) -> ObjectParts | None:
     """The parts of an object, or None if an object like it could not be made from them."""
-    name = base_of(type(value))
+    kind: Any = type(value)
+    name = base_of(kind)
     if name is None:
         return None
     if name == SEQUENCE:
@@ -119,6 +120,18 @@ def tensors_in(result: Any) -> Iterator[torch.Tensor]:
     elif parts := apart(result):
         for part in (*parts.items, *parts.attributes.values()):
             yield from tensors_in(part)
+
+
+def holds(result: Any, wanted: Collection[int]) -> bool:
+    """Whether `result` is, or has among its parts, an object with one of these ids."""
+    seen: dict[int, Any] = {}
+    pending = [result] if wanted else []
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen[id(value)] = value
+            if parts := apart(value):
+                pending += (*parts.items, *parts.attributes.values())
+    return not seen.keys().isdisjoint(wanted)
 
 
 def with_tensors(result: Any, replace: Callable[[torch.Tensor], Any]) -> Any:

@@ -10,7 +10,7 @@ import ast
 import collections
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from .. import _native
 from ..errors import UnavailableError, refusal
@@ -145,5 +145,5 @@ def _stand_in(name: str, base: str, fields: tuple[str, ...]) -> type:
     """A class that holds the same items and attributes as one that this process does not have."""
     parent = containers.BASES[base]
     if fields and parent is tuple:
-        parent = collections.namedtuple("Fields", fields, rename=True)  # type: ignore[misc]
+        parent = cast(Any, collections.namedtuple)("Fields", fields, rename=True)
     return type(name.partition("#")[0].rpartition(":")[2].rpartition(".")[2], (parent,), {})

@@ -112,8 +112,8 @@ class _Case:
                 # A base that is a result has all the values already.
                 made[index] = view if source - inputs < len(outputs) else fill(view, output)
             elif source >= 0:
-                view = self._of_input(given, source, number, output.dtype, layouts[index])
-                made[index] = output if view is None else view
+                part = self._of_input(given, source, number, output.dtype, layouts[index])
+                made[index] = output if part is None else part
         return made[: len(outputs)]
 
     def _of_input(

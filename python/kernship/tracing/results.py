@@ -181,7 +181,8 @@ class ResultReader:
 
 
 def _can_change(container: object) -> bool:
-    made_anew = containers.base_of(type(container)) != containers.VALUE
+    kind: Any = type(container)
+    made_anew = containers.base_of(kind) != containers.VALUE
     return made_anew and not isinstance(container, _UNCHANGING)
 
 

@@ -13,6 +13,7 @@ import torch
 
 from ..._native import Leaf
 from ...errors import ArgumentTypeError, Site, refusal
+from ...runtime import containers
 from ...support import trees
 from ...tracing.state.values import is_constant
 from ...tracing.state.watch import SideEffectError
@@ -164,12 +165,21 @@ class Arguments:
             values = self.filled(leaves)
             before = map_arguments(values, id)
             result = self._call(self.function, values)
+            code = getattr(inspect.unwrap(self.function), "__code__", None)
+            site = code and Site(code.co_filename, code.co_firstlineno)
             if map_arguments(values, id) != before:
-                code = getattr(inspect.unwrap(self.function), "__code__", None)
                 raise refusal(
                     "this changes a list or dict that it is given, which would not happen in later "
                     "calls; return the values instead",
-                    code and Site(code.co_filename, code.co_firstlineno),
+                    site,
+                    kind=SideEffectError,
+                )
+            nodes = (node for _, node in trees.walk(values, trees.is_custom))
+            if containers.holds(result, {id(node) for node in nodes if type(node) in (list, dict)}):
+                raise refusal(
+                    "this returns a list or dict that it is given, and a copy would not be the "
+                    "same object",
+                    site,
                     kind=SideEffectError,
                 )
             return result

@@ -9,12 +9,20 @@ from typing import Any
 
 import torch
 
+from ... import emulation
 from ...errors import summary
-from ...runtime import internals
+from ...runtime import containers, views
+from ...runtime.internals import is_fake
 from ...support import trees
+from . import internals
 from .arguments import Arguments
 from .operator import GraphCall
 from .tokens import by_token
+from .variants import Variants
+
+# After a graph break, a call may go straight to C++, which calls these.
+for _function in (views.view_of, containers.together, emulation.handle_launch):
+    internals.never_compile(_function)
 
 
 def _call(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -70,16 +78,30 @@ def _arguments(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arg
     return Arguments(by_token[token].__wrapped__, args, kwargs)
 
 
+def _in_graph(variants: Variants, call: Arguments) -> GraphCall | str:
+    """The call as part of the graph, which is then guarded on its Python state; or else why not."""
+    if call.objects:
+        return f"{call.objects[0][1]} is an object, which cannot be part of a graph"
+    traced = GraphCall(variants, call)
+    guard, (objects, names) = traced.guard, internals.pending_writes()
+    if guard.asks_tensors:
+        return f"{variants.name} looks for an attribute of a tensor"
+    if objects & guard.objects or names & guard.names:
+        return f"{variants.name} may read Python state that the compiled code has just changed"
+    internals.add_guard(traced.state_holds, f"the Python state that {variants.name} reads")
+    return traced
+
+
 @torch.compiler.allow_in_graph
 def _trace(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
     """Registers the call. Only a tensor can be returned to Dynamo, so the number is its width."""
     tensors = (x for x in trees.leaves((args, kwargs)) if isinstance(x, torch.Tensor))
-    if torch.compiler.is_dynamo_compiling() or not any(map(internals.is_fake, tensors)):
+    if torch.compiler.is_dynamo_compiling() or not any(map(is_fake, tensors)):
         return torch.empty(0, 0)
+    if not internals.is_reading_code():
+        return torch.empty(0, 0)  # the graph is run again while it is compiled, and ignores this
     try:
-        traced: GraphCall | str = GraphCall(
-            by_token[token].variants, _arguments(token, args, kwargs)
-        )
+        traced = _in_graph(by_token[token].variants, _arguments(token, args, kwargs))
     except Exception as error:  # if it is the user's own, the call outside raises it again
         traced = summary(error)
     number = next(_numbers)

@@ -7,10 +7,11 @@ new tensors, and the views are made in the graph.
 """
 
 import concurrent.futures
+import contextlib
 import contextvars
 import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,8 @@ from ...runtime.views import view_of
 from .arguments import Arguments
 from .shapes import OutputLayout, output_layouts
 from .variants import JitVariant, Variants
+
+type _Modes = tuple[bool, bool]  # whether gradients are on, and whether inference mode is
 
 _operators: dict[str, Callable[..., Any]] = {}
 _calls: list["GraphCall"] = []  # an operator's last argument is an index into this
@@ -52,7 +55,8 @@ class GraphCall:
             if call.leaves[i].requires_grad:
                 raise _NoOperatorError(f"{call.names[i]} needs a gradient")
         self._form.leaves = [float(x) if isinstance(x, torch.SymFloat) else x for x in call.leaves]
-        variant, example = _variant_for(variants, self._form)
+        self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        variant, example = _variant_for(variants, self._form, self._modes)
         self._variant, self._data = variant, variant.op._data
         self._dtypes, inputs = output_dtypes(self._data), len(self._data.inputs)
         self._new = [i for i, output in enumerate(self._data.outputs) if output.input < 0]
@@ -64,6 +68,10 @@ class GraphCall:
         }
         tensors, scalars = variant.split(example)
         self._example = described(tensors), scalars
+        # The guard looks at the arguments that are objects, and only at the tensors' classes.
+        self.guard = variant.guard
+        blanks = _untraced(lambda: [*map(_emptied, tensors)])
+        self._guarded = example.filled([None] * len(call.leaves)), blanks
         self._form.leaves = [*range(len(call.leaves))]
         self._tensors, self._scalars = variant.split(self._form)  # positions among the leaves
         self.convention = calling.Convention.of(self._data)
@@ -76,6 +84,14 @@ class GraphCall:
         self._operator = _operator(variants.name, variant, call.kinds, written, len(self._new))
         _calls.append(self)
         self._index = _calls.index(self)
+
+    def state_holds(self) -> bool:
+        """Whether the Python state that the function reads is as it was when it was traced."""
+        # The compiled code may itself turn gradients off before it makes the call.
+        if self._modes == (torch.is_grad_enabled(), torch.is_inference_mode_enabled()):
+            return self.guard.objection(*self._guarded) is None
+        with _in_modes(self._modes):
+            return self.guard.objection(*self._guarded) is None
 
     def _written(self, leaves: Sequence[Any]) -> list[int]:
         # torch.compile may pass a copy of a written input, and must then copy the input's aliases
@@ -143,14 +159,15 @@ class GraphCall:
     def run(self, leaves: Sequence[Any], numbers: Sequence[int]) -> list[torch.Tensor]:
         """The op's new outputs for real tensors."""
         tensors, scalars = self._split(leaves)
-        outputs = self._callee.attempt(tensors, scalars)
+        outputs: Any = self._callee.attempt(tensors, scalars)
         if outputs is not NotImplemented:
             return [outputs[i] for i in self._new]
         # A graph has no guards on addresses, and these tensors overlap or are aligned otherwise
         # than the variant needs. Make an ordinary call, and lay its results out as promised.
         actual = copy.copy(self._form)
         actual.leaves = [*leaves]
-        result = self._variants.run(actual)
+        with _in_modes(self._modes):
+            result = self._variants.run(actual)
         given = [*{id(tensor): tensor for tensor in containers.tensors_in(result)}.values()]
         layouts = self._inferred(tensors, scalars)[: len(self.convention.sharing.new_views)]
         promised = [(d, [*sizes]) for d, (sizes, _, _) in zip(self._dtypes, layouts, strict=False)]
@@ -164,6 +181,24 @@ class GraphCall:
             if i in self._owners:
                 fill(view_of(made[self._owners[i]], tensor.dtype, *layout), tensor)
         return [*made.values()]
+
+
+@contextlib.contextmanager
+def _in_modes(modes: _Modes) -> Iterator[None]:
+    with torch.inference_mode(modes[1]), torch.set_grad_enabled(modes[0]):
+        yield
+
+
+def _untraced[T](function: Callable[[], T]) -> T:
+    """Call `function` in a new thread, where none of the modes of PyTorch's tracer are active."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(contextvars.copy_context().run, function).result()
+
+
+def _emptied(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of the same class that holds no memory."""
+    empty = torch.empty(0)
+    return torch.nn.Parameter(empty) if isinstance(tensor, torch.nn.Parameter) else empty
 
 
 def _view_of_new(base: torch.Tensor, dtype: torch.dtype, layout: OutputLayout) -> torch.Tensor:
@@ -202,7 +237,9 @@ def _dense_order(sizes: Any, strides: Any) -> tuple[list[int] | None, Any]:
     return order, count
 
 
-def _variant_for(variants: Variants, call: Arguments) -> tuple[JitVariant, Arguments]:
+def _variant_for(
+    variants: Variants, call: Arguments, modes: _Modes
+) -> tuple[JitVariant, Arguments]:
     """Make a call with real tensors like the traced ones; return its variant and that call."""
 
     def hinted(numbers: Any, name: str) -> list[int]:
@@ -211,8 +248,11 @@ def _variant_for(variants: Variants, call: Arguments) -> tuple[JitVariant, Argum
             raise _NoOperatorError(f"a size of {name} depends on data")
         return hints
 
+    def traits(x: torch.Tensor) -> tuple[torch.dtype, torch.device, bool, bool]:
+        return x.dtype, x.device, x.requires_grad, isinstance(x, torch.nn.Parameter)
+
     recipes = {
-        id(x): (hinted(x.shape, name), hinted(x.stride(), name), x.dtype, x.device, x.requires_grad)
+        id(x): (hinted(x.shape, name), hinted(x.stride(), name), *traits(x))
         if isinstance(x, torch.Tensor)
         else hinted([x], name)[0]
         for x, name in zip(call.leaves, call.names, strict=True)
@@ -222,21 +262,24 @@ def _variant_for(variants: Variants, call: Arguments) -> tuple[JitVariant, Argum
         made = {key: _example(*r) if isinstance(r, tuple) else r for key, r in recipes.items()}
         example = copy.copy(call)
         example.leaves = [made[id(leaf)] for leaf in call.leaves]
-        with torch.no_grad():
+        with _in_modes(modes):
             return variants.find(example), example
 
-    # Capture in a new thread, where none of the modes of PyTorch's tracer are active.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        variant, example = pool.submit(contextvars.copy_context().run, find).result()
+    variant, example = _untraced(find)
     if variant is None:
-        raise _NoOperatorError(f"this call of {variants.name} runs as plain Python")
+        raise _NoOperatorError(f"{variants.name} runs as plain Python. {example.why_python}")
     if variant.reads_autocast and internals.any_autocast_enabled():
         raise _NoOperatorError(f"{variants.name} depends on autocast")
     return variant, example
 
 
 def _example(
-    sizes: list[int], strides: list[int], dtype: torch.dtype, device: torch.device, flagged: bool
+    sizes: list[int],
+    strides: list[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    flagged: bool,
+    is_parameter: bool,
 ) -> torch.Tensor:
     """A real tensor with this layout, whose contents only an autotuner's runs will read.
 
@@ -246,7 +289,8 @@ def _example(
     memory = torch.zeros(span, dtype=dtype, device=device)
     if dtype.is_floating_point and dtype.itemsize > 1:
         memory.normal_(generator=torch.Generator(device).manual_seed(0))
-    return memory.as_strided(sizes, strides).requires_grad_(flagged)
+    tensor = memory.as_strided(sizes, strides)
+    return torch.nn.Parameter(tensor, flagged) if is_parameter else tensor.requires_grad_(flagged)
 
 
 def _operator(

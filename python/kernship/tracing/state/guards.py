@@ -29,11 +29,12 @@ class StateGuard:
         described: Iterable[torch.Tensor],
         absent: Iterable[tuple[int, str]],
     ) -> None:
+        absences = [*_absence_checks(absent)]
         reads = [
             *watch.snapshot.reads,
             *_key_checks(watch),
             *_tensor_checks(watch, described),
-            *_absence_checks(absent),
+            *absences,
             *_setting_checks(watch),
         ]
         position = {read: i for i, read in enumerate(reads)}
@@ -50,6 +51,10 @@ class StateGuard:
             for read in reads
         ]
         self.native = _native.Guard(steps, [*map(type, tensors)])
+        # What the trace may have read, for torch.compile: objects by their ids, and names.
+        self.objects = frozenset(id(read.value) for read in watch.snapshot.reads)
+        keys = (read.key for read in reads if type(read.key) is str)
+        self.names, self.asks_tensors = watch.snapshot.names.union(keys), bool(absences)
         self._labels = [*(read.label for read in reads), "the class of a tensor"]
         self._outline = [
             (step[0], step[1], step[3], label)
