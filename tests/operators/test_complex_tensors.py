@@ -118,9 +118,10 @@ def test_an_op_equals_eager(device, function):
 
 
 def test_lazy_bits_are_applied_at_any_size(device):
-    jitted = ks.jit(lazy_bits)
+    shape = {0: Dim("rows", min=2, max=64)}
+    op = ks.capture(lazy_bits, (*arguments(4, device),), (shape, shape))
     for rows in (4, 7):
-        check(jitted, lazy_bits, arguments, rows, device)
+        check(op, lazy_bits, arguments, rows, device)
 
 
 def test_results_have_eagers_layout(device):
