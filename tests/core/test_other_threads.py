@@ -40,7 +40,7 @@ def in_a_child(function):
     if not (child := os.fork()):
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(120)
+            signal.alarm(60)
             function()
             os._exit(0)
         except BaseException:
@@ -168,6 +168,12 @@ def test_a_fork_waits_for_the_compiler(before, monkeypatch):
         assert compiling.wait(120)
         assert in_a_child(check) == 0
     assert torch.equal(op.result()(X), X + 1.5)
+
+
+def test_a_child_can_free_a_session_that_it_inherits(emulated):
+    compiled = ks.compile(lambda x: shift(x), (X,), backends=["onnx"])
+    compiled(X)
+    assert in_a_child(compiled._close) == 0
 
 
 def test_a_lock_that_another_thread_holds_is_free_in_a_child():

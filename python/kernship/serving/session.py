@@ -52,6 +52,9 @@ def can_run_on(device: torch.device) -> bool:
 def _options(ort: Any) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 2 if log.is_verbose() else 4
+    # Outside emulation the CPU computes only sizes. And a forked child that frees a session would
+    # wait for ever for the threads of its pool.
+    options.intra_op_num_threads = 1
     options.register_custom_ops_library(str(ONNXRUNTIME_LIBRARY))
     return options
 
@@ -106,8 +109,6 @@ class OnnxSession:
                 raise UnavailableError(
                     "this ONNX Runtime has no CUDA provider; replace it with onnxruntime-gpu"
                 )
-            # The CPU computes only sizes here, so a spinning thread for each core would be a waste.
-            options.intra_op_num_threads = 1
             # A session's stream cannot be changed, so it gets its own. In each run that stream
             # waits for the caller's, and the caller's then waits for it.
             self._stream = torch.cuda.Stream(device)
