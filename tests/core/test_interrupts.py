@@ -1,6 +1,7 @@
 """Ctrl-C and timeouts stop a capture soon, and leave the process as it was."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -48,14 +49,17 @@ def alarm_soon():
 class Alarming:
     """Gets the signal while it is being entered, where an interrupt has to wait."""
 
-    entered = left = False
-
     def __enter__(self):
         signal.raise_signal(signal.SIGALRM)
-        self.entered = True
+        mark(b"(")
 
     def __exit__(self, *_):
-        self.left = True
+        mark(b")")
+
+
+def mark(text):
+    """Traced code's writes to Python objects are undone, so it leaves its marks in a file."""
+    os.write(1, text)
 
 
 def test_timed_interrupts_leave_a_working_process(tmp_path):
@@ -67,81 +71,76 @@ def test_timed_interrupts_leave_a_working_process(tmp_path):
     [lambda x: x.relu(), lambda x: len(x) * 2 + 1, shift, lambda x: time.sleep(FOREVER), id],
     ids=["operators", "sizes", "launches", "sleep", "python"],
 )
-def test_an_endless_loop_in_traced_code_is_stopped(step):
-    ends = []
-
+def test_an_endless_loop_in_traced_code_is_stopped(step, capfd):
     def endless(x):
         alarm_soon()
-        deadline = time.monotonic() + FOREVER
-        while time.monotonic() < deadline:
+        for _ in range(10**9):
             step(x)
-        ends.append(x)
+        mark(b"end")
 
     with timing_out():
         ks.capture(endless, (X,), ROWS)
-    assert not ends
+    assert not capfd.readouterr().out
 
 
 @pytest.mark.parametrize("spins", [False, True])
-def test_a_held_interrupt_comes_as_soon_as_it_is_safe(spins):
-    context, ends = Alarming(), []
-
+def test_a_held_interrupt_comes_as_soon_as_it_is_safe(spins, capfd):
     def wrapper(x):
-        with context:
+        with Alarming():
             if spins:
                 turns = 0
                 while turns < 10**8:
                     turns += 1
             else:
                 time.sleep(FOREVER)
-            ends.append(x)
+            mark(b"end")
 
     with timing_out():
         ks.capture(wrapper, (X,))
-    assert (context.entered, context.left, ends) == (True, True, [])
+    assert capfd.readouterr().out == "()"
 
 
-def test_an_interrupt_that_is_swallowed_comes_again():
-    ends = []
-
+def test_an_interrupt_that_is_swallowed_comes_again(capfd):
     def wrapper(x):
         with contextlib.suppress(BaseException):
             signal.raise_signal(signal.SIGALRM)
         time.sleep(FOREVER)
-        ends.append(x)
+        mark(b"end")
 
     with timing_out():
         ks.capture(wrapper, (X,))
-    assert not ends
+    assert not capfd.readouterr().out
 
 
 def test_an_interrupt_that_traced_code_catches_leaves_no_variant():
-    alarms = [signal.SIGALRM]
-
     @ks.jit
     def wrapper(x):
         try:
-            signal.raise_signal(alarms[0])
+            for _ in range(10**9):
+                pass
         except BaseException:
             return shift(x, 100.0)
         return shift(x)
 
     with timing_out():
+        signal.setitimer(signal.ITIMER_REAL, 1)
         wrapper(X)
     assert not wrapper.ops
 
 
-def test_a_handler_that_does_not_raise_runs_at_once():
-    calls, seen = [], []
+def test_a_handler_that_does_not_raise_runs_at_once_and_is_not_traced(capfd):
+    class Job:
+        factor, total = 1.5, 0
+
+    job = Job()
 
     def wrapper(x):
         with Alarming():
-            seen.append(len(calls))
-        calls.clear()
-        return shift(x)
+            return shift(x, job.factor)
 
     def handler(*_):
-        calls.append(None)
+        mark(b"!")
+        job.total, job.stopped_at = job.total + X.sum().item(), time.time()
 
     outer = signal.signal(signal.SIGALRM, handler)
     try:
@@ -149,7 +148,9 @@ def test_a_handler_that_does_not_raise_runs_at_once():
         assert signal.getsignal(signal.SIGALRM) is handler
     finally:
         signal.signal(signal.SIGALRM, outer)
-    assert set(seen) == {1}
+    marks = capfd.readouterr().out
+    assert marks == "!()" * marks.count("!")
+    assert job.total == 28 * marks.count("!") > 0
 
 
 def test_a_long_compilation_is_left_behind(monkeypatch):

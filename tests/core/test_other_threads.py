@@ -20,6 +20,7 @@ from kernship.frontends.triton import internals
 from kernship.lowering.inductor import codegen
 from kernship.support import forks
 from kernship.tracing import eager
+from kernship.tracing.state.watch import Footprint
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),
@@ -358,7 +359,7 @@ def test_layers_read_only_the_copies_of_their_weights(make):
     model, x = make(), torch.randn(2, 3, 8)
     held = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
     expected = model(x)
-    with eager.on_copies(model, held, held, torch.device("cpu"), []):
+    with eager.on_copies(Footprint(), held, held, torch.device("cpu"), []):
         on_another_thread(lambda: [tensor.data.fill_(torch.nan) for tensor in held])
         actual = model(x)
     torch.testing.assert_close(actual, expected)

@@ -23,6 +23,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, ClassVar
@@ -55,6 +56,7 @@ class _Held(threading.local):
     since = 0.0
     is_due = False  # whether the user's code has yet to be stopped for `error`
     watcher: "_SafePoints | None" = None
+    contexts: tuple[Callable[[], AbstractContextManager[object]], ...] = ()  # see `handlers_within`
 
 
 _held = _Held()
@@ -68,7 +70,12 @@ class _Handler:
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         try:
-            self.original(number, frame)
+            with contextlib.ExitStack() as stack:
+                contexts, _held.contexts = _held.contexts, ()  # a further signal may come meanwhile
+                stack.callback(setattr, _held, "contexts", contexts)
+                for context in reversed(contexts):
+                    stack.enter_context(context())
+                self.original(number, frame)
             return
         except BaseException as error:
             if not _held.is_deferring:
@@ -109,7 +116,7 @@ def deferred() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def shielded(context: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+def shielded(context: AbstractContextManager[None]) -> Iterator[None]:
     """Defer interrupts while `context` is entered and left, but not within the block."""
     with contextlib.ExitStack() as stack:
         with deferred():
@@ -119,6 +126,17 @@ def shielded(context: contextlib.AbstractContextManager[None]) -> Iterator[None]
         finally:
             with deferred():
                 stack.close()
+
+
+@contextlib.contextmanager
+def handlers_within(context: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+    """Within this block, signal handlers run in `context()`, which sets them apart from a trace."""
+    outer = _held.contexts
+    _held.contexts = (*outer, context)
+    try:
+        yield
+    finally:
+        _held.contexts = outer
 
 
 def call[T](function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

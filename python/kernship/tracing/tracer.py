@@ -145,6 +145,7 @@ class Tracer:
             torch.set_grad_enabled(bool(call and call.grad_enabled)),
         ):
             self.state = StateWatch(patches, job.footprint, repeatable=call is not None)
+            patches.enter(user_code.hiding_signal_handlers())
             inputs = self._prepare(patches)
             aside, teach = functools.partial(self._aside, patches), self.state.changes.teach
             with (

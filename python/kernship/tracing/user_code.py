@@ -16,7 +16,7 @@ from ..frontends import substitutes
 from ..frontends.recorder import recording
 from ..support import interrupts
 from ..support.patching import LOCK, Patches
-from . import mode_internals
+from . import internals, mode_internals
 
 
 @dataclass
@@ -69,6 +69,22 @@ def call[T](function: Callable[..., T], /, *args: Any) -> T:
     if os.getpid() != process:
         raise refusal("a process that is forked during a capture cannot go on with that capture")
     return result
+
+
+def hiding_signal_handlers() -> contextlib.AbstractContextManager[None]:
+    """Within this context, a signal handler that runs in the midst of a trace is no part of it."""
+    return interrupts.handlers_within(_untraced)
+
+
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    profiler = sys.getprofile()
+    sys.setprofile(None)
+    try:
+        with internals.unobserved(), recording(None):
+            yield
+    finally:
+        sys.setprofile(profiler)
 
 
 def _leave_in_child() -> None:

@@ -1,5 +1,6 @@
 """Finds what a run changed in its snapshot, tells whose change it was, and undoes the run's own."""
 
+import contextlib
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator
@@ -10,6 +11,7 @@ import torch
 from ... import _native
 from ...errors import Site, is_user_file
 from ...frontends.plugins import Test
+from ...support import interrupts
 from ...support.patching import MISSING, Patches
 from . import values
 from .code import facts_of
@@ -36,6 +38,16 @@ class Changes:
         self._filled: str | None = None  # says which lru_cache has gained an entry
         self.codes: list[types.CodeType] = []  # the user's code that has run
         self.snapshot = Snapshot(self._copy, unguardable)
+        patches.enter(interrupts.handlers_within(self._keeping))
+
+    @contextlib.contextmanager
+    def _keeping(self) -> Iterator[None]:
+        """What the block changes stays, as a flag that a signal handler sets must."""
+        earlier = self.slots()
+        try:
+            yield
+        finally:
+            self.keep(self.slots() - earlier)
 
     def _copy(self, table: dict[Any, Any]) -> dict[Any, Any]:
         """The contents of a dict that the snapshot has found. Writes to it are logged from now."""
