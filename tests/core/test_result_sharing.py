@@ -33,7 +33,8 @@ def sharing(function, *inputs):
 
 
 def eager(function):
-    return ks.target("sm_90")(function)
+    """The function as it runs on a GPU, also for tensors on the CPU."""
+    return lambda x: function(x) if x.is_cuda else ks.target("sm_90")(function)(x)
 
 
 def twice(x):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from support import export, refused_at
+from test_result_sharing import eager
 
 import kernship as ks
 from kernship.errors import GuardError, UnavailableError, UnsupportedError, VerificationError
@@ -96,8 +97,7 @@ def capture(request):
 def test_types_and_order_are_kept(device, capture):
     x = torch.randn(5, device=device)
     run = capture(many_types, x)
-    with ks.target("sm_90"):
-        expected = outline(many_types(x))
+    expected = outline(eager(many_types)(x))
     for _ in range(3):
         result = run(x)
         assert outline(result) == expected

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_result_sharing import eager, parts_alone, parts_of_a_result, sharing, twice
+from test_result_sharing import eager, parts_alone, parts_of_a_result, sharing
 from test_result_types import Fields, Mode, Pair, Plain, Scaled, outline
 
 import kernship as ks
@@ -25,10 +25,11 @@ def in_graph(function, backend, **options):
 
 
 def dense_views(x):
-    return x, x[1:], x.T
+    y = affine(x, 2.0, 1.0)
+    return x, x[1:], x.T, y, y
 
 
-@pytest.mark.parametrize("wrapper", [twice, parts_of_a_result, parts_alone, dense_views])
+@pytest.mark.parametrize("wrapper", [parts_of_a_result, parts_alone, dense_views])
 def test_shared_memory(device, backend, wrapper):
     compiled = in_graph(wrapper, backend, fullgraph=True, dynamic=True)
     for rows in (5, 7):
@@ -46,9 +47,9 @@ def own_types(x):
     return Scaled(y), Fields(last=y), x.shape
 
 
-@pytest.mark.parametrize(("wrapper", "whole"), [(builtin_types, True), (own_types, False)])
-def test_types(device, backend, wrapper, whole):
-    compiled, x = in_graph(wrapper, backend, fullgraph=whole), torch.randn(5, device=device)
+@pytest.mark.parametrize("wrapper", [builtin_types, own_types])
+def test_types(device, backend, wrapper):
+    compiled, x = in_graph(wrapper, backend, fullgraph=True), torch.randn(5, device=device)
     for _ in range(2):
         assert outline(compiled(x)) == outline(eager(wrapper)(x))
 

@@ -21,7 +21,7 @@ def is_reading_code() -> bool:
 def never_compile(function: Callable[..., Any]) -> None:
     """When `function` is called outside a graph, Dynamo leaves it and all that it calls alone."""
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-    eval_frame.set_code_exec_strategy(function.__code__, strategy)  # type: ignore[attr-defined]
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 def add_guard(holds: Callable[[], bool], text: str) -> None:
