@@ -233,20 +233,12 @@ def lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
     return keys.has(key.Conjugate), keys.has(key.Negative)
 
 
-_FAKE_ATTRIBUTES = {
-    *("fake_device", "_fake_device", "fake_mode", "constant", "pytype", "dispatch_keys"),
-    *("real_tensor", "_debug_trace"),
-}
-_FAKE_MEMOS = ("_memo", "_memo_vc", "_memo_epoch")
-
-
-def added_to(tensor: torch.Tensor) -> str | None:
+def added_to(tensor: FakeTensor) -> str | None:
     """What the traced code has given a fake tensor besides its values, in words for a message."""
     with unobserved():
         if tensor.requires_grad or "_is_param" in vars(tensor):
             return "requires_grad set, or the class Parameter"
-    added = (n for n in vars(tensor) if n not in _FAKE_ATTRIBUTES and not n.endswith(_FAKE_MEMOS))
-    return next((f"the attribute .{name}" for name in added), None)
+    return next((f"the attribute .{name}" for name in own_attributes(tensor)), None)
 
 
 def set_lazy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
