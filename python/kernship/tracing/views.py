@@ -1,5 +1,6 @@
 """Records how the result of a view operator follows from the tensor that it views."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..ir.events import Derivation, View
 from ..symbolic.functions import ZERO, at_most, contiguous_strides, equal, floor_div, product
 from . import internals
 from .internals import Operator
-from .memory import Memory, is_packed
+from .memory import Memory, is_packed, root_view
 from .path import TracePath
 
 aten = torch.ops.aten
@@ -37,6 +38,22 @@ VIEW_NAMES = {
 # they must not run under `TracePath.oblivious`.
 _SIZE_AWARE = {*_PIECES, *_STRIDED, "squeeze", "slice", "select"}
 
+# Later stages follow a view back to its buffer by recursion, each time that it is used.
+_MAX_CHAIN = 100
+
+
+def _shortened(view: View) -> View:
+    """`view`, described by its strides alone if it ends a very long chain of views."""
+    step = view.derivation
+    if step and step.kind == "complex":
+        step = dataclasses.replace(step, parent=_shortened(step.parent))
+        return dataclasses.replace(view, derivation=step)
+    for _ in range(_MAX_CHAIN):
+        if step is None:
+            return view
+        step = step.parent.derivation
+    return dataclasses.replace(view, derivation=Derivation("strided", root_view(view.buffer)))
+
 
 class Views:
     """Runs view operators on fake tensors, and registers each result with its `Derivation`."""
@@ -45,7 +62,7 @@ class Views:
         self._path, self._memory = path, memory
 
     def record(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
-        parent = self._memory.view(args[0])
+        parent = _shortened(self._memory.view(args[0]))
         resizes = operator in (aten.view.default, aten._unsafe_view.default)
         if resizes and (layout := self._packed_view(parent, args[1])):
             result = self._memory.run(aten.as_strided.default, (args[0], *layout), {})
