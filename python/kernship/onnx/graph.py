@@ -268,7 +268,8 @@ class GraphWriter:
 
 def wait_for(node: ir.Node, values: Sequence[Any]) -> None:
     """Make `node` run after the producers of `values`, by adding inputs that its op ignores."""
-    for value in values:
-        if value not in node.inputs:
-            node.resize_inputs(len(node.inputs) + 1)
-            node.replace_input_with(len(node.inputs) - 1, value)
+    present, first = set(node.inputs), len(node.inputs)
+    added = [value for value in dict.fromkeys(values) if value not in present]
+    node.resize_inputs(first + len(added))
+    for index, value in enumerate(added, first):
+        node.replace_input_with(index, value)

@@ -1,7 +1,7 @@
 """A node of the merged graph, and the op that carries it out."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -50,6 +50,8 @@ class OpNode:
         self.position, self.runs, self.traces = position, runs, traces
         self.inputs: list[Term] = []
         self.outputs: list[NodeOutput] = []
+        self._input_slots: dict[Term, int] = {}
+        self._output_slots: dict[Hashable, int] = {}
         self.slots: dict[Trace, dict[Buffer, int]] = {trace: {} for trace in traces}
         steps = [step for run in runs.values() for step in run.steps]
         launches = [step for step in steps if isinstance(step, LaunchEvent)]
@@ -62,18 +64,20 @@ class OpNode:
 
     def input_slot(self, term: Term) -> int:
         """The slot of this input, which is added if the node does not have it yet."""
-        if term not in self.inputs:
+        if term not in self._input_slots:
+            self._input_slots[term] = len(self.inputs)
             self.inputs.append(term)
-        return self.inputs.index(term)
+        return self._input_slots[term]
 
     def output_slot(
         self, dtype: torch.dtype, sizes: Sizes, contents: Mapping[Trace, View | int]
     ) -> tuple["OpNode", int]:
         """This node and the slot of the output, which is added if the node does not have it yet."""
-        output = NodeOutput(dtype, sizes, contents)
-        if output not in self.outputs:
-            self.outputs.append(output)
-        return self, self.outputs.index(output)
+        key = (dtype, sizes, frozenset(contents.items()))
+        if key not in self._output_slots:
+            self._output_slots[key] = len(self.outputs)
+            self.outputs.append(NodeOutput(dtype, sizes, contents))
+        return self, self._output_slots[key]
 
     def inputs_for(self, outputs: Collection[int]) -> list[int]:
         """The input slots that the steps read, and those that these outputs pass through."""
@@ -103,11 +107,21 @@ class NodeOp:
         self._node, self._node_dtypes = node, node_dtypes
         self._domain: Domain = analysis.job.signature.domain
         self._in_place: dict[int, int] = {}  # from output slot to input slot
+        # For each trace and input slot: the buffers that start as that input, and whether an output
+        # passes it through.
+        self._buffers: dict[tuple[Trace, int], list[Buffer]] = {}
+        for trace, slots in node.slots.items():
+            for buffer, there in slots.items():
+                self._buffers.setdefault((trace, there), []).append(buffer)
+        contents = (item for output in used for item in node.outputs[output].contents.items())
+        self._passed_on = {(trace, c) for trace, c in contents if isinstance(c, int)}
+        free = set(node.inputs_for(used))
         for output in sorted(used):
-            free = (slot for slot in node.inputs_for(used) if slot not in self._in_place.values())
-            slot = next((slot for slot in free if self._can_update(output, slot, used)), None)
+            candidates = sorted(self._related_inputs(output) & free)
+            slot = next((slot for slot in candidates if self._can_update(output, slot)), None)
             if slot is not None:
                 self._in_place[output] = slot
+                free.remove(slot)
         self.output_slots = [*dict.fromkeys((*self._in_place, *sorted(used)))]
         self.input_slots = [*dict.fromkeys((*self._in_place.values(), *node.inputs_for(used)))]
         self.in_place = len(self._in_place)
@@ -133,7 +147,23 @@ class NodeOp:
             whole.buffer.bytes, view.buffer.bytes, trace.region
         ) and same_elements(view, whole, self._domain, trace.region)
 
-    def _can_update(self, output: int, slot: int, used: Collection[int]) -> bool:
+    def _related_inputs(self, output: int) -> set[int]:
+        """The input slots that hold `output` in some trace, or that a trace without it reads.
+
+        An input that is updated in place is written in some trace, so it has to be one of these.
+        """
+        related: set[int] = set()
+        for trace, slots in self._node.slots.items():
+            content = self._node.outputs[output].contents.get(trace)
+            if content is None:
+                related.update(slots.values())
+            elif isinstance(content, int):
+                related.add(content)
+            elif content.buffer in slots:
+                related.add(slots[content.buffer])
+        return related
+
+    def _can_update(self, output: int, slot: int) -> bool:
         """Whether `output` can reuse the memory of the input in `slot`, in every trace."""
         node = self._node
         wanted, given = node.outputs[output], node.inputs[slot]
@@ -142,10 +172,10 @@ class NodeOp:
             return False
         written_somewhere = False
         for trace in node.traces:
-            buffers = [buffer for buffer, there in node.slots[trace].items() if there == slot]
+            buffers = self._buffers.get((trace, slot), [])
             written = any(buffer in node.runs[trace].written for buffer in buffers)
             written_somewhere |= written
-            passed_on = any(node.outputs[other].contents.get(trace) == slot for other in used)
+            passed_on = (trace, slot) in self._passed_on
             content = wanted.contents.get(trace)
             if isinstance(content, View):
                 fits = buffers == [content.buffer] and self._is_all_of_buffer(content, trace)

@@ -35,10 +35,11 @@ def _closure(
 
 
 def _is_transparent(node: ir.Node) -> bool:
-    constant = any(
+    if node.op_type not in _NEUTRAL_WITH_CONSTANT:
+        return node.op_type in _TRANSPARENT
+    return any(
         v is not None and ir.convenience.get_const_tensor(v) is not None for v in node.inputs
     )
-    return node.op_type in _TRANSPARENT or (constant and node.op_type in _NEUTRAL_WITH_CONSTANT)
 
 
 def readers(value: ir.Value) -> set[ir.Node]:
@@ -49,7 +50,8 @@ def readers(value: ir.Value) -> set[ir.Node]:
         return [node for node in uses if node.op_type != "Shape"]
 
     return _closure(
-        reading(value), lambda n: [r for o in n.outputs if _is_transparent(n) for r in reading(o)]
+        reading(value),
+        lambda n: [r for o in n.outputs for r in reading(o)] if _is_transparent(n) else (),
     )
 
 
@@ -58,9 +60,9 @@ def _updates_in_place(old: ir.Value, new: ir.Value) -> bool:
     node, index = new.producer(), new.index()
     if node is None or index is None or node.domain != DOMAIN or index >= node.meta["in_place"]:
         return False
-    others = [v for v in node.inputs[: node.meta["reads"]] if v is not None and v is not old]
-    aliases = {n for n in readers(old) if _is_transparent(n)}
-    return node.inputs[index] is old and not any(v.producer() in aliases for v in others)
+    aliases = (value for n in readers(old) if _is_transparent(n) for value in n.outputs)
+    reads = (n is node and i < node.meta["reads"] for value in aliases for n, i in value.uses())
+    return node.inputs[index] is old and not any(reads)
 
 
 def protect(
@@ -74,37 +76,37 @@ def protect(
     `commit(i, value)` makes a node that copies a value of state `i` into its output. Returns, for
     each state, whether it needed that copy.
     """
-    copied = []
+    copied, order = [], {node: i for i, node in enumerate(graph)}
     for old, position in state:
         new = graph.outputs[position]
         writer = new.producer()
         safe = _updates_in_place(old, new)
-        if safe and writer:
-            earlier = readers(old) - {writer}
+        if safe and writer and (earlier := readers(old) - {writer}):
             safe = not earlier & _closure([writer], lambda node: node.successors())
             safe &= all(node.graph is graph for node in earlier)
             if safe:
-                order = {node: i for i, node in enumerate(graph)}
                 wait_for(
                     writer, [node.outputs[0] for node in sorted(earlier, key=order.__getitem__)]
                 )
         copied.append(not safe)
     results: list[Any] = [*graph.outputs]
+    aliasing = {node for old, _ in state for node in readers(old) if _is_transparent(node)}
     for index, (_, position) in enumerate(state):
         if not copied[index]:
             continue
         new = results[position]
         # The new value may alias a state's old memory, which one of the final copies could
         # overwrite before it is read. Copy such a value to a temporary first.
-        if any(
-            new.producer() in readers(old) and _is_transparent(new.producer()) for old, _ in state
-        ):
+        if new.producer() in aliasing:
             graph.append(spare := commit(index, new))
             new = results[position] = spare.outputs[0]
+    # The first copy waits for every result, so the others need only wait for that copy.
+    awaited = results
     for index, (_, position) in enumerate(state):
         if copied[index]:
             graph.append(node := commit(index, results[position]))
-            wait_for(node, results)
+            wait_for(node, awaited)
+            awaited = [node.outputs[0]] if awaited is results else awaited
             graph.outputs[position] = node.outputs[0]
     graph.sort()
     return copied
