@@ -35,6 +35,7 @@ POLL_SECONDS = 0.05  # how long a wait may go without a `check`
 # Ctrl-C, pressed again after it has been held this long, does not wait for a safe point.
 _PATIENCE_SECONDS = 3.0
 _SIGNALS = sorted(signal.valid_signals())
+_WEAK_MODULES = ("weakref", "_weakrefset", "torch.utils.weak")  # their callbacks cannot raise
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 
 
@@ -212,7 +213,7 @@ def _is_cleaning_up(frame: FrameType) -> bool:
     return (
         code.co_name in ("__exit__", "__del__")
         or is_import(frame)
-        or frame.f_globals.get("__name__") in ("weakref", "_weakrefset")  # callbacks cannot raise
+        or frame.f_globals.get("__name__") in _WEAK_MODULES
         or code is _Handler.__call__.__code__
     )
 
