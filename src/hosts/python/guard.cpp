@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <unordered_set>
 
 #include "hosts/python/interpreter.hpp"
@@ -16,6 +17,15 @@ PyObject* class_of(PyObject* value) { return reinterpret_cast<PyObject*>(Py_TYPE
 PyObject* referent(nb::handle reference) {
   PyObject* object = PyWeakref_GetObject(reference.ptr());
   return object == Py_None ? nullptr : object;
+}
+
+// A cell's contents, a weak reference's object or a list's length.
+const void* first_field(PyObject* object) { return object + 1; }
+
+uintptr_t word_at(const void* address) {
+  uintptr_t word = 0;
+  std::memcpy(&word, address, sizeof(word));
+  return word;
 }
 
 // Whether two values are the same constant, which 1 and 1.0 are not, nor the two zeros. Unless
@@ -174,18 +184,31 @@ int64_t Guard::full_pass(const Given& given, size_t slot) {
       pass->failed = i;
     }
     if (!step.polled) continue;
-    if (step.fetch == Fetch::Class) {
-      pass->words.emplace_back(reinterpret_cast<PyObject* const*>(&parent->ob_type), value);
-    } else if (step.fetch != Fetch::Dict) {
-      pass->polls.push_back(i);
-    } else if (PyObject* const* word = _PyObject_GetDictPtr(parent)) {
-      pass->words.emplace_back(word, value);
-    }
+    const void* word = deciding_word(step, parent, value);
+    pass->polls.push_back({word, word == nullptr ? 0 : word_at(word), i});
   }
   latest_.second = nullptr;
   if (passes_.size() >= kMaxPasses) passes_.clear();
   passes_[slot] = pass;
   return pass->failed >= 0 ? pass->failed : failed_probe(*pass, given);
+}
+
+// Null if the step has to be taken in full. An address stands for an object only while something
+// keeps that object alive: the guard holds constants, and hears of the end of a dict or a class.
+const void* Guard::deciding_word(const GuardStep& step, PyObject* parent, PyObject* value) {
+  switch (step.fetch) {
+    case Fetch::Class: return static_cast<const void*>(&parent->ob_type);
+    case Fetch::Dict: return static_cast<const void*>(_PyObject_GetDictPtr(parent));
+    case Fetch::Weak: return first_field(step.key.ptr());
+    case Fetch::Cell:
+      return value == step.expected.ptr() && step.check == Check::Equal ? first_field(parent)
+                                                                        : nullptr;
+    case Fetch::Self: {
+      const bool empty = step.check == Check::Items && step.items.empty() && PyList_Check(parent);
+      return empty ? first_field(parent) : nullptr;
+    }
+    default: return nullptr;
+  }
 }
 
 void Guard::watch(const GuardStep& step, PyObject* parent, Pass& pass) {
@@ -208,7 +231,11 @@ bool Guard::is_current(Pass& pass, const Given& given) const {
     if (!std::ranges::all_of(pass.versions, unchanged)) return false;
     pass.changes = watched_changes;
   }
-  for (const uint32_t i : pass.polls) {
+  for (const auto& [word, expected, i] : pass.polls) {
+    if (word != nullptr) {
+      if (word_at(word) != expected) return false;
+      continue;
+    }
     const GuardStep& step = steps_[i];
     const nb::object value =
         fetch(step, step.parent < 0 ? nullptr : pass.values[step.parent], given);
@@ -216,8 +243,7 @@ bool Guard::is_current(Pass& pass, const Given& given) const {
     if ((step.has_children || step.distinct) && value.ptr() != pass.values[i]) return false;
     if (passes(step, value.ptr(), pass) == std::cmp_equal(i, pass.failed)) return false;
   }
-  return std::ranges::all_of(pass.words,
-                             [](const auto& word) { return *word.first == word.second; });
+  return true;
 }
 
 int64_t Guard::failed_probe(const Pass& pass, const Given& given) const {

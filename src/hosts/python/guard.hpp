@@ -77,12 +77,17 @@ class Guard {
     std::span<PyObject* const> tensors;
   };
 
+  // A polled step. Where one word of memory decides it, a call reads only that word.
+  struct Poll {
+    const void* word;
+    uintptr_t expected;
+    uint32_t step;
+  };
+
   // What a full pass found. Its pointers are borrowed, and good while nothing has changed.
   struct Pass {
     std::vector<PyObject*> values;
-    std::vector<uint32_t> polls;
-    // Where objects keep their class and their dict, and what was there.
-    std::vector<std::pair<PyObject* const*, PyObject*>> words;
+    std::vector<Poll> polls;
     std::vector<std::pair<std::shared_ptr<Watched>, uint64_t>> versions;
     uint64_t changes = 0;
     int64_t failed = -1;
@@ -93,6 +98,7 @@ class Guard {
   int64_t full_pass(const Given& given, size_t slot);
   [[nodiscard]] bool is_current(Pass& pass, const Given& given) const;
   [[nodiscard]] int64_t failed_probe(const Pass& pass, const Given& given) const;
+  static const void* deciding_word(const GuardStep& step, PyObject* parent, PyObject* value);
   static void watch(const GuardStep& step, PyObject* parent, Pass& pass);
   static nb::object fetch(const GuardStep& step, PyObject* parent, const Given& given);
   static bool passes(const GuardStep& step, PyObject* value, const Pass& pass);
