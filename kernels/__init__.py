@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 
-def _modules() -> dict[str, str]:
+def _find_modules() -> dict[str, str]:
     root = Path(__file__).parent
     files = (
         file.relative_to(root) for depth in ("*/*.py", "*/*/*.py") for file in root.glob(depth)
@@ -19,8 +19,11 @@ def _modules() -> dict[str, str]:
     return {file.stem: ".".join(file.with_suffix("").parts) for file in public}
 
 
+_MODULES = _find_modules()
+
+
 def __getattr__(name: str) -> Any:
-    module = _modules().get(name)
+    module = _MODULES.get(name)
     if module is None:
         raise AttributeError(f"there is no kernel {name!r}; there are {', '.join(__dir__())}")
     globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
@@ -28,13 +31,13 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(_modules())
+    return sorted(_MODULES)
 
 
 class _Package(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
         # Importing a domain would otherwise hide the kernel that has its name, such as `gemm`.
-        if not (isinstance(value, ModuleType) and name in _modules()):
+        if not (isinstance(value, ModuleType) and name in _MODULES):
             super().__setattr__(name, value)
 
 

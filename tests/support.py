@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import queue
 import re
 import subprocess
 import sys
@@ -94,3 +95,16 @@ def python_calls(function, *args, **kwargs):
     finally:
         sys.setprofile(None)
     return entered
+
+
+class Tally:
+    """Counts what traced code does, where a capture neither sees nor undoes it."""
+
+    def __init__(self):
+        self._marks = queue.SimpleQueue()
+
+    def add(self):
+        self._marks.put(None)
+
+    def __len__(self):
+        return self._marks.qsize()

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import kernship as ks
-
 from .._shared import row_cases as cases
 from .._shared.gated import check_gated, gated_data, launch_gated
+from .._shared.jitting import forward_only
 from .._shared.launching import require
 
 KERNEL_META = cases.meta("gelu_and_mul", "activation")
@@ -24,7 +23,7 @@ BENCH_CONFIGS = [
 ]
 
 
-@ks.jit
+@forward_only
 def gelu_and_mul(x: torch.Tensor, approximate: str = "none") -> torch.Tensor:
     """gelu(x[..., :n], approximate) * x[..., n:] for a last dimension of 2n, rounded once."""
     require(

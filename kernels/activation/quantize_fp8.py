@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import kernship as ks
 
 from .._shared import row_cases as cases
+from .._shared.jitting import forward_only
 from .._shared.launching import ceil_div, kernel_beside, require
 from .._shared.row_plans import FEW_VECTORS, Work
 from .._shared.rows import as_rows, launch_rows
@@ -25,7 +26,7 @@ _GREATEST, _LEAST_SCALE = 448.0, 2.0**-126
 _VECTORS = 4  # per thread, for many rows in blocks
 
 
-@ks.jit
+@forward_only
 def quantize_fp8(x: torch.Tensor, block: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     """(q, scales) with x = q * scale, q in float8_e4m3fn and scale = max(|x|) / 448 in float32.
 

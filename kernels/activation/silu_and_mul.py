@@ -5,10 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import kernship as ks
-
 from .._shared import row_cases as cases
 from .._shared.gated import check_gated, gated_data, launch_gated
+from .._shared.jitting import forward_only
 
 KERNEL_META = cases.meta("silu_and_mul", "activation")
 CONFIGS = [*cases.configs(), cases.config(4, 0)]
@@ -17,7 +16,7 @@ BENCH_CONFIGS = cases.bench_configs()
 prepare_data = gated_data
 
 
-@ks.jit
+@forward_only
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     """silu(x[..., :n]) * x[..., n:] for a last dimension of 2n, rounded once."""
     return launch_gated(__file__, "silu_and_mul", x)

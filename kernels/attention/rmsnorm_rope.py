@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import kernship as ks
 
 from .._shared import row_cases as cases
+from .._shared.jitting import forward_only
 from .._shared.launching import ceil_div, kernel_beside, require, require_tensor
 from .._shared.row_plans import FEW_VECTORS
 from .._shared.rows import as_rows, dense_rows
@@ -36,7 +37,7 @@ BENCH_CONFIGS = [
 _HEADS = 4  # per thread, for many tokens
 
 
-@ks.jit
+@forward_only
 def rmsnorm_rope(
     x: torch.Tensor,
     weight: torch.Tensor,

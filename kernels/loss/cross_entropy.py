@@ -5,9 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import kernship as ks
-
 from .._shared import row_cases as cases
+from .._shared.jitting import forward_only
 from .._shared.launching import kernel_beside, require, require_tensor
 from .._shared.row_plans import Work
 from .._shared.rows import as_rows, launch_rows
@@ -20,7 +19,7 @@ CONFIGS = [
 BENCH_CONFIGS = [*cases.bench_configs(), cases.config(8192, 128256, reduction="mean")]
 
 
-@ks.jit
+@forward_only
 def cross_entropy(
     logits: torch.Tensor, target: torch.Tensor, ignore_index: int = -100, reduction: str = "mean"
 ) -> torch.Tensor:

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-import kernship as ks
-
+from .._shared.jitting import forward_only
 from .._shared.launching import ceil_div, kernel_beside, require, require_tensor
 
 MAX_EXPERTS = 8192
@@ -22,7 +21,7 @@ def _tuning(experts: Any) -> tuple[int, int, int]:
     return next(warps for warps in (2, 4, 8, 16) if experts <= 512 * warps), 16, 1
 
 
-@ks.jit
+@forward_only
 def moe_route(
     logits: torch.Tensor,
     top_k: int,

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import kernship as ks
-
 from .._shared import row_cases as cases
+from .._shared.jitting import forward_only
 from .._shared.launching import require_tensor
 from .._shared.row_plans import Work
 from .._shared.rows import as_rows, launch_rows
@@ -18,7 +17,7 @@ CONFIGS = [*cases.configs(), cases.config(4, 0)]
 BENCH_CONFIGS = cases.bench_configs()
 
 
-@ks.jit
+@forward_only
 def fused_add_rmsnorm(
     x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float = 1e-6
 ) -> tuple[torch.Tensor, torch.Tensor]:

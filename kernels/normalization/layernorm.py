@@ -5,9 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import kernship as ks
-
 from .._shared import row_cases as cases
+from .._shared.jitting import forward_only
 from .._shared.launching import require_tensor
 from .._shared.row_plans import Work
 from .._shared.rows import as_rows, launch_rows
@@ -17,7 +16,7 @@ CONFIGS = [*cases.configs(), cases.config(4, 0), cases.config(37, 1001, unbiased
 BENCH_CONFIGS = cases.bench_configs()
 
 
-@ks.jit
+@forward_only
 def layernorm(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, eps: float = 1e-5
 ) -> torch.Tensor:

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-import kernship as ks
-
 from .._shared import row_cases as cases
+from .._shared.jitting import forward_only
 from .._shared.row_plans import Work
 from .._shared.rows import as_rows, launch_rows
 
@@ -15,7 +14,7 @@ CONFIGS = [*cases.configs(), cases.config(4, 0)]
 BENCH_CONFIGS = cases.bench_configs()
 
 
-@ks.jit
+@forward_only
 def softmax(x: torch.Tensor) -> torch.Tensor:
     """As torch.softmax(x, -1): a row with a NaN, with +inf, or of -inf alone gives NaNs."""
     rows, y = as_rows("x", x), x.new_empty(x.shape)

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 
-import kernship as ks
-
 from .._shared import row_cases as cases
+from .._shared.jitting import forward_only
 from .._shared.launching import require
 from .._shared.row_plans import Work
 from .._shared.rows import as_rows, launch_rows
@@ -16,7 +15,7 @@ CONFIGS = cases.configs()
 BENCH_CONFIGS = [*cases.bench_configs(), *(cases.config(rows, 131072) for rows in (1, 256))]
 
 
-@ks.jit
+@forward_only
 def argmax(x: torch.Tensor) -> torch.Tensor:
     """As torch.argmax(x, -1): the first of equal values, with NaN the greatest."""
     rows = as_rows("x", x)

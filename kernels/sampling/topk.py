@@ -9,6 +9,7 @@ import torch
 
 import kernship as ks
 
+from .._shared.jitting import forward_only
 from .._shared.launching import ceil_div, kernel_beside, require, require_tensor
 
 MAX_K = 2048
@@ -29,7 +30,7 @@ def _tuning(rows: Any, width: Any, k: Any, processors: Any) -> tuple[Any, Any]:
     return parts, 1024 + 15360 * torch.sym_min(rows // 512, 1)
 
 
-@ks.jit
+@forward_only
 def topk(
     x: torch.Tensor,
     k: int,

@@ -9,6 +9,7 @@ import torch
 
 import kernship as ks
 
+from .._shared.jitting import forward_only
 from .._shared.launching import ceil_div, kernel_beside, require, require_tensor
 from ._recurrence import (
     check_recurrence,
@@ -35,7 +36,7 @@ def _tuning(
     return width, across, columns, 4
 
 
-@ks.jit
+@forward_only
 def gated_delta_decode(
     q: torch.Tensor,
     k: torch.Tensor,

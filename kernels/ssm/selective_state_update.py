@@ -7,6 +7,7 @@ import torch
 
 import kernship as ks
 
+from .._shared.jitting import forward_only
 from .._shared.launching import ceil_div, kernel_beside, require, require_tensor
 from ._recurrence import (
     check_recurrence,
@@ -39,7 +40,7 @@ def _spread(
     return (*tensor.stride(), *[0] * (len(shape) - given))
 
 
-@ks.jit
+@forward_only
 def selective_state_update(
     state: torch.Tensor,
     x: torch.Tensor,

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import kernship as ks
-
 from .._shared import row_cases as cases
+from .._shared.jitting import forward_only
 from .._shared.launching import refuse, require, require_tensor
 from .._shared.row_plans import Work
 from .._shared.rows import as_rows, dense_rows, launch_rows
@@ -25,7 +24,7 @@ CONFIGS = [
 BENCH_CONFIGS = [*cases.bench_configs(), cases.config(32768, 3072, samples=2, ungated=True)]
 
 
-@ks.jit
+@forward_only
 def adaln(
     x: torch.Tensor,
     scale: torch.Tensor,

@@ -93,7 +93,7 @@ def test_a_file_error_has_its_errno_and_a_plain_text(tmp_path):
     assert str(raised.value) == f"cannot read {tmp_path / 'absent'}: No such file or directory"
 
 
-TRACERS = [ks.capture, ks.compile, lambda f, inputs: ks.jit(f)(*inputs)]
+TRACERS = [ks.capture, ks.compile, lambda f, inputs: ks.jit(f, strict=True)(*inputs)]
 
 
 @pytest.mark.parametrize("trace", TRACERS)

@@ -148,7 +148,15 @@ def uses_a_scratch_list(self, x):
     return self.past[0] + 1
 
 
-@pytest.mark.parametrize("step", [keeps_records, fills_a_cache, uses_a_scratch_list])
+def keeps_a_workspace(self, x):
+    if self.kept is None:
+        self.kept = torch.empty(64)
+    return affine_into(x, self.kept[: len(x)], 2.0, 0.0) + 1
+
+
+@pytest.mark.parametrize(
+    "step", [keeps_a_workspace, keeps_records, fills_a_cache, uses_a_scratch_list]
+)
 def test_writes_that_change_no_result_are_exported(emulated, step):
     model, eager = Model(step), Model(step)
     before = repr(vars(model))
@@ -174,6 +182,15 @@ def test_globals_and_closures_count_too(emulated):
         total = x if total is None else total + x  # refused
         return total * 2
 
+    def in_a_cache():
+        @functools.cache  # refused
+        def state():
+            return torch.zeros(8)
+
+        return lambda x: state().add_(x) * 2
+
+    with refused_at(in_a_cache, "changes the cache of state"):
+        ks.capture(in_a_cache(), (torch.ones(8),))
     for function in (in_a_global, in_a_closure):
         with refused_at(function, "a later call depends on that"):
             ks.capture(function, (torch.ones(8),))

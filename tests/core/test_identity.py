@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import queue
 import sys
 import threading
 
@@ -90,19 +91,18 @@ def test_two_kernels_of_one_name_in_one_export(device, kind):
 
 
 def test_hashing_on_another_thread_leaves_a_traces_hooks_in_place(emulated, monkeypatch):
-    kernel, read, hooks = closure_over(tl.constexpr(3)), internals._values_read, set()
+    kernel, read, hooks = closure_over(tl.constexpr(3)), internals._values_read, queue.SimpleQueue()
 
     def watch(function):
         if threading.current_thread().name == "hasher":
-            hooks.add(triton.JITFunction.run)
+            hooks.put(triton.JITFunction.run)
         return read(function)
 
     def wrapper(y):
-        hooks.clear()
         other = threading.Thread(target=hash, args=[closure_over(tl.constexpr(2))], name="hasher")
         other.start()
         other.join()
-        assert hooks == {triton.JITFunction.run}
+        assert {hooks.get() for _ in range(hooks.qsize())} == {triton.JITFunction.run}
         kernel[(1,)](y)
 
     monkeypatch.setattr(internals, "_values_read", watch)

@@ -10,6 +10,7 @@ import random
 import time
 import types
 import uuid
+import warnings
 
 import numpy as np
 import pytest
@@ -93,7 +94,9 @@ def test_values_that_vary(emulated, capfd, function, cause):
         results.add(fast(x.add_(1))[0].item() / x[0].item())
         HELD.add_(1)
     assert len(results) == 5
-    (message,) = (m for m in capfd.readouterr().err.splitlines() if "runs as plain Python" in m)
+    messages = [m for m in capfd.readouterr().err.splitlines() if "runs as plain Python" in m]
+    assert len(messages) == 1, messages
+    (message,) = messages
     assert cause in message and __file__ in message
     with refused_at(function, cause):
         ks.jit(function, strict=True)(x)
@@ -265,6 +268,69 @@ def test_a_lookup_by_an_argument_itself(emulated):
     for read in (lambda x: by_id.get(id(x), 0.0), lambda x: by_tensor.get(x, 0.0)):
         fast = ks.jit(lambda x, read=read: affine(x, read(x), 0.0))
         assert [fast(x)[0] for x in (a, b, a)] == [2, 3, 2]
+
+
+def test_a_later_argument_that_is_one_of_the_codes_own_tensors(emulated):
+    own, other = torch.ones(2), torch.ones(2)
+    table, weak = {own: 1}, torch.utils.weak.WeakIdKeyDictionary({own: 1})
+    for read in (lambda x: table.get(x, 0), lambda x: weak.get(x, 0), lambda x: int(x is own)):
+        fast = ks.jit(lambda x, read=read: read(x))
+        assert [fast(x) for x in (other, own, other)] == [0, 1, 0]
+
+
+def test_warnings_are_shown_as_often_as_in_python(emulated):
+    def wrapper(x):
+        warnings.warn("slow path", stacklevel=1)
+        return x[1:]
+
+    for action, count, variants in (("always", 4, 0), ("default", 1, 1), ("ignore", 0, 1)):
+        fast = ks.jit(wrapper)
+        with warnings.catch_warnings(record=True) as shown:
+            warnings.simplefilter(action)
+            for _ in range(4):
+                fast(torch.ones(2))
+        assert (sum("slow path" in str(w.message) for w in shown), len(fast.ops)) == (
+            count,
+            variants,
+        )
+
+
+def test_changes_to_other_tensors_and_generators_recur(emulated):
+    weight, generator = torch.nn.Parameter(torch.ones(2)), torch.Generator()
+
+    def clears(x):
+        weight.grad = None
+
+    def seeds(x):
+        generator.manual_seed(1)
+
+    functions = [ks.jit(clears), ks.jit(seeds)]
+    for _ in range(3):
+        weight.grad = torch.ones(2)
+        generator.manual_seed(2)
+        for function in functions:
+            function(torch.ones(2))
+        assert (weight.grad, generator.initial_seed()) == (None, 1)
+
+
+def test_text_and_modes_see_real_tensors(emulated):
+    class Halving(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            return result / 2 if func is torch.exp else result
+
+    fast, x = ks.jit(lambda x: torch.exp(x)), torch.zeros(2)
+    assert fast(x)[0] == 1
+    with Halving():
+        assert fast(x)[0] == 0.5
+    assert ks.jit(lambda x: str(x))(x) == str(x)
+
+
+def test_a_kernel_of_the_library_refuses_to_drop_a_gradient(emulated):
+    from kernship.kernels import silu_and_mul
+
+    with pytest.raises(ks.Error, match=r"test_jit_fallback\.py:\d+: an argument needs a gradient"):
+        silu_and_mul(torch.ones(2, 16, requires_grad=True))
 
 
 def test_captures_become_rare_when_they_keep_failing_or_go_unused(emulated, monkeypatch):

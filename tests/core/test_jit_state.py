@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import operator
 import os
 import pickle
 import sys
@@ -229,6 +230,37 @@ def cases(patch):
     def formatted():
         owner = types.SimpleNamespace(unnamed=2.0)
         return lambda: "{0.unnamed}".format(owner), lambda: vars(owner).update(unnamed=3.0)  # noqa: UP030,UP032
+
+    def by_a_path():
+        owner, path = Plain(), ".".join(["inner", "deep"])
+        owner.inner = Plain()
+        owner.inner.deep = 2.0
+        return (
+            lambda: functools.reduce(getattr, path.split("."), owner),
+            lambda: setattr(owner.inner, "".join(["de", "ep"]), 3.0),
+        )
+
+    def by_a_getter():
+        owner, get = Plain(), operator.attrgetter("inner.s")
+        owner.inner = Plain()
+        return lambda: get(owner), lambda: setattr(owner.inner, "s", 3.0)
+
+    def equal_namespaces():
+        a, b = types.SimpleNamespace(v=1), types.SimpleNamespace(v=1)
+        return lambda: 3 - (a == b), lambda: setattr(a, "v", 2)
+
+    def process_group():
+        distributed = torch.distributed
+        return (
+            lambda: 2 + distributed.is_initialized(),
+            lambda: patch.setattr(distributed.distributed_c10d, "_default_pg", object()),
+        )
+
+    def tensor_method():
+        return (
+            lambda: 2 + hasattr(torch.Tensor, "some_method"),
+            lambda: patch.setattr(torch.Tensor, "some_method", None, raising=False),
+        )
 
     def forwarded():
         owner = Forwarding()

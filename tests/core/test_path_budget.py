@@ -7,7 +7,7 @@ import random
 import pytest
 import sympy
 import torch
-from support import agree, dim, export, refused_at
+from support import Tally, agree, dim, export, refused_at
 from sympy.core.relational import Relational
 
 import kernship as ks
@@ -28,7 +28,7 @@ def capture(function, *highs, example=2, kind="op"):
 
 @pytest.fixture
 def work(monkeypatch):
-    """Counts the comparisons that reach the solver. The tests count their own launches here too."""
+    """Counts the comparisons that reach the solver."""
     counts, solve = collections.Counter(), Domain._solve
 
     def counted(self, region, boxes):
@@ -90,33 +90,39 @@ def test_branches_within_a_loop_over_a_size_are_right(kind):
 
 
 @pytest.mark.parametrize("example", [2, 100_000])
-def test_a_loop_with_no_bound_stops_within_a_few_traces(example, work):
+def test_a_loop_with_no_bound_stops_within_a_few_traces(example):
+    turns = Tally()
+
     def wrapper(x):
         left = len(x)
         while left > 0:  # refused
-            work["turns"] += 1
+            turns.add()
             left -= 1
         return affine(x, 1, 1)
 
     with refused_at(wrapper, "over 128 different paths.*KERNSHIP_MAX_PATHS"):
         capture(wrapper, UNBOUNDED, example=example)
-    assert work["turns"] < 4 * 128  # tracing the first 128 paths takes 8,256 turns
+    assert len(turns) < 4 * 128  # tracing the first 128 paths takes 8,256 turns
 
 
-def test_a_count_with_too_many_values_is_refused_before_the_first_turn(work):
+def test_a_count_with_too_many_values_is_refused_before_the_first_turn():
+    turns = Tally()
+
     def wrapper(x):
         for _ in range(len(x)):  # refused
-            work["turns"] += 1
+            turns.add()
         return affine(x, 1, 1)
 
     with refused_at(wrapper, "needs n0 as a plain number.*over 64 values"):
         capture(wrapper, UNBOUNDED, example=100_000)
-    assert work["turns"] == 0
+    assert len(turns) == 0
 
 
-def test_nested_loops_are_refused_in_the_second_trace(work):
+def test_nested_loops_are_refused_in_the_second_trace():
+    traces = Tally()
+
     def wrapper(x, other):
-        work["traces"] += 1
+        traces.add()
         for _ in range(len(x)):
             for _ in range(len(other)):  # refused
                 x = affine(x, 1, 1)
@@ -124,12 +130,14 @@ def test_nested_loops_are_refused_in_the_second_trace(work):
 
     with refused_at(wrapper, r"different paths.*followed by test_path_budget.py:\d+\."):
         capture(wrapper, 64, 64)
-    assert work["traces"] == 2
+    assert len(traces) == 2
 
 
-def test_many_independent_branches_name_their_line(work):
+def test_many_independent_branches_name_their_line():
+    traces = Tally()
+
     def wrapper(*inputs):
-        work["traces"] += 1
+        traces.add()
         y = affine(inputs[0], 1, 1) if len(inputs[0]) % 2 else inputs[0]
         for x in inputs:
             if len(x) > 8:  # refused
@@ -138,21 +146,23 @@ def test_many_independent_branches_name_their_line(work):
 
     with refused_at(wrapper, "different paths"):
         capture(wrapper, *[64] * 20)
-    assert work["traces"] < 10
+    assert len(traces) < 10
 
 
-def test_long_paths_are_refused_long_before_the_steps_are_spent(monkeypatch, work):
+def test_long_paths_are_refused_long_before_the_steps_are_spent(monkeypatch):
+    launches = Tally()
+
     def wrapper(x):
         for _ in range(len(x)):  # refused
             for _ in range(10):
-                work["launches"] += 1
+                launches.add()
                 affine_into(x, x, 1, 1)
         return x
 
     monkeypatch.setenv("KERNSHIP_MAX_STEPS", "5000")
     with refused_at(wrapper, "over 5000 launches and PyTorch calls.*KERNSHIP_MAX_STEPS"):
         capture(wrapper, 64)
-    assert work["launches"] < 5000 / 20
+    assert len(launches) < 5000 / 20
 
 
 def test_a_loop_that_never_ends_at_some_size_is_refused(monkeypatch):

@@ -120,7 +120,7 @@ def test_tuning_inside_the_callers_graph_is_refused():
         pytest.raises(ks.Error, match="call once before"),
     ):
         x.add_(1)
-        ks.jit(lambda x: tuned_kernel[(1,)](x) and None)(x)
+        ks.jit(lambda x: tuned_kernel[(1,)](x) and None, strict=True)(x)
 
 
 def test_record_stream_protects_a_result():

@@ -185,7 +185,7 @@ def test_exact_arithmetic(device):
     "function", [lambda x, n: x.masked_fill(x > 0, n), lambda x, n: torch.full_like(x, n)]
 )
 def test_a_varying_integer_that_overflows_a_fill_is_an_error(device, function):
-    fast, x = ks.jit(function), torch.ones(4, dtype=torch.uint8, device=device)
+    fast, x = ks.jit(function, strict=True), torch.ones(4, dtype=torch.uint8, device=device)
     for fitting in (7, 255):
         agree(fast, function, x, fitting)
     with pytest.raises(ks.Error, match="overflow"):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import kernship as ks
 
 from ..._shared import hopper
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import device
 from ._attention_reference import assert_attention
@@ -44,7 +45,7 @@ def _shared_bytes(size: int, tuning: Tuning) -> int:
     return 2 * size * staged + 128 * rows + 1024
 
 
-@ks.jit
+@forward_only
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,

@@ -9,6 +9,7 @@ import torch
 import kernship as ks
 
 from ..._shared import hopper
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require
 from ..._shared.row_cases import Data, baselines, device
 from . import _paged_cases as cases
@@ -37,7 +38,7 @@ def _shared_bytes(block_heads: int, stages: int) -> int:
     return stages * (2 * _TILE * KEY_SIZE + RING_BYTES + 4) + block_heads * per_head + RING_BYTES
 
 
-@ks.jit
+@forward_only
 def mla_decode(
     q: torch.Tensor,
     cache: torch.Tensor,

@@ -9,6 +9,7 @@ import torch
 import kernship as ks
 
 from ..._shared import hopper
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Data, baselines, device
 from . import _paged_cases as cases
@@ -30,7 +31,7 @@ def _tuning(size: int) -> tuple[int, int, int, int]:
     return 8, 384 // size, 256 // size, 2 * size
 
 
-@ks.jit
+@forward_only
 def paged_decode(
     q: torch.Tensor,
     k_cache: torch.Tensor,

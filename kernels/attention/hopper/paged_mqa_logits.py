@@ -9,6 +9,7 @@ import torch
 import kernship as ks
 
 from ..._shared import hopper
+from ..._shared.jitting import forward_only
 from ..._shared.launching import require, require_tensor
 from ..._shared.row_cases import Data, assert_rounded, baselines, device
 from . import _paged_cases as cases
@@ -31,7 +32,7 @@ def _shared_bytes(padded_heads: int, stages: int) -> int:
     return stages * (_TILE * (SIZE + 4) + RING_BYTES + 4) + 2 * (padded_heads * SIZE + RING_BYTES)
 
 
-@ks.jit
+@forward_only
 def paged_mqa_logits(
     q: torch.Tensor,
     k_cache: torch.Tensor,

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import kernship as ks
-
 from ..._shared import hopper
 from ..._shared.hopper import matmul_cases as cases
+from ..._shared.jitting import forward_only
 from . import _linear
 
 
-@ks.jit
+@forward_only
 def gemm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`x @ weight.T + bias`, summed in float32 and rounded once.
 

@@ -11,6 +11,7 @@ from ..._shared import hopper
 from ..._shared.hopper import matmul
 from ..._shared.hopper import matmul_cases as cases
 from ..._shared.hopper.matmul import LOW, PAIRED, SQUARE, Tiling
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Data, device
 
@@ -23,7 +24,7 @@ def _scale_bytes(tiling: Tiling) -> int:
     return 4 * (tiling.rows + 2) * tiling.stages
 
 
-@ks.jit
+@forward_only
 def gemm_fp8_blockwise(
     x: torch.Tensor,
     x_scales: torch.Tensor,

@@ -10,6 +10,7 @@ import kernship as ks
 from ..._shared import hopper
 from ..._shared.hopper import matmul
 from ..._shared.hopper import matmul_cases as cases
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Data, device, random
 from ._skinny import Skinny, skinny_case
@@ -24,7 +25,7 @@ _PLANS = (
 _BLOCK, _STAGE_DEPTH = 16, 256
 
 
-@ks.jit
+@forward_only
 def gemm_nvfp4(
     x: torch.Tensor,
     weight: torch.Tensor,

@@ -6,15 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import kernship as ks
-
 from ..._shared import hopper
 from ..._shared.hopper import matmul_cases as cases
+from ..._shared.jitting import forward_only
 from ...activation.silu_and_mul import silu_and_mul
 from . import _linear
 
 
-@ks.jit
+@forward_only
 def gemm_swiglu(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:

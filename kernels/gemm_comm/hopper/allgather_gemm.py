@@ -10,13 +10,14 @@ import kernship as ks
 from ..._shared import hopper
 from ..._shared.hopper import matmul
 from ..._shared.hopper import matmul_cases as cases
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Data, random
 from . import _exchange, _exchange_cases
 from ._exchange import TILING
 
 
-@ks.jit
+@forward_only
 def allgather_gemm(
     x: torch.Tensor,
     weight: torch.Tensor,

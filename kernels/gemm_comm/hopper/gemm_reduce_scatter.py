@@ -5,17 +5,16 @@ from typing import Any
 
 import torch
 
-import kernship as ks
-
 from ..._shared import hopper
 from ..._shared.hopper import matmul_cases as cases
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require
 from ..._shared.row_cases import Data
 from . import _exchange, _exchange_cases
 from ._exchange import TILING
 
 
-@ks.jit
+@forward_only
 def gemm_reduce_scatter(
     x: torch.Tensor,
     weight: torch.Tensor,

@@ -10,6 +10,7 @@ import kernship as ks
 from ..._shared import hopper
 from ..._shared.hopper import matmul
 from ..._shared.hopper import matmul_cases as cases
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Config, Data, assert_rounded, device, random
 from ..moe_route import moe_route
@@ -18,7 +19,7 @@ from .grouped_gemm import grouped_gemm
 _THREADS = 256
 
 
-@ks.jit
+@forward_only
 def fused_moe(
     x: torch.Tensor,
     logits: torch.Tensor,

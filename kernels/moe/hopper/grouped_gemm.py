@@ -11,6 +11,7 @@ from ..._shared import hopper
 from ..._shared.hopper import matmul
 from ..._shared.hopper import matmul_cases as cases
 from ..._shared.hopper.matmul import Tiling
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Data, assert_rounded, device, random
 
@@ -19,7 +20,7 @@ from ..._shared.row_cases import Data, assert_rounded, device, random
 _TILINGS = ((Tiling(1, 128, 8, 2), 2), (Tiling(1, 256, 5, 2), 32), (Tiling(2, 256, 4, 2), None))
 
 
-@ks.jit
+@forward_only
 def grouped_gemm(
     x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor, swiglu: bool = False
 ) -> torch.Tensor:

@@ -14,6 +14,7 @@ from ..._shared import hopper
 from ..._shared.hopper import matmul
 from ..._shared.hopper import matmul_cases as cases
 from ..._shared.hopper.matmul import BROAD, MAX_SIZE, PAIRED, SQUARE, Tiling
+from ..._shared.jitting import forward_only
 from ..._shared.launching import ceil_div, require, require_tensor
 from ..._shared.row_cases import Config, Data, assert_rounded, random
 
@@ -70,7 +71,7 @@ def _axes(sizes: Any, taps: Any, stride: Triple, padding: Padding, dilation: Tri
     return axes
 
 
-@ks.jit
+@forward_only
 def conv3d(
     x: torch.Tensor,
     weight: torch.Tensor,

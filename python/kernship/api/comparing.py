@@ -37,7 +37,7 @@ def compare(
     check_form(actual, expected, what)
     if actual.numel() == 0:
         return 0.0
-    actual, expected = as_numbers(actual), as_numbers(expected)
+    actual, expected = as_numbers(actual), as_numbers(expected.to(actual.device))
     if expected.is_floating_point():
         a, b = widened(actual), widened(expected)
         scale = b.nan_to_num(0.0, 0.0, 0.0).abs()

@@ -11,8 +11,9 @@ from ..support import trees
 from ..support.patching import MISSING
 from .memory import Constants, Memory
 from .state.changes import is_module_state
+from .state.errors import SideEffectError
 from .state.places import Write
-from .state.watch import SideEffectError, StateWatch
+from .state.watch import StateWatch
 
 
 def lasting(state: StateWatch, memory: Memory, constants: Constants, site: Site) -> list[Write]:

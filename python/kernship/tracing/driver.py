@@ -28,6 +28,7 @@ from . import eager, user_code
 from .explore import Paths, explore, follow_example
 from .forks import NotDynamicError
 from .options import TraceOptions
+from .real_call import RealCall
 from .signature import Signature
 from .tracer import TraceJob
 
@@ -51,7 +52,9 @@ def _gpu(inputs: tuple[Any, ...]) -> torch.device | None:
 
 
 @contextlib.contextmanager
-def traced(function: Callable[..., Any], inputs: Any, options: TraceOptions) -> Iterator[Tracing]:
+def traced(
+    function: Callable[..., Any], inputs: Any, options: TraceOptions, call: RealCall | None = None
+) -> Iterator[Tracing]:
     """Trace `function`, autotune its kernels if a GPU allows, and yield the traces.
 
     The traces are not yet compiled or checked by a rerun. Compile them inside the `with` block,
@@ -92,7 +95,7 @@ def traced(function: Callable[..., Any], inputs: Any, options: TraceOptions) -> 
             sessions.restart(guessing)
             signature = Signature(function, inputs, options, archs, fixed)
             notes = dict.fromkeys(fixed.values())
-            job = TraceJob(function, signature, options, sessions, counts, notes=notes)
+            job = TraceJob(function, signature, options, sessions, counts, notes=notes, call=call)
             languages = plugins.imported()
             try:
                 paths = (follow_example if one_path else explore)(job, progress)

@@ -17,7 +17,7 @@ from . import copies, generators, user_code
 from . import device as pretence
 from .memory import strides_in
 from .signature import Signature
-from .state.watch import Footprint, restoring
+from .state.footprint import Footprint, restoring
 
 
 @contextlib.contextmanager

@@ -182,7 +182,19 @@ def report_class(patches: Patches, class_of: Callable[[torch.Tensor], type]) -> 
     patches.set(FakeTensor, "__getattribute__", attribute)
 
 
-def own_attributes(tensor: FakeTensor) -> list[str]:
+def report_text(patches: Patches, report: Callable[[], None]) -> None:
+    """Call `report` whenever the user's code prints or formats a fake tensor."""
+    original = FakeTensor.__repr__
+
+    def text(tensor: FakeTensor) -> str:
+        if is_user_file(sys._getframe(1).f_code.co_filename):
+            report()
+        return str(original(tensor))
+
+    patches.set(FakeTensor, "__repr__", text)
+
+
+def own_attributes(tensor: torch.Tensor) -> list[str]:
     """The attributes that code outside PyTorch has set on a fake tensor."""
     ours = {"fake_device", "fake_mode", "constant", "real_tensor", "pytype", "dispatch_keys"}
     ours |= {"_fake_device", "_debug_trace"}

@@ -10,7 +10,7 @@ A written value that could be different in real calls is replaced by an `Unknown
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import sympy
 
@@ -191,7 +191,7 @@ def _is_fixed(job: TraceJob, trace: Trace, expr: Expr) -> bool:
     return isinstance(value, int) and domain.proves(equal(expr, ZERO + value), trace.region)
 
 
-def _is_name(operand: object) -> bool:
+def _is_name(operand: object) -> TypeGuard[tuple[int, int]]:
     """Whether a journal's operand names the result of an entry: (its position, which result)."""
     return isinstance(operand, tuple) and [*map(type, operand)] == [int, int]
 
@@ -221,7 +221,7 @@ def _skipped(
                 pairs = zip(entry.results, candidate.results, strict=False)
                 twins |= {
                     new: old for (new, _), (old, _) in pairs if _is_name(new) and new[0] >= start
-                }  # type: ignore[index]
+                }
                 break
             skipped.add(position)
         else:
@@ -262,7 +262,8 @@ def _is_constant_work(
                 buffer.source and (buffer.source.is_input or buffer in changing)
             ):
                 return False
-            constant.add(buffer)
+        # A buffer that is only allocated is a workspace, whose first contents no call may rely on.
+        constant.update(buffer for event in own for buffer in written(event))
     return True
 
 

@@ -1,7 +1,7 @@
 """Handles what a real argument has and its fake lacks: gradients, attributes, storage offsets."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -10,8 +10,8 @@ from ..ir.events import Buffer
 from ..support import trees
 from . import internals
 from .memory import Memory
+from .state.errors import StateError
 from .state.snapshot import Snapshot
-from .state.watch import StateError
 
 _TENSOR: Any = torch.Tensor
 _CUTS = (torch.Tensor.detach, torch.detach, _TENSOR.data.__get__)
@@ -102,16 +102,18 @@ class Objects:
             on_gpu = any(example.is_cuda for example in self._examples.values())
         if on_gpu and any(self._memory.view(x).buffer in self._on_host for x in results):
             raise refusal("this returns a tensor in the CPU's memory", site, kind=StateError)
-        for read in filter(None, map(state.objects.get, map(id, self._examples.values()))):
-            if state.compares_identity or id(read.value) in state.keys:
-                raise refusal(
-                    f"this may test whether an argument is {read.label}", site, kind=StateError
-                )
+        for read in state.identified_tensors():
+            if id(read.value) in map(id, self._examples.values()):
+                message = f"this may test whether an argument is {read.label}"
+                raise refusal(message, site, kind=StateError)
 
     def requires_grad(self, tensor: torch.Tensor) -> bool:
         """Gradients are off, so this is true only for inputs that require them and their views."""
         self.asked_flags = True
         return id(tensor) in self._flagged
+
+    def refuse_text(self) -> NoReturn:
+        raise refusal("this turns a tensor into text", kind=StateError)
 
     def refuse_gradients(self) -> None:
         """The code turns gradients on, which matters if an input requires them."""
@@ -164,6 +166,13 @@ class Objects:
             raise refusal(
                 f"a jitted function cannot read .{fact}; pass it as an argument", kind=StateError
             )
+        is_setter = _name_of(func) in ("__set__", "requires_grad_")
+        if self._examples and is_setter and self._memory.view(args[0]).buffer.source:
+            raise refusal(
+                "this sets a property of a tensor that outlives the call", kind=StateError
+            )
+        if self._examples and func in (torch.Tensor.__repr__, torch.Tensor.__format__):
+            self.refuse_text()
         wanted = (
             (*args[1:], kwargs.get("requires_grad", True))[0] if func in _ASKS_GRADIENT else None
         )

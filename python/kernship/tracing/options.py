@@ -5,12 +5,9 @@ The target is what the trace will become: a standalone op, or an ONNX model.
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from .internals import Operator
-
-if TYPE_CHECKING:
-    from .real_call import RealCall
 
 
 class OperatorSet(Protocol):
@@ -77,4 +74,3 @@ class TraceOptions:
     sizes: SizeRule
     layouts: Layouts
     archs: Any = None  # GPU architectures as the user gave them; None for the local GPU
-    call: "RealCall | None" = None  # the call that the trace must stand for, under `ks.jit`

@@ -17,6 +17,7 @@ from .objects import Objects
 from .state import internals
 from .state.guards import StateGuard
 from .state.snapshot import Snapshot
+from .state.values import label_of
 from .state.watch import StateWatch
 
 _IS_INFERENCE, _DEVICE_COUNT = torch.is_inference_mode_enabled, torch.cuda.device_count
@@ -33,6 +34,7 @@ class RealCall:
     device: torch.device  # of its tensors
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     inference: bool = field(default_factory=torch.is_inference_mode_enabled)
+    mode: object = field(default_factory=internals.foreign_mode)
     _observed: list[tuple[StateWatch, Objects, Trace]] = field(default_factory=list)
 
     @property
@@ -41,7 +43,8 @@ class RealCall:
 
     def add_to(self, snapshot: Snapshot) -> None:
         """Give the snapshot its starting points."""
-        snapshot.root(self.function, "self")
+        snapshot.root(self.function, label_of(self.function))
+        snapshot.reach(None, Fetch.Held, torch.Tensor, torch.Tensor, "Tensor")
         for (position, *path), label in self.objects:
             parent, fetch, key, value = None, Fetch.Argument, position, self.arguments[position]
             for step in path:

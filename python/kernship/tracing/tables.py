@@ -16,7 +16,16 @@ from .path import TracePath
 
 _MIN_ENTRIES = 16
 _ABSENT = object()
-_WRITERS = ("__setitem__", "__delitem__", "append", "extend", "insert", "pop", "popitem", "remove")
+_WRITERS: tuple[str, ...] = (
+    "__setitem__",
+    "__delitem__",
+    "append",
+    "extend",
+    "insert",
+    "pop",
+    "popitem",
+    "remove",
+)
 _WRITERS += ("clear", "update", "setdefault", "sort", "reverse")
 
 

@@ -31,11 +31,15 @@ from .objects import Objects
 from .operators import Operators
 from .options import TraceOptions
 from .path import TracePath
+from .real_call import RealCall
 from .results import ResultClasses, ResultReader
 from .shims import Shims
 from .signature import Signature
+from .state.errors import SideEffectError
+from .state.footprint import Footprint
 from .state.places import Write
-from .state.watch import Footprint, SideEffectError, StateWatch
+from .state.values import label_of
+from .state.watch import StateWatch
 
 
 @dataclass
@@ -52,6 +56,7 @@ class TraceJob:
     plain_comparisons: set[str] = field(default_factory=set)
     notes: dict[str, None] = field(default_factory=dict)
     classes: ResultClasses = field(default_factory=dict)
+    call: RealCall | None = None  # the call that the trace must stand for, under `ks.jit`
     footprint: Footprint = field(default_factory=Footprint)
     writes: dict[Trace, list[Write]] = field(default_factory=dict)  # to Python state, by each path
 
@@ -92,7 +97,7 @@ class Tracer:
         self._job, self._reference = job, reference
         self._memory = Memory(self.path, job.constants)
         self._objects = Objects(self._memory)
-        self._device = job.options.call.gpu if job.options.call else device.CUDA
+        self._device = job.call.gpu if job.call else device.CUDA
         self.writes: list[Write] = []
         self._answers = answers or {}
         expected = reference if answers is None else None
@@ -109,10 +114,10 @@ class Tracer:
         self.writes = assignments.lasting(self.state, self._memory, job.constants, job.site)
         if self.writes and is_first and self._settles():
             self.writes = []
-        if job.options.call:
+        if job.call:
             assignments.refuse_any(self.writes, self.state, job.site)
         if self.path.symbolic:
-            job.writes[self.trace] = self.writes
+            job.writes[self.trace] = [*self.writes, *self.state.changes.cached]
         return self.trace
 
     def _settles(self) -> bool:
@@ -122,7 +127,7 @@ class Tracer:
         writes may stand for work that must not be repeated, such as registering an operator.
         """
         job = self._job
-        if not assignments.may_stay(self.writes, self.state, bool(job.options.call)):
+        if not assignments.may_stay(self.writes, self.state, bool(job.call)):
             return False
         settled = False
         for write in self.writes:
@@ -138,7 +143,7 @@ class Tracer:
         return settled
 
     def _run(self, again: Callable[[], bool]) -> None:
-        job, call = self._job, self._job.options.call
+        job, call = self._job, self._job.call
         with (
             Patches(threading.get_ident()) as patches,
             torch.inference_mode(),
@@ -187,12 +192,13 @@ class Tracer:
         self._operators.draws.seeds.watch(patches)
         internals.report_device(patches, self._device)
         self._answer_queries(patches)
-        if call := job.options.call:
+        if call := job.call:
             job.constants.may_inspect = False
             self._shims.pin_where_cheap()
             internals.report_missing(patches, self._objects.check_missing_attribute)
+            internals.report_text(patches, self._objects.refuse_text)
             call.answer_queries(patches, self.state)
-            self.state.inputs = {*map(id, inputs)}
+            self.state.judge.inputs = {*map(id, inputs)}
             self.state.on_enable_grad = self._objects.refuse_gradients
             if self.path.symbolic:
                 call.observe(self.state, self._objects, self.trace)
@@ -201,10 +207,12 @@ class Tracer:
     def _call(self, inputs: list[torch.Tensor]) -> Any:
         job = self._job
         arguments = job.signature.arguments(inputs, self.path.number)
-        if call := job.options.call:
+        if call := job.call:
             self.state.extend(Tracer, call.add_to)
         else:
-            self.state.extend(Tracer, lambda snapshot: snapshot.root(job.function, "self"))
+            self.state.extend(
+                Tracer, lambda snapshot: snapshot.root(job.function, label_of(job.function))
+            )
             assignments.add_arguments(self.state, job.signature.trees, arguments)
         with self._as_user():
             result = user_code.call(job.function, *arguments)
@@ -223,7 +231,7 @@ class Tracer:
         trace.layout_questions = self._objects.layout_questions
         trace.strides_minded = self._objects.strides_minded
         trace.asks_gradient_flags = self._objects.asked_flags
-        if call := job.options.call:
+        if call := job.call:
             if [*map(self._memory.view, inputs)] != trace.inputs:
                 raise refusal("this changes the shape of an argument in place", job.site)
             if site := self._operators.draws.seeds.reseeded_at:

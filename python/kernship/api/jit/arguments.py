@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from ..._native import Leaf
-from ...errors import ArgumentTypeError, Site, refusal
+from ...errors import ArgumentTypeError, Error, Site, refusal
 from ...runtime import containers
 from ...support import trees
+from ...tracing.state.errors import SideEffectError
+from ...tracing.state.guards import StateGuard
 from ...tracing.state.values import is_constant
-from ...tracing.state.watch import SideEffectError
 
 # A variant's form holds values of these types as constants.
 _IMMUTABLE = (
@@ -76,6 +77,8 @@ class Arguments:
         self.kinds: list[Leaf] = []
         self.objects: list[tuple[trees.KeyPath, str]] = []  # see `RealCall`
         self.why_python = ""  # set if the call has to run as Python
+        # If a capture has just failed: its error, and a guard for the state that it failed in.
+        self.failure: tuple[Error, StateGuard | None] | None = None
         self._given = (self.leaves, args, kwargs)
         self.labels = [*_positional_names(function, len(args)), *kwargs]
         values = zip((*args, *kwargs.values()), self.labels, strict=True)
@@ -128,7 +131,12 @@ class Arguments:
         return self.keywords, repr(parts), *((x.dtype, x.dim()) for x in self.tensors)
 
     def sizes(self) -> Hashable:
-        return (*((x.shape, x.stride()) if torch.is_tensor(x) else x for x in self.leaves),)
+        return (
+            *(
+                (x.shape, x.stride(), x.data_ptr() % 16) if torch.is_tensor(x) else x
+                for x in self.leaves
+            ),
+        )
 
     def filled(self, leaves: Iterable[Any]) -> tuple[Any, ...]:
         """The positional arguments and then the keywords' values, with these leaves."""

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from ...errors import Error
+from ...tracing.state.errors import SideEffectError
 from ...tracing.state.guards import StateGuard
-from ...tracing.state.watch import SideEffectError
 from .arguments import Arguments
 
 _FREE_TRIES = 4  # failures after which a kind of call has to wait for its next try

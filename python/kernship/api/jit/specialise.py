@@ -1,7 +1,6 @@
 """Captures an op for one call of a jitted function, valid for as many similar calls as is safe."""
 
 import contextlib
-import dataclasses
 import dis
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,8 +18,8 @@ from ...tracing import rerun
 from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
 from ...tracing.real_call import RealCall
+from ...tracing.state.errors import SideEffectError, StateError
 from ...tracing.state.guards import StateGuard
-from ...tracing.state.watch import SideEffectError, StateError
 from . import cache
 from .arguments import Arguments
 
@@ -47,6 +46,8 @@ def specialise(call: Arguments, name: str, real: RealCall) -> Specialised:
     The first attempt lets floats vary and gives the sizes wide ranges. Each failure gives something
     up: first the floats are fixed, then the ranges are narrowed, then the sizes are fixed too.
     """
+    if real.mode is not None:
+        raise refusal(f"a {type(real.mode).__name__} is active", kind=SideEffectError)
     attempts = [Around(Reach.WIDE, True)] * bool(call.positions(Leaf.Float))
     for around in (*attempts, Around(Reach.WIDE, False), Around(Reach.NARROW, False)):
         try:
@@ -77,13 +78,13 @@ def _raised_by_user(error: BaseException | None) -> bool:
 
 
 def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Specialised:
-    device, options = real.device, dataclasses.replace(op_options(around), call=real)
+    device, options = real.device, op_options(around)
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     for _ in range(_MAX_TRACES):
         with (
             on_device,
             _without_autocast(),
-            traced(call.flat_function(), tuple(call.leaves), options) as tracing,
+            traced(call.flat_function(), tuple(call.leaves), options, real) as tracing,
         ):
             job, (trace,) = tracing.job, tracing.paths.traces
             guard = real.guard(call.tensors, job.constants.tensors)

@@ -14,8 +14,8 @@ from ...runtime.tensors import device_of
 from ...support import log
 from ...support.patching import LOCK
 from ...tracing.real_call import RealCall
+from ...tracing.state.errors import SideEffectError
 from ...tracing.state.guards import StateGuard
-from ...tracing.state.watch import SideEffectError
 from .arguments import Arguments
 from .declined import Declined
 
@@ -92,8 +92,16 @@ class Variants:
         """Run the call with `variant`, or as Python if there is none."""
         if variant is not None:
             return callee.call(variant.callee, *variant.split(call))
-        result = call.run_python()
-        # If the function has raised, its own error says more than our reason would.
+        try:
+            result = call.run_python()
+        except Error as error:
+            # The arguments are bad. A guard's error names them, where a launch's only counts them.
+            if call.failure and isinstance(call.failure[0], GuardError):
+                raise call.failure[0] from error
+            raise
+        # Only now is it clear that the failure was ours, and not the call's.
+        if call.failure:
+            self._declined.add(call, *call.failure)
         self.say(call.why_python)
         return result
 
@@ -176,8 +184,7 @@ class Variants:
             if not isinstance(error, Error):
                 message = f"the capture fails here: {summary(failure)}"
                 error = refusal(message, site_of(failure), kind=UserCodeError)
-            guard = real.guard(call.tensors, ())
-            self._declined.add(call, error, guard)
+            call.failure = error, real.guard(call.tensors, ())
             raise error from None
         if not changed:
             self._declined.forgive(call)

@@ -36,6 +36,9 @@ _BY_NAME = {
     **dict.fromkeys(["print", "input", "open", "sleep", "start_new_thread"], Effect.OUTSIDE),
     "start_joinable_thread": Effect.OUTSIDE,
 }
+# Native functions that report on the interpreter's own changing state.
+_CHANGING = {"locked", "exc_info", "exception", "__subclasses__", "getcontext", "is_alive"}
+_FUNCTIONS = ("function", "method", "nb_func")  # how the names of functions' classes end
 _GPU_MEMORY = ("memory_allocated", "memory_reserved", "memory_stats", "mem_get_info")
 _FILES = {"load", "loadtxt", "fromfile", "save", "savez", "savetxt", "tofile"}
 
@@ -51,7 +54,7 @@ def describe(function: Any) -> tuple[str, str, object]:
     if kind in (types.MethodDescriptorType, types.WrapperDescriptorType):
         return function.__objclass__.__module__, function.__name__, None
     # Python's own functions and Cython's have a module and a name. For others, ask their class.
-    is_named = issubclass(kind, type) or kind.__name__.endswith(("function", "method"))
+    is_named = issubclass(kind, type) or kind.__name__.endswith(_FUNCTIONS)
     named = function if is_named else kind
     module = getattr(named, "__module__", None)
     if module is None and owner is not None:
@@ -69,7 +72,8 @@ def effect_of(module: str, name: str, owner: object) -> Effect | None:
     is_date = isinstance(owner, type) and issubclass(owner, datetime.date)
     if package == "time" or (is_date and name in ("now", "utcnow", "today")):
         return Effect.CLOCK
-    if package == "torch" and name.endswith(_GPU_MEMORY):
+    is_python = package in ("builtins", "sys", "_thread", "decimal")
+    if (package == "torch" and name.endswith(_GPU_MEMORY)) or (is_python and name in _CHANGING):
         return Effect.VARYING
     if package in ("torch", "numpy") and name in _FILES:
         return Effect.OUTSIDE
@@ -89,5 +93,5 @@ def is_unknown(function: Any, module: str) -> bool:
         return not isinstance(function, type)
     if cls is object or cls is functools._lru_cache_wrapper:
         return False
-    is_function = cls.__name__.endswith(("function", "method", "descriptor"))
+    is_function = cls.__name__.endswith((*_FUNCTIONS, "descriptor"))
     return not is_library(module if is_function else cls.__module__)

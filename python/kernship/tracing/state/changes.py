@@ -1,6 +1,7 @@
 """Finds what a run changed in its snapshot, tells whose change it was, and undoes the run's own."""
 
 import contextlib
+import dataclasses
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator
@@ -13,9 +14,9 @@ from ...errors import Site, is_user_file
 from ...frontends.plugins import Test
 from ...support import interrupts
 from ...support.patching import MISSING, Patches
-from . import values
+from . import kinds, values
 from .code import facts_of
-from .places import Holder, Write, token
+from .places import Holder, Read, Write, token
 from .snapshot import Snapshot
 
 # Dicts with more entries are taken for data rather than caches, and not searched for stale ones.
@@ -36,8 +37,9 @@ class Changes:
         self._stale: list[Test] = []
         self._searched = 0
         self._filled: str | None = None  # says which lru_cache has gained an entry
+        self.cached: list[Write] = []  # traced values that lru_caches held until `undo`
         self.codes: list[types.CodeType] = []  # the user's code that has run
-        self.snapshot = Snapshot(self._copy, unguardable)
+        self.snapshot = Snapshot(kinds, self._copy, unguardable)
         patches.enter(interrupts.handlers_within(self._keeping))
 
     @contextlib.contextmanager
@@ -187,6 +189,7 @@ class Changes:
                 (*entries, *new), [values.is_traced, *self._traced], self.snapshot.objects
             ):
                 cached.cache_clear()
+                self.cached.append(_cache_write(self.snapshot.objects[id(cached)], new))
             elif new:
                 self._filled = f"the cache of {cached.__name__} has grown"
         return ours
@@ -199,6 +202,15 @@ class Changes:
                 if read and not values.same(read.value, value):
                     return f"another thread has changed {read.label}"
         return self._filled
+
+
+def _cache_write(read: Read, results: list[Any]) -> Write:
+    code = getattr(read.value.__wrapped__, "__code__", None)
+    named = dataclasses.replace(read, label=f"the cache of {read.label}")
+    place = Holder(named, id(read.value), lambda: None, lambda _: None)
+    return Write(
+        place, None, MISSING, results, code and Site(code.co_filename, code.co_firstlineno)
+    )
 
 
 def _is_source(file: str) -> bool:

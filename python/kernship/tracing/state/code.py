@@ -28,6 +28,7 @@ class CodeFacts:
     # The names whose value is used in some other way than `value["key"]` or `value.get("key")`.
     # If such a value is a dict, all its items may matter.
     used_whole: set[str] = field(default_factory=set)
+    passed_on: set[str] = field(default_factory=set)  # the same, but for `value.attribute`
     imports: list[str] = field(default_factory=list)  # a relative one starts with dots
     # For each name on a line that assigns to something, that line.
     stores: dict[str, int] = field(default_factory=dict)
@@ -35,6 +36,8 @@ class CodeFacts:
     literal_calls: set[int] = field(default_factory=set)
     dict_owners: set[str] = field(default_factory=set)  # the x of each x.__dict__
     compares_identity: bool = False  # it has an `is` with no literal on its right
+    # It may get attributes by computed names in native code, as in reduce(getattr, path, x).
+    gets_any_attribute: bool = False
     asks_class: bool = False  # it reads `__class__` of something else than self, or matches a class
 
 
@@ -62,6 +65,13 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
             facts.used_whole.update(strings)
         if op.opname in _LOADS and not _looks_up_literal(ops[i + 1 : i + 5]):
             facts.used_whole.add(name)
+        if op.opname in _LOADS and ops[i + 1].opname not in ("LOAD_ATTR", "STORE_ATTR"):
+            facts.passed_on.add(name)
+        is_bare = op.opname == "LOAD_GLOBAL" and not (op.arg or 0) & 1
+        facts.gets_any_attribute |= op.opname in _LOADS and (
+            name in ("attrgetter", "methodcaller", "get_submodule")
+            or (is_bare and name == "getattr")
+        )
         if isinstance(name, str) and _line_of(op) in storing:
             facts.stores.setdefault(name, _line_of(op))
         if op.opname == "LOAD_ATTR" and name == "__dict__":

@@ -7,7 +7,7 @@ import torch
 
 from ... import _native
 from ..._native import Check, Fetch
-from .kinds import attribute
+from .kinds import attribute, identity_check
 from .places import Read
 from .values import is_constant
 from .watch import StateWatch
@@ -29,7 +29,7 @@ class StateGuard:
         described: Iterable[torch.Tensor],
         absent: Iterable[tuple[int, str]],
     ) -> None:
-        absences = [*_absence_checks(absent)]
+        absences = [*_absence_checks(absent), *_identity_checks(watch, len(tensors))]
         reads = [
             *watch.snapshot.reads,
             *_key_checks(watch),
@@ -103,6 +103,20 @@ def _absence_checks(absent: Iterable[tuple[int, str]]) -> Iterator[Read]:
         label = f"an argument's attribute {name}"
         yield (tensor := _checking(None, Fetch.Tensor, position, label, Check.Present, None))
         yield _checking(tensor, Fetch.Call, attribute(name), label, Check.Absent, None)
+
+
+def _identity_checks(watch: StateWatch, count: int) -> Iterator[Read]:
+    """That none of a call's `count` tensors is one that the code may compare it with."""
+    others = watch.snapshot.identified_tensors()
+    addresses = {id(read.value) for read in others}
+    for read in others:
+        pinned = _checking(read, Fetch.Self, None, read.label, *identity_check(read.value))
+        pinned.polled = read.polled
+        yield pinned
+    for position in range(count if others else 0):
+        label = "which object an argument is"
+        yield (tensor := _checking(None, Fetch.Tensor, position, label, Check.Present, None))
+        yield _checking(tensor, Fetch.Call, lambda x: id(x) in addresses, label, Check.Equal, False)
 
 
 def _setting_checks(watch: StateWatch) -> Iterator[Read]:

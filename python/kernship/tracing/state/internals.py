@@ -18,11 +18,17 @@ FORWARD_MODE = vars(forward_ad), "_current_level"  # at least 0 while tensors ma
 # What happens within these functions is not the doing of the code that they interrupt.
 ASIDES = (
     vars(importlib._bootstrap)["_find_and_load"],
-    vars(warnings)["_showwarnmsg"],
     interrupts._Handler.__call__,
 )
 
-OPERATOR_SETTINGS = (torch._C._get_cudnn_enabled, torch._C._get_deterministic_algorithms)
+SHOW_WARNING = vars(warnings)["_showwarnmsg"]
+
+OPERATOR_SETTINGS = (
+    torch._C._get_cudnn_enabled,
+    torch._C._get_deterministic_algorithms,
+    torch._C._len_torch_function_stack,
+    torch._C._len_torch_dispatch_stack,
+)
 PRECISION_GETTER = torch._C._get_fp32_precision_getter
 PRECISION_SETTER = torch._C._set_fp32_precision_setter
 PRECISIONS = (
@@ -37,3 +43,13 @@ PRECISIONS = (
 
 def native_function(name: str) -> Callable[..., Any] | None:
     return getattr(torch._C, name, None)
+
+
+def foreign_mode() -> object:
+    """An active mode of PyTorch's that may change what operators do, or None."""
+    modes = (
+        *torch.overrides._get_current_function_mode_stack(),
+        *torch.utils._python_dispatch._get_current_dispatch_mode_stack(),
+    )
+    harmless = ("torch.utils._device", "kernship.")
+    return next((mode for mode in modes if not type(mode).__module__.startswith(harmless)), None)

@@ -17,7 +17,7 @@ import operator
 import types
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,10 +26,8 @@ from ..._native import Check, Fetch
 from ...support.patching import MISSING
 from . import internals, values
 from .places import Contents, Holder, Read
-from .values import is_constant, is_framework, is_library, is_user_function
-
-if TYPE_CHECKING:
-    from .snapshot import Snapshot
+from .snapshot import Snapshot
+from .values import contents_of, is_constant, is_framework, is_library, is_user_function
 
 _MAX_ARRAY_BYTES = 1 << 20  # a guard compares an array's bytes on every call
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.OrderedDict, collections.deque)
@@ -48,13 +46,18 @@ _PARTS: dict[type, tuple[str, ...]] = {
 # The attributes in which kernels, tuners and other wrappers keep what decides a launch.
 _KERNEL_PARTS = {"fn", "func", "__wrapped__", "configs", "values", "kwargs", "pre_run_hooks"}
 _KERNEL_PARTS |= {"num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "_orig_mod"}
-_ARRAYS = (np.ndarray, bytearray, array.array, memoryview, ctypes.c_int.__mro__[-2])
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_ARRAYS = (np.ndarray, np.void, bytearray, array.array, memoryview, ctypes.c_int.__mro__[-2])
+_VIEWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 
 attribute = functools.cache(operator.attrgetter)
 
 
-def look_into(snapshot: "Snapshot", read: Read) -> None:
+def look_into(snapshot: Snapshot, read: Read) -> None:
     """Choose the check for an object that is reached for the first time, and add its parts."""
     value, kind = read.value, type(read.value)
     if values.is_traced(value):
@@ -89,7 +92,7 @@ def identity_check(value: object) -> tuple[Check, Any]:
         return Check.Is, value
 
 
-def _part(snapshot: "Snapshot", read: Read, name: str, label: str | None = None) -> Read:
+def _part(snapshot: Snapshot, read: Read, name: str, label: str | None = None) -> Read:
     """Add an attribute that cannot be assigned, or whose assignment the guard hears of."""
     value = getattr(read.value, name)
     label = read.label if label is None else label
@@ -101,12 +104,12 @@ def _is_unsteady(read: Read) -> bool:
     return read.polled and read.check is Check.Type and read.fetch is not Fetch.Weak
 
 
-def _probe(snapshot: "Snapshot", read: Read, ask: Callable[[Any], Any], check: Check) -> None:
+def _probe(snapshot: Snapshot, read: Read, ask: Callable[[Any], Any], check: Check) -> None:
     probe = snapshot.add(read, Fetch.Call, ask, None, read.label)
     probe.check, probe.expected, probe.polled = check, ask(read.value), True
 
 
-def _attributes(snapshot: "Snapshot", read: Read, names: set[str], polled: bool = False) -> None:
+def _attributes(snapshot: Snapshot, read: Read, names: set[str], polled: bool = False) -> None:
     value, prefix = read.value, f"{read.label}."
     fetch, key, found = Fetch.Dict, None, values.own_dict(value)
     if isinstance(value, type):
@@ -125,11 +128,13 @@ def _attributes(snapshot: "Snapshot", read: Read, names: set[str], polled: bool 
     snapshot.attributes[id(value)] = tables
     for table in tables:
         snapshot.use_names(table, names)
-    if not snapshot.all_whole.isdisjoint(type(value).__mro__) and names is snapshot.names:
+    if not snapshot.all_whole.isdisjoint(type(value).__mro__) and not issubclass(
+        type(value), torch.Tensor
+    ):
         snapshot.use_attributes(value)
 
 
-def _class(snapshot: "Snapshot", read: Read) -> None:
+def _class(snapshot: Snapshot, read: Read) -> None:
     cls = read.value
     _pin(read)
     if values.is_immutable_class(cls):
@@ -145,7 +150,7 @@ def _class(snapshot: "Snapshot", read: Read) -> None:
         snapshot.reach(read, Fetch.Class, None, type(cls), type(cls).__name__)
 
 
-def _function(snapshot: "Snapshot", read: Read) -> None:
+def _function(snapshot: Snapshot, read: Read) -> None:
     function = read.value
     read.library = not is_user_function(function)
     # A lambda among the arguments may be made anew for each call.
@@ -161,7 +166,7 @@ def _function(snapshot: "Snapshot", read: Read) -> None:
     snapshot.found_function(read)
 
 
-def open_function(snapshot: "Snapshot", read: Read) -> None:
+def open_function(snapshot: Snapshot, read: Read) -> None:
     """Add a function's defaults and closure, and the way to its globals."""
     function = read.value
     for name in ("__defaults__", "__kwdefaults__"):
@@ -179,13 +184,6 @@ def open_function(snapshot: "Snapshot", read: Read) -> None:
             snapshot.reach(closure, Fetch.Index, position, cells[position], name, closure.polled)
 
 
-def contents_of(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
 def _fill_cell(cell: types.CellType, value: object) -> None:
     if value is MISSING:
         del cell.cell_contents
@@ -194,7 +192,7 @@ def _fill_cell(cell: types.CellType, value: object) -> None:
 
 
 def _variable(
-    snapshot: "Snapshot",
+    snapshot: Snapshot,
     read: Read,
     fetch: Fetch,
     key: Any,
@@ -211,7 +209,7 @@ def _variable(
     snapshot.held_by(held.value, variable, None)
 
 
-def _slot(snapshot: "Snapshot", read: Read, slot: Any) -> None:
+def _slot(snapshot: Snapshot, read: Read, slot: Any) -> None:
     def get(owner: object) -> Any:
         try:
             return slot.__get__(owner)
@@ -224,7 +222,7 @@ def _slot(snapshot: "Snapshot", read: Read, slot: Any) -> None:
     _variable(snapshot, read, Fetch.Call, slot.__get__, get, put, slot.__name__)
 
 
-def _framework_object(snapshot: "Snapshot", read: Read) -> None:
+def _framework_object(snapshot: Snapshot, read: Read) -> None:
     _pin(read)
     read.library = True
     _attributes(snapshot, read, snapshot.user_names)
@@ -237,7 +235,7 @@ def _framework_object(snapshot: "Snapshot", read: Read) -> None:
     snapshot.reach(read, Fetch.Class, None, type(read.value), type(read.value).__name__)
 
 
-def _instance(snapshot: "Snapshot", read: Read) -> None:
+def _instance(snapshot: Snapshot, read: Read) -> None:
     value, kind = read.value, type(read.value)
     base = values.native_base(kind)
     if base not in _PARTS or issubclass(kind, enum.Enum):
@@ -267,7 +265,7 @@ def _instance(snapshot: "Snapshot", read: Read) -> None:
         _probe(snapshot, read, tuple, Check.Is)  # move_to_end does not touch the dict
 
 
-def _sequence(snapshot: "Snapshot", read: Read) -> None:
+def _sequence(snapshot: Snapshot, read: Read) -> None:
     sequence, is_list = read.value, issubclass(type(read.value), list)
     items = tuple((list if is_list else tuple).__iter__(sequence))
     polled = is_list or (read.polled and read.fetch is not Fetch.Weak)
@@ -282,7 +280,7 @@ def _sequence(snapshot: "Snapshot", read: Read) -> None:
         _contents(snapshot, read, lambda: tuple(list.__iter__(sequence)), put)
 
 
-def _members(snapshot: "Snapshot", read: Read, base: Any) -> None:
+def _members(snapshot: Snapshot, read: Read, base: Any) -> None:
     """Add the items of a set or a deque."""
     owner = read.value
 
@@ -298,12 +296,12 @@ def _members(snapshot: "Snapshot", read: Read, base: Any) -> None:
 
 
 def _contents(
-    snapshot: "Snapshot", read: Read, get: Callable[[], Any], put: Callable[[Any], object]
+    snapshot: Snapshot, read: Read, get: Callable[[], Any], put: Callable[[Any], object]
 ) -> None:
     snapshot.variables[id(read.value)] = Contents(read, id(read.value), get, put)
 
 
-def _opaque(snapshot: "Snapshot", read: Read) -> None:
+def _opaque(snapshot: Snapshot, read: Read) -> None:
     """Add what can be seen of an object whose class is written in C."""
     value, kind = read.value, type(read.value)
     if issubclass(kind, _ARRAYS):
@@ -311,14 +309,22 @@ def _opaque(snapshot: "Snapshot", read: Read) -> None:
     elif kind is contextvars.ContextVar:
         _variable(snapshot, read, Fetch.Call, kind.get, lambda var: var.get(_default(var)), _set)
     elif issubclass(kind, weakref.ref):
+        snapshot.keys.add(id(weakref.ref.__call__(value)))  # as in a WeakKeyDictionary
         snapshot.reach(
             read, Fetch.Call, weakref.ref.__call__, weakref.ref.__call__(value), read.label, True
         )
+    elif kind in (operator.attrgetter, operator.methodcaller):
+        paths = (path for path in value.__reduce__()[1] if isinstance(path, str))
+        snapshot.add_names({name for path in paths for name in path.split(".")}, by_user=True)
+    elif issubclass(kind, BaseException):
+        _probe(snapshot, read, attribute("args"), Check.Is)
     elif kind is functools._lru_cache_wrapper:
         _cache(snapshot, read)
     elif kind in (types.BuiltinMethodType, types.MethodWrapperType):
         owner = value.__self__
-        if not isinstance(owner, types.ModuleType | None) and not is_framework(value.__module__):
+        if not isinstance(owner, types.ModuleType | None) and not is_framework(
+            getattr(value, "__module__", None)
+        ):
             snapshot.root(owner, read.label)
     elif kind in weakref.ProxyTypes:
         with contextlib.suppress(ReferenceError):
@@ -346,11 +352,14 @@ def _set(variable: contextvars.ContextVar[Any], value: object) -> None:
         variable.set(value)
 
 
-def _array(snapshot: "Snapshot", read: Read) -> None:
+def _array(snapshot: Snapshot, read: Read) -> None:
     owner = read.value
     held = owner if isinstance(owner, np.ndarray) else np.asarray(memoryview(owner))
     if held.nbytes > _MAX_ARRAY_BYTES:
         snapshot.unguardable(f"the array {read.label} is too large to check on every call")
+        return
+    if held.dtype.hasobject:
+        snapshot.unguardable(f"the array {read.label} holds Python objects")
         return
     shape = held.shape
     del held  # a view would keep a bytearray from growing
@@ -372,7 +381,7 @@ def _bytes(owner: Any) -> bytes:
     return memoryview(owner).tobytes()
 
 
-def _cache(snapshot: "Snapshot", read: Read) -> None:
+def _cache(snapshot: Snapshot, read: Read) -> None:
     """An lru_cache may grow, but must keep the entries that the code may have got from it."""
     function = getattr(read.value, "__wrapped__", None)
     if type(function) is types.FunctionType and not is_user_function(function):
@@ -387,7 +396,7 @@ def _cache(snapshot: "Snapshot", read: Read) -> None:
         snapshot.root(value, f"{read.label}(...)")
 
 
-def _native_fields(snapshot: "Snapshot", read: Read) -> None:
+def _native_fields(snapshot: Snapshot, read: Read) -> None:
     """Add the plain fields of an object from a native extension."""
     for cls in type(read.value).__mro__:
         for name, field in vars(cls).items():
@@ -399,7 +408,7 @@ def _native_fields(snapshot: "Snapshot", read: Read) -> None:
                         _probe(snapshot, read, attribute(name), Check.Equal)
 
 
-def require_identity(snapshot: "Snapshot", read: Read) -> None:
+def require_identity(snapshot: Snapshot, read: Read) -> None:
     """An equal copy of this object will not do, since the code depends on which object it is."""
     again = snapshot.add(read, Fetch.Self, None, read.value, read.label)
     again.polled = read.polled

@@ -54,8 +54,8 @@ class TorchSettings:
             self.depend_on(name, function)
         elif (setter := _SETTER.match(name)) and "autocast" not in name:
             for mark, verb in itertools.product(("_", ""), ("get", "is")):
-                if getter := internals.native_function(f"{mark}{verb}_{setter[2]}"):
-                    self._on_set(setter[2], getter, functools.partial(_set, function))
+                if twin := internals.native_function(f"{mark}{verb}_{setter[2]}"):
+                    self._on_set(setter[2], twin, functools.partial(_set, function))
 
     def _on_set(self, name: str, getter: Getter, setter: Callable[[Any], object]) -> None:
         # A getter may need arguments, or refuse to answer in some states.

@@ -11,18 +11,28 @@ import functools
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
+
+import torch
 
 from ..._native import Check, Fetch
 from ...support.patching import MISSING
-from . import kinds
 from .code import facts_of, nested_codes
 from .places import Holder, Read, Table, token
-from .values import is_constant, is_user_function
+from .values import contents_of, is_constant, is_user_function
 
 # Python or PyTorch use these attributes without any code naming them.
 _IMPLIED = {"__call__", "__getattr__", "__getattribute__", "__bool__", "__len__", "forward"}
+_MAX_NAME = 200
 _POLLED = {Fetch.Weak, Fetch.Argument, Fetch.Tensor, Fetch.Cell}
+
+
+class Kinds(Protocol):
+    """Knows the parts of each kind of object. It is the module `kinds`."""
+
+    def look_into(self, snapshot: "Snapshot", read: Read) -> None: ...
+
+    def open_function(self, snapshot: "Snapshot", read: Read) -> None: ...
 
 
 class Snapshot:
@@ -33,9 +43,12 @@ class Snapshot:
     """
 
     def __init__(
-        self, copy: Callable[[dict[Any, Any]], dict[Any, Any]], unguardable: Callable[[str], None]
+        self,
+        kinds: Kinds,
+        copy: Callable[[dict[Any, Any]], dict[Any, Any]],
+        unguardable: Callable[[str], None],
     ) -> None:
-        self._copy, self.unguardable = copy, unguardable
+        self._kinds, self._copy, self.unguardable = kinds, copy, unguardable
         self.reads: list[Read] = []
         self.objects: dict[int, Read] = {}  # by id, each with the first way to it
         self.tables: dict[int, Table] = {}  # by the dict's id
@@ -49,7 +62,10 @@ class Snapshot:
         self.all_whole: set[type] = set()  # the code uses the `__dict__` of their instances
         self.compares_identity = False  # the user's code has an `is` between two variables
         self._used_whole: set[str] = set()
+        self._passed_on: set[str] = set()
+        self._namespaces = collections.defaultdict[str, list[object]](list)
         self._partly_used = collections.defaultdict[str, list[Table]](list)
+        self._strings: set[str] = set()  # newly found values, which may name attributes
         self._started: set[int] = set()
         self._functions = collections.defaultdict[int, list[Read]](list)  # by the id of the code
         self._static: set[int] = set()
@@ -75,9 +91,13 @@ class Snapshot:
         if id(code) not in self._started:
             self._started.add(id(code))
             for function in [*self._functions.get(id(code), ())]:
-                kinds.open_function(self, function)
+                self._kinds.open_function(self, function)
         self.compares_identity |= by_user and facts.compares_identity
         self._used_whole |= facts.used_whole
+        self._passed_on |= facts.passed_on
+        for name in facts.passed_on & self._namespaces.keys():
+            for namespace in self._namespaces.pop(name):
+                self.use_attributes(namespace)
         for name in facts.used_whole & self._partly_used.keys():
             for table in self._partly_used.pop(name):
                 self.use_whole(table)
@@ -126,10 +146,21 @@ class Snapshot:
                 if not table.read.library:
                     self.use_whole(table)
 
+    def identified_tensors(self) -> list[Read]:
+        """The tensors that the code may compare with an argument, by `is` or as a dict's key."""
+        reads = (
+            read for read in self.objects.values() if issubclass(type(read.value), torch.Tensor)
+        )
+        return [read for read in reads if self.compares_identity or id(read.value) in self.keys]
+
     def finish(self) -> None:
         """Look into all objects that have been reached. A queue keeps long chains off the stack."""
-        while self._pending:
-            self._pending.popleft()()
+        while self._pending or self._strings:
+            if self._pending:
+                self._pending.popleft()()
+            else:
+                strings, self._strings = self._strings, set()
+                self.add_names(strings, by_user=False)
 
     # Used by `kinds`
 
@@ -168,20 +199,31 @@ class Snapshot:
             read = self.add(parent, fetch, key, value, label)
             read.check = Check.Absent if value is MISSING else Check.Equal
             read.expected = None if value is MISSING else value
+            if type(value) is str and len(value) < _MAX_NAME and not read.library:
+                self._strings.update((value, *value.split(".")))
         else:
             read = self.enter(parent, fetch, key, value, label, type(value))
             if read.check is not Check.IsStep:
-                self._pending.append(functools.partial(kinds.look_into, self, read))
+                self._pending.append(functools.partial(self._kinds.look_into, self, read))
             if issubclass(type(value), dict):
                 self._pending.append(functools.partial(self._use, self.objects[id(value)], name))
+            elif type(value) is types.SimpleNamespace:
+                self._pending.append(functools.partial(self._use_namespace, value, name))
         read.polled |= polled
         return read
+
+    def _use_namespace(self, value: object, name: str | None) -> None:
+        """Comparing or printing a SimpleNamespace reads all its attributes, out of our sight."""
+        if name is None or name in self._passed_on:
+            self.use_attributes(value)
+        else:
+            self._namespaces[name].append(value)
 
     def _use(self, read: Read, name: str | None) -> None:
         """The code may use a dict as a value."""
         table = self.table(read, None)
         if "__builtins__" in table.before or table.before.get("builtins") is builtins:
-            self.use_names(table, self.user_names)  # globals, or sys.modules
+            self.use_names(table, self.names)  # globals, or sys.modules
         elif name is None or name in self._used_whole or type(read.value) is not dict:
             self.use_whole(table)
         else:
@@ -220,7 +262,7 @@ class Snapshot:
         code = read.value.__code__
         self._functions[id(code)].append(read)
         if id(code) in self._started:
-            kinds.open_function(self, read)
+            self._kinds.open_function(self, read)
 
     def compiled(self, function: Any) -> None:
         """Add what a function reads that a compiler takes apart or runs out of our sight."""
@@ -235,7 +277,7 @@ class Snapshot:
     def _start_compiled(self, code: types.CodeType, function: Any) -> None:
         scope = function.__globals__
         self.start(code, scope, by_user=True)
-        cells = (kinds.contents_of(cell) for cell in function.__closure__ or ())
+        cells = (contents_of(cell) for cell in function.__closure__ or ())
         for value in (*map(scope.get, facts_of(code).globals), *cells):
             if is_user_function(value):
                 self.compiled(value)

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 from ...symbolic.numbers import SYMBOLIC
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
-_READS = ("bool", "int", "float", "index", "len", "iter", "getitem", "contains", "call", "hash")
-_READS += ("eq", "ne", "lt", "le", "gt", "ge", "format", "str", "neg", "abs", "pow", "rpow")
+_READS = {"bool", "int", "float", "index", "len", "iter", "getitem", "contains", "call", "hash"}
+_READS |= {"eq", "ne", "lt", "le", "gt", "ge", "format", "str", "neg", "abs", "pow", "rpow"}
 _WRITES = {"append", "appendleft", "extend", "add", "update"}
 
 

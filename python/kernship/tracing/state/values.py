@@ -1,7 +1,6 @@
 """Sorts Python values into kinds, without running any of their code."""
 
 import decimal
-import functools
 import gc
 import re
 import sys
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from ...errors import is_user_file
+from ...support.patching import MISSING
 from .. import internals
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, decimal.Decimal, re.Pattern}
@@ -89,6 +89,8 @@ def is_library(module: object) -> bool:
 def is_framework(module: object) -> bool:
     """Whether the module is a library whose objects have much inner state that no result shows."""
     package = str(module).partition(".")[0]
+    if module == "torch.utils.weak":  # ordinary containers
+        return False
     return is_library(module) and (package == "logging" or package not in sys.stdlib_module_names)
 
 
@@ -106,7 +108,6 @@ def is_immutable_class(cls: type) -> bool:
     return bool(cls.__flags__ & _IMMUTABLE_TYPE)
 
 
-@functools.lru_cache(maxsize=4096)
 def native_base(cls: type) -> type:
     """The nearest class of `cls` that is written in C. It is `object` for an ordinary class."""
 
@@ -137,3 +138,15 @@ def cache_entries(cached: Any) -> tuple[dict[Any, Any], list[Any]]:
     shown = gc.get_referents(cached)
     end = max(i for i, item in enumerate(shown) if item is cached.__wrapped__) - 1
     return shown[end], shown[2:end:3] or [*shown[end].values()]
+
+
+def contents_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def label_of(function: object) -> str:
+    """What the code of a traced function, method or module calls it."""
+    return function.__name__ if type(function) is types.FunctionType else "self"

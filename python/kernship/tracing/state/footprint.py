@@ -1,0 +1,35 @@
+"""Lets a run that is not traced, as for tuning, leave the user's Python state as it was."""
+
+import contextlib
+import threading
+import types
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...support.patching import Patches
+from .changes import Changes
+from .snapshot import Snapshot
+
+
+@dataclass
+class Footprint:
+    """What the runs of one capture have shown, to take a snapshot without running the code."""
+
+    actions: dict[Hashable, Callable[[Snapshot], object]] = field(default_factory=dict)
+    # The functions of code that we had not reached, by the code's id. Finding them is slow.
+    functions: dict[int, list[Any]] = field(default_factory=dict)
+    codes: dict[int, types.CodeType] = field(default_factory=dict)  # the user's
+
+
+@contextlib.contextmanager
+def restoring(footprint: Footprint) -> Iterator[None]:
+    """Undo what this thread does in the block to the state that the traces reached."""
+    with Patches(threading.get_ident()) as patches:
+        changes = Changes(patches, lambda _: None)
+        changes.codes += footprint.codes.values()
+        patches.on_exit(changes.undo)
+        for action in footprint.actions.values():
+            action(changes.snapshot)
+        changes.snapshot.finish()
+        yield

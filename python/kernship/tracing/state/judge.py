@@ -1,0 +1,150 @@
+"""Judges the calls that traced code makes to functions whose insides we cannot follow."""
+
+import os
+import random
+import sys
+import threading
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from ...errors import Error, refusal, user_site
+from . import calls, kinds, values
+from .calls import Effect
+from .code import MUTATORS, facts_of
+from .errors import SideEffectError, StateError
+from .settings import TorchSettings
+from .snapshot import Snapshot
+
+# These builtins look at an object's class or at one attribute, not at all of its attributes.
+_SHALLOW = {"isinstance", "issubclass", "type", "callable", "len", "super", "setattr", "delattr"}
+_SHALLOW |= {"bool", "iter", "enumerate", "zip", "list", "tuple", "__init__", "__setattr__"}
+_GENERATORS = {"Random", "RandomState", "default_rng", "Generator", "SeedSequence", "PCG64"}
+_GENERATORS |= {"MT19937", "Philox"}
+_COPIERS = {"copy", "dataclasses", "pickle", "_pickle", "json", "pprint"}
+
+
+class CallJudge:
+    """Refuses a call, adds what it reads to the snapshot or the settings, or lets it pass.
+
+    `extend` and `repeatable` are as in `StateWatch`.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        settings: TorchSettings,
+        extend: Callable[[Hashable, Callable[[Snapshot], object]], None],
+        repeatable: bool,
+    ) -> None:
+        self._snapshot, self._settings, self._extend = snapshot, settings, extend
+        self._repeatable = repeatable
+        self.inputs: set[int] = set()  # the ids of the fake arguments
+        self._seeded = False  # the code has made a generator of random numbers with a seed
+
+    def on_native_call(self, frame: types.FrameType, function: Any, watched: bool) -> None:
+        """Some Python code is about to call a builtin function or method."""
+        name = function.__name__
+        if "autocast" in name and not frame.f_globals.get("__name__", "").startswith("kernship."):
+            self._settings.asks_autocast = True
+        if not watched:
+            return
+        module, _, owner = calls.describe(function)
+        if module in ("torch", "torch._C"):
+            self._on_torch_call(function, owner)
+        elif function is warnings.warn:
+            self._snapshot.keys_of(vars(warnings), ["filters"], "warnings.").read.library = True
+            self._snapshot.finish()
+        elif function in (threading.get_ident, os.getpid):
+            self._settings.depend_on(name, function)
+        else:
+            self._check_effect(module, name, owner)
+
+    def _on_torch_call(self, function: Any, owner: object) -> None:
+        name = function.__name__
+        if isinstance(owner, torch.Generator):
+            if name == "initial_seed" and id(owner) in self._snapshot.objects:
+                self._settings.depend_on(name, function, id(owner))
+            elif self._repeatable and id(owner) in self._snapshot.objects:
+                raise refusal("this sets or reads a generator's state", kind=SideEffectError)
+        elif self._repeatable and not issubclass(type(owner), torch.Tensor):
+            self._settings.on_call(function)
+
+    def _check_effect(self, module: str, name: str, owner: object) -> None:
+        effect = calls.effect_of(module, name, owner)
+        if effect is Effect.RANDOM and self._seeded and self._is_new_generator(owner):
+            return
+        if effect in (Effect.RANDOM, Effect.CLOCK) or (effect and self._repeatable):
+            raise self._effect_error(
+                f"{module.lstrip('_')}.{name}".removeprefix("builtins."), effect
+            )
+
+    def _effect_error(self, name: str, effect: Any) -> Error:
+        advice = (
+            "" if self._repeatable else ", and an export would keep this one; pass it as an input"
+        )
+        kind = SideEffectError if effect is Effect.OUTSIDE else StateError
+        return refusal(f"this calls {name}, which {effect.value}{advice}", kind=kind)
+
+    def _is_new_generator(self, owner: object) -> bool:
+        shared = (random.random.__self__, sys.modules["numpy"].random.rand.__self__)  # type: ignore[attr-defined]
+        is_old = id(owner) in self._snapshot.objects or any(owner is other for other in shared)
+        return owner is not None and not is_old
+
+    def on_call(
+        self, code: types.CodeType, scope: dict[str, Any], offset: int, function: Any, first: object
+    ) -> None:
+        """The user's code is about to call anything at all. `first` is the first argument."""
+        if values.is_user_function(function):
+            return
+        module, name, owner = calls.describe(function)
+        if module.startswith(("random", "numpy.random")) and name in _GENERATORS:
+            if first is None or first is sys.monitoring.MISSING:
+                raise self._effect_error(f"{name} with no seed", Effect.RANDOM)
+            self._seeded = True
+            return
+        if name == "datetime64" and type(first) is str and first in ("now", "today"):
+            raise self._effect_error(name, Effect.CLOCK)
+        is_method = type(function) is types.MethodDescriptorType or _is_method_of(function, first)
+        self._check_effect(module, name, first if is_method else owner)
+        if self._repeatable and calls.is_unknown(function, module):
+            raise self._effect_error(name, Effect.UNKNOWN)
+        for value in (first, owner):
+            if variable := self._snapshot.variables.get(id(value)):
+                variable.touched_at = user_site() if name in MUTATORS else variable.touched_at
+        if function is globals:
+            self._snapshot.use_whole(self._snapshot.keys_of(scope, (), ""))
+            self._snapshot.finish()
+        elif function is id and id(first) in self.inputs:
+            self._snapshot.unguardable("this takes the id of an argument")
+        elif read := self._snapshot.objects.get(id(first)):
+            self._passed_to_library(read, module, name, offset in facts_of(code).literal_calls)
+
+    def _passed_to_library(self, read: Any, module: str, name: str, literal: bool) -> None:
+        """An object of the snapshot is passed to code that may look at it in ways we cannot see."""
+        value = read.value
+        if module == "builtins" and name == "next" and not read.library:
+            raise refusal(f"this uses up the iterator {read.label}", kind=StateError)
+        if module == "builtins" and name in ("id", "hash"):
+            kinds.require_identity(self._snapshot, read)
+        elif module in _COPIERS or (module == "builtins" and name in ("str", "repr", "format")):
+            self._extend((id(value), "deep"), lambda snapshot: _use_deeply(snapshot, value))
+        elif literal and name in ("getattr", "hasattr"):
+            pass  # the name is among the code's strings
+        elif module in ("builtins", "operator", "_operator", "inspect") and name not in _SHALLOW:
+            if type(value) is types.FunctionType:
+                kinds.open_function(self._snapshot, read)
+            self._extend(id(value), lambda snapshot: snapshot.use_attributes(value))
+
+
+def _is_method_of(function: Any, first: object) -> bool:
+    return getattr(type(first), getattr(function, "__name__", ""), None) is function
+
+
+def _use_deeply(snapshot: Snapshot, value: object) -> None:
+    for part in values.parts(value):
+        snapshot.finish()
+        snapshot.use_attributes(part)
