@@ -253,7 +253,7 @@ def cases(patch):
         distributed = torch.distributed
         return (
             lambda: 2 + distributed.is_initialized(),
-            lambda: patch.setattr(distributed.distributed_c10d, "_default_pg", object()),
+            lambda: patch.setattr(distributed.distributed_c10d._world, "_default_pg", object()),
         )
 
     def tensor_method():

@@ -354,25 +354,23 @@ def _set(variable: contextvars.ContextVar[Any], value: object) -> None:
 
 def _array(snapshot: Snapshot, read: Read) -> None:
     owner = read.value
-    held = owner if isinstance(owner, np.ndarray) else np.asarray(memoryview(owner))
-    if held.nbytes > _MAX_ARRAY_BYTES:
+    is_numpy = isinstance(owner, np.ndarray)
+    if (owner if is_numpy else memoryview(owner)).nbytes > _MAX_ARRAY_BYTES:
         snapshot.unguardable(f"the array {read.label} is too large to check on every call")
         return
-    if held.dtype.hasobject:
+    if is_numpy and owner.dtype.hasobject:
         snapshot.unguardable(f"the array {read.label} holds Python objects")
         return
-    shape = held.shape
-    del held  # a view would keep a bytearray from growing
 
     def put(items: Any) -> None:
-        if isinstance(owner, np.ndarray):
-            owner[...] = np.frombuffer(items[0], owner.dtype).reshape(shape)
+        if is_numpy:
+            owner[...] = np.frombuffer(items[0], owner.dtype).reshape(owner.shape)
         else:
             memoryview(owner).cast("B")[:] = items[0]
 
-    if isinstance(owner, np.ndarray):
+    if is_numpy:
         _probe(snapshot, read, attribute("shape", "dtype"), Check.Equal)
-    contents = np.ndarray.tobytes if isinstance(owner, np.ndarray) else _bytes
+    contents = np.ndarray.tobytes if is_numpy else _bytes
     _probe(snapshot, read, contents, Check.Equal)
     _contents(snapshot, read, lambda: (contents(owner),), put)
 

@@ -119,10 +119,12 @@ class StateWatch:
             self._is_watched(frame.f_back) or self.snapshot.knows(code)
         ):
             self._started[id(code)] = scope
-            # A layer's code may call a function that the user has replaced, such as F.linear.
-            is_layer = role == "globals" and code.co_name == "forward"
+            # A layer may call a function that the user has replaced, such as F.linear, and a
+            # process group's state is in PyTorch's own objects.
+            is_group = scope.get("__name__", "").startswith("torch.distributed")
+            as_user = role == "globals" and (code.co_name == "forward" or is_group)
             named = scope if role == "globals" else None
-            self.extend(id(code), lambda snapshot: snapshot.start(code, named, is_layer))
+            self.extend(id(code), lambda snapshot: snapshot.start(code, named, as_user))
 
     def _start_users(self, frame: types.FrameType) -> None:
         code, scope, facts = frame.f_code, frame.f_globals, facts_of(frame.f_code)
