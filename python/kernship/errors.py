@@ -82,6 +82,16 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class _Abandoned(BaseException):
+    """Ends a trace that is bound to fail. The user's `except Exception` lets it pass."""
+
+
+def stop_if_refusal_caught() -> None:
+    """Within `no_refusal_caught`, keep code that has caught a refusal from going on."""
+    if _thread.refusals and sys.exception() is None and _catcher_of(_thread.refusals[-1]):
+        raise _Abandoned
+
+
 @contextlib.contextmanager
 def no_refusal_caught() -> Iterator[None]:
     """If code outside kernship catches a refusal in this block, raise it again at the end.
@@ -95,7 +105,7 @@ def no_refusal_caught() -> Iterator[None]:
         yield
     except Error:
         raise
-    except Exception:
+    except (Exception, _Abandoned):
         _raise_first_caught(made)
         raise
     else:
@@ -106,13 +116,18 @@ def no_refusal_caught() -> Iterator[None]:
             outer.extend(made)
 
 
+def _catcher_of(error: Error) -> "Site | None":
+    """The line outside kernship at which an error was caught, if it was."""
+    # The traceback of a caught error starts in the frame that caught it.
+    if (catcher := error.__traceback__) is None:
+        return None
+    site = Site(catcher.tb_frame.f_code.co_filename, catcher.tb_lineno)
+    return site if is_user_file(site.file) or not Path(site.file).is_relative_to(_PACKAGE) else None
+
+
 def _raise_first_caught(refusals: Iterable[Error]) -> None:
     for error in refusals:
-        # The traceback of a caught error starts in the frame that caught it.
-        if (catcher := error.__traceback__) is None:
-            continue
-        site = Site(catcher.tb_frame.f_code.co_filename, catcher.tb_lineno)
-        if is_user_file(site.file) or not Path(site.file).is_relative_to(_PACKAGE):
+        if site := _catcher_of(error):
             raise type(error)(
                 f"{error}. The code around {site} caught this error, but real calls might not "
                 "raise it, so kernship cannot follow that branch"

@@ -250,13 +250,19 @@ def test_another_threads_writes_are_kept(emulated):
 
     def step(self, x):
         self.kept = x + 1
-        if self.count < 0 or self.past is None or self.table is None:
+        self.past.append("traced")
+        if self.count < 0 or self.table is None:
             return x
         (thread := threading.Thread(target=serve)).start()
         thread.join()
         return self.kept
 
     model = Model(step)
-    assert export(model, torch.ones(8))(torch.ones(3)).tolist() == [2] * 3
+    (idle := threading.Thread(target=(done := threading.Event()).wait)).start()
+    try:
+        assert export(model, torch.ones(8))(torch.ones(3)).tolist() == [2] * 3
+    finally:
+        done.set()
+        idle.join()
     assert model.count > 1 and model.kept is None
     assert model.past == [*model.table] == [*range(1, model.count + 1)]

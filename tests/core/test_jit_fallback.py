@@ -1,12 +1,18 @@
 """What `ks.jit` cannot capture runs as plain Python, with its side effects exactly once."""
 
+import collections
+import csv
 import ctypes
 import datetime
+import functools
 import io
 import itertools
 import logging
 import os
+import queue
 import random
+import sys
+import threading
 import time
 import types
 import uuid
@@ -135,16 +141,16 @@ def test_a_first_call_flag_is_consumed_once(device):
 
 
 def test_a_cache_that_fills_on_first_use_is_no_obstacle(emulated):
-    cache, setups = {}, []
+    cache, setups = {}, collections.Counter()
 
     def wrapper(x):
         if x.dtype not in cache:
-            setups.append(x.dtype)
+            setups[x.dtype] += 1
             cache[x.dtype] = x.element_size()
         return affine(x, float(cache[x.dtype]), 0.0)
 
     assert ks.jit(wrapper, strict=True)(torch.ones(2))[0] == 4
-    assert (cache, setups) == ({torch.float32: 4}, [torch.float32])
+    assert (cache, setups) == ({torch.float32: 4}, {torch.float32: 1})
 
 
 def test_each_write_happens_once_for_each_call(device, capfd):
@@ -155,7 +161,7 @@ def test_each_write_happens_once_for_each_call(device, capfd):
 
         def forward(self, x):
             self.calls += 1  # refused
-            self.seen.append(affine(x, float(self.calls), 0.0))
+            self.seen += [affine(x, float(self.calls), 0.0)]
             self.last = self.seen[-1]
             return self.last
 
@@ -331,6 +337,107 @@ def test_a_kernel_of_the_library_refuses_to_drop_a_gradient(emulated):
 
     with pytest.raises(ks.Error, match=r"test_jit_fallback\.py:\d+: an argument needs a gradient"):
         silu_and_mul(torch.ones(2, 16, requires_grad=True))
+
+
+def effects():
+    """Each gives something to do in a call, and a function that counts how often it was done."""
+
+    def native_method():
+        writer = csv.writer(text := io.StringIO())
+        return lambda: writer.writerow([1]), lambda: text.getvalue().count("1")
+
+    def librarys_list():
+        def count():
+            found = [entry for entry in sys.path if entry == "some folder"]
+            sys.path[:] = [entry for entry in sys.path if entry not in found]
+            return len(found)
+
+        return lambda: sys.path.append("some folder"), count
+
+    def consumed_queue():
+        items, taken = queue.Queue(), []
+        consumer = threading.Thread(target=lambda: taken.extend(iter(items.get, None)))
+        consumer.start()
+        return lambda: items.put(1), lambda: items.put(None) or consumer.join() or len(taken)
+
+    def cached_tensor():
+        total = functools.cache(lambda: torch.zeros(()))
+        return lambda: total().add_(1), lambda: total().item()
+
+    def numpys_memory():
+        array = np.zeros(1)
+        return lambda: torch.from_numpy(array).add_(1), lambda: array[0]
+
+    def rotation():
+        table = dict.fromkeys(range(9))
+        return lambda: table.update({(key := next(iter(table))): table.pop(key)}), lambda: next(
+            iter(table)
+        )
+
+    def lock_and_counter():
+        lock, state = threading.Lock(), types.SimpleNamespace(count=0)
+
+        def act():
+            lock.acquire()
+            state.count += int(HELD.item() > 0)
+            lock.release()
+
+        return act, lambda: state.count
+
+    def retry_loop():
+        state = types.SimpleNamespace(count=0)
+
+        def act():
+            while True:
+                try:
+                    state.count += int(HELD.item() > 0)
+                    return
+                except Exception:
+                    continue
+
+        return act, lambda: state.count
+
+    return locals()
+
+
+@pytest.mark.parametrize("name", effects())
+def test_an_effect_happens_once_for_each_call(emulated, name):
+    act, count = effects()[name]()
+    fast = ks.jit(lambda x: (act(), x)[1])
+    for _ in range(6):
+        fast(torch.ones(2))
+    assert count() == 6
+
+
+def test_the_effect_of_a_cached_setup_is_not_lost(emulated):
+    done = {}
+
+    @functools.cache
+    def setup():
+        done["setup"] = done.get("setup", 0) + 1
+
+    def wrapper(x):
+        setup()
+        sys.exit(done.setdefault("exit", 1))
+
+    with pytest.raises(SystemExit):
+        ks.jit(wrapper)(torch.ones(2))
+    assert done == {"setup": 1, "exit": 1}
+
+
+def test_a_first_call_does_not_wait_for_another_threads_capture(emulated):
+    lock, started, x = threading.Lock(), queue.SimpleQueue(), torch.ones(2)
+
+    def wrapper(x):
+        started.put(None)
+        with lock:
+            return x + 1
+
+    with lock:
+        (other := threading.Thread(target=ks.capture, args=(wrapper, (x,)))).start()
+        started.get()
+        assert ks.jit(lambda x: x * 2)(x)[0] == 2
+    other.join()
 
 
 def test_captures_become_rare_when_they_keep_failing_or_go_unused(emulated, monkeypatch):

@@ -262,6 +262,17 @@ def cases(patch):
             lambda: patch.setattr(torch.Tensor, "some_method", None, raising=False),
         )
 
+    def constructor():
+        def setting(value):
+            return lambda self: setattr(self, "s", value)
+
+        cls = type("Made", (), {"__init__": setting(2.0)})
+        return lambda: cls().s, lambda: setattr(cls, "__init__", setting(3.0))
+
+    def flag_of_a_parameter():
+        weight = torch.nn.Parameter(torch.ones(1))
+        return lambda: 3 - weight.requires_grad, lambda: weight.requires_grad_(False)
+
     def forwarded():
         owner = Forwarding()
         return lambda: owner.s, lambda: owner.values.update(s=3.0)
@@ -437,6 +448,32 @@ def test_objects_as_arguments_count_by_their_state(device):
         extra = {"config": Config(s), "act": lambda v, k=k: v * k}
         assert Model(temperature)(x, extra)[0] == temperature * s * k
     assert len(Model.forward.ops) == 3
+
+
+def test_a_numpy_array_beside_tensors_is_an_object(device):
+    fast, array = ks.jit(lambda x, array: scaled(x, array[0]), strict=True), np.zeros(1)
+    for array[0] in (2, 3):
+        assert fast(torch.ones(1, device=device), array).item() == array[0]
+
+
+def test_a_module_that_is_first_imported_by_the_call_gets_real_tensors(
+    device, tmp_path, monkeypatch
+):
+    (tmp_path / "some_tables.py").write_text("import torch\nS = 2.0\nTABLE = torch.arange(3)")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def wrapper(x):
+        import some_tables
+
+        return scaled(x, some_tables.S)
+
+    fast, x = ks.jit(wrapper, strict=True), torch.ones(1, device=device)
+    assert fast(x) == 2
+    module = sys.modules["some_tables"]
+    module.S = 3.0
+    assert fast(x) == 3
+    assert module.TABLE.tolist() == [0, 1, 2] and not module.TABLE.is_inference()
+    del sys.modules["some_tables"]
 
 
 def test_guards_keep_no_object_alive(emulated):

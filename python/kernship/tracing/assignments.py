@@ -51,6 +51,11 @@ def refuse_any(writes: Sequence[Write], state: StateWatch, site: Site) -> None:
     """A jitted call runs no Python, so it could not repeat any change."""
     for write in writes:
         raise refusal(f"this changes {write.label}", write.site or site, kind=SideEffectError)
+    for write in state.changes.cached:
+        raise refusal(f"this keeps a tensor in {write.label}", write.site, kind=SideEffectError)
+    if state.changes.reordered:
+        label, moved_at = state.changes.reordered
+        raise refusal(f"this reorders {label}", moved_at or site, kind=SideEffectError)
     if state.changed_setting:
         name, line = state.changed_setting
         raise refusal(f"this changes PyTorch's setting {name}", line, kind=SideEffectError)

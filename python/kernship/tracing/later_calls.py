@@ -157,7 +157,7 @@ class _RepeatedCalls:
             return self.refusal()
 
         self._unknown.add(write.slot)
-        unknown = Unknown(on_read)
+        unknown = Unknown(on_read, write.old)
         if not isinstance(place, Contents):
             place.put(write.key, unknown)
             return
@@ -165,16 +165,20 @@ class _RepeatedCalls:
         if isinstance(place.read.value, list) and (
             not wholly or len(now) == len(write.old) == len(write.new)
         ):
-            olds = itertools.chain(write.old, itertools.repeat(MISSING))
+            olds = [*write.old, *[MISSING] * len(now)]
             changed = [not values.same(old, new) for old, new in zip(olds, write.new, strict=False)]
             place.put(
-                None, [unknown if differs else x for x, differs in zip(now, changed, strict=True)]
+                None,
+                [
+                    Unknown(on_read, old) if differs else x
+                    for x, old, differs in zip(now, olds, changed, strict=False)
+                ],
             )
         elif not place.read.holders:
             raise self.refusal(write)
         else:
             for holder, key in place.read.holders:
-                holder.put(key, unknown)
+                holder.put(key, Unknown(on_read, place.read.value))
 
 
 def _same_items(a: Sequence[object], b: Sequence[object] | None) -> bool:

@@ -109,6 +109,8 @@ class Objects:
 
     def requires_grad(self, tensor: torch.Tensor) -> bool:
         """Gradients are off, so this is true only for inputs that require them and their views."""
+        if self._examples and self._memory.own(tensor) is not tensor:
+            return tensor.requires_grad  # it is no argument, and a guard checks its flag
         self.asked_flags = True
         return id(tensor) in self._flagged
 

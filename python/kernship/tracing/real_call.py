@@ -53,6 +53,9 @@ class RealCall:
                 fetch = Fetch.Item if isinstance(value, dict) else Fetch.Index
                 key, value = step, value[step]
             snapshot.reach(parent, fetch, key, value, label, polled=fetch is Fetch.Index)
+        for _, node in trees.walk(self.arguments, trees.is_custom):
+            if isinstance(node, tuple) and type(node) is not tuple:  # it may have methods
+                snapshot.reach(None, Fetch.Held, type(node), type(node), type(node).__name__)
         table, name = internals.FORWARD_MODE
         snapshot.keys_of(table, [name], "").read.library = True
 

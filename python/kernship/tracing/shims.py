@@ -248,12 +248,13 @@ class Shims:
     @contextlib.contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
         """Turn the profile hook on or off. It is off inside operators, which are not user code."""
-        outer = sys.getprofile()
+        outer, was_on, self._state.is_on = sys.getprofile(), self._state.is_on, on
         sys.setprofile(self._on_event if on else None)
         try:
             yield
         finally:
             sys.setprofile(outer)
+            self._state.is_on = was_on
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
         if event == "c_return":

@@ -23,7 +23,7 @@ from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
 from ..symbolic.functions import Expr, at_most, equal
-from . import assignments, device, internals, user_code
+from . import assignments, device, imports, internals, user_code
 from .functions import TracedCalls
 from .journal import END_OF_CALL, Journal
 from .memory import Constants, Memory
@@ -110,10 +110,15 @@ class Tracer:
         Whatever the calls change in the user's objects is undone, and listed in `writes`.
         """
         job, is_first = self._job, not self._job.footprint.actions
-        contextvars.copy_context().run(self._run, again)
-        self.writes = assignments.lasting(self.state, self._memory, job.constants, job.site)
-        if self.writes and is_first and self._settles():
-            self.writes = []
+        settled = False
+        try:
+            contextvars.copy_context().run(self._run, again)
+            self.writes = assignments.lasting(self.state, self._memory, job.constants, job.site)
+            if settled := bool(self.writes) and is_first and self._settles():
+                self.writes = []
+        finally:
+            if not settled and hasattr(self, "state"):
+                self.state.changes.forget_setups(self.state.writes)
         if job.call:
             assignments.refuse_any(self.writes, self.state, job.site)
         if self.path.symbolic:
@@ -192,6 +197,7 @@ class Tracer:
         self._operators.draws.seeds.watch(patches)
         internals.report_device(patches, self._device)
         self._answer_queries(patches)
+        imports.run_untraced(patches, self.state, pretend=not job.multiprocessors)
         if call := job.call:
             job.constants.may_inspect = False
             self._shims.pin_where_cheap()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ... import emulation
 from ..._native import Leaf
 from ...errors import ArgumentTypeError, Error, Site, refusal
 from ...runtime import containers
@@ -81,6 +82,10 @@ class Arguments:
         self.failure: tuple[Error, StateGuard | None] | None = None
         self._given = (self.leaves, args, kwargs)
         self.labels = [*_positional_names(function, len(args)), *kwargs]
+        # A NumPy array is a kernel's operand only under emulation, and not among tensors.
+        self._takes_numpy = emulation.active_arch() is not None and not any(
+            isinstance(leaf, torch.Tensor) for leaf in trees.leaves((args, kwargs), trees.is_custom)
+        )
         values = zip((*args, *kwargs.values()), self.labels, strict=True)
         self.pattern = tuple(
             trees.fold(value, self._leaf, is_leaf=trees.is_custom, path=(name,))
@@ -94,7 +99,8 @@ class Arguments:
     def _leaf(self, value: Any, path: trees.KeyPath) -> Any:
         name = trees.name_of(path, "_")
         value = value.item() if isinstance(value, np.integer | np.floating | np.bool_) else value
-        if isinstance(value, torch.Tensor) or is_foreign(value):
+        is_array = is_foreign(value) and (self._takes_numpy or not isinstance(value, np.ndarray))
+        if isinstance(value, torch.Tensor) or is_array:
             kind = Leaf.Tensor
         elif type(value) in (float, torch.SymFloat):
             kind = Leaf.Float

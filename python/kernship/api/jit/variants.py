@@ -1,5 +1,6 @@
 """The variants of one jitted function, and what happens to a call that fits none."""
 
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,6 +103,7 @@ class Variants:
         # Only now is it clear that the failure was ours, and not the call's.
         if call.failure:
             self._declined.add(call, *call.failure)
+            call.failure = None  # its traceback holds the call's tensors
         self.say(call.why_python)
         return result
 
@@ -143,8 +145,9 @@ class Variants:
         if not self.strict and (reason := self._declined.reason(call)):
             call.why_python = reason
             return None
-        # Another thread's capture replaces globals for a while, which looks like a change of state.
-        if found and LOCK.owner is not None and not self.strict:
+        # Waiting for another thread's capture would stall this call, and hang it if the caller
+        # holds a lock that the captured code takes.
+        if LOCK.owner not in (None, threading.get_ident()) and not self.strict:
             return None
         with LOCK:
             # Look again, since another thread may have captured a variant while this one waited.
@@ -177,10 +180,10 @@ class Variants:
             self._check_room(changed)
             log.detail(f"{self.name}: capturing variant {len(self.captured) + 1}")
             variant = self._capture(call, real)
-        except Exception as failure:
+        except (Exception, SystemExit) as failure:
             if self.strict:
                 raise
-            error = failure
+            error: BaseException = failure
             if not isinstance(error, Error):
                 message = f"the capture fails here: {summary(failure)}"
                 error = refusal(message, site_of(failure), kind=UserCodeError)

@@ -6,7 +6,7 @@ import functools
 import types
 from typing import Any
 
-from .values import is_library, native_base
+from .values import is_framework, is_library, native_base
 
 
 class Effect(enum.Enum):
@@ -39,6 +39,16 @@ _BY_NAME = {
 # Native functions that report on the interpreter's own changing state.
 _CHANGING = {"locked", "exc_info", "exception", "__subclasses__", "getcontext", "is_alive"}
 _FUNCTIONS = ("function", "method", "nb_func")  # how the names of functions' classes end
+_CONFIGURING = {
+    "warnings": ("filterwarnings", "simplefilter", "resetwarnings"),
+    "numpy": ("seterr", "set_printoptions"),
+    "weakref": ("finalize",),
+    "functools": ("cache_clear",),
+    "gc": ("collect", "enable", "disable"),
+}
+# The modules whose native objects either cannot change, or are seen into by a snapshot.
+_TRANSPARENT = {"builtins", "collections", "types", "functools", "operator", "array", "weakref"}
+_TRANSPARENT |= {"_contextvars", "re", "_struct", "datetime", "decimal", "_abc", "_random"}
 _GPU_MEMORY = ("memory_allocated", "memory_reserved", "memory_stats", "mem_get_info")
 _FILES = {"load", "loadtxt", "fromfile", "save", "savez", "savetxt", "tofile"}
 
@@ -95,3 +105,20 @@ def is_unknown(function: Any, module: str) -> bool:
         return False
     is_function = cls.__name__.endswith((*_FUNCTIONS, "descriptor"))
     return not is_library(module if is_function else cls.__module__)
+
+
+def configures(module: str, name: str) -> bool:
+    """Whether this function of a library changes that library's state for good."""
+    package = module.partition(".")[0].lstrip("_")
+    if package == "logging":
+        return name.startswith(("set", "add", "remove", "basicConfig", "disable"))
+    return package in ("atexit", "signal") or name in _CONFIGURING.get(package, ())
+
+
+def may_change(owner: object, method: str) -> bool:
+    """Whether this native method may read or write state in its object that we cannot see."""
+    base = native_base(type(owner))
+    if base.__module__ == "_thread":  # a `with` block releases its lock even if the trace ends
+        return method in ("acquire", "release")
+    is_plain = base.__module__.partition(".")[0] in _TRANSPARENT or is_framework(base.__module__)
+    return not is_plain

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import threading
 import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -38,6 +37,9 @@ class Changes:
         self._searched = 0
         self._filled: str | None = None  # says which lru_cache has gained an entry
         self.cached: list[Write] = []  # traced values that lru_caches held until `undo`
+        self.reordered: tuple[str, Site | None] | None = None  # a dict whose keys were moved
+        self._direct: set[Hashable] = set()  # slots that the user's code assigned to by itself
+        self._grown: list[Any] = []  # the lru_caches that have gained entries
         self.codes: list[types.CodeType] = []  # the user's code that has run
         self.snapshot = Snapshot(kinds, self._copy, unguardable)
         patches.enter(interrupts.handlers_within(self._keeping))
@@ -119,6 +121,8 @@ class Changes:
                     Site(c.co_filename, line) for c, line in stack if _is_source(c.co_filename)
                 )
                 table.own[which] = next(lines, None)
+                if stack and _is_source(stack[0][0].co_filename):
+                    self._direct.add((address, which))
 
     def _all(self) -> Iterator[Write]:
         self._read_log()
@@ -132,7 +136,7 @@ class Changes:
                 write = Write(variable, None, variable.before, new, site)
                 # Nothing says which thread changed a list or a cell. If the traced code has no
                 # line that could have done it, it was another.
-                if site or threading.active_count() == 1 or self.holds_traced(write):
+                if site or not values.has_other_threads() or self.holds_traced(write):
                     yield write
 
     def _store_of(self, variable: Holder) -> Site | None:
@@ -148,7 +152,8 @@ class Changes:
         return [w for w in self._all() if self._is_users(w) and not self._is_front_ends(w)]
 
     def _is_users(self, write: Write) -> bool:
-        if write.place.read.library or write.slot in self._kept:
+        is_librarys = write.place.read.library and write.slot not in self._direct
+        if is_librarys or write.slot in self._kept:
             return False
         return not (type(write.key) is str and write.key in _KEPT_BY_PYTHON)
 
@@ -180,8 +185,14 @@ class Changes:
         for write in undone:
             write.place.put(write.key, write.old)
         for address in self._dirty:
-            if not (table := self.snapshot.tables[address]).read.library:
-                table.restore_order()
+            table = self.snapshot.tables[address]
+            if (
+                not table.read.library
+                and table.restore_order()
+                and table.whole
+                and not table.hidden
+            ):
+                self.reordered = table.read.label, next(reversed(table.own.values()), None)
         for cached, older in self.snapshot.caches:
             entries, results = values.cache_entries(cached)
             new = [result for result in results if id(result) not in older]
@@ -192,7 +203,16 @@ class Changes:
                 self.cached.append(_cache_write(self.snapshot.objects[id(cached)], new))
             elif new:
                 self._filled = f"the cache of {cached.__name__} has grown"
+                self._grown.append(cached)
         return ours
+
+    def forget_setups(self, undone: list[Write]) -> None:
+        """Have cached functions run again whose writes were undone, or these would be lost."""
+        for cached in self._grown:
+            code = getattr(cached.__wrapped__, "__code__", None)
+            sites = {Site(code.co_filename, n) for *_, n in code.co_lines() if n} if code else set()
+            if any(write.site in sites for write in undone):
+                cached.cache_clear()
 
     def unsteadiness(self) -> str | None:
         """Why the snapshot may not be what the code read, if there is a reason."""

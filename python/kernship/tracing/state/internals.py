@@ -13,11 +13,12 @@ from ...support import interrupts
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where an nn.Module keeps attributes
 ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
+IMPORT = importlib._bootstrap, "_find_and_load"  # loads a module that is not in sys.modules
 FORWARD_MODE = vars(forward_ad), "_current_level"  # at least 0 while tensors may have tangents
 
 # What happens within these functions is not the doing of the code that they interrupt.
 ASIDES = (
-    vars(importlib._bootstrap)["_find_and_load"],
+    getattr(*IMPORT),
     interrupts._Handler.__call__,
 )
 

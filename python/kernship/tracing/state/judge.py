@@ -1,5 +1,6 @@
 """Judges the calls that traced code makes to functions whose insides we cannot follow."""
 
+import collections
 import os
 import random
 import sys
@@ -16,6 +17,7 @@ from . import calls, kinds, values
 from .calls import Effect
 from .code import MUTATORS, facts_of
 from .errors import SideEffectError, StateError
+from .places import Contents
 from .settings import TorchSettings
 from .snapshot import Snapshot
 
@@ -62,6 +64,21 @@ class CallJudge:
             self._settings.depend_on(name, function)
         else:
             self._check_effect(module, name, owner)
+            self._on_method(name, owner, values.is_user_code(frame.f_code, frame.f_globals))
+
+    def _on_method(self, name: str, owner: object, by_user: bool) -> None:
+        """A native method of `owner` is about to run."""
+        read, held = self._snapshot.objects.get(id(owner)), self._snapshot.variables.get(id(owner))
+        if read is None:
+            return
+        if isinstance(held, Contents) and name in MUTATORS:
+            held.touch(name, user_site())
+            # Undoing the change later would be too late if another thread has seen it.
+            is_queue = isinstance(owner, list | collections.deque) and values.has_other_threads()
+            if self._repeatable and (is_queue or (by_user and read.library)):
+                raise refusal(f"this changes {read.label}", kind=SideEffectError)
+        elif self._repeatable and by_user and calls.may_change(owner, name):
+            raise self._effect_error(f"{read.label}.{name}", Effect.UNKNOWN)
 
     def _on_torch_call(self, function: Any, owner: object) -> None:
         name = function.__name__
@@ -90,8 +107,15 @@ class CallJudge:
         return refusal(f"this calls {name}, which {effect.value}{advice}", kind=kind)
 
     def _is_new_generator(self, owner: object) -> bool:
+        cached = (
+            result
+            for cache, _ in self._snapshot.caches
+            for result in values.cache_entries(cache)[1]
+        )
         shared = (random.random.__self__, sys.modules["numpy"].random.rand.__self__)  # type: ignore[attr-defined]
-        is_old = id(owner) in self._snapshot.objects or any(owner is other for other in shared)
+        is_old = id(owner) in self._snapshot.objects or any(
+            owner is other for other in (*shared, *cached)
+        )
         return owner is not None and not is_old
 
     def on_call(
@@ -112,9 +136,14 @@ class CallJudge:
         self._check_effect(module, name, first if is_method else owner)
         if self._repeatable and calls.is_unknown(function, module):
             raise self._effect_error(name, Effect.UNKNOWN)
-        for value in (first, owner):
-            if variable := self._snapshot.variables.get(id(value)):
-                variable.touched_at = user_site() if name in MUTATORS else variable.touched_at
+        held = None if is_method else self._snapshot.variables.get(id(first))
+        if isinstance(held, Contents) and name in MUTATORS:  # as in heapq.heappush(items, x)
+            held.touch(f"{module}.{name}", user_site())
+        scoped = "catch_warnings" in facts_of(code).names
+        if self._repeatable and calls.configures(module, name) and not scoped:
+            raise self._effect_error(f"{module}.{name}", Effect.OUTSIDE)
+        if name in ("from_numpy", "frombuffer") and id(first) in self._snapshot.objects:
+            self._snapshot.unguardable("this makes a tensor of memory that outlives the call")
         if function is globals:
             self._snapshot.use_whole(self._snapshot.keys_of(scope, (), ""))
             self._snapshot.finish()

@@ -142,6 +142,10 @@ def _class(snapshot: Snapshot, read: Read) -> None:
     read.library = is_library(cls.__module__)
     inner = is_framework(cls.__module__) and not issubclass(cls, torch.nn.Module)
     _attributes(snapshot, read, snapshot.user_names if inner else snapshot.names)
+    for table in () if read.library else snapshot.attributes[id(cls)]:
+        for name, value in table.before.items():  # Python calls these without any code naming them
+            if type(value) is types.FunctionType and name.startswith("__"):
+                snapshot.follow(table, name)
     bases = snapshot.add(read, Fetch.Bases, None, cls.__bases__, cls.__name__)
     bases.check, bases.expected, bases.polled = Check.Is, cls.__bases__, not read.library
     for position, base in enumerate(cls.__bases__):

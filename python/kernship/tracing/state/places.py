@@ -8,7 +8,7 @@ from typing import Any
 from ..._native import Check, Fetch
 from ...errors import Site
 from ...support.patching import MISSING
-from .values import is_constant, is_traced, parts, same
+from .values import has_other_threads, is_constant, is_traced, parts, same
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +65,7 @@ class Holder:
     ) -> None:
         self.read, self.identity, self.get, self._put = read, identity, get, put
         self.before = get()
-        self.touched_at: Site | None = None  # where the traced code last passed it to a call
+        self.touched_at: Site | None = None  # where the traced code last called to change it
 
     def label_of(self, _: object) -> str:
         return self.read.label
@@ -79,6 +79,24 @@ class Holder:
 
 class Contents(Holder):
     """A list, set, deque or array, whose value is a tuple of all its items."""
+
+    # The positions of the items that the traced code has appended. None if it did anything else.
+    _appended: tuple[int, ...] | None = ()
+
+    def touch(self, method: str, site: Site) -> None:
+        """The traced code is about to call a method that changes the contents."""
+        self.touched_at, owner = site, self.read.value
+        appends = method == "append" and type(owner) is list and self._appended is not None
+        self._appended = (*(self._appended or ()), len(owner)) if appends else None
+
+    def put(self, key: object, value: Any) -> None:
+        owner, appended, self._appended = self.read.value, self._appended, None
+        is_undo = value is self.before and appended and appended[-1] < len(owner)
+        if is_undo and has_other_threads() and self.is_same(owner[: len(value)], value):
+            for position in reversed(appended or ()):  # keep what other threads have appended
+                del owner[position]
+        else:
+            super().put(key, value)
 
     def is_same(self, a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(same, a, b))
@@ -131,13 +149,15 @@ class Table:
         else:
             self._kind.pop(self.table, key, None)
 
-    def restore_order(self) -> None:
-        """Put back the order of the keys, which deleting and restoring one has changed."""
+    def restore_order(self) -> bool:
+        """Put back the order of the keys, and say whether it had changed."""
         rank = {token(key): position for position, key in enumerate(self.before)}
         items = [*self._kind.items(self.table)]
         ordered = sorted(items, key=lambda item: rank.get(token(item[0]), len(rank)))
-        if not self.foreign and any(a is not b for a, b in zip(items, ordered, strict=True)):
+        moved = not self.foreign and any(a is not b for a, b in zip(items, ordered, strict=True))
+        if moved:
             self._refill(ordered)
+        return moved
 
     def _refill(self, items: list[tuple[Any, Any]]) -> None:
         self._kind.clear(self.table)

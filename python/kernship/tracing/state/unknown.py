@@ -1,50 +1,75 @@
 """A stand-in for a value that a trace must not depend on."""
 
+import operator
+import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from ...symbolic.numbers import SYMBOLIC
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
-_READS = {"bool", "int", "float", "index", "len", "iter", "getitem", "contains", "call", "hash"}
-_READS |= {"eq", "ne", "lt", "le", "gt", "ge", "format", "str", "neg", "abs", "pow", "rpow"}
+_READS: dict[str, Callable[..., Any]] = {
+    **{f.__name__: f for f in (bool, int, float, len, iter, hash, format, str, abs, pow)},
+    **{n: getattr(operator, n) for n in ("index", "getitem", "contains", "call", "neg")},
+    **{n: getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
+}
 _WRITES = {"append", "appendleft", "extend", "add", "update"}
 
 
 class Unknown:
-    """Raises `on_read()` when it is used in any way other than counting on, or being added to."""
+    """Raises `on_read()` when it is used in any way other than counting on, or being added to.
 
-    def __init__(self, on_read: Callable[[], Exception]) -> None:
-        self._on_read = on_read
+    That is on the thread that made it. To any other, which may be using the model, it is `real`.
+    """
 
-    def _read(self, *_: object) -> NoReturn:
-        raise self._on_read()
+    def __init__(self, on_read: Callable[[], Exception], real: Any) -> None:
+        self._on_read, self._real, self._thread = on_read, real, threading.get_ident()
 
-    def _combine(self, other: object) -> "Unknown":
-        if not isinstance(other, (int, float, list, Unknown, *SYMBOLIC)):
-            self._read()
-        return self
+    def _is_traced(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def _read(self) -> Any:
+        if self._is_traced():
+            raise self._on_read()
+        return self._real
 
     def __setitem__(self, key: object, value: object) -> None:
-        pass
+        if not self._is_traced():
+            self._real[key] = value
 
     def __getattr__(self, name: str) -> Any:
-        if name in _WRITES:
+        if name.startswith("_"):  # libraries look for such names to tell what they were given
+            raise AttributeError(name)
+        if name in _WRITES and self._is_traced():
             return lambda *_, **__: None
-        # Libraries look for private names to tell what they were given.
-        raise AttributeError(name) if name.startswith("_") else self._on_read()
+        return getattr(self._read(), name)
 
     @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> NoReturn:
-        given = (*args, *(kwargs or {}).values())
-        nested = (item for x in given for item in (x if isinstance(x, list | tuple) else (x,)))
-        next(item for item in nested if isinstance(item, Unknown))._read()
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def read(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(read, value))
+            return value._read() if isinstance(value, Unknown) else value
+
+        return func(*read(args), **{name: read(value) for name, value in (kwargs or {}).items()})
 
 
-for _name in _READS:
-    setattr(Unknown, f"__{_name}__", Unknown._read)
+def _reading(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: function(self._read(), *others)
+
+
+def _combining(function: Callable[[Any, Any], Any]) -> Callable[[Unknown, Any], Any]:
+    def combine(self: Unknown, other: Any) -> Any:
+        if self._is_traced() and isinstance(other, (int, float, list, Unknown, *SYMBOLIC)):
+            return self
+        return function(self._read(), other)
+
+    return combine
+
+
+for _name, _function in _READS.items():
+    setattr(Unknown, f"__{_name}__", _reading(_function))
 for _name in _ARITHMETIC:
-    setattr(Unknown, f"__{_name}__", Unknown._combine)
-    setattr(Unknown, f"__r{_name}__", Unknown._combine)
+    _function = getattr(operator, _name)
+    setattr(Unknown, f"__{_name}__", _combining(_function))
+    setattr(Unknown, f"__r{_name}__", _combining(lambda a, b, swap=_function: swap(b, a)))  # type: ignore[misc]

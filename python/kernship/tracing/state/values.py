@@ -4,6 +4,7 @@ import decimal
 import gc
 import re
 import sys
+import threading
 import types
 from collections.abc import Container, Iterator
 from typing import Any
@@ -150,3 +151,9 @@ def contents_of(cell: types.CellType) -> Any:
 def label_of(function: object) -> str:
     """What the code of a traced function, method or module calls it."""
     return function.__name__ if type(function) is types.FunctionType else "self"
+
+
+def has_other_threads() -> bool:
+    """Whether the program has threads besides this one and our compilers'."""
+    others = (t for t in threading.enumerate() if t is not threading.current_thread())
+    return any(not thread.name.startswith("kernship-") for thread in others)

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ...errors import Site, refusal
+from ...errors import Site, refusal, stop_if_refusal_caught
 from ...support.patching import Patches
 from . import internals, values
 from .changes import Changes
@@ -45,6 +45,7 @@ class StateWatch:
         self.writes: list[Write] = []  # once the run is over; they are then undone
         self.changed_setting: tuple[str, Site] | None = None
         self.judge = CallJudge(self.snapshot, self.settings, self.extend, repeatable)
+        self.is_on = False  # False while a compiler or an operator runs
         self.on_enable_grad: Callable[[], None] = lambda: None
         self._started: dict[int, dict[str, Any]] = {}  # globals, by the id of the code
         self._nested: set[int] = set()  # the ids of code that the run can make functions of
@@ -104,8 +105,8 @@ class StateWatch:
             self.judge.on_native_call(frame, argument, self._is_watched(frame))
 
     def _on_call(self, code: types.CodeType, offset: int, function: Any, first: object) -> None:
-        # With no profile hook, a compiler or an operator is running the code.
-        if not self._quiet and sys.getprofile() is not None:
+        if self.is_on and not self._quiet:
+            stop_if_refusal_caught()
             self.judge.on_call(code, self._started[id(code)], offset, function, first)
 
     def _is_watched(self, frame: types.FrameType | None) -> bool:
