@@ -1,9 +1,11 @@
 """An export refuses Python state that a later call would read, and leaves the model as it was."""
 
 import functools
+import os
 import random
 import threading
 import time
+import types
 
 import pytest
 import torch
@@ -98,6 +100,19 @@ def fills_by_its_first_path(self, x):
     return x + self.kept
 
 
+def makes_a_counter(self, x):
+    if self.kept is None:
+        self.kept = types.SimpleNamespace(calls=0)  # refused
+    self.kept.calls += 1
+    return x * (2 if self.kept.calls > 100 else 3)
+
+
+def makes_a_generator(self, x):
+    if self.kept is None:
+        self.kept = random.Random(0)  # refused
+    return x * (2 if self.kept.random() < 1e-9 else 3)
+
+
 def export(function, *inputs):
     sizes = ({0: torch.export.Dim("n", min=2, max=64)}, *[None] * (len(inputs) - 1))
     return ks.compile(function, inputs, backends=["onnx"], dynamic_shapes=sizes)
@@ -119,6 +134,8 @@ def export(function, *inputs):
         keeps_its_first_input,
         draws_once,
         fills_by_its_first_path,
+        makes_a_counter,
+        makes_a_generator,
     ],
 )
 def test_state_that_a_later_call_reads_is_refused(emulated, step):
@@ -195,6 +212,35 @@ def test_globals_and_closures_count_too(emulated):
         with refused_at(function, "a later call depends on that"):
             ks.capture(function, (torch.ones(8),))
     assert (TOTAL, total) == (0, None)
+
+
+def test_state_in_the_environment_or_in_a_tensors_properties(emulated, monkeypatch):
+    weight, lock = torch.nn.Parameter(torch.ones(8)), threading.Lock()
+
+    def in_the_environment(x):
+        os.environ["SOME_COUNT"] += "1"  # refused
+        return x * (2 if len(os.environ["SOME_COUNT"]) > 100 else 3)
+
+    def in_a_gradient(x):
+        lock.acquire()
+        weight.grad = x if weight.grad is None else weight.grad + x  # refused
+        lock.release()
+        return weight.grad * 2
+
+    def in_a_shape(x):  # refused
+        return x + weight.unsqueeze_(0)
+
+    monkeypatch.setenv("SOME_COUNT", "")
+    for function in (in_the_environment, in_a_gradient, in_a_shape):
+        with refused_at(function, "this (changes|sets)"):
+            ks.compile(function, (torch.ones(8),))
+    assert (os.getenv("SOME_COUNT"), weight.grad, weight.shape) == ("", None, (8,))
+    assert not lock.locked()
+
+
+def test_a_scratch_list_with_fixed_sizes(emulated):
+    op = ks.capture(Model(uses_a_scratch_list), (torch.ones(2),))
+    assert op(torch.ones(2)).tolist() == [3, 3]
 
 
 def test_work_that_must_happen_once_does(emulated):

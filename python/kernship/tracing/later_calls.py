@@ -131,27 +131,29 @@ class _RepeatedCalls:
                 continue
             contents, earlier = values.flattened(write.new), self._seen.get(write.slot)
             again = self._calls > 1 and not _same_items(contents, earlier)
-            if again or any(map(self._varies, values.parts(write.new))):
-                self._hide(write.place, write, again)
+            if again or any(map(self._varies, values.parts(write.new, changes.snapshot.objects))):
+                self._hide(write.place, write, again and len(contents) != len(earlier or ()))
         snapshot = changes.snapshot
         for write in self._others if self._calls == 1 else ():
             identity: Any = write.place.identity
             if place := snapshot.tables.get(identity) or snapshot.variables.get(identity):
-                self._hide(place, write, True)
+                self._hide(place, write, resized=True)
         self._seen = {write.slot: values.flattened(write.new) for write in changes.writes()}
         if self._calls == _MAX_CALLS:
             raise self.refusal()
         return self._calls == 1 or len(self._unknown) > known
 
     def _varies(self, value: object) -> bool:
-        """Whether the value depends on a size that this path does not fix."""
+        """Whether the value gets used up, or depends on a size that this path does not fix."""
+        if values.is_consumable(value):
+            return True
         if isinstance(value, internals.FakeTensor):
             with internals.unobserved():
                 return any(map(self._varies, (*value.shape, *value.stride())))
         is_number = isinstance(value, internals.SYMBOLIC)
         return is_number and not _is_fixed(self._job, self._trace, internals.expr_of(value))
 
-    def _hide(self, place: StatePlace, write: Write, wholly: bool) -> None:
+    def _hide(self, place: StatePlace, write: Write, resized: bool) -> None:
         def on_read() -> Error:
             self._read = self._read or write
             return self.refusal()
@@ -162,9 +164,7 @@ class _RepeatedCalls:
             place.put(write.key, unknown)
             return
         now = place.get()
-        if isinstance(place.read.value, list) and (
-            not wholly or len(now) == len(write.old) == len(write.new)
-        ):
+        if isinstance(place.read.value, list) and not resized:
             olds = [*write.old, *[MISSING] * len(now)]
             changed = [not values.same(old, new) for old, new in zip(olds, write.new, strict=False)]
             place.put(

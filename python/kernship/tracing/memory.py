@@ -141,6 +141,10 @@ class Memory:
             self._held[index] = self._source(buffer, strides_in(order, sizes))
         return self._held[index]
 
+    def reshaped_constant(self) -> bool:
+        """Whether the code has changed the shape of one of the model's tensors in place."""
+        return any(self.view(fake).derivation is not None for fake in self._held.values())
+
     def own(self, value: Any) -> Any:
         """Replace a real tensor with its fake from `constant`. Return any other value unchanged."""
         real = isinstance(value, torch.Tensor) and not isinstance(value, internals.FakeTensor)

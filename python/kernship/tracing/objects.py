@@ -169,7 +169,13 @@ class Objects:
                 f"a jitted function cannot read .{fact}; pass it as an argument", kind=StateError
             )
         is_setter = _name_of(func) in ("__set__", "requires_grad_")
-        if self._examples and is_setter and self._memory.view(args[0]).buffer.source:
+        matters = self._examples or any(map(torch.is_tensor, args[1:]))
+        if (
+            is_setter
+            and matters
+            and func != _TENSOR.data.__set__
+            and self._memory.view(args[0]).buffer.source
+        ):
             raise refusal(
                 "this sets a property of a tensor that outlives the call", kind=StateError
             )

@@ -237,6 +237,8 @@ class Tracer:
         trace.layout_questions = self._objects.layout_questions
         trace.strides_minded = self._objects.strides_minded
         trace.asks_gradient_flags = self._objects.asked_flags
+        if self._memory.reshaped_constant():
+            raise refusal("this changes the shape of one of the model's tensors in place", job.site)
         if call := job.call:
             if [*map(self._memory.view, inputs)] != trace.inputs:
                 raise refusal("this changes the shape of an argument in place", job.site)

@@ -160,6 +160,10 @@ class Changes:
     def slots(self) -> set[Hashable]:
         return {write.slot for write in self._all()}
 
+    def blame(self, slot: Hashable) -> None:
+        """The user's code is about to change this slot, although it belongs to a library."""
+        self._direct.add(slot)
+
     def keep(self, slots: set[Hashable]) -> None:
         """These changes were not the traced code's, and must stay."""
         self._kept |= slots

@@ -1,5 +1,6 @@
 """Judges the calls that traced code makes to functions whose insides we cannot follow."""
 
+import _thread
 import collections
 import os
 import random
@@ -45,6 +46,7 @@ class CallJudge:
         self._snapshot, self._settings, self._extend = snapshot, settings, extend
         self._repeatable = repeatable
         self.inputs: set[int] = set()  # the ids of the fake arguments
+        self._locks: set[_thread.LockType] = set()
         self._seeded = False  # the code has made a generator of random numbers with a seed
 
     def on_native_call(self, frame: types.FrameType, function: Any, watched: bool) -> None:
@@ -79,6 +81,16 @@ class CallJudge:
                 raise refusal(f"this changes {read.label}", kind=SideEffectError)
         elif self._repeatable and by_user and calls.may_change(owner, name):
             raise self._effect_error(f"{read.label}.{name}", Effect.UNKNOWN)
+        elif by_user and isinstance(owner, _thread.LockType):
+            if name == "acquire" and not owner.locked():
+                self._locks.add(owner)
+            elif name == "release":
+                self._locks.discard(owner)
+
+    def release_locks(self) -> None:
+        """Release the locks that the code took, and that a refusal kept it from releasing."""
+        for lock in filter(_thread.LockType.locked, self._locks):
+            lock.release()
 
     def _on_torch_call(self, function: Any, owner: object) -> None:
         name = function.__name__

@@ -1,6 +1,7 @@
 """The places where Python state lives. Each remembers its contents, to find and undo writes."""
 
 import collections
+import os
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from ..._native import Check, Fetch
 from ...errors import Site
 from ...support.patching import MISSING
+from .internals import ENVIRONMENT
 from .values import has_other_threads, is_constant, is_traced, parts, same
 
 
@@ -140,7 +142,9 @@ class Table:
                 yield Write(self, key, old, new, site)
 
     def put(self, key: Any, value: Any) -> None:
-        if value is not MISSING:
+        if self.table is ENVIRONMENT:
+            os.environb.pop(key, None) if value is MISSING else os.environb.update({key: value})
+        elif value is not MISSING:
             self._kind.__setitem__(self.table, key, value)
         elif any(map(is_traced, parts(key))):
             # After its trace a symbolic size cannot be hashed, so all such keys go at once.

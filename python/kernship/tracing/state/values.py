@@ -2,6 +2,7 @@
 
 import decimal
 import gc
+import random
 import re
 import sys
 import threading
@@ -59,20 +60,28 @@ def parts(value: object, older: Container[int] = ()) -> Iterator[object]:
 
 
 def flattened(value: object) -> list[object]:
-    """The value and all that it holds in containers and in the attributes of the user's objects."""
+    """The value and all that it holds, short of modules, classes and frameworks' objects."""
     found, seen = [value], set[int]()
     for item in found:
         kind = type(item)
-        is_data = kind.__module__ in ("builtins", "collections") and hasattr(kind, "__len__")
-        is_users = not (is_library(kind.__module__) or issubclass(kind, type))
-        if (is_data or is_users) and id(item) not in seen and len(found) < _MAX_PARTS:
-            seen.add(id(item))
-            found += (
-                [*dict.keys(item), *dict.values(item)]
-                if isinstance(item, dict)
-                else gc.get_referents(item)
-            )
+        is_opaque = issubclass(kind, type | types.ModuleType) or is_framework(kind.__module__)
+        if kind in _PLAIN or is_opaque or id(item) in seen or len(found) >= _MAX_PARTS:
+            continue
+        seen.add(id(item))
+        if isinstance(item, dict):
+            found += [*dict.keys(item), *dict.values(item)]
+        elif isinstance(item, types.FunctionType):
+            found += [*(item.__closure__ or ()), item.__defaults__]
+        elif not is_consumable(item):
+            found += gc.get_referents(item)
     return found
+
+
+def is_consumable(value: object) -> bool:
+    """Whether using the value changes it out of our sight, as with an iterator or a generator."""
+    kind = type(value)
+    is_random = issubclass(kind, random.Random) or kind.__module__.startswith("numpy.random")
+    return is_random or any("__next__" in vars(cls) for cls in kind.__mro__)
 
 
 def is_library(module: object) -> bool:

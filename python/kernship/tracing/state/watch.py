@@ -76,6 +76,7 @@ class StateWatch:
 
     def _end(self) -> None:
         self._monitor.close()
+        self.judge.release_locks()
         self.writes = self.changes.undo()
         self.changed_setting = self.settings.undo()
         self._quiet = None
@@ -190,14 +191,16 @@ class StateWatch:
             elif isinstance(key := frame.f_locals["key"], str | bytes):
                 keys = [os.fsencode(key)]
                 table = self.snapshot.keys_of(internals.ENVIRONMENT, keys, "the environment's ")
-                table.read.library = True  # an export leaves its changes to it in place
+                table.read.library = True  # compilers set variables too
 
     def _write_environment(self, frame: types.FrameType) -> None:
         self._read_environment(frame)
         given = frame.f_locals
         differs = given["self"].get(given["key"]) != given.get("value")
-        if differs and self.repeatable and self._is_for_user(frame):
-            raise refusal("this changes the environment", kind=SideEffectError)
+        if differs and self._is_for_user(frame):
+            if self.repeatable:
+                raise refusal("this changes the environment", kind=SideEffectError)
+            self.changes.blame((id(internals.ENVIRONMENT), os.fsencode(given["key"])))
 
     def _ask_logger(self, frame: types.FrameType) -> None:
         if self._is_for_user(frame):
