@@ -1,12 +1,14 @@
 """An export refuses Python state that a later call would read, and leaves the model as it was."""
 
 import functools
+import io
 import os
 import random
 import threading
 import time
 import types
 
+import numpy as np
 import pytest
 import torch
 from support import refused_at
@@ -236,6 +238,26 @@ def test_state_in_the_environment_or_in_a_tensors_properties(emulated, monkeypat
             ks.compile(function, (torch.ones(8),))
     assert (os.getenv("SOME_COUNT"), weight.grad, weight.shape) == ("", None, (8,))
     assert not lock.locked()
+
+
+def test_state_in_a_stream_an_array_or_a_cached_object(emulated):
+    stream, array = io.StringIO("1112"), np.zeros(8, np.float32)
+    cached = functools.cache(lambda: {"calls": 0})
+
+    def in_a_stream(x):
+        return x * int(stream.read(1))  # refused
+
+    def in_an_array(x):
+        return x + torch.from_numpy(array).add_(1)  # refused
+
+    def in_a_cached_object(x):
+        cached()["calls"] += 1  # refused
+        return x * (2 if cached()["calls"] > 100 else 3)
+
+    for function in (in_a_stream, in_an_array, in_a_cached_object):
+        with refused_at(function, "this (changes|uses up)"):
+            ks.compile(function, (torch.ones(8),))
+    assert (stream.tell(), array.any()) == (0, False)
 
 
 def test_a_scratch_list_with_fixed_sizes(emulated):

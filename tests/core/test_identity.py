@@ -102,12 +102,17 @@ def test_hashing_on_another_thread_leaves_a_traces_hooks_in_place(emulated, monk
         other = threading.Thread(target=hash, args=[closure_over(tl.constexpr(2))], name="hasher")
         other.start()
         other.join()
-        assert {hooks.get() for _ in range(hooks.qsize())} == {triton.JITFunction.run}
+        hooks.put(triton.JITFunction.run)
+        hooks.put(None)
         kernel[(1,)](y)
 
     monkeypatch.setattr(internals, "_values_read", watch)
     before = triton.JITFunction.run
     ks.capture(wrapper, (torch.ones(1),))
+    assert not hooks.empty()
+    while not hooks.empty():  # in each trace, both threads saw the same hook
+        seen = [*iter(hooks.get, None)]
+        assert len(seen) > 1 and len({*seen}) == 1 and before not in seen
     assert triton.JITFunction.run is before
 
 

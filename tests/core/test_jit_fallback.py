@@ -310,13 +310,14 @@ def test_changes_to_other_tensors_and_generators_recur(emulated):
     def seeds(x):
         generator.manual_seed(1)
 
-    functions = [ks.jit(clears), ks.jit(seeds)]
+    layer = torch.nn.Linear(1, 1)
+    functions = [ks.jit(clears), ks.jit(seeds), ks.jit(lambda x: layer.zero_grad())]
     for _ in range(3):
-        weight.grad = torch.ones(2)
+        weight.grad, layer.bias.grad = torch.ones(2), torch.ones(1)
         generator.manual_seed(2)
         for function in functions:
             function(torch.ones(2))
-        assert (weight.grad, generator.initial_seed()) == (None, 1)
+        assert (weight.grad, layer.bias.grad, generator.initial_seed()) == (None, None, 1)
 
 
 def test_text_and_modes_see_real_tensors(emulated):
@@ -330,6 +331,7 @@ def test_text_and_modes_see_real_tensors(emulated):
     with Halving():
         assert fast(x)[0] == 0.5
     assert ks.jit(lambda x: str(x))(x) == str(x)
+    assert ks.jit(lambda x: str(HELD))(x) == str(HELD)
 
 
 def test_a_kernel_of_the_library_refuses_to_drop_a_gradient(emulated):
@@ -438,6 +440,27 @@ def test_a_first_call_does_not_wait_for_another_threads_capture(emulated):
         started.get()
         assert ks.jit(lambda x: x * 2)(x)[0] == 2
     other.join()
+
+
+def test_a_counter_that_another_thread_shares(emulated):
+    state, lock, turn = types.SimpleNamespace(count=0), threading.Lock(), threading.Event()
+
+    def wrapper(x):
+        with lock:
+            state.count += 1
+        for _ in range(200_000):
+            pass
+
+    def count():
+        while not turn.wait(0.001):
+            with lock:
+                state.count += 1000
+
+    (other := threading.Thread(target=count)).start()
+    ks.jit(wrapper)(torch.ones(1))
+    turn.set()
+    other.join()
+    assert state.count % 1000 == 1
 
 
 def test_captures_become_rare_when_they_keep_failing_or_go_unused(emulated, monkeypatch):

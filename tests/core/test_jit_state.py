@@ -1,5 +1,6 @@
 """After any change to Python state, `ks.jit` gives what the plain function gives."""
 
+import abc
 import argparse
 import collections
 import contextvars
@@ -272,6 +273,13 @@ def cases(patch):
     def flag_of_a_parameter():
         weight = torch.nn.Parameter(torch.ones(1))
         return lambda: 3 - weight.requires_grad, lambda: weight.requires_grad_(False)
+
+    def abstract_class():
+        abstract, owner = abc.ABCMeta("Abstract", (), {"__module__": __name__}), Plain()
+        return lambda: 2 + isinstance(owner, abstract), lambda: abstract.register(Plain)
+
+    def builtin():
+        return lambda: 2, lambda: patch.setattr("builtins.round", lambda *_: 3)
 
     def forwarded():
         owner = Forwarding()

@@ -164,10 +164,12 @@ def test_an_attribute_of_an_argument(device, backend):
     assert compiled(x).item() == 3
 
 
-def test_an_argument_that_is_aligned_otherwise_than_the_example(device, backend):
+def test_an_argument_that_is_aligned_otherwise_than_the_example(device):
+    """Inductor is not used, since it would copy the argument to aligned memory first."""
+
     def wrapper(x):
         return affine(x, 2.0 if x.data_ptr() % 16 else 3.0, 0.0).chunk(2)
 
-    compiled, base = in_graph(wrapper, backend, fullgraph=True), torch.ones(9, device=device)
+    compiled, base = in_graph(wrapper, "aot_eager", fullgraph=True), torch.ones(9, device=device)
     for x in (base[:4], base[1:5]):
         assert sharing(compiled, x) == sharing(eager(wrapper), x)

@@ -151,7 +151,7 @@ def test_rope_is_one_kernel_at_any_length(device):
 def test_an_argument_with_a_lazy_bit_is_refused(device):
     z = numbers(4, device=device)
     for plain, lazy in ((z, z.conj()), (z.imag, z.conj().imag)):
-        for run in (ks.jit(lambda z: z * 2), ks.capture(lambda z: z * 2, (plain,))):
+        for run in (ks.jit(lambda z: z * 2, strict=True), ks.capture(lambda z: z * 2, (plain,))):
             run(plain)
             with pytest.raises(ks.Error, match="lazily"):
                 run(lazy)

@@ -206,8 +206,9 @@ def test_a_bias_brings_a_float16_product_back_into_range(device):
             F.linear(x[0], weight, bias),
             F.linear(x, weight, held),
             torch.addmm(bias, x[0], weight.T),
-            torch.addmv(bias, x[0], weight[0]),
             torch.baddbmm(bias, x, weight.T.expand(x.shape[0], -1, -1)),
+            # On a GPU eager overflows here itself, so export rightly reports a difference.
+            *([torch.addmv(bias, x[0], weight[0])] if device == "cpu" else []),
         )
 
     def inputs(batch):
@@ -215,7 +216,7 @@ def test_a_bias_brings_a_float16_product_back_into_range(device):
         return [torch.full(*each, dtype=torch.float16, device=device) for each in shapes_and_values]
 
     run = export("model", function, *inputs(2), dynamic_shapes=(*ROWS, None, None))
-    assert [result.unique().tolist() for result in run(*inputs(3))] == [[2**16 - 1024]] * 6
+    assert {value for y in run(*inputs(3)) for value in y.unique().tolist()} == {2**16 - 1024}
 
 
 def test_a_layer_with_a_small_bias_stays_in_float16():

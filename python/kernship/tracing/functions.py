@@ -57,6 +57,7 @@ class TracedCalls(device.PretendCuda):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._objects.check_properties(func, args, kwargs or {})
         if is_user_file(sys._getframe(1).f_code.co_filename):
             if func == REQUIRES_GRAD:
                 return self._objects.requires_grad(args[0])

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import logging
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -194,13 +195,6 @@ def report_text(patches: Patches, report: Callable[[], None]) -> None:
     patches.set(FakeTensor, "__repr__", text)
 
 
-def own_attributes(tensor: torch.Tensor) -> list[str]:
-    """The attributes that code outside PyTorch has set on a fake tensor."""
-    ours = {"fake_device", "fake_mode", "constant", "real_tensor", "pytype", "dispatch_keys"}
-    ours |= {"_fake_device", "_debug_trace"}
-    return [name for name in vars(tensor) if name not in ours and "_memo" not in name]
-
-
 def quieten_fakes(patches: Patches) -> None:
     """Keep fake tensors from touching a GPU, and from logging the operators that fail on them.
 
@@ -245,12 +239,15 @@ def lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
     return keys.has(key.Conjugate), keys.has(key.Negative)
 
 
-def added_to(tensor: FakeTensor) -> str | None:
+def added_to(tensor: torch.Tensor) -> str | None:
     """What the traced code has given a fake tensor besides its values, in words for a message."""
     with unobserved():
         if tensor.requires_grad or "_is_param" in vars(tensor):
             return "requires_grad set, or the class Parameter"
-    return next((f"the attribute .{name}" for name in own_attributes(tensor)), None)
+    pytorchs = re.compile(
+        r"_?fake_|constant$|real_tensor|pytype|dispatch_keys|_debug|.*_(memo|capsule)"
+    )
+    return next((f"the attribute .{n}" for n in vars(tensor) if not pytorchs.match(n)), None)
 
 
 def set_lazy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:

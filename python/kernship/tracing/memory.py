@@ -81,6 +81,7 @@ class Memory:
         self.mode = internals.fake_mode(path.environment)
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
         self._held: dict[int, torch.Tensor] = {}
+        self._first_views: dict[int, View] = {}  # of the fakes in `_held`
 
     def fake(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call an operator on fake tensors without recording it."""
@@ -139,11 +140,12 @@ class Memory:
                 sizes = tuple(map(sympy.Integer, tensor.shape))
                 buffer = Buffer(tensor.dtype, sizes, tuple(order), Source(False, index))
             self._held[index] = self._source(buffer, strides_in(order, sizes))
+            self._first_views[index] = self.view(self._held[index])
         return self._held[index]
 
     def reshaped_constant(self) -> bool:
         """Whether the code has changed the shape of one of the model's tensors in place."""
-        return any(self.view(fake).derivation is not None for fake in self._held.values())
+        return any(self.view(fake) != self._first_views[i] for i, fake in self._held.items())
 
     def own(self, value: Any) -> Any:
         """Replace a real tensor with its fake from `constant`. Return any other value unchanged."""

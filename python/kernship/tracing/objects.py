@@ -95,9 +95,8 @@ class Objects:
     def check_results(self, result: Any, state: Snapshot, site: Site) -> None:
         """Refuse what the real tensors would have and an op's would lack."""
         results = [leaf for leaf in trees.leaves(result) if isinstance(leaf, internals.FakeTensor)]
-        for tensor in (*self._fakes, *results):
-            for name in internals.own_attributes(tensor):
-                raise refusal(f"this sets the attribute {name} of a tensor", site, kind=StateError)
+        for extra in filter(None, map(internals.added_to, self._fakes)):
+            raise refusal(f"this gives an argument {extra}", site, kind=StateError)
         with internals.unobserved():
             on_gpu = any(example.is_cuda for example in self._examples.values())
         if on_gpu and any(self._memory.view(x).buffer in self._on_host for x in results):
@@ -159,11 +158,8 @@ class Objects:
         # Known scalars and the model's own tensors stay as they are, so that .item() can read them.
         return view.buffer.source.is_input if view.buffer.source else bool(view.buffer.sizes)
 
-    def check_call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-        """Refuse to read .grad and the like, or an argument's place in its storage.
-
-        A later call could give a different answer, and no guard could detect that.
-        """
+    def check_properties(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Refuse to read or set what a real tensor has besides its layout and its values."""
         if self._examples and (fact := _UNGUARDED.get(func)):
             raise refusal(
                 f"a jitted function cannot read .{fact}; pass it as an argument", kind=StateError
@@ -186,6 +182,12 @@ class Objects:
         )
         if self._examples and (wanted or kwargs.get("requires_grad")):
             raise refusal("this asks for a gradient, which an op cannot give", kind=StateError)
+
+    def check_call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Refuse to read an argument's place in its storage.
+
+        A later call could give a different answer, and no guard could detect that.
+        """
         position = _STRIDED.get(_name_of(func))
         offset = (*args[position:], kwargs.get("storage_offset"))[0] if position else None
         if func not in _PLACES and offset is None:

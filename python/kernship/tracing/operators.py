@@ -76,6 +76,8 @@ class Operators:
         self._path, self._memory, self._constants = path, memory, constants
         self._events, self._target, self._as_user = events, target, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
+        # Buffers that copy a real tensor, as from torch.from_numpy, and the events before each.
+        self.borrowed: dict[Buffer, tuple[torch.Tensor, int]] = {}
         self._views = Views(path, memory)
         self.stored = StoredNumbers(path)
         self.draws = Draws(
@@ -103,7 +105,9 @@ class Operators:
                 f"{operator.name()} takes functions as arguments, which cannot be exported"
             )
         if operator is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
-            return self._literal(args[0])
+            made = self._literal(args[0])
+            self.borrowed[self._memory.view(made).buffer] = args[0], len(self._events)
+            return made
         args, kwargs = trees.map_leaves((args, kwargs), self._memory.own)
         if operator in _PLAIN_SIZES and self._can_avoid_fixing:
             raise RuntimeError(f"{self._outermost} needs plain sizes")

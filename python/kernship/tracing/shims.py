@@ -279,7 +279,9 @@ class Shims:
 
     def _isinstance(self, value: object, classes: Any) -> bool:
         if isinstance(value, internals.FakeTensor):
-            return issubclass(self._objects.class_of(value), classes)
+            # Libraries ask for FakeTensor to take their paths for export. A jitted call is real.
+            as_fake = not self._state.repeatable and isinstance(value, classes)
+            return as_fake or issubclass(self._objects.class_of(value), classes)
         return _isinstance(value, classes)
 
     def _set(self, scope: dict[str, Any], name: str, value: object) -> None:

@@ -123,6 +123,9 @@ class Tracer:
             assignments.refuse_any(self.writes, self.state, job.site)
         if self.path.symbolic:
             job.writes[self.trace] = [*self.writes, *self.state.changes.cached]
+        elif self._reference and not job.writes.get(self._reference) and not self._answers:
+            # The first run may have written to an object that it had only just put in a cache.
+            job.writes[self._reference] = self.writes
         return self.trace
 
     def _settles(self) -> bool:
@@ -230,6 +233,7 @@ class Tracer:
         job, trace = self._job, self.trace
         leaves = self._read_result(result, inputs)
         self._journal.call(END_OF_CALL, leaves, None)
+        assignments.check_borrowed(self.state, self._operators.borrowed, trace.events)
         trace.events[:0] = self._operators.draws.seeds.launches()
         trace.float_limits = self._operators.stored.limits
         trace.sets_tf32 = len(self._operators.tf32_settings) > 1

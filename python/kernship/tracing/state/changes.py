@@ -136,7 +136,7 @@ class Changes:
                 write = Write(variable, None, variable.before, new, site)
                 # Nothing says which thread changed a list or a cell. If the traced code has no
                 # line that could have done it, it was another.
-                if site or not values.has_other_threads() or self.holds_traced(write):
+                if site or not self.snapshot.has_threads or self.holds_traced(write):
                     yield write
 
     def _store_of(self, variable: Holder) -> Site | None:
@@ -203,7 +203,7 @@ class Changes:
             if self._has(
                 (*entries, *new), [values.is_traced, *self._traced], self.snapshot.objects
             ):
-                cached.cache_clear()
+                _forget(cached, new)
                 self.cached.append(_cache_write(self.snapshot.objects[id(cached)], new))
             elif new:
                 self._filled = f"the cache of {cached.__name__} has grown"
@@ -226,6 +226,15 @@ class Changes:
                 if read and not values.same(read.value, value):
                     return f"another thread has changed {read.label}"
         return self._filled
+
+
+def _forget(cached: Any, results: list[Any]) -> None:
+    """Take these results out of an lru_cache. A bounded one can only be emptied."""
+    entries, gone = values.cache_entries(cached)[0], {*map(id, results)}
+    kept = [item for item in entries.items() if id(item[1]) not in gone]
+    cached.cache_clear()
+    if cached.cache_info().maxsize is None:
+        entries.update(item for item in kept if not any(map(values.is_traced, values.parts(item))))
 
 
 def _cache_write(read: Read, results: list[Any]) -> Write:

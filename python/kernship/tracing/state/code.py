@@ -32,6 +32,9 @@ class CodeFacts:
     imports: list[str] = field(default_factory=list)  # a relative one starts with dots
     # For each name on a line that assigns to something, that line.
     stores: dict[str, int] = field(default_factory=dict)
+    counts: dict[int, list[str]] = field(
+        default_factory=dict
+    )  # by line, each x.name of `x.name +=`
     # The offsets of calls whose second argument is a literal, as in getattr(x, "name").
     literal_calls: set[int] = field(default_factory=set)
     dict_owners: set[str] = field(default_factory=set)  # the x of each x.__dict__
@@ -76,6 +79,10 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
             facts.stores.setdefault(name, _line_of(op))
         if op.opname == "LOAD_ATTR" and name == "__dict__":
             facts.dict_owners.add(str(ops[i - 1].argval))
+        if op.opname in ("STORE_ATTR", "STORE_GLOBAL") and any(
+            map(_is_augmented, ops[max(i - 2, 0) : i])
+        ):
+            facts.counts.setdefault(_line_of(op), []).append(name)
         if op.opname == "CALL" and _has_literal_second(ops[max(i - 3, 0) : i], name):
             facts.literal_calls.add(op.offset)
         facts.compares_identity |= op.opname == "IS_OP" and ops[i - 1].opname != "LOAD_CONST"
@@ -91,7 +98,11 @@ def _line_of(op: dis.Instruction) -> int:
 def _may_store(op: dis.Instruction) -> bool:
     if op.opname == "LOAD_ATTR":
         return op.argval in MUTATORS
-    return op.opname in _STORES or (op.opname == "BINARY_OP" and op.argrepr.endswith("="))
+    return op.opname in _STORES or _is_augmented(op)
+
+
+def _is_augmented(op: dis.Instruction) -> bool:
+    return op.opname == "BINARY_OP" and op.argrepr.endswith("=")
 
 
 def _strings(constant: object) -> Iterator[str]:

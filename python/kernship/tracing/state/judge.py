@@ -27,6 +27,7 @@ _SHALLOW = {"isinstance", "issubclass", "type", "callable", "len", "super", "set
 _SHALLOW |= {"bool", "iter", "enumerate", "zip", "list", "tuple", "__init__", "__setattr__"}
 _GENERATORS = {"Random", "RandomState", "default_rng", "Generator", "SeedSequence", "PCG64"}
 _GENERATORS |= {"MT19937", "Philox"}
+_CONSUMING = ("read", "recv", "get_nowait")  # methods of streams, sockets and queues
 _COPIERS = {"copy", "dataclasses", "pickle", "_pickle", "json", "pprint"}
 
 
@@ -54,6 +55,7 @@ class CallJudge:
         name = function.__name__
         if "autocast" in name and not frame.f_globals.get("__name__", "").startswith("kernship."):
             self._settings.asks_autocast = True
+        self._snapshot.has_threads |= name in ("start_new_thread", "start_joinable_thread")
         if not watched:
             return
         module, _, owner = calls.describe(function)
@@ -74,11 +76,13 @@ class CallJudge:
         if read is None:
             return
         if isinstance(held, Contents) and name in MUTATORS:
-            held.touch(name, user_site())
             # Undoing the change later would be too late if another thread has seen it.
-            is_queue = isinstance(owner, list | collections.deque) and values.has_other_threads()
+            is_queue = isinstance(owner, list | collections.deque) and self._snapshot.has_threads
             if self._repeatable and (is_queue or (by_user and read.library)):
                 raise refusal(f"this changes {read.label}", kind=SideEffectError)
+            held.touch(name, user_site())
+        elif (name.startswith(_CONSUMING) or name == "get") and calls.may_change(owner, name):
+            raise refusal(f"this uses up what is in {read.label}", kind=StateError)
         elif self._repeatable and by_user and calls.may_change(owner, name):
             raise self._effect_error(f"{read.label}.{name}", Effect.UNKNOWN)
         elif by_user and isinstance(owner, _thread.LockType):
@@ -86,6 +90,13 @@ class CallJudge:
                 self._locks.add(owner)
             elif name == "release":
                 self._locks.discard(owner)
+
+    def on_line(self, code: types.CodeType, line: int) -> None:
+        """Refuse to count in a variable that other threads may count in too, since that sticks."""
+        for name in facts_of(code).counts.get(line, ()):
+            for table in self._snapshot.tables.values():
+                if type(table.before.get(name)) in (int, float):
+                    raise refusal(f"this changes {table.label_of(name)}", kind=SideEffectError)
 
     def release_locks(self) -> None:
         """Release the locks that the code took, and that a refusal kept it from releasing."""

@@ -13,6 +13,7 @@ import ctypes
 import enum
 import functools
 import gc
+import mmap
 import operator
 import types
 import weakref
@@ -46,7 +47,15 @@ _PARTS: dict[type, tuple[str, ...]] = {
 # The attributes in which kernels, tuners and other wrappers keep what decides a launch.
 _KERNEL_PARTS = {"fn", "func", "__wrapped__", "configs", "values", "kwargs", "pre_run_hooks"}
 _KERNEL_PARTS |= {"num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "_orig_mod"}
-_ARRAYS = (np.ndarray, np.void, bytearray, array.array, memoryview, ctypes.c_int.__mro__[-2])
+_ARRAYS = (
+    np.ndarray,
+    np.void,
+    mmap.mmap,
+    bytearray,
+    array.array,
+    memoryview,
+    ctypes.c_int.__mro__[-2],
+)
 _VIEWS: tuple[type, ...] = (
     types.MappingProxyType,
     type({}.keys()),
@@ -128,10 +137,7 @@ def _attributes(snapshot: Snapshot, read: Read, names: set[str], polled: bool = 
     snapshot.attributes[id(value)] = tables
     for table in tables:
         snapshot.use_names(table, names)
-    if not snapshot.all_whole.isdisjoint(type(value).__mro__) and not issubclass(
-        type(value), torch.Tensor
-    ):
-        snapshot.use_attributes(value)
+    snapshot.use_if_whole(value)
 
 
 def _class(snapshot: Snapshot, read: Read) -> None:

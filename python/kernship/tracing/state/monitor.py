@@ -12,9 +12,16 @@ _TOOL_IDS = (3, 4, 5, 2, 1, 0)  # the others are meant for debuggers, coverage a
 
 
 class CallMonitor:
-    """Calls `report(code, offset, function, first_argument)` for this thread's calls."""
+    """Calls `report(code, offset, function, first_argument)` for this thread's calls.
 
-    def __init__(self, report: Callable[[types.CodeType, int, Any, object], None]) -> None:
+    It calls `report_line(code, line)` before each line of the functions added `with_lines`.
+    """
+
+    def __init__(
+        self,
+        report: Callable[[types.CodeType, int, Any, object], None],
+        report_line: Callable[[types.CodeType, int], None] = lambda *_: None,
+    ) -> None:
         monitoring, thread = sys.monitoring, threading.get_ident()
         tool = next((i for i in _TOOL_IDS if monitoring.get_tool(i) is None), None)
         if tool is None:
@@ -24,17 +31,24 @@ class CallMonitor:
             if threading.get_ident() == thread:
                 report(code, offset, function, first)
 
+        def on_line(code: types.CodeType, line: int) -> None:
+            if threading.get_ident() == thread:
+                report_line(code, line)
+
         self._tool = tool
         self._codes: list[types.CodeType] = []
         monitoring.use_tool_id(tool, "kernship")
         monitoring.register_callback(tool, monitoring.events.CALL, on_call)
+        monitoring.register_callback(tool, monitoring.events.LINE, on_line)
 
-    def add(self, code: types.CodeType) -> None:
+    def add(self, code: types.CodeType, with_lines: bool = False) -> None:
         self._codes.append(code)
-        sys.monitoring.set_local_events(self._tool, code, sys.monitoring.events.CALL)
+        events = sys.monitoring.events
+        sys.monitoring.set_local_events(self._tool, code, events.CALL | (events.LINE * with_lines))
 
     def close(self) -> None:
         for code in self._codes:
             sys.monitoring.set_local_events(self._tool, code, 0)
-        sys.monitoring.register_callback(self._tool, sys.monitoring.events.CALL, None)
+        for event in (sys.monitoring.events.CALL, sys.monitoring.events.LINE):
+            sys.monitoring.register_callback(self._tool, event, None)
         sys.monitoring.free_tool_id(self._tool)

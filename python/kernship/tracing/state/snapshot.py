@@ -19,10 +19,12 @@ from ..._native import Check, Fetch
 from ...support.patching import MISSING
 from .code import facts_of, nested_codes
 from .places import Holder, Read, Table, token
-from .values import contents_of, is_constant, is_user_function
+from .values import contents_of, has_other_threads, is_constant, is_user_function
 
 # Python or PyTorch use these attributes without any code naming them.
 _IMPLIED = {"__call__", "__getattr__", "__getattribute__", "__bool__", "__len__", "forward"}
+_NO_INSTANCES = (type, types.ModuleType, types.FunctionType, torch.Tensor)
+_MAX_NAMING_ENTRIES = 32  # the strings in a larger dict are taken for data
 _MAX_NAME = 200
 _POLLED = {Fetch.Weak, Fetch.Argument, Fetch.Tensor, Fetch.Cell}
 
@@ -55,11 +57,12 @@ class Snapshot:
         self.variables: dict[object, Holder] = {}
         self.attributes: dict[int, list[Table]] = {}  # the tables of each object, by its id
         self.caches: list[tuple[Any, set[int]]] = []  # lru_caches, and the ids of their results
+        self.has_threads = has_other_threads()  # or has had during the run
         self.keys: set[int] = set()  # the ids of the objects that are keys or members of sets
         # Attributes of the user's objects are followed if any running code names them. Those of
         # modules and of frameworks' objects are followed only if the user's code does.
         self.names, self.user_names = set(_IMPLIED), set[str]()
-        self.all_whole: set[type] = set()  # the code uses the `__dict__` of their instances
+        self._whole_classes: set[type] = set()
         self.compares_identity = False  # the user's code has an `is` between two variables
         self._used_whole: set[str] = set()
         self._passed_on: set[str] = set()
@@ -105,6 +108,8 @@ class Snapshot:
         if scope is not None:
             self.finish()
             self.keys_of(scope, facts.globals, "")
+            if by_user:
+                self.keys_of(vars(builtins), facts.globals - scope.keys(), "")
 
     def add_names(self, names: set[str], by_user: bool) -> None:
         for known in (self.names, self.user_names)[: 1 + by_user]:
@@ -138,13 +143,24 @@ class Snapshot:
         if "__builtins__" not in table.before:
             self.use_whole(table)
 
-    def use_attributes(self, value: object) -> None:
-        """Any attribute of this object may be read."""
+    def use_attributes(self, value: object, inherited: bool = True) -> None:
+        """Any attribute of this object may be read. With `inherited`, also those of its class."""
         cls: Any = value if issubclass(type(value), type) else type(value)
-        for owner in (value, *cls.__mro__):
+        for owner in (value, *(cls.__mro__ if inherited else ())):
             for table in self.attributes.get(id(owner), ()):
                 if not table.read.library:
                     self.use_whole(table)
+
+    def use_instances(self, cls: type) -> None:
+        """Any attribute of an instance of `cls` may be read, also of one that is reached later."""
+        self._whole_classes.add(cls)
+        for read in [*self.objects.values()]:
+            self.use_if_whole(read.value)
+
+    def use_if_whole(self, value: object) -> None:
+        kind = type(value)
+        if not (issubclass(kind, _NO_INSTANCES) or self._whole_classes.isdisjoint(kind.__mro__)):
+            self.use_attributes(value, inherited=False)
 
     def identified_tensors(self) -> list[Read]:
         """The tensors that the code may compare with an argument, by `is` or as a dict's key."""
@@ -199,7 +215,15 @@ class Snapshot:
             read = self.add(parent, fetch, key, value, label)
             read.check = Check.Absent if value is MISSING else Check.Equal
             read.expected = None if value is MISSING else value
-            if type(value) is str and len(value) < _MAX_NAME and not read.library:
+            is_data = (
+                parent and type(parent.value) is dict and len(parent.value) > _MAX_NAMING_ENTRIES
+            )
+            if (
+                type(value) is str
+                and len(value) < _MAX_NAME
+                and not read.library
+                and (name or not is_data)
+            ):
                 self._strings.update((value, *value.split(".")))
         else:
             read = self.enter(parent, fetch, key, value, label, type(value))

@@ -1,5 +1,6 @@
 """Follows the user's code as it runs, to learn which Python state it reads and writes."""
 
+import abc
 import contextlib
 import functools
 import gc
@@ -52,7 +53,7 @@ class StateWatch:
         self._imports: list[str] = []  # modules that the code names, and that are not loaded yet
         # The frame within which nothing counts, and the changes from before it.
         self._quiet: tuple[types.FrameType, set[Hashable]] | None = None
-        self._monitor = CallMonitor(self._on_call)
+        self._monitor = CallMonitor(self._on_call, self.judge.on_line)
         environ: Any = type(os.environ)
         special: dict[Any, Callable[[types.FrameType], None]] = {
             environ.__getitem__: self._read_environment,
@@ -67,6 +68,8 @@ class StateWatch:
             torch.enable_grad.__enter__: lambda _: self.on_enable_grad(),
             torch.set_grad_enabled.__init__: self._set_grad_enabled,
             internals.SHOW_WARNING: self._show_warning,
+            abc.ABCMeta.__instancecheck__: self._ask_abc,
+            abc.ABCMeta.__subclasscheck__: self._ask_abc,
             # The snapshot knows where a module keeps its attributes.
             torch.nn.Module.__getattr__: lambda _: None,
             torch.nn.Module.__setattr__: lambda _: None,
@@ -134,22 +137,30 @@ class StateWatch:
         self._footprint.codes[id(code)] = code
         self.changes.codes.append(code)
         self._nested.update(map(id, nested_codes(code)))
-        self._monitor.add(code)
+        self._monitor.add(
+            code, bool(facts.counts) and self.repeatable and self.snapshot.has_threads
+        )
         self.extend((id(code), id(scope)), lambda snapshot: snapshot.start(code, scope, True))
         if code.co_freevars and not self.snapshot.knows(code) and id(code) not in self._nested:
             self._find_functions(code)
-        if facts.dict_owners:
-            first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-            only_own = code.co_argcount and facts.dict_owners == {code.co_varnames[0]}
-            cls: Any = type(first) if only_own else object
-            self.extend(cls, lambda snapshot: _use_instances(snapshot, cls))
+        for name in facts.dict_owners:
+            self._use_dict_of(name, frame)
         if facts.gets_any_attribute:
-            self.extend(object, lambda snapshot: _use_instances(snapshot, object))
+            self.extend(object, operator.methodcaller("use_instances", object))
         for name in facts.imports:
             with contextlib.suppress(ImportError):
                 parts = importlib.util.resolve_name(name, scope.get("__package__")).split(".")
                 self._imports += (".".join(parts[: i + 1]) for i in range(len(parts)))
         self._add_imports()
+
+    def _use_dict_of(self, name: str, frame: types.FrameType) -> None:
+        """The code has `name.__dict__`, which may stand for any object like the one it does now."""
+        value = frame.f_locals.get(name, frame.f_globals.get(name))
+        if isinstance(value, type | types.ModuleType | types.FunctionType):
+            self.extend(id(value), operator.methodcaller("use_attributes", value))
+        else:
+            cls: Any = object if value is None else type(value)
+            self.extend(cls, operator.methodcaller("use_instances", cls))
 
     def _find_functions(self, code: types.CodeType) -> None:
         """Add the closure of a function that was called through something opaque."""
@@ -208,6 +219,10 @@ class StateWatch:
             ask = functools.partial(logger.isEnabledFor, level)
             self.settings.depend_on(f"the level of the logger {logger.name}", ask, (logger, level))
 
+    def _ask_abc(self, frame: types.FrameType) -> None:
+        if not values.is_library(frame.f_locals["cls"].__module__):
+            self.settings.depend_on("what is registered with abstract classes", abc.get_cache_token)
+
     def _set_grad_enabled(self, frame: types.FrameType) -> None:
         if self._is_watched(frame.f_back) and frame.f_locals["mode"]:
             self.on_enable_grad()
@@ -237,10 +252,3 @@ def _add_module(name: str, snapshot: Snapshot) -> None:
     table.read.library = True
     if name in sys.modules:
         snapshot.root(sys.modules[name], name)
-
-
-def _use_instances(snapshot: Snapshot, cls: type) -> None:
-    snapshot.all_whole.add(cls)
-    for read in [*snapshot.objects.values()]:
-        if issubclass(type(read.value), cls) and not issubclass(type(read.value), torch.Tensor):
-            snapshot.use_attributes(read.value)
