@@ -213,6 +213,7 @@ def refusal(
 
     A library of kernels passes its own folder as `outside`, to name the line that called it.
     """
+    stop_if_refusal_caught()
     site = site or user_site(outside)
     error = kind(message if site == UNKNOWN_SITE else f"{site}: {message}")
     if _thread.refusals is not None:

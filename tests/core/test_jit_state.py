@@ -279,7 +279,7 @@ def cases(patch):
         return lambda: 2 + isinstance(owner, abstract), lambda: abstract.register(Plain)
 
     def builtin():
-        return lambda: 2, lambda: patch.setattr("builtins.round", lambda *_: 3)
+        return lambda: round(2.2), lambda: patch.setattr("builtins.round", lambda *_: 3)
 
     def forwarded():
         owner = Forwarding()
