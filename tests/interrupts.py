@@ -18,6 +18,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import warnings
 from pathlib import Path
 
@@ -133,14 +134,16 @@ def workloads(device, folder):
 
 def interrupted(work, delay, error):
     """Run `work`, raise `error` from a signal handler after `delay`, and say if it arrived."""
-    raised, finished = [], []
+    raised, finished, dropped = [], [], []
 
-    def handler(*_):
+    def handler(_, frame):
         if not finished:
-            raised.append(error)
+            raised.append([(f.f_code, line) for f, line in traceback.walk_stack(frame)])
             raise error
 
     outer = signal.signal(signal.SIGALRM, handler)
+    # Python itself drops an exception that is raised within a finaliser, in any program.
+    sys.unraisablehook, hook = lambda event: dropped.append(event.exc_value), sys.unraisablehook
     try:
         signal.setitimer(signal.ITIMER_REAL, delay)
         work()
@@ -152,7 +155,9 @@ def interrupted(work, delay, error):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, outer)
-    assert not raised, f"{error!r} was lost"
+        sys.unraisablehook = hook
+    places = [f"{code.co_filename}:{line}" for stack in raised for code, line in stack]
+    assert not raised or error in dropped, "\n".join([f"{error!r} was lost, from", *places])
     return False
 
 

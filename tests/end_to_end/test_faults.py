@@ -242,4 +242,5 @@ def test_eight_processes_share_one_cache(tmp_path):
     assert [len([*(cache / part).iterdir()]) for part in ("ops", "cuda")] == [1, 1]
     assert [*cache.rglob("*partial*")] == []
     assert suffixes(cache / "m") == ONE_EXPORT
+    export(tmp_path / "own", 1)  # the emulator runs only kernels that this process has captured
     assert factor_in(cache / "m") in range(8)

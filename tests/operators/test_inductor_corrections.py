@@ -201,15 +201,16 @@ def test_a_bias_brings_a_float16_product_back_into_range(device):
     held = torch.full((8,), -1024, dtype=torch.float16, device=device)
 
     def function(x, weight, bias):
-        return (
+        everywhere = (
             F.linear(x, weight, bias),
             F.linear(x[0], weight, bias),
             F.linear(x, weight, held),
             torch.addmm(bias, x[0], weight.T),
-            torch.baddbmm(bias, x, weight.T.expand(x.shape[0], -1, -1)),
-            # On a GPU eager overflows here itself, so export rightly reports a difference.
-            *([torch.addmv(bias, x[0], weight[0])] if device == "cpu" else []),
         )
+        if device != "cpu":  # eager overflows in the others there, and export reports that
+            return everywhere
+        batched = weight.T.expand(x.shape[0], -1, -1)
+        return *everywhere, torch.addmv(bias, x[0], weight[0]), torch.baddbmm(bias, x, batched)
 
     def inputs(batch):
         shapes_and_values = (((batch, 8, 8), 64), ((8, 8), 128), ((8,), -1024))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .. import _native
 from ..errors import FormatError
-from ..support import disk
+from ..support import disk, interrupts
 
 SUFFIX = ".checksum"
 _CHUNK_BYTES = 16 << 20  # stored checksums depend on this size
@@ -22,7 +22,7 @@ def of_file(path: Path) -> str:
             return _native.digest(os.pread(file.fileno(), _CHUNK_BYTES, start))
 
         starts = range(0, os.fstat(file.fileno()).st_size, _CHUNK_BYTES)
-        with ThreadPoolExecutor(_READERS) as pool:
+        with interrupts.deferred(), ThreadPoolExecutor(_READERS) as pool:
             return _native.digest("".join(pool.map(of_chunk, starts)).encode())
 
 
