@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import logging
 import operator
 import os
 import pickle
@@ -16,6 +17,7 @@ import sys
 import threading
 import types
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -281,6 +283,12 @@ def cases(patch):
     def builtin():
         return lambda: round(2.2), lambda: patch.setattr("builtins.round", lambda *_: 3)
 
+    def tritons_knob():
+        return (
+            lambda: 2 + (triton.knobs.language.fp32_default == "ieee"),
+            lambda: patch.setenv("TRITON_F32_DEFAULT", "ieee"),
+        )
+
     def forwarded():
         owner = Forwarding()
         return lambda: owner.s, lambda: owner.values.update(s=3.0)
@@ -482,6 +490,18 @@ def test_a_module_that_is_first_imported_by_the_call_gets_real_tensors(
     assert fast(x) == 3
     assert module.TABLE.tolist() == [0, 1, 2] and not module.TABLE.is_inference()
     del sys.modules["some_tables"]
+
+
+def test_a_guard_lets_a_timeout_through(emulated, monkeypatch):
+    logger = logging.getLogger("some.guarded.model")
+    fast, x = ks.jit(lambda x: logger.isEnabledFor(logging.INFO), strict=True), torch.ones(1)
+    assert fast(x) is False
+    # The guard asks the logger again, and an alarm's handler may raise at that moment.
+    monkeypatch.setattr(
+        logger, "_cache", mock.MagicMock(**{"__getitem__.side_effect": TimeoutError})
+    )
+    with pytest.raises(TimeoutError):
+        fast.variants.captured[0].guard.objection((x,), (x,))
 
 
 def test_guards_keep_no_object_alive(emulated):

@@ -92,13 +92,24 @@ size_t count_among(PyObject* dict, PyObject* names) {
   return count;
 }
 
-// An ordinary exception means that there is no value. Ctrl-C goes on to the caller.
+// These exceptions mean that there is no value. Any other, such as a timeout, goes to the caller.
 nb::object unless_raised(PyObject* result) {
   if (result == nullptr && PyErr_Occurred() != nullptr) {
-    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw nb::python_error();
+    const std::array absences{PyExc_AttributeError, PyExc_LookupError, PyExc_RuntimeError,
+                              PyExc_TypeError, PyExc_ValueError};
+    if (std::ranges::none_of(absences, PyErr_ExceptionMatches)) throw nb::python_error();
     PyErr_Clear();
   }
   return nb::steal(result);
+}
+
+// Reading these as attributes would run the program's audit hooks, which are Python code.
+PyObject* part_of(PyObject* function, size_t position) {
+  static constexpr std::array kGetters{PyFunction_GetCode, PyFunction_GetDefaults,
+                                       PyFunction_GetKwDefaults, PyFunction_GetGlobals,
+                                       PyFunction_GetClosure};
+  PyObject* part = kGetters.at(position)(function);
+  return part == nullptr && PyErr_Occurred() == nullptr ? Py_None : part;
 }
 
 bool is_probe(const GuardStep& step) {
@@ -114,7 +125,7 @@ Guard::Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes)
   for (GuardStep& step : steps_) {
     if (step.parent >= 0) steps_.at(step.parent).has_children = true;
     if (step.fetch == Fetch::Argument || step.fetch == Fetch::Tensor ||
-        step.fetch == Fetch::Index) {
+        step.fetch == Fetch::Index || step.fetch == Fetch::Part) {
       step.number = nb::cast<size_t>(step.key);
     }
     if (step.fetch == Fetch::Argument) positions_.push_back(step.number);
@@ -283,6 +294,7 @@ nb::object Guard::fetch(const GuardStep& step, PyObject* parent, const Given& gi
     case Fetch::Bases:
       return nb::borrow(static_cast<PyObject*>(
           PyType_Check(parent) ? PyType_GetSlot(type, Py_tp_bases) : nullptr));
+    case Fetch::Part: return unless_raised(Py_XNewRef(part_of(parent, step.number)));
     case Fetch::Call:
       return unless_raised(
           PyObject_Vectorcall(step.key.ptr(), &parent, parent == nullptr ? 0 : 1, nullptr));
@@ -325,6 +337,7 @@ void bind_guard(nb::module_& module) {
       .value("Dict", Fetch::Dict)
       .value("ClassDict", Fetch::ClassDict)
       .value("Bases", Fetch::Bases)
+      .value("Part", Fetch::Part)
       .value("Call", Fetch::Call);
   nb::enum_<Check>(module, "Check")
       .value("Present", Check::Present)

@@ -28,7 +28,8 @@ enum class Fetch : uint8_t {
   Dict,       // an object's attributes
   ClassDict,  // a class's attributes
   Bases,      // a class's bases
-  Call,       // key(parent), or key() if there is no parent; absent if that raises
+  Part,       // a function's code, defaults, keyword defaults, globals or closure, by position
+  Call,       // key(parent), or key() if there is no parent; absent if it finds nothing
 };
 
 enum class Check : uint8_t {

@@ -8,6 +8,11 @@ extern "C" {
 int PyDict_AddWatcher(int (*callback)(int event, PyObject* dict, PyObject* key, PyObject* value));
 int PyDict_Watch(int watcher, PyObject* dict);
 int PyFunction_AddWatcher(int (*callback)(int event, PyObject* function, PyObject* value));
+PyObject* PyFunction_GetCode(PyObject* function);
+PyObject* PyFunction_GetDefaults(PyObject* function);
+PyObject* PyFunction_GetKwDefaults(PyObject* function);
+PyObject* PyFunction_GetGlobals(PyObject* function);
+PyObject* PyFunction_GetClosure(PyObject* function);
 PyFrameObject* PyFrame_GetBack(PyFrameObject* frame);
 PyObject* PyCell_Get(PyObject* cell);
 PyObject* PyType_GetDict(PyTypeObject* type);

@@ -12,6 +12,7 @@ from .places import Read
 from .values import is_constant
 from .watch import StateWatch
 
+_CONFIG_MODULES = ("triton.knobs", "torch.utils._config_module")
 _DESCRIPTION = attribute("shape", "dtype", "device", "requires_grad")
 
 
@@ -35,6 +36,7 @@ class StateGuard:
             *_key_checks(watch),
             *_tensor_checks(watch, described),
             *absences,
+            *_config_checks(watch),
             *_setting_checks(watch),
         ]
         position = {read: i for i, read in enumerate(reads)}
@@ -117,6 +119,16 @@ def _identity_checks(watch: StateWatch, count: int) -> Iterator[Read]:
         label = "which object an argument is"
         yield (tensor := _checking(None, Fetch.Tensor, position, label, Check.Present, None))
         yield _checking(tensor, Fetch.Call, lambda x: id(x) in addresses, label, Check.Equal, False)
+
+
+def _config_checks(watch: StateWatch) -> Iterator[Read]:
+    """That the frameworks' objects which compute their settings on demand give the same."""
+    for read in watch.snapshot.objects.values():
+        if type(read.value).__module__ in _CONFIG_MODULES:
+            for name in sorted(watch.snapshot.user_names.intersection(dir(read.value))):
+                if not name.startswith("__") and is_constant(value := getattr(read.value, name)):
+                    label = f"{read.label}.{name}"
+                    yield _checking(read, Fetch.Call, attribute(name), label, Check.Equal, value)
 
 
 def _setting_checks(watch: StateWatch) -> Iterator[Read]:

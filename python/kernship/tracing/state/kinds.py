@@ -47,6 +47,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 # The attributes in which kernels, tuners and other wrappers keep what decides a launch.
 _KERNEL_PARTS = {"fn", "func", "__wrapped__", "configs", "values", "kwargs", "pre_run_hooks"}
 _KERNEL_PARTS |= {"num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "_orig_mod"}
+_FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__")
 _ARRAYS = (
     np.ndarray,
     np.void,
@@ -102,7 +103,7 @@ def identity_check(value: object) -> tuple[Check, Any]:
 
 
 def _part(snapshot: Snapshot, read: Read, name: str, label: str | None = None) -> Read:
-    """Add an attribute that cannot be assigned, or whose assignment the guard hears of."""
+    """Add an attribute that cannot be assigned."""
     value = getattr(read.value, name)
     label = read.label if label is None else label
     return snapshot.reach(read, Fetch.Call, attribute(name), value, label, _is_unsteady(read))
@@ -167,7 +168,9 @@ def _function(snapshot: Snapshot, read: Read) -> None:
     by_contents = read.argument and "<" in function.__code__.co_qualname
     if not by_contents:
         _pin(read)
-    code = snapshot.add(read, Fetch.Call, attribute("__code__"), function.__code__, read.label)
+    code = snapshot.add(
+        read, Fetch.Part, _FUNCTION_PARTS.index("__code__"), function.__code__, read.label
+    )
     code.check, code.expected, code.polled = Check.Is, function.__code__, _is_unsteady(read)
     if by_contents:
         open_function(snapshot, read)
@@ -180,15 +183,20 @@ def open_function(snapshot: Snapshot, read: Read) -> None:
     """Add a function's defaults and closure, and the way to its globals."""
     function = read.value
     for name in ("__defaults__", "__kwdefaults__"):
-        _part(snapshot, read, name, f"a default value of {function.__name__}")
+        position, label = _FUNCTION_PARTS.index(name), f"{function.__name__}.{name}"
+        snapshot.reach(
+            read, Fetch.Part, position, getattr(function, name), label, _is_unsteady(read)
+        )
     if not read.library:
         scope = snapshot.enter(
-            read, Fetch.Call, attribute("__globals__"), function.__globals__, "", dict
+            read, Fetch.Part, _FUNCTION_PARTS.index("__globals__"), function.__globals__, "", dict
         )
         scope.polled, scope.argument = _is_unsteady(read), False
         snapshot.table(scope, "")
     if cells := function.__closure__:
-        closure = snapshot.add(read, Fetch.Call, attribute("__closure__"), cells, read.label)
+        closure = snapshot.add(
+            read, Fetch.Part, _FUNCTION_PARTS.index("__closure__"), cells, read.label
+        )
         closure.check, closure.expected, closure.polled = Check.Type, tuple, _is_unsteady(read)
         for position, name in enumerate(function.__code__.co_freevars):
             snapshot.reach(closure, Fetch.Index, position, cells[position], name, closure.polled)
