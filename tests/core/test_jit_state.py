@@ -283,12 +283,6 @@ def cases(patch):
     def builtin():
         return lambda: round(2.2), lambda: patch.setattr("builtins.round", lambda *_: 3)
 
-    def tritons_knob():
-        return (
-            lambda: 2 + (triton.knobs.language.fp32_default == "ieee"),
-            lambda: patch.setenv("TRITON_F32_DEFAULT", "ieee"),
-        )
-
     def forwarded():
         owner = Forwarding()
         return lambda: owner.s, lambda: owner.values.update(s=3.0)
@@ -502,6 +496,18 @@ def test_a_guard_lets_a_timeout_through(emulated, monkeypatch):
     )
     with pytest.raises(TimeoutError):
         fast.variants.captured[0].guard.objection((x,), (x,))
+
+
+def test_settings_that_a_framework_computes_on_demand(emulated, monkeypatch):
+    def wrapper(x):
+        return triton.knobs.language.fp32_default, torch._dynamo.config.recompile_limit
+
+    fast, x = ks.jit(wrapper, strict=True), torch.ones(1)
+    assert fast(x) == wrapper(x)
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")
+    assert fast(x) == wrapper(x)
+    with torch._dynamo.config.patch(recompile_limit=3):
+        assert fast(x) == ("ieee", 3)
 
 
 def test_guards_keep_no_object_alive(emulated):

@@ -225,7 +225,8 @@ const void* Guard::deciding_word(const GuardStep& step, PyObject* parent, PyObje
 void Guard::watch(const GuardStep& step, PyObject* parent, Pass& pass) {
   const bool whole = step.check == Check::Keys && step.fetch == Fetch::Self;
   const bool by_names = step.check == Check::Count;
-  if (!(whole || by_names || step.fetch == Fetch::Item) || !PyDict_Check(parent)) return;
+  const bool reads_dict = whole || by_names || step.fetch == Fetch::Item;
+  if (!reads_dict || !PyDict_Check(parent)) return;
   const std::shared_ptr<Watched> watched = watch_dict(parent);
   if (pass.versions.back().first != watched) pass.versions.emplace_back(watched, watched->version);
   watched->whole |= whole;

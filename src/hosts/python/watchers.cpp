@@ -97,14 +97,12 @@ void watch_names(nb::handle names) {
   for (const nb::handle name : names) watchers().names.add(name);
 }
 
-WriteLog::WriteLog() { watchers().logs.push_back(this); }
+WriteLog::WriteLog() : open_(watchers().logs) { open_.push_back(this); }
 
 void WriteLog::add(const nb::dict& dict) {
   start_watching(dict.ptr());
   dicts_.insert(dict.ptr());
 }
-
-void WriteLog::close() { std::erase(watchers().logs, this); }
 
 void WriteLog::record(int event, PyObject* dict, PyObject* key, PyObject* value) {
   if (!dicts_.contains(dict)) return;

@@ -36,7 +36,7 @@ class WriteLog {
   WriteLog& operator=(const WriteLog&) = delete;
 
   void add(const nb::dict& dict);
-  void close();
+  void close() { std::erase(open_, this); }
   void record(int event, PyObject* dict, PyObject* key, PyObject* value);
 
   // The writes since the last call, each as (id of the dict, key, value, stack). The key is None if
@@ -45,6 +45,7 @@ class WriteLog {
   nb::list take() { return std::exchange(entries_, nb::list()); }
 
  private:
+  std::vector<WriteLog*>& open_;  // the logs that are told of writes
   std::thread::id thread_ = std::this_thread::get_id();
   std::unordered_set<PyObject*> dicts_;
   nb::list entries_;

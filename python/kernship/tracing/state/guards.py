@@ -7,12 +7,12 @@ import torch
 
 from ... import _native
 from ..._native import Check, Fetch
+from .internals import computed_settings
 from .kinds import attribute, identity_check
 from .places import Read
 from .values import is_constant
 from .watch import StateWatch
 
-_CONFIG_MODULES = ("triton.knobs", "torch.utils._config_module")
 _DESCRIPTION = attribute("shape", "dtype", "device", "requires_grad")
 
 
@@ -124,11 +124,10 @@ def _identity_checks(watch: StateWatch, count: int) -> Iterator[Read]:
 def _config_checks(watch: StateWatch) -> Iterator[Read]:
     """That the frameworks' objects which compute their settings on demand give the same."""
     for read in watch.snapshot.objects.values():
-        if type(read.value).__module__ in _CONFIG_MODULES:
-            for name in sorted(watch.snapshot.user_names.intersection(dir(read.value))):
-                if not name.startswith("__") and is_constant(value := getattr(read.value, name)):
-                    label = f"{read.label}.{name}"
-                    yield _checking(read, Fetch.Call, attribute(name), label, Check.Equal, value)
+        for name in sorted(watch.snapshot.user_names & computed_settings(read.value)):
+            if is_constant(value := getattr(read.value, name)):
+                label = f"{read.label}.{name}"
+                yield _checking(read, Fetch.Call, attribute(name), label, Check.Equal, value)
 
 
 def _setting_checks(watch: StateWatch) -> Iterator[Read]:

@@ -54,3 +54,11 @@ def foreign_mode() -> object:
     )
     harmless = ("torch.utils._device", "kernship.")
     return next((mode for mode in modes if not type(mode).__module__.startswith(harmless)), None)
+
+
+def computed_settings(owner: object) -> set[str]:
+    """The names of the settings, if this is one of PyTorch's config modules or Triton's knobs."""
+    module = type(owner).__module__
+    if module == "torch.utils._config_module":
+        return {*vars(owner).get("_config", ())}
+    return {n for n in dir(owner) if not n.startswith("_")} if module == "triton.knobs" else set()
