@@ -290,9 +290,14 @@ def test_a_change_to_an_argument(emulated):
         cache["y"] = x * cache.pop("k")
         return cache
 
+    def replaces(x, cache):
+        cache["k"] = cache["k"] + x[:1]  # refused
+        return cache
+
     x, cache = torch.ones(8), {"k": torch.full((1,), 2.0)}
-    with refused_at(stores, r"changes the argument cache\['k'\]"):
-        ks.capture(stores, (x, cache))
+    for function in (stores, replaces):
+        with refused_at(function, r"changes the argument cache\['k'\]"):
+            ks.capture(function, (x, cache))
     assert ks.capture(returns, (x, cache))(x, cache)["y"].tolist() == [2] * 8
 
 

@@ -237,3 +237,29 @@ def test_a_cache_entry_is_synced_or_else_its_damage_is_found(steps):
         synced = [step[0] for step in steps] == ["sync", "rename", "sync"]
         kind.path("key").write_bytes(kind.path("key").read_bytes()[:-1] + b"\0")
         assert synced != (kind.load("key") is None)
+
+
+def test_weights_that_change_after_loading_are_not_used(emulated, tmp_path, monkeypatch):
+    monkeypatch.setattr(bundle, "_INLINE_BYTES", 0)
+    x = torch.ones(2, 128)
+    ks.compile(torch.nn.Linear(128, 128), (x,), "m", ["onnx"], out_dir=tmp_path / "m")
+    loaded, (weights,) = ks.load(tmp_path / "m"), (tmp_path / "m").glob("*.data")
+    with weights.open("r+b") as file:
+        file.write(bytes(4096))
+    with pytest.raises(ks.Error, match=f"{weights.name} was replaced"):
+        loaded(x)
+
+
+def test_a_repository_gets_the_export_that_it_is_given(emulated, tmp_path):
+    def export(function):
+        rows = ({0: torch.export.Dim("rows", min=1, max=8)},)
+        options = {"out_dir": tmp_path / "m", "dynamic_shapes": rows}
+        return ks.compile(function, (torch.ones(2, 4),), "m", ["onnx"], **options)
+
+    earlier, later = export(lambda x: x.softmax(0)), export(lambda x: x * 2)
+    with pytest.raises(ks.Error, match="was replaced"):
+        ks.model_repository(earlier, tmp_path / "repository")
+    assert "dynamic_batching" in ks.model_repository(later, tmp_path / "repository").read_text()
+    # All versions share the config, and another may mix its rows.
+    (tmp_path / "repository" / "m" / "2").mkdir()
+    assert "dynamic_batching" not in ks.model_repository(later, tmp_path / "repository").read_text()

@@ -69,8 +69,9 @@ class Compiled:
     def __init__(self, path: str | os.PathLike[str], reference: "Reference | None" = None) -> None:
         path = spellings.path(path, "the export's file").absolute()
         self.onnx_path, self._reference = path, reference
-        self._identity = _identity(path)  # before reading, so that no replacement goes unseen
+        self._identities = {path: _identity(path)}  # before reading, so that no change goes unseen
         model, self.manifest = bundle.read_checked(path)
+        self._identities |= {f: _identity(f) for f in map(path.with_name, self.manifest.files)}
         self._only_ops = all(node.domain == bundle.DOMAIN for node in model.graph.node)
         self._tf32, self._is_random = Tf32Rule(model), bundle.is_random(model)
         signature = self.manifest.signature_op()
@@ -263,8 +264,9 @@ class Compiled:
             self._engines.clear()
 
     def _check_unchanged(self) -> None:
-        if _identity(self.onnx_path) != self._identity:
-            raise FileError(f"{self.onnx_path} was replaced or removed; load the export again")
+        for path, identity in self._identities.items():
+            if _identity(path) != identity:
+                raise FileError(f"{path} was replaced or removed; load the export again")
 
     def verify(
         self,

@@ -57,8 +57,10 @@ def model_repository(
             kind=ArgumentError,
         )
     model, manifest = bundle.read(compiled.onnx_path)
+    compiled._check_unchanged()
     _check_servable(manifest, [*model.graph.input, *model.graph.output])
-    most = _largest_batch(model.graph, manifest, batching)
+    versions = (path.name for path in (folder / manifest.name).glob("[0-9]*/"))
+    most = _largest_batch(model.graph, manifest, batching, sorted({*versions} - {_VERSION}))
     library = root / manifest.name / _VERSION / ONNXRUNTIME_LIBRARY.name
     config = folder / manifest.name / "config.pbtxt"
     text = "\n".join(_config(model, manifest, library, most)).encode()
@@ -76,8 +78,13 @@ def model_repository(
     return config
 
 
-def _largest_batch(graph: onnx.GraphProto, manifest: bundle.Manifest, batching: str) -> int:
-    """The most rows that the server may gather from several requests, or 0 for no batching."""
+def _largest_batch(
+    graph: onnx.GraphProto, manifest: bundle.Manifest, batching: str, others: Sequence[str]
+) -> int:
+    """The most rows that the server may gather from several requests, or 0 for no batching.
+
+    `others` are the model's other versions in the repository, which share its config.
+    """
     if batching == "off":
         return 0
     if obstacle := _shapes_obstacle(graph, manifest):
@@ -87,6 +94,10 @@ def _largest_batch(graph: onnx.GraphProto, manifest: bundle.Manifest, batching: 
         obstacle = (
             f"{manifest.batching_obstacle}. If each row's result depends on that row alone, "
             'pass batching="on", or --batching on to the command'
+        )
+    elif batching == "auto" and others:
+        obstacle = (
+            f'nothing is known of its version {others[0]}. Remove that, or pass batching="on"'
         )
     else:
         return manifest.ranges[manifest.inputs[0]][2][0]

@@ -72,21 +72,22 @@ def add_arguments(state: StateWatch, names: Iterable[str], arguments: Sequence[A
 
 
 def check_arguments(state: StateWatch, result: Any, site: Site) -> None:
-    """Refuse to put something into a container of the caller's, unless that is returned too."""
+    """Refuse to put something into a container of the caller's, who would not find it there.
+
+    Adding to one that is also returned is allowed, since no later call reads what was added.
+    """
     returned = {id(node) for _, node in trees.walk(result)}
-    for write in state.changes.writes():
-        if not _is_exports_argument(write, state) or id(write.place.read.value) in returned:
-            continue
-        is_list = isinstance(write.place.read.value, list)
-        adds = (
-            not {*map(id, write.new)} <= {*map(id, write.old)}
-            if is_list
-            else write.new is not MISSING
-        )
-        if adds:
+    for write in filter(lambda write: _is_exports_argument(write, state), state.changes.writes()):
+        container = write.place.read.value
+        if isinstance(container, list):
+            only_removes = {*map(id, write.new)} < {*map(id, write.old)}
+            only_adds = [*map(id, write.new[: len(write.old)])] == [*map(id, write.old)]
+        else:
+            only_removes, only_adds = write.new is MISSING, write.old is MISSING
+        if not (only_removes or (only_adds and id(container) in returned)):
             raise refusal(
                 f"this changes the argument {write.label}, which a call of the export would not "
-                "do; return the new value, or update a tensor in place",
+                "do; return a new container, or update a tensor in place",
                 write.site or site,
             )
 
