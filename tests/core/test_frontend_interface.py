@@ -59,7 +59,7 @@ def affine(x, a):
 def test_an_outside_language_is_found_by_its_entry_point(install, driver, how):
     install()
     if how == "jit":
-        run = ks.jit(affine)
+        run = ks.jit(affine, strict=True)
     else:
         run = export(how, affine, torch.ones(8), 2.0, dynamic_shapes=({0: dim("n", 999)}, None))
     for n, a in ((5, 0.5), (257, -3.0)):

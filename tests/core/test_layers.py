@@ -57,7 +57,7 @@ def test_the_linter_finds_each_kind_of_wrong_import(tmp_path):
     copy = shutil.copytree(PACKAGE, tmp_path / "kernship", ignore=shutil.ignore_patterns("*.pyc"))
     planted = {
         "ir/ops.py": "from ..runtime import op",
-        "kernels/gemm/hopper/gemm.py": "from kernship.frontends import recorder",
+        "kernels/gemm/hopper/gemm.py": "from kernship.frontends import plugins",
         "tracing/path.py": "from ..frontends import triton",
         "runtime/op.py": "import triton",
         "support/settings.py": "from . import log",

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -92,7 +91,7 @@ def test_jit_keeps_the_gaps_of_a_lone_view_and_copies_nothing(device):
 def test_the_c_library_refuses_outputs_that_are_views_of_each_other(emulated):
     fast = ks.jit(parts_alone)
     fast(torch.ones(3, 4))
-    data, library = bytes(fast.ops[0]), ctypes.CDLL(Path(ks.__file__).parent / "lib/libkernship.so")
+    data, library = bytes(fast.ops[0]), ctypes.CDLL(ks.library_path("runtime"))
     library.ks_last_error.restype = ctypes.c_char_p
     assert data[4] == 2
     assert library.ks_op_load(data, ctypes.c_size_t(len(data)), ctypes.byref(ctypes.c_void_p()))

@@ -38,7 +38,7 @@ def test_export_needs_no_gpu_and_no_compiler(tmp_path):
     assert ks.load(tmp_path / "out").manifest.archs == ["sm_80", "sm_90", "sm_100", "sm_120"]
     refusal = subprocess.run(command, env=os.environ | bare, text=True, capture_output=True)
     assert refusal.returncode == 2
-    assert "pass archs" in refusal.stderr
+    assert "pass --arch" in refusal.stderr
 
 
 def test_the_demo(tmp_path):

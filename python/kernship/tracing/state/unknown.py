@@ -10,7 +10,7 @@ from ...symbolic.numbers import SYMBOLIC
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _READS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (bool, int, float, len, iter, hash, format, str, abs, pow)},
-    **{n: getattr(operator, n) for n in ("index", "getitem", "contains", "call", "neg")},
+    **{n: getattr(operator, n) for n in ("index", "contains", "call", "neg")},
     **{n: getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 _WRITES = {"append", "appendleft", "extend", "add", "update"}
@@ -24,6 +24,7 @@ class Unknown:
 
     def __init__(self, on_read: Callable[[], Exception], real: Any) -> None:
         self._on_read, self._real, self._thread = on_read, real, threading.get_ident()
+        self._appended: list[Any] = []
 
     def _is_traced(self) -> bool:
         return threading.get_ident() == self._thread
@@ -33,6 +34,12 @@ class Unknown:
             raise self._on_read()
         return self._real
 
+    def __getitem__(self, key: Any) -> Any:
+        """What the call itself has appended is known, counted from the end."""
+        if type(key) is int and -len(self._appended) <= key < 0 and self._is_traced():
+            return self._appended[key]
+        return self._read()[key]
+
     def __setitem__(self, key: object, value: object) -> None:
         if not self._is_traced():
             self._real[key] = value
@@ -41,7 +48,9 @@ class Unknown:
         if name.startswith("_"):  # libraries look for such names to tell what they were given
             raise AttributeError(name)
         if name in _WRITES and self._is_traced():
-            return lambda *_, **__: None
+            if name == "append":
+                return self._appended.append
+            return lambda *_, **__: self._appended.clear()
         return getattr(self._read(), name)
 
     @classmethod

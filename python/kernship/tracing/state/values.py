@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ... import _native
 from ...errors import is_user_file
 from ...support.patching import MISSING
 from .. import internals
@@ -88,6 +89,8 @@ def is_library(module: object) -> bool:
     """Whether the module of this name belongs to Python, a framework or kernship."""
     if not isinstance(module, str):
         return False
+    if module == _native.__name__:  # an editable install keeps it apart from the package
+        return True
     package = module.partition(".")[0]
     for name in (module, package):
         found = sys.modules.get(name)

@@ -46,6 +46,7 @@ class StateWatch:
         self.writes: list[Write] = []  # once the run is over; they are then undone
         self.changed_setting: tuple[str, Site] | None = None
         self.judge = CallJudge(self.snapshot, self.settings, self.extend, repeatable)
+        self._process = os.getpid()
         self.is_on = False  # False while a compiler or an operator runs
         self.on_enable_grad: Callable[[], None] = lambda: None
         self._started: dict[int, dict[str, Any]] = {}  # globals, by the id of the code
@@ -105,7 +106,7 @@ class StateWatch:
             code = frame.f_code
             if self._started.get(id(code)) is not frame.f_globals:
                 self._special.get(id(code), self._start)(frame)
-        elif event == "c_call":
+        elif event == "c_call" and os.getpid() == self._process:  # a forked child reseeds first
             self.judge.on_native_call(frame, argument, self._is_watched(frame))
 
     def _on_call(self, code: types.CodeType, offset: int, function: Any, first: object) -> None:
