@@ -102,6 +102,8 @@ def driver(monkeypatch):
         recording.cubins[_native.digest(launch.kernel.cubin)] = launch.kernel.cubin
         return plain(launch, slots)
 
+    # It stands in for kernship's own code. A trace would undo the writes of a user's function.
+    pack.__code__ = pack.__code__.replace(co_filename=requests.__file__)
     monkeypatch.setattr(requests, "pack", pack)
     monkeypatch.setattr(emulation, "handle_launch", recording.handle)
     with ks.emulate():

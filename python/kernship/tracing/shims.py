@@ -257,8 +257,6 @@ class Shims:
             self._state.is_on = was_on
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
-        if event == "c_return":
-            return
         self._state.on_event(frame, event, argument)
         if event == "call" and id(code := frame.f_code) not in self._seen:
             self._seen[id(code)] = code

@@ -46,14 +46,13 @@ class StateWatch:
         self.writes: list[Write] = []  # once the run is over; they are then undone
         self.changed_setting: tuple[str, Site] | None = None
         self.judge = CallJudge(self.snapshot, self.settings, self.extend, repeatable)
-        self._process = os.getpid()
         self.is_on = False  # False while a compiler or an operator runs
         self.on_enable_grad: Callable[[], None] = lambda: None
         self._started: dict[int, dict[str, Any]] = {}  # globals, by the id of the code
         self._nested: set[int] = set()  # the ids of code that the run can make functions of
         self._imports: list[str] = []  # modules that the code names, and that are not loaded yet
-        # The frame within which nothing counts, and the changes from before it.
-        self._quiet: tuple[types.FrameType, set[Hashable]] | None = None
+        # The frame within which nothing counts, the changes from before, and the event that ends it.
+        self._quiet: tuple[types.FrameType, set[Hashable], str] | None = None
         self._monitor = CallMonitor(self._on_call, self.judge.on_line)
         environ: Any = type(os.environ)
         special: dict[Any, Callable[[types.FrameType], None]] = {
@@ -98,7 +97,7 @@ class StateWatch:
 
     def on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         if self._quiet:
-            if event == "return" and frame is self._quiet[0]:
+            if frame is self._quiet[0] and event in ("return", self._quiet[2]):
                 self.changes.keep(self.changes.slots() - self._quiet[1])
                 self._quiet = None
                 self._add_imports()
@@ -106,7 +105,9 @@ class StateWatch:
             code = frame.f_code
             if self._started.get(id(code)) is not frame.f_globals:
                 self._special.get(id(code), self._start)(frame)
-        elif event == "c_call" and os.getpid() == self._process:  # a forked child reseeds first
+        elif event == "c_call" and argument is os.fork:  # it runs libraries' handlers
+            self._hush(frame, "c_return")
+        elif event == "c_call":
             self.judge.on_native_call(frame, argument, self._is_watched(frame))
 
     def _on_call(self, code: types.CodeType, offset: int, function: Any, first: object) -> None:
@@ -186,9 +187,9 @@ class StateWatch:
                 self._imports.append(importlib.util.resolve_name(given["name"], given["package"]))
             self._add_imports()
 
-    def _hush(self, frame: types.FrameType) -> None:
+    def _hush(self, frame: types.FrameType, until: str = "return") -> None:
         """What happens within this frame, such as an import, is not the traced code's doing."""
-        self._quiet = frame, self.changes.slots()
+        self._quiet = frame, self.changes.slots(), until
 
     def _is_for_user(self, frame: types.FrameType | None) -> bool:
         """Whether the user's code has called this function of Python's, through any others."""
