@@ -301,7 +301,7 @@ def test_a_config_that_changes_the_graph_is_no_tactic(emulated, tensorrt, capsys
         return y - blocks[-1]
 
     export(model, torch.ones(8), tactics=2)
-    assert "it changes the graph around the nodes" in capsys.readouterr().err
+    assert "reads which config an autotuner chose" in capsys.readouterr().err
 
 
 @needs_10

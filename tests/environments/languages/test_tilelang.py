@@ -82,7 +82,8 @@ def test_a_kernel_that_was_made_in_a_trace_compiles_for_real_afterwards():
     kept = []
 
     def wrapper(x):
-        kept.append(tilelang.compile(fill_function(4), [0], target=tilelang_cases.HOPPER))
+        if not kept:
+            kept.append(tilelang.compile(fill_function(4), [0], target=tilelang_cases.HOPPER))
         return kept[-1](x, 1.0)
 
     op = ks.capture(wrapper, (torch.ones(8),), archs="sm_90")

@@ -95,7 +95,9 @@ class Changes:
                         table.put(key, MISSING)
 
     def _has(self, value: object, tests: list[Test], older: Any) -> bool:
-        return bool(tests) and any(test(x) for x in values.parts(value, older) for test in tests)
+        return bool(tests) and any(
+            test(x) for x in values.parts(value, older, frameworks=False) for test in tests
+        )
 
     def holds_traced(self, write: Write) -> bool:
         """Whether a write leaves a fake tensor, a symbolic size or the like behind."""

@@ -44,8 +44,11 @@ def is_traced(value: object) -> bool:
     return issubclass(type(value), (internals.FakeTensor, *internals.SYMBOLIC))
 
 
-def parts(value: object, older: Container[int] = ()) -> Iterator[object]:
-    """The value and the data that it refers to, leaving out the objects with `older` ids."""
+def parts(value: object, older: Container[int] = (), frameworks: bool = True) -> Iterator[object]:
+    """The value and the data that it refers to, leaving out the objects with `older` ids.
+
+    Without `frameworks`, it does not look inside their objects, such as compiled kernels.
+    """
     seen, pending = set[int](), [value]
     while pending and len(seen) < _MAX_PARTS:
         item = pending.pop()
@@ -54,6 +57,8 @@ def parts(value: object, older: Container[int] = ()) -> Iterator[object]:
             continue
         seen.add(id(item))
         yield item
+        if not frameworks and is_framework(kind.__module__):
+            continue
         if isinstance(item, types.FunctionType):
             pending += [*(item.__closure__ or ()), item.__defaults__]
         elif not (is_traced(item) or issubclass(kind, type | types.ModuleType | types.FrameType)):

@@ -51,7 +51,7 @@ class StateWatch:
         self._started: dict[int, dict[str, Any]] = {}  # globals, by the id of the code
         self._nested: set[int] = set()  # the ids of code that the run can make functions of
         self._imports: list[str] = []  # modules that the code names, and that are not loaded yet
-        # The frame within which nothing counts, the changes from before, and the event that ends it.
+        # The frame within which nothing counts, the earlier changes, and the event that ends it.
         self._quiet: tuple[types.FrameType, set[Hashable], str] | None = None
         self._monitor = CallMonitor(self._on_call, self.judge.on_line)
         environ: Any = type(os.environ)
