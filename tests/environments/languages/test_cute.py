@@ -67,7 +67,7 @@ def test_an_op_passes_what_the_dsl_does(driver, host, wrapper):
 
 @pytest.mark.parametrize("wrapper", [cases.through_ffi, cases.pointers, cases.mixed, cases.tiles])
 def test_jit_passes_what_the_dsl_does(driver, host, wrapper):
-    jitted = ks.jit(wrapper)
+    jitted = ks.jit(wrapper, strict=True)
     for given in (inputs(), inputs(301, a=-0.3), inputs(12, 16)):
         ours = driver.of(jitted, *given)[1]
         kept.clear()
@@ -307,7 +307,7 @@ def test_32_bit_widths_are_guarded(driver):
     def wrapper(x, y, n):
         squared(x, y, Int32(n * 2**14))
 
-    jitted = ks.jit(wrapper)
+    jitted = ks.jit(wrapper, strict=True)
     x, y, _ = inputs()
     assert driver.of(jitted, x, y, 2)[1][0].params[2] == struct.pack("<f", 2**30)
     for n, cause in ((3, "overflows 32 bits"), (2**17, "does not fit its Int32")):

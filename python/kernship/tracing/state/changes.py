@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ... import _native
+from ..._native import Fetch
 from ...errors import Site, is_user_file
 from ...frontends.plugins import Test
 from ...support import interrupts
@@ -88,7 +89,9 @@ class Changes:
         tables = [*self.snapshot.tables.values()][self._searched :] if self._stale else []
         self._searched += len(tables)
         for table in tables:
-            if table.is_data and not table.read.library and len(table.before) <= _MAX_CACHE_ENTRIES:
+            # A cache is a global or an attribute.
+            is_cache = table.is_data and table.read.fetch is Fetch.Item and not table.read.library
+            if is_cache and len(table.before) <= _MAX_CACHE_ENTRIES:
                 for key, value in table.before.items():
                     if key not in table.hidden and self._has(value, self._stale, ()):
                         table.hidden[key] = value
