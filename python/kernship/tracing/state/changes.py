@@ -184,6 +184,10 @@ class Changes:
 
     def undo(self) -> list[Write]:
         """Undo the changes to the user's state, and return them. Nothing traced stays anywhere."""
+        # A symbolic key may equal a hidden one, so its entry must go before that one comes back.
+        for write in [*self._all()] if self._stale else ():
+            if self._has(write.key, [values.is_traced], ()) and self._is_front_ends(write):
+                write.place.put(write.key, MISSING)
         for table in self.snapshot.tables.values():
             for key, value in table.hidden.items():
                 table.put(key, value)
