@@ -109,7 +109,9 @@ class Changes:
 
     def _is_front_ends(self, write: Write) -> bool:
         """Whether a write only caches a kernel that a language has compiled."""
-        tests = [*self._traced, *self._stale]
+        tests, hidden = [*self._traced, *self._stale], getattr(write.place, "hidden", {})
+        if any(write.new is value for value in hidden.values()):  # the language's cache had it
+            return True
         return self._has((write.key, write.new), tests, self.snapshot.objects)
 
     def _read_log(self) -> None:
