@@ -510,6 +510,22 @@ def test_settings_that_a_framework_computes_on_demand(emulated, monkeypatch):
         assert fast(x) == ("ieee", 3)
 
 
+def test_variants_that_look_for_different_attributes_do_not_share_a_guard(emulated):
+    owner = Plain()
+
+    def wrapper(x):
+        def read():
+            return getattr(owner, "extra", 2)
+
+        return read() if len(x) > 4 else getattr(owner, "other", 1)
+
+    ks.jit(wrapper, strict=True)(torch.ones(2))  # a first capture also imports, and so guards more
+    fast = ks.jit(wrapper, strict=True)
+    assert [fast(torch.ones(n)) for n in (2, 8)] == [1, 2]
+    owner.extra = 3
+    assert fast(torch.ones(8)) == 3
+
+
 def test_guards_keep_no_object_alive(emulated):
     model, x = Layer(), torch.ones(2)
     model.weight = torch.ones(3)

@@ -58,10 +58,14 @@ class StateGuard:
         keys = (read.key for read in reads if type(read.key) is str)
         self.names, self.asks_tensors = watch.snapshot.names.union(keys), bool(absences)
         self._labels = [*(read.label for read in reads), "the class of a tensor"]
-        self._outline = [
-            (step[0], step[1], step[3], label)
-            for step, label in zip(steps, self._labels, strict=False)
-        ]
+        # Names count too, since a guard also checks that no attribute of such a name has appeared.
+        self._outline = (
+            [(read.fetch, read.check) for read in reads],
+            [step[0] for step in steps],
+            self._labels,
+            frozenset(watch.snapshot.names),
+            frozenset(watch.snapshot.user_names),
+        )
 
     def objection(self, arguments: Sequence[Any], tensors: Sequence[Any]) -> str | None:
         """What has changed, or None if the guard holds for a call with these arguments."""
