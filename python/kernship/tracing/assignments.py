@@ -42,11 +42,11 @@ def _is_exports_argument(write: Write, state: StateWatch) -> bool:
     return write.place.read.argument and not state.repeatable
 
 
-def may_stay(writes: Sequence[Write], state: StateWatch, stands_for_call: bool) -> bool:
+def may_stay(writes: Sequence[Write], state: StateWatch) -> bool:
     """Whether the writes could be left in place. An export leaves the model itself as it was."""
     if any(map(state.changes.holds_traced, writes)):
         return False
-    return stands_for_call or not any(map(is_module_state, writes))
+    return state.repeatable or not any(map(is_module_state, writes))
 
 
 def refuse_any(writes: Sequence[Write], state: StateWatch, site: Site) -> None:

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import sympy
 import torch
@@ -19,6 +19,11 @@ from .memory import Memory
 from .path import TracePath
 
 END_OF_CALL = "the end of the call"
+
+
+def names_a_result(operand: object) -> TypeGuard[tuple[int, int]]:
+    """Whether a journal's operand names the result of an entry: (its position, which result)."""
+    return isinstance(operand, tuple) and [*map(type, operand)] == [int, int]
 
 
 class DivergenceError(UnsupportedError):

@@ -10,7 +10,7 @@ A written value that could be different in real calls is replaced by an `Unknown
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import sympy
 
@@ -21,7 +21,7 @@ from ..support.log import Progress
 from ..support.patching import MISSING
 from ..symbolic.functions import ZERO, Expr, equal
 from . import internals
-from .journal import END_OF_CALL
+from .journal import END_OF_CALL, names_a_result
 from .state import values
 from .state.places import Contents, StatePlace, Write
 from .state.unknown import Unknown
@@ -195,14 +195,9 @@ def _is_fixed(job: TraceJob, trace: Trace, expr: Expr) -> bool:
     return isinstance(value, int) and domain.proves(equal(expr, ZERO + value), trace.region)
 
 
-def _is_name(operand: object) -> TypeGuard[tuple[int, int]]:
-    """Whether a journal's operand names the result of an entry: (its position, which result)."""
-    return isinstance(operand, tuple) and [*map(type, operand)] == [int, int]
-
-
 def _without_names(operand: object) -> object:
     if isinstance(operand, tuple):
-        return None if _is_name(operand) else [*map(_without_names, operand)]
+        return None if names_a_result(operand) else [*map(_without_names, operand)]
     return operand
 
 
@@ -214,7 +209,7 @@ def _skipped(
     remaining = iter(enumerate(first))
 
     def as_first(operand: Any) -> object:
-        if not _is_name(operand):
+        if not names_a_result(operand):
             return (*map(as_first, operand),) if isinstance(operand, tuple) else operand
         return operand if operand[0] in skipped else twins.get(operand, MISSING)
 
@@ -224,7 +219,9 @@ def _skipped(
             if (entry.name, operands) == (candidate.name, candidate.operands):
                 pairs = zip(entry.results, candidate.results, strict=False)
                 twins |= {
-                    new: old for (new, _), (old, _) in pairs if _is_name(new) and new[0] >= start
+                    new: old
+                    for (new, _), (old, _) in pairs
+                    if names_a_result(new) and new[0] >= start
                 }
                 break
             skipped.add(position)

@@ -107,7 +107,7 @@ class Objects:
                 raise refusal(message, site, kind=StateError)
 
     def requires_grad(self, tensor: torch.Tensor) -> bool:
-        """Gradients are off, so this is true only for inputs that require them and their views."""
+        """Whether the real tensor requires gradients. A view of an input inherits its flag."""
         if self._examples and self._memory.own(tensor) is not tensor:
             return tensor.requires_grad  # it is no argument, and a guard checks its flag
         self.asked_flags = True

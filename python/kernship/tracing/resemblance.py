@@ -7,6 +7,7 @@ import sympy
 
 from ..ir.events import JournalEntry, LaunchEvent, Source, Trace
 from ..symbolic.domain import Domain, Point
+from .journal import names_a_result
 
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros"}
 _TAKE_STRIDES = {"empty_strided", "new_empty_strided"}
@@ -20,8 +21,7 @@ def _is_launch(entry: JournalEntry) -> bool:
 
 def _is_tensor(operand: object) -> bool:
     """Whether an operand is the journal's name for a tensor."""
-    numbered = isinstance(operand, tuple) and [*map(type, operand)] == [int, int]
-    return numbered or isinstance(operand, Source)
+    return names_a_result(operand) or isinstance(operand, Source)
 
 
 class TracePair:

@@ -135,7 +135,7 @@ class Tracer:
         writes may stand for work that must not be repeated, such as registering an operator.
         """
         job = self._job
-        if not assignments.may_stay(self.writes, self.state, bool(job.call)):
+        if not assignments.may_stay(self.writes, self.state):
             return False
         settled = False
         for write in self.writes:
@@ -225,7 +225,8 @@ class Tracer:
             assignments.add_arguments(self.state, job.signature.trees, arguments)
         with self._as_user():
             result = user_code.call(job.function, *arguments)
-        assignments.check_arguments(self.state, result, job.site)
+        if not job.call:
+            assignments.check_arguments(self.state, result, job.site)
         return result
 
     def _conclude(self, inputs: list[torch.Tensor], result: Any) -> None:

@@ -36,7 +36,6 @@ class Changes:
         self._traced: list[Test] = []  # see `Watch.mind_caches`
         self._stale: list[Test] = []
         self._searched = 0
-        self._filled: str | None = None  # says which lru_cache has gained an entry
         self.cached: list[Write] = []  # traced values that lru_caches held until `undo`
         self.reordered: tuple[str, Site | None] | None = None  # a dict whose keys were moved
         self._direct: set[Hashable] = set()  # slots that the user's code assigned to by itself
@@ -156,13 +155,14 @@ class Changes:
 
     def writes(self) -> list[Write]:
         """The traced code's changes to the user's state so far."""
-        return [w for w in self._all() if self._is_users(w) and not self._is_front_ends(w)]
+        return [*filter(self._is_users, self._all())]
 
     def _is_users(self, write: Write) -> bool:
         is_librarys = write.place.read.library and write.slot not in self._direct
         if is_librarys or write.slot in self._kept:
             return False
-        return not (type(write.key) is str and write.key in _KEPT_BY_PYTHON)
+        is_pythons = type(write.key) is str and write.key in _KEPT_BY_PYTHON
+        return not (is_pythons or self._is_front_ends(write))
 
     def slots(self) -> set[Hashable]:
         return {write.slot for write in self._all()}
@@ -195,7 +195,7 @@ class Changes:
                 table.put(key, value)
         changes = [*self._all()]
         self._log.close()
-        ours = [w for w in changes if self._is_users(w) and not self._is_front_ends(w)]
+        ours = [*filter(self._is_users, changes)]
         undone = [w for w in changes if w in ours or self.holds_traced(w)]
         for write in undone:
             write.place.put(write.key, write.old)
@@ -217,7 +217,6 @@ class Changes:
                 _forget(cached, new)
                 self.cached.append(_cache_write(self.snapshot.objects[id(cached)], new))
             elif new:
-                self._filled = f"the cache of {cached.__name__} has grown"
                 self._grown.append(cached)
         return ours
 
@@ -236,7 +235,7 @@ class Changes:
                 read = table.followed.get(which)
                 if read and not values.same(read.value, value):
                     return f"another thread has changed {read.label}"
-        return self._filled
+        return f"the cache of {self._grown[-1].__name__} has grown" if self._grown else None
 
 
 def _forget(cached: Any, results: list[Any]) -> None:

@@ -10,14 +10,15 @@ _STDLIB, _TORCH = Path(sysconfig.get_path("stdlib")), Path(torch.__file__).paren
 # Library code that reads only its own state, or files that do not change.
 _SELF_CONTAINED = {"importlib", "inspect.py", "linecache.py", "traceback.py", "warnings.py", "re"}
 _SELF_CONTAINED |= {"logging", "platform.py", "sysconfig.py", "typing.py", "site-packages"}
-_TORCH_SETTINGS: tuple[str, ...] = (
+_TORCH_SETTINGS = (
     "__init__.py",
     "backends/",
     "random.py",
     "cuda/random.py",
     "nn/",
+    "distributed/",
+    "compiler/",
 )
-_TORCH_SETTINGS += ("distributed/", "compiler/")
 _TORCH_HELPERS = ("utils/", "amp/", "autograd/function.py")
 
 

@@ -127,9 +127,6 @@ class Table:
             return f"{self._prefix}{key}"
         return f"{self.read.label}[{repr(key) if is_constant(key) else '...'}]"
 
-    def is_same(self, a: Any, b: Any) -> bool:
-        return same(a, b)
-
     def writes(self, now: list[tuple[Any, Any]]) -> Iterator[Write]:
         """The traced code's changes, given the table's items."""
         before = {token(key): (key, value) for key, value in self.before.items()}

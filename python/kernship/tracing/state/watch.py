@@ -35,8 +35,8 @@ class StateWatch:
     """Watches one run. Its `on_event` must be given the events of `sys.setprofile`.
 
     With `repeatable`, as under `ks.jit`, the run must stand for every later call that a guard lets
-    through, so anything that no guard can cover is refused. An export only refuses random values
-    and clocks here, and takes the rest of the state as it is now.
+    through, so anything that no guard can cover is refused. An export takes the state as it is
+    now, and here refuses only random values, clocks, and using up an iterator or a stream.
     """
 
     def __init__(self, patches: Patches, footprint: Footprint, repeatable: bool) -> None:
