@@ -53,7 +53,7 @@ def refuse_any(writes: Sequence[Write], state: StateWatch, site: Site) -> None:
     """A jitted call runs no Python, so it could not repeat any change."""
     for write in writes:
         raise refusal(f"this changes {write.label}", write.site or site, kind=SideEffectError)
-    for write in state.changes.cached:
+    for write in state.changes.lru_caches.writes:
         raise refusal(f"this keeps a tensor in {write.label}", write.site, kind=SideEffectError)
     if state.changes.reordered:
         label, moved_at = state.changes.reordered

@@ -118,11 +118,11 @@ class Tracer:
                 self.writes = []
         finally:
             if not settled and hasattr(self, "state"):
-                self.state.changes.forget_setups(self.state.writes)
+                self.state.changes.lru_caches.forget_setups(self.state.writes)
         if job.call:
             assignments.refuse_any(self.writes, self.state, job.site)
         if self.path.symbolic:
-            job.writes[self.trace] = [*self.writes, *self.state.changes.cached]
+            job.writes[self.trace] = [*self.writes, *self.state.changes.lru_caches.writes]
         elif self._reference and not job.writes.get(self._reference) and not self._answers:
             # The first run may have written to an object that it had only just put in a cache.
             job.writes[self._reference] = self.writes
@@ -160,7 +160,7 @@ class Tracer:
             self.state = StateWatch(patches, job.footprint, repeatable=call is not None)
             patches.enter(user_code.hiding_signal_handlers())
             inputs = self._prepare(patches)
-            aside, teach = functools.partial(self._aside, patches), self.state.changes.teach
+            aside, teach = functools.partial(self._aside, patches), self.state.changes.kernels.teach
             with (
                 plugins.watching(job.sessions, self, patches, self._shims.aliases, aside, teach),
                 no_refusal_caught(),

@@ -7,12 +7,9 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...errors import user_site
 from ...support.patching import Patches
 from .changes import Changes
-from .code import MUTATORS
 from .monitor import CallMonitor
-from .places import Contents
 from .snapshot import Snapshot
 
 
@@ -38,12 +35,9 @@ def restoring(footprint: Footprint) -> Iterator[None]:
         changes.snapshot.finish()
 
         def on_call(_: types.CodeType, __: int, function: Any, first: object) -> None:
-            name, held = (
-                getattr(function, "__name__", ""),
-                changes.snapshot.variables.get(id(first)),
-            )
-            if isinstance(held, Contents) and name in MUTATORS:
-                held.touch(name, user_site())
+            name = getattr(function, "__name__", "")
+            if held := changes.snapshot.changed_by(name, first):
+                held.touch(name)
 
         monitor = CallMonitor(on_call)
         patches.on_exit(monitor.close)

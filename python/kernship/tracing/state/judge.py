@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 
-from ...errors import Error, refusal, user_site
+from ...errors import Error, refusal
 from . import calls, kinds, values
 from .calls import Effect
-from .code import MUTATORS, facts_of
+from .code import facts_of
 from .errors import SideEffectError, StateError
-from .places import Contents
 from .settings import TorchSettings
 from .snapshot import Snapshot
 
@@ -72,15 +71,15 @@ class CallJudge:
 
     def _on_method(self, name: str, owner: object, by_user: bool) -> None:
         """A native method of `owner` is about to run."""
-        read, held = self._snapshot.objects.get(id(owner)), self._snapshot.variables.get(id(owner))
+        read = self._snapshot.objects.get(id(owner))
         if read is None:
             return
-        if isinstance(held, Contents) and name in MUTATORS:
+        if held := self._snapshot.changed_by(name, owner):
             # Undoing the change later would be too late if another thread has seen it.
             is_queue = isinstance(owner, list | collections.deque) and self._snapshot.has_threads
             if self._repeatable and (is_queue or (by_user and read.library)):
                 raise refusal(f"this changes {read.label}", kind=SideEffectError)
-            held.touch(name, user_site())
+            held.touch(name)
         elif (name.startswith(_CONSUMING) or name == "get") and calls.may_change(owner, name):
             raise refusal(f"this uses up what is in {read.label}", kind=StateError)
         elif self._repeatable and by_user and calls.may_change(owner, name):
@@ -159,9 +158,8 @@ class CallJudge:
         self._check_effect(module, name, first if is_method else owner)
         if self._repeatable and calls.is_unknown(function, module):
             raise self._effect_error(name, Effect.UNKNOWN)
-        held = None if is_method else self._snapshot.variables.get(id(first))
-        if isinstance(held, Contents) and name in MUTATORS:  # as in heapq.heappush(items, x)
-            held.touch(f"{module}.{name}", user_site())
+        if not is_method and (held := self._snapshot.changed_by(name, first)):
+            held.touch(f"{module}.{name}")  # as in heapq.heappush(items, x)
         scoped = "catch_warnings" in facts_of(code).names
         if self._repeatable and calls.configures(module, name) and not scoped:
             raise self._effect_error(f"{module}.{name}", Effect.OUTSIDE)

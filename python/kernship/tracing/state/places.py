@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..._native import Check, Fetch
-from ...errors import Site
+from ...errors import Site, user_site
 from ...support.patching import MISSING
 from .internals import ENVIRONMENT
 from .values import has_other_threads, is_constant, is_traced, parts, same
@@ -85,10 +85,10 @@ class Contents(Holder):
     # The positions of the items that the traced code has appended. None if it did anything else.
     _appended: tuple[int, ...] | None = ()
 
-    def touch(self, method: str, site: Site) -> None:
-        """The traced code is about to call a method that changes the contents."""
-        self.touched_at, owner = site, self.read.value
-        appends = method == "append" and type(owner) is list and self._appended is not None
+    def touch(self, function: str) -> None:
+        """The traced code is about to call a function that changes the contents."""
+        self.touched_at, owner = user_site(), self.read.value
+        appends = function == "append" and type(owner) is list and self._appended is not None
         self._appended = (*(self._appended or ()), len(owner)) if appends else None
 
     def put(self, key: object, value: Any) -> None:

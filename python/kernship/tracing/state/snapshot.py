@@ -17,8 +17,8 @@ import torch
 
 from ..._native import Check, Fetch
 from ...support.patching import MISSING
-from .code import facts_of, nested_codes
-from .places import Holder, Read, Table, token
+from .code import MUTATORS, facts_of, nested_codes
+from .places import Contents, Holder, Read, Table, token
 from .values import contents_of, has_other_threads, is_constant, is_user_function
 
 # Python or PyTorch use these attributes without any code naming them.
@@ -161,6 +161,11 @@ class Snapshot:
         kind = type(value)
         if not (issubclass(kind, _NO_INSTANCES) or self._whole_classes.isdisjoint(kind.__mro__)):
             self.use_attributes(value, inherited=False)
+
+    def changed_by(self, function: str, first: object) -> Contents | None:
+        """The container that a function of this name changes, given its first argument."""
+        held = self.variables.get(id(first))
+        return held if isinstance(held, Contents) and function in MUTATORS else None
 
     def identified_tensors(self) -> list[Read]:
         """The tensors that the code may compare with an argument, by `is` or as a dict's key."""

@@ -89,7 +89,7 @@ class StateWatch:
         self._footprint.actions.setdefault(key, action)
         action(self.snapshot)
         self.snapshot.finish()
-        self.changes.hide_stale()
+        self.changes.kernels.hide_stale()
 
     def _unguardable(self, what: str) -> None:
         if self.repeatable:
