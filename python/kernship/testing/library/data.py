@@ -22,6 +22,11 @@ def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def has_used_gpu() -> bool:
+    """Whether cases run on a GPU, and CUDA has started. Asking does not start it."""
+    return torch.cuda.is_initialized() and current_device().type == "cuda"
+
+
 def synchronize() -> None:
     if current_device().type == "cuda":
         torch.cuda.synchronize()

@@ -7,6 +7,7 @@ import torch
 
 from ...errors import Error, is_user_file
 from ...support import log
+from . import data
 
 _MAX_LENGTH = 500
 
@@ -30,7 +31,7 @@ def is_out_of_memory(description: str) -> bool:
 def context_is_lost() -> bool:
     """Whether a fault such as a bad address has made every CUDA call in this process fail."""
     try:
-        if torch.cuda.is_initialized():
+        if data.has_used_gpu():
             torch.cuda.synchronize()
     except RuntimeError:
         return True

@@ -14,7 +14,7 @@ import torch
 from ...errors import ArgumentError
 from ...runtime import timing
 from ...support.archs import parse_arch
-from . import benching, building, checking, failures, registry
+from . import benching, building, checking, data, failures, registry
 from .protocol import KernelCase, ModuleSource
 
 # A benchmark is two tasks in the same process: "warm" checks and compiles a case, and "time"
@@ -93,7 +93,7 @@ class Performer:
         except (Exception, SystemExit) as failure:
             detail = failures.describe(failure)
             outcome = TaskOutcome(task, "failed", detail, fatal=failures.context_is_lost())
-        if torch.cuda.is_initialized() and not outcome.fatal:
+        if data.has_used_gpu() and not outcome.fatal:
             # Release GPU memory for the other workers. Garbage collection is slow, so skip it when
             # little is held, and after timing, which makes no reference cycles.
             if task.action != "time" and torch.cuda.memory_allocated() > _HELD_BYTES:
