@@ -14,7 +14,7 @@ from tensorrt_host import native, standin
 
 import kernship as ks
 from kernship.cli import main
-from kernship.serving import bundle, checksums
+from kernship.serving import bundle
 from kernship.tensorrt import builder, process
 from kernship.testing.conformance.kernels import add_one, affine, affine_into
 
@@ -103,7 +103,7 @@ def test_the_choice_of_interface(tensorrt, monkeypatch, version, argument, setti
             export(lambda _: pytest.fail("work began"), plugin_api=argument)
         return
     compiled = export(plugin_api=argument)
-    assert compiled.engine_path.stem.endswith(outcome)
+    assert compiled.engine_path.with_suffix("").stem.endswith(outcome)
     forced = version == "10.9.0"
     keys = {layer.key for layer in happened("build")[0].layers.values()}
     assert keys == {"kernship/Op/1" + "-v2" * forced}
@@ -118,7 +118,7 @@ def test_precision_flags(tensorrt):
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
-        assert export().engine_path.stem.endswith("-tf32")
+        assert export().engine_path.with_suffix("").stem.endswith("-tf32")
     finally:
         matmul.fp32_precision = before
     assert [built.flags for built in happened("build")] == [set(), set(), {"FP16"}, {"TF32"}]
@@ -165,7 +165,7 @@ def test_an_engine_with_damage_that_tensorrt_overlooks_is_replaced(tmp_path, cap
     path = compiled.engine_path
     ks.extract_libs(compiled, tmp_path / "copy")
     before = contents(tmp_path / "copy")
-    assert checksums.beside(path).name in before
+    assert [name for name in before if "engine" in name] == [path.name]  # no file to leave behind
     path.write_bytes(path.read_bytes() + b"\1")  # the stand-in takes this for padding
     with pytest.raises(ks.Error, match=r"\.engine is corrupted"):
         ks.extract_libs(compiled, tmp_path / "copy")
@@ -175,7 +175,20 @@ def test_an_engine_with_damage_that_tensorrt_overlooks_is_replaced(tmp_path, cap
         agree(ks.load("m"), add_one, X)
     assert f"{path}: its checksum does not match" in capsys.readouterr().err
     assert len(happened("build")) == 2
-    assert len([*export().out_dir.glob("*.checksum")]) == 1
+    assert main(["verify", str(path.parent)]) == 0
+
+
+def without_checksum(path):
+    """Names an engine as the first release did."""
+    return path.rename(path.with_suffix("").with_suffix(".engine"))
+
+
+def test_an_engine_of_an_earlier_release_opens_or_is_replaced():
+    path = without_checksum(export().engine_path)
+    assert ks.load("m").engine_path == path
+    path.write_bytes(b"")
+    agree(loaded := ks.load("m"), add_one, X)
+    assert [*path.parent.glob("*.engine")] == [loaded.engine_path] != [path]
 
 
 def test_a_folder_that_cannot_be_written_leaves_the_engine_to_the_cache(tmp_path, monkeypatch):
@@ -192,8 +205,7 @@ def test_a_folder_that_cannot_be_written_leaves_the_engine_to_the_cache(tmp_path
 )
 def test_a_large_engine_is_streamed(tensorrt, monkeypatch, version, reader):
     tensorrt(version)
-    path = export().engine_path
-    checksums.beside(path).unlink()  # the padding below would not match it
+    path = without_checksum(export().engine_path)  # the padding below would not match it
     for setting, size in (("1", path.stat().st_size), ("", 2**31 + 1)):
         monkeypatch.setenv("KERNSHIP_STREAM_READER", setting)
         os.truncate(path, size)
@@ -356,7 +368,7 @@ def test_the_command_line(tmp_path, capsys):
         return json.loads(capsys.readouterr().out)
 
     run(f"export {model}:build -o {tmp_path}/out --backend onnx,tensorrt --plugin-api v2")
-    assert len([*tmp_path.glob("out/*-v2.engine")]) == 1
+    assert len([*tmp_path.glob("out/*-v2.*.engine")]) == 1
     assert run(f"verify {tmp_path}/out --model {model}:build --emulate --backend tensorrt")[
         "checked"
     ]

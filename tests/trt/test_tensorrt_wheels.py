@@ -153,7 +153,7 @@ def test_a_real_builder_takes_everything_around_the_nodes(emulated, tensorrt, tm
         with ks.emulate():
             for path in map(pathlib.Path, sys.argv[2:]):
                 made = recipe.EngineRecipe(path, torch.device("cpu"))
-                builder.build(made, path.with_suffix(".rtx"))
+                builder.build(made, path.parent).rename(path.with_suffix(".rtx"))
     """
     printed = run(script, native.built()[1].plugin, *paths)
     assert all(path.with_suffix(".rtx").stat().st_size > 1000 for path in paths)

@@ -50,7 +50,8 @@ def compile(
     of each autotuner's configs to keep for TensorRT to time when it builds an engine.
     """
     model = as_model(model)
-    is_unnamed = name is None and out_dir is None
+    is_named = name is not None
+    is_private = not is_named and out_dir is None
     name = _default_name(model) if name is None else name
     check_name(name)
     named = None if backends is None else [*map(parse_backend, spellings.items(backends) or [""])]
@@ -58,7 +59,7 @@ def compile(
     if dynamic_max is not None:
         dynamic_max = spellings.integer(dynamic_max, "dynamic_max", 1)
     place: contextlib.AbstractContextManager[Path]
-    if is_unnamed:
+    if is_private:
         place = unnamed.private_folder(name)
     elif out_dir is None:
         place = contextlib.nullcontext(settings.cache_dir() / name)
@@ -81,7 +82,7 @@ def compile(
             exported.model.metadata_props[tf32.SETS_ITS_OWN] = "1"
         manifest = exported.manifest
         manifest.backends = [*dict.fromkeys(named or ["onnx", *["tensorrt"] * tensorrt.wanted])]
-        manifest.plugin_api = tensorrt.plugin_api
+        manifest.plugin_api, manifest.is_named = tensorrt.plugin_api, is_named
         analysis.progress(f"saving to {folder}")
 
         def complete(staged: Path) -> None:
@@ -90,12 +91,12 @@ def compile(
             interrupts.check()  # the last point at which an earlier export stays in place
 
         path = bundle.save(folder, exported.model, manifest, exported.buffers, complete)
-        path = unnamed.settle(path) if is_unnamed else path
+        path = unnamed.settle(path) if is_private else path
     for note in exported.manifest.notes:
         log.note(f"{name}: {note}")
     log.detail(f"wrote {path}")
     compiled = Compiled(path, reference)
-    if not is_unnamed and compiled.manifest.id != manifest.id:
+    if not is_private and compiled.manifest.id != manifest.id:
         raise refusal(
             f"{path} was replaced by another export as soon as it was written", kind=FileError
         )

@@ -57,7 +57,6 @@ class TensorRTExport:
             has_gpu = torch.cuda.is_available()
             arch = emulation.active_arch() or (has_gpu and arch_of(device_of([], [])))
             if f"sm_{arch}" in manifest.archs:
-                recipe = EngineRecipe(path, device_of([], []))
-                builder.build(recipe, path.with_name(recipe.file_name))
+                builder.build(EngineRecipe(path, device_of([], [])), path.parent)
             else:
                 log.note("no GPU of these archs is at hand; the first run builds the engine")

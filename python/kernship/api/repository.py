@@ -13,6 +13,7 @@ from ..serving import bundle
 from ..serving.tf32 import Tf32Rule
 from ..support import disk, log, spellings
 from ..support.installation import ONNXRUNTIME_LIBRARY
+from . import unnamed
 from .compiled import Compiled, as_compiled
 
 BATCHING = ("auto", "on", "off")
@@ -42,8 +43,23 @@ def model_repository(
     `served_at` is the repository's path on the server, if that differs. With `batching="auto"`,
     requests share a batch only if the model's data flow proves that rows do not affect each other.
     That is never proved for a model that launches a kernel of yours: if you know it, pass "on".
+
+    An export replaces the model of the same name. One that was given no name replaces no other.
     """
-    compiled, folder = as_compiled(compiled), spellings.path(folder, "folder")
+    return add(as_compiled(compiled), spellings.path(folder, "folder"), served_at, batching)
+
+
+def add(
+    compiled: Compiled,
+    folder: Path,
+    served_at: str | os.PathLike[str] | None,
+    batching: str | bool,
+    origin: str | None = None,
+) -> Path:
+    """As `model_repository`. `origin` names the function that built the model, if one is known.
+
+    An export with no name may replace one of the same origin.
+    """
     if isinstance(batching := spellings.plain(batching), bool):
         batching = "on" if batching else "off"
     if batching not in BATCHING:
@@ -59,23 +75,55 @@ def model_repository(
     model, manifest = bundle.read(compiled.onnx_path)
     compiled._check_unchanged()
     _check_servable(manifest, [*model.graph.input, *model.graph.output])
-    versions = (path.name for path in (folder / manifest.name).glob("[0-9]*/"))
-    most = _largest_batch(model.graph, manifest, batching, sorted({*versions} - {_VERSION}))
+    others = sorted({path.name for path in (folder / manifest.name).glob("[0-9]*/")} - {_VERSION})
+    most = _largest_batch(model.graph, manifest, batching, others)
     library = root / manifest.name / _VERSION / ONNXRUNTIME_LIBRARY.name
     config = folder / manifest.name / "config.pbtxt"
-    text = "\n".join(_config(model, manifest, library, most)).encode()
+    heading = f"# Exported from {_quoted(origin)}\n".encode() if origin else b""
+    text = heading + "\n".join(_config(model, manifest, library, most)).encode()
+    with disk.refusing_os_errors(f"export to {folder}"):
+        disk.make_folder(folder)
+        with disk.locked(folder):
+            if not (manifest.is_named or _is_free(config, heading, model, manifest)):
+                raise refusal(
+                    f"{config.parent} holds another model, and this one is named only after its "
+                    "class or function. "
+                    f"Give it another name, or pass name={manifest.name!r} to replace that model",
+                    kind=ArgumentError,
+                )
+            _write(compiled, config, text, batched=most > 0)
+    if others:
+        log.note(
+            f"{manifest.name}: this is version {_VERSION}, and the server serves the highest. "
+            f"The repository also has {', '.join(others)}"
+        )
+    return config
+
+
+def _is_free(
+    config: Path, heading: bytes, model: onnx.ModelProto, manifest: bundle.Manifest
+) -> bool:
+    """Whether a model's folder in the repository is empty, or holds this same model."""
+    if not config.exists() and not any(config.parent.glob("*/[!.]*")):
+        return True
+    if heading and config.exists() and config.read_bytes().startswith(heading):
+        return True
+    stored = config.with_name(_VERSION) / f"{manifest.name}.onnx"
+    return unnamed.holds(stored, unnamed.contents(model, manifest))
+
+
+def _write(compiled: Compiled, config: Path, text: bytes, batched: bool) -> None:
     copy = functools.partial(
-        bundle.copy, compiled.onnx_path, manifest, config.with_name(_VERSION), []
+        bundle.copy, compiled.onnx_path, compiled.manifest, config.with_name(_VERSION), []
     )
     # The model and its config cannot be replaced in one step. A kill between the two must not leave
     # a model that mixes rows under a config that batches them.
-    if most:
+    if batched:
         with disk.replacing(config) as partial:
             partial.write_bytes(text)
             copy()
     else:
         copy(ready=lambda: disk.write_bytes(config, text))
-    return config
 
 
 def _largest_batch(

@@ -45,27 +45,35 @@ def settle(path: Path) -> Path:
 
     An equal export that is already there may be in use, so it stays and the new one is deleted.
     """
-    digest = _contents(*bundle.read(path))
+    digest = contents(*bundle.read(path))
     final = _root() / f"{path.stem}.{digest}" / path.name
     try:
         path.parent.rename(final.parent)
     except OSError:
-        try:
-            if _contents(*bundle.read_checked(final)) != digest:
-                return path
-            (final.parent / "manifest.json").touch()  # `load` takes it for the latest
-        except (Error, OSError):
+        if not holds(final, digest):
             return path  # that one is damaged, so the new one keeps the folder that it has
+        try:
+            (final.parent / "manifest.json").touch()  # `load` takes it for the latest
+        except OSError:
+            return path
         shutil.rmtree(path.parent, ignore_errors=True)
     with disk.refusing_os_errors(f"export to {final.parent}"):
         disk.sync_folder(_root())
     return final
 
 
-def _contents(model: onnx.ModelProto, manifest: bundle.Manifest) -> str:
-    """A digest of all that is in an export, except for its random id."""
+def holds(path: Path, digest: str) -> bool:
+    """Whether there is a whole export with these contents at `path`."""
+    try:
+        return contents(*bundle.read_checked(path)) == digest
+    except Error:
+        return False
+
+
+def contents(model: onnx.ModelProto, manifest: bundle.Manifest) -> str:
+    """A digest of all that is in an export, except for its random id and how it got its name."""
     fields = dataclasses.asdict(manifest)
-    fields |= {"id": "", "files": sorted(manifest.files)}
+    fields |= {"id": "", "is_named": False, "files": sorted(manifest.files)}
     # The .pb file of a large state tensor only names the file with its data, and so holds the id.
     pointers = {f for f in manifest.buffers.values() if data_file(Path(f)).name in manifest.files}
     fields["digests"] = [manifest.digests.get(f) for f in fields["files"] if f not in pointers]

@@ -1,9 +1,11 @@
 import argparse
+import os
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import ArgumentError
+from ..support import spellings
 from .options import build_model
 from .result import Result
 
@@ -62,7 +64,7 @@ def _repository(options: argparse.Namespace) -> Result:
             "--backend must be onnx: a model repository is written for the server's ONNX Runtime "
             "back end only"
         )
-    from ..api.repository import model_repository
+    from ..api.repository import add
     from ..serving.bundle import check_folder
 
     if options.served_at and not options.served_at.startswith("/"):
@@ -70,10 +72,17 @@ def _repository(options: argparse.Namespace) -> Result:
     check_folder(options.out)
     with tempfile.TemporaryDirectory(prefix="kernship-") as folder:
         compiled, batching = _compile(options, ["onnx"], Path(folder)), options.batching or "auto"
-        config = model_repository(
-            compiled, options.out, served_at=options.served_at, batching=batching
-        )
+        config = add(compiled, options.out, options.served_at, batching, _origin(options))
     return _result(config, compiled)
+
+
+def _origin(options: argparse.Namespace) -> str:
+    """The model's function, named in a way that does not depend on the working directory."""
+    source, _, function = options.model.rpartition(":")
+    if source.endswith(".py"):
+        file = spellings.path(source, "the model's file").resolve()
+        source = os.path.relpath(file, options.out.resolve())
+    return f"{source}:{function}"
 
 
 def _result(path: Path, compiled: "Compiled") -> Result:

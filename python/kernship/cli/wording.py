@@ -5,6 +5,7 @@ IN_FLAGS = {
     "pass archs, such as archs=['sm_80', 'sm_90']": "pass --arch, such as --arch sm_80,sm_90",
     "use `with kernship.emulate():`": "pass --emulate",
     "under kernship.emulate()": "with --emulate",
+    "Give it another name, or pass name=": "Give it another name, or pass --name ",
     "with kernship.compile": "by giving --out a folder",
 }
 

@@ -83,6 +83,7 @@ class Manifest:
     has_float64: bool = False  # whether any ordinary operator has a float64 result
     # Why it is not proved that the rows of a batch are independent, or "" if it is.
     batching_obstacle: str = "the release that wrote this export did not look at its rows"
+    is_named: bool = True  # False if `name` is only that of the model's class or function
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     format: int = FORMAT
     kernship: str = _native.version
@@ -177,8 +178,7 @@ def _outdated(folder: Path, manifest: Manifest, alone: bool) -> list[Path]:
         except Error:
             return []
     name = re.escape(manifest.name)
-    kinds = rf"{_DATA}|{_ENGINE}({re.escape(checksums.SUFFIX)})?"
-    return _matching(folder, rf"{name}\.(?!{manifest.id}){ids}\.({kinds})")
+    return _matching(folder, rf"{name}\.(?!{manifest.id}){ids}\.({_DATA}|{_ENGINE})")
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
@@ -225,8 +225,7 @@ def copy(
 
     `ready` is called when the copies have been checked, just before they are published.
     """
-    sums = filter(Path.exists, map(checksums.beside, more))
-    files = [path, *map(path.with_name, manifest.files), *more, *sums]
+    files = [path, *map(path.with_name, manifest.files), *more]
 
     def check(model: Path) -> None:
         if read_checked(model)[1].id != manifest.id:

@@ -23,7 +23,8 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if on_gpu(device) else contextlib.nullcontext()
 
 
-def build(recipe: EngineRecipe, target: Path) -> None:
+def build(recipe: EngineRecipe, folder: Path) -> Path:
+    """Build the engine into `folder`, and return its file."""
     shared = process()
     trt, name = shared.trt, recipe.manifest.name
     log.status(f"building a TensorRT engine for {name}")
@@ -45,11 +46,10 @@ def build(recipe: EngineRecipe, target: Path) -> None:
             engine = builder.build_serialized_network(network, config)
         if engine is None:
             raise failure(f"cannot build an engine for {name}")
-        with disk.replacing(target) as partial:
-            partial.write_bytes(engine)
-            # The checksum goes first, so that a kill cannot leave an engine without one.
-            disk.write_bytes(checksums.beside(target), checksums.of_file(partial).encode())
+        path = folder / checksums.engine_name(recipe.stem, engine)
+        disk.write_bytes(path, engine)
         timings.save()
+    return path
 
 
 def _network_flags(trt: Any, recipe: EngineRecipe) -> int:

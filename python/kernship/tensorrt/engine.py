@@ -1,5 +1,6 @@
 """A TensorRT engine that runs on PyTorch's buffers, on the caller's stream."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -53,12 +54,10 @@ class Engine:
 
     def _load(self, recipe: EngineRecipe) -> tuple[Path, Any]:
         """Load the engine from the export's folder or from the cache, or else build it."""
-        trt, folder = self._process.trt, recipe.path.parent
-        beside, cached = (
-            folder / recipe.file_name,
-            cache.TENSORRT.path(recipe.file_name),
-        )
-        for path in filter(Path.is_file, (beside, cached)):
+        trt = self._process.trt
+        beside, cached = recipe.path.parent, cache.TENSORRT.path(recipe.stem).parent
+        found = [path for f in (beside, cached) for path in checksums.engines_named(f, recipe.stem)]
+        for path in found:
             try:
                 checksums.check_engine(path)
             except FormatError:
@@ -67,9 +66,12 @@ class Engine:
             if (engine := reading.deserialize(trt, self._runtime, path)) is not None:
                 return path, engine
             log.note(f"TensorRT cannot load {path}")
-        path = beside if os.access(folder, os.W_OK) else cached
-        builder.build(recipe, path)
-        return path, reading.deserialize(trt, self._runtime, path)
+        built = builder.build(recipe, beside if os.access(beside, os.W_OK) else cached)
+        engine = reading.deserialize(trt, self._runtime, built)
+        for path in {*found} - {built} if engine is not None else ():
+            with contextlib.suppress(OSError):  # its folder may be read-only
+                path.unlink()
+        return built, engine
 
     def run(
         self,

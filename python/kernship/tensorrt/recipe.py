@@ -50,8 +50,9 @@ class EngineRecipe:
                 self._alias_state(node)
 
     @property
-    def file_name(self) -> str:
-        return f"{self.manifest.stem}.{self.machine}-{self.api}{'-tf32' * self.tf32}.engine"
+    def stem(self) -> str:
+        """The start of the engine's file name."""
+        return f"{self.manifest.stem}.{self.machine}-{self.api}{'-tf32' * self.tf32}"
 
     def _alias_state(self, node: onnx.NodeProto) -> None:
         """Tell TensorRT which of the node's outputs update a state input in place.
