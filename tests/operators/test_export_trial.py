@@ -244,7 +244,7 @@ def test_an_engine_is_chosen_by_the_settings_of_each_run(emulated, tensorrt, pre
     for setting in ("ieee", "tf32", "ieee"):
         precisions(setting, "tf32")
         assert compiled(torch.ones(4)).tolist() == [2] * 4
-        names.append(compiled.engine_path.stem.endswith("-tf32"))
+        names.append(compiled.engine_path.with_suffix("").stem.endswith("-tf32"))
     assert names == [False, True, False]
 
 
