@@ -427,6 +427,33 @@ def test_the_effect_of_a_cached_setup_is_not_lost(emulated):
     assert done == {"setup": 1, "exit": 1}
 
 
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("size", [None, 4, 128])
+def test_a_capture_loses_no_entry_of_a_cache(emulated, size, typed):
+    @functools.lru_cache(size, typed)
+    def workspace(*args, **kwargs):
+        return torch.zeros(1 + typed)
+
+    def older():
+        return [workspace(1), workspace((1, 2), "a"), workspace(), workspace(1.0, a=2, b=3)]
+
+    before = older()
+    with pytest.raises(ks.Error, match="keeps a tensor in the cache of workspace"):
+        ks.jit(lambda x: x + workspace("new"), strict=True)(torch.ones(2))
+    assert [*map(id, older())] == [*map(id, before)]
+    assert workspace.cache_info().currsize == 4
+    assert workspace("new").tolist() == [0] * (1 + typed)
+
+
+def test_a_result_that_a_full_cache_has_computed_anew(emulated):
+    state = types.SimpleNamespace(factor=0)
+    read = functools.lru_cache(1)(lambda _: state.factor)
+    fast = ks.jit(lambda x: read("used"), strict=True)
+    for state.factor in range(3):
+        read("another")
+        assert [fast(torch.ones(1)) for _ in range(2)] == [state.factor] * 2
+
+
 def test_a_first_call_does_not_wait_for_another_threads_capture(emulated):
     lock, started, x = threading.Lock(), queue.SimpleQueue(), torch.ones(2)
 

@@ -18,6 +18,7 @@ from . import calls, kinds, values
 from .calls import Effect
 from .code import facts_of
 from .errors import SideEffectError, StateError
+from .lru_entries import entries_of
 from .settings import TorchSettings
 from .snapshot import Snapshot
 
@@ -129,11 +130,7 @@ class CallJudge:
         return refusal(f"this calls {name}, which {effect.value}{advice}", kind=kind)
 
     def _is_new_generator(self, owner: object) -> bool:
-        cached = (
-            result
-            for cache, _ in self._snapshot.caches
-            for result in values.cache_entries(cache)[1]
-        )
+        cached = (e[1] for cache, _ in self._snapshot.caches for e in entries_of(cache))
         shared = (random.random.__self__, sys.modules["numpy"].random.rand.__self__)  # type: ignore[attr-defined]
         is_old = id(owner) in self._snapshot.objects or any(
             owner is other for other in (*shared, *cached)

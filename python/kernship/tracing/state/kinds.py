@@ -25,7 +25,7 @@ import torch
 
 from ..._native import Check, Fetch
 from ...support.patching import MISSING
-from . import internals, values
+from . import internals, lru_entries, values
 from .places import Contents, Holder, Read
 from .snapshot import Snapshot
 from .values import contents_of, is_constant, is_framework, is_library, is_user_function
@@ -402,13 +402,21 @@ def _cache(snapshot: Snapshot, read: Read) -> None:
     function = getattr(read.value, "__wrapped__", None)
     if type(function) is types.FunctionType and not is_user_function(function):
         return
-    entries, results = values.cache_entries(read.value)
-    snapshot.caches.append((read.value, {*map(id, results)}))
-    held = snapshot.add(None, Fetch.Held, entries, entries, read.label)
-    for key, entry in [*entries.items()]:
-        kept = snapshot.add(held, Fetch.Item, key, entry, f"the cache of {read.label}")
+    entries, table = lru_entries.entries_of(read.value), lru_entries.table_of(read.value)
+    snapshot.caches.append((read.value, entries))
+    label = f"the cache of {read.label}"
+    held = snapshot.add(None, Fetch.Held, table, table, read.label)
+    for key, entry in [*table.items()]:
+        kept = snapshot.add(held, Fetch.Item, key, entry, label)
         kept.check, kept.expected = Check.Is, entry
-    for value in (function, *results):
+    # A bounded cache reuses its links, so the same link may come to hold a new result. Any such
+    # change also changes the dict, so this check need not be polled.
+    if entries and read.value.cache_info().maxsize:
+        same = snapshot.add(
+            read, Fetch.Call, functools.partial(lru_entries.holds, entries), None, label
+        )
+        same.check, same.expected = Check.Equal, True
+    for value in (function, *(result for _, result in entries)):
         snapshot.root(value, f"{read.label}(...)")
 
 

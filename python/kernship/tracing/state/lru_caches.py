@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import Site
 from ...support.patching import MISSING
-from . import values
+from .lru_entries import Entries, entries_of, set_entries, without
 from .places import Holder, Read, Write
 from .snapshot import Snapshot
 
@@ -19,38 +19,30 @@ class LruCaches:
         self.writes: list[Write] = []  # the traced values that `forget_traced` has taken out
         self.grown: list[Any] = []  # the caches that have gained other entries
 
-    def _gains(self) -> Iterator[tuple[Any, list[Any], bool]]:
-        """Each cache, its new results, and whether anything in it is traced."""
+    def _gains(self) -> Iterator[tuple[Any, Entries, Entries]]:
+        """Each cache that has new entries, with its old ones and those."""
         for cached, older in [*self._snapshot.caches]:
-            entries, results = values.cache_entries(cached)
-            new = [result for result in results if id(result) not in older]
-            yield cached, new, self._holds_traced((*entries, *new))
+            if new := without(entries_of(cached), older):
+                yield cached, older, new
 
     def forget_traced(self) -> None:
+        """Take out the traced entries, and bring back the old ones that they pushed out."""
         self.grown = []
-        for cached, new, is_traced in self._gains():
-            if is_traced:
-                _forget(cached, new)
-                self.writes.append(_as_write(self._snapshot.objects[id(cached)], new))
-            elif new:
+        for cached, older, new in self._gains():
+            if traced := [*filter(self._holds_traced, new)]:
+                set_entries(cached, [*older, *without(new, traced)])
+                results = [result for _, result in traced]
+                self.writes.append(_as_write(self._snapshot.objects[id(cached)], results))
+            else:
                 self.grown.append(cached)
 
     def forget_setups(self, undone: list[Write]) -> None:
         """Have cached functions run again whose writes were undone, or these would be lost."""
-        for cached in self.grown:
+        for cached, older, _ in self._gains():
             code = getattr(cached.__wrapped__, "__code__", None)
             sites = {Site(code.co_filename, n) for *_, n in code.co_lines() if n} if code else set()
             if any(write.site in sites for write in undone):
-                cached.cache_clear()
-
-
-def _forget(cached: Any, results: list[Any]) -> None:
-    """Take these results out of an lru_cache. A bounded one can only be emptied."""
-    entries, gone = values.cache_entries(cached)[0], {*map(id, results)}
-    kept = [item for item in entries.items() if id(item[1]) not in gone]
-    cached.cache_clear()
-    if cached.cache_info().maxsize is None:
-        entries.update(item for item in kept if not any(map(values.is_traced, values.parts(item))))
+                set_entries(cached, older)
 
 
 def _as_write(read: Read, results: list[Any]) -> Write:

@@ -18,6 +18,7 @@ import torch
 from ..._native import Check, Fetch
 from ...support.patching import MISSING
 from .code import MUTATORS, facts_of, nested_codes
+from .lru_entries import Entries
 from .places import Contents, Holder, Read, Table, token
 from .values import contents_of, has_other_threads, is_constant, is_user_function
 
@@ -56,7 +57,7 @@ class Snapshot:
         self.tables: dict[int, Table] = {}  # by the dict's id
         self.variables: dict[object, Holder] = {}
         self.attributes: dict[int, list[Table]] = {}  # the tables of each object, by its id
-        self.caches: list[tuple[Any, set[int]]] = []  # lru_caches, and the ids of their results
+        self.caches: list[tuple[Any, Entries]] = []  # lru_caches, and what they held
         self.has_threads = has_other_threads()  # or has had during the run
         self.keys: set[int] = set()  # the ids of the objects that are keys or members of sets
         # Attributes of the user's objects are followed if any running code names them. Those of

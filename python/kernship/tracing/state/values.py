@@ -149,15 +149,6 @@ def own_dict(value: object) -> dict[str, Any] | None:
     return found if type(found) is dict else None
 
 
-def cache_entries(cached: Any) -> tuple[dict[Any, Any], list[Any]]:
-    """The dict inside an `lru_cache` function, and the results that it holds."""
-    # The collector is shown the class, then (key, result, class) for each link of a bounded
-    # cache, then the dict, then the function.
-    shown = gc.get_referents(cached)
-    end = max(i for i, item in enumerate(shown) if item is cached.__wrapped__) - 1
-    return shown[end], shown[2:end:3] or [*shown[end].values()]
-
-
 def contents_of(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
