@@ -376,6 +376,25 @@ def effects():
             iter(table)
         )
 
+    def singleton():
+        class Single:
+            made = None
+
+            def __new__(cls):
+                if cls.made is None:
+                    cls.made = super().__new__(cls)
+                    cls.made.count = 0
+                return cls.made
+
+        def act():
+            Single().count += 1
+
+        return act, lambda: Single().count
+
+    def class_attribute():
+        cls = type("Counting", (), {"count": 0})
+        return lambda: setattr(cls, "count", cls.count + 1) or cls.count, lambda: cls.count
+
     def lock_and_counter():
         lock, state = threading.Lock(), types.SimpleNamespace(count=0)
 

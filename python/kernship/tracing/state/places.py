@@ -141,6 +141,12 @@ class Table:
     def put(self, key: Any, value: Any) -> None:
         if self.table is ENVIRONMENT:
             os.environb.pop(key, None) if value is MISSING else os.environb.update({key: value})
+        elif self.read.fetch is Fetch.ClassDict and self.read.parent:
+            # Python caches the attributes of classes, and would not notice a change to the dict.
+            if value is not MISSING:
+                type.__setattr__(self.read.parent.value, key, value)
+            elif key in self.table:
+                type.__delattr__(self.read.parent.value, key)
         elif value is not MISSING:
             self._kind.__setitem__(self.table, key, value)
         elif any(map(is_traced, parts(key))):
