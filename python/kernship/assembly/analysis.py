@@ -14,7 +14,9 @@ from ..symbolic.domain import Region
 from ..tracing import later_calls, probes, rerun
 from ..tracing.driver import Tracing, traced
 from ..tracing.explore import Gap
+from ..tracing.journal import DivergenceError
 from ..tracing.options import TraceOptions
+from ..tracing.state.values import has_other_threads
 from .compiling import Kernels
 from .saved_addresses import add_reached_tensors
 
@@ -69,8 +71,17 @@ class Analysis(Tracing):
 @contextlib.contextmanager
 def analyse(function: Callable[..., Any], inputs: Any, options: TraceOptions) -> Iterator[Analysis]:
     """Trace, check and compile `function`. Further kernels can be compiled only in this block."""
-    with traced(function, inputs, options) as tracing:
-        yield compiled(tracing)
+    # Another thread's first call may set the model up between a trace and its check.
+    for may_retry in (has_other_threads(), False):
+        with traced(function, inputs, options) as tracing:
+            try:
+                analysis = compiled(tracing)
+            except DivergenceError:
+                if may_retry:
+                    continue
+                raise
+            yield analysis
+            return
 
 
 def compiled(tracing: Tracing) -> Analysis:

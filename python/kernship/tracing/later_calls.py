@@ -122,6 +122,10 @@ class _RepeatedCalls:
         return sorted(skipped)
 
     def _between(self) -> bool:
+        with self._tracer.state.turns.alone():
+            return self._hide_differences()
+
+    def _hide_differences(self) -> bool:
         """Hide what real calls could leave different, and say whether to call again."""
         changes, known = self._tracer.state.changes, len(self._unknown)
         self._calls += 1

@@ -5,7 +5,7 @@ differ at sizes 0 and 1.
 """
 
 from .._native import SymbolKind
-from ..errors import Error, UnsupportedError, UserCodeError, refusal, site_of, summary
+from ..errors import Error, UserCodeError, refusal, site_of, summary
 from ..ir.events import Trace
 from ..support.log import Progress
 from ..symbolic.domain import Domain, Point, Region
@@ -42,7 +42,7 @@ def check_at(job: TraceJob, trace: Trace, point: Point, progress: Progress) -> N
     try:
         Tracer(job, point, symbolic=False, reference=trace).run()
     except DivergenceError as error:
-        raise UnsupportedError(
+        raise DivergenceError(
             f"{error}, at {at}. The code treats a symbolic size differently from a plain "
             "integer (as n.__class__ does), or changes from call to call"
         ) from None

@@ -26,6 +26,7 @@ from .internals import SYMBOLIC
 from .objects import Objects
 from .path import TracePath
 from .state.code import facts_of
+from .state.places import Table
 from .state.values import is_user_code
 from .state.watch import StateWatch
 from .tables import is_table, stand_in
@@ -240,7 +241,9 @@ class Shims:
         """Make a size hashable in the user's code, as for a dict key, by fixing its value."""
 
         def size_hash(number: Any) -> int:
-            by_user = is_user_file(sys._getframe(1).f_code.co_filename)
+            caller = sys._getframe(1).f_code
+            # A table puts back only those keys that the user's code has hashed before.
+            by_user = is_user_file(caller.co_filename) or caller is Table.put.__code__
             return hash(int(number)) if by_user else original(number)
 
         return size_hash

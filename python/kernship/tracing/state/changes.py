@@ -1,6 +1,7 @@
 """Finds what a run changed in its snapshot, tells whose change it was, and undoes the run's own."""
 
 import contextlib
+import threading
 import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -15,9 +16,10 @@ from . import kinds, values
 from .code import facts_of
 from .kernel_caches import KernelCaches
 from .lru_caches import LruCaches
-from .places import Holder, Write, token
+from .places import Holder, Table, Write, token
 from .snapshot import Snapshot
 
+_THREADING = {"threading", "queue", "concurrent", "asyncio", "multiprocessing"}
 _KEPT_BY_PYTHON = {"__warningregistry__", "__annotations__", "__slotnames__"}
 
 
@@ -33,6 +35,8 @@ class Changes:
         self.reordered: tuple[str, Site | None] | None = None  # a dict whose keys were moved
         self._direct: set[Hashable] = set()  # slots that the user's code assigned to by itself
         self.codes: list[types.CodeType] = []  # the user's code that has run
+        self.is_shared = False  # another thread has used the model during the run
+        self._reading = threading.RLock()  # of the log
         self.snapshot = Snapshot(kinds, self._copy, unguardable)
         self.kernels = KernelCaches(self.snapshot)
         self.lru_caches = LruCaches(self.snapshot, self.kernels.holds_traced)
@@ -56,10 +60,11 @@ class Changes:
         """A dict's items as they would be without our patches."""
         patched = self._patches.replaced()
         if len(patched) != self._patched[0]:
-            self._patched = len(patched), {}
+            by_dict: dict[int, dict[str, Any]] = {}
             for owner, name, old in reversed(patched):
                 address = id(owner if isinstance(owner, dict) else values.own_dict(owner))
-                self._patched[1].setdefault(address, {})[name] = old
+                by_dict.setdefault(address, {})[name] = old
+            self._patched = len(patched), by_dict
         items, originals = [*dict.items(table)], self._patched[1].get(id(table))
         if not originals:
             return items
@@ -88,12 +93,16 @@ class Changes:
                     self._direct.add((address, which))
 
     def _all(self) -> Iterator[Write]:
-        self._read_log()
-        for table in map(self.snapshot.tables.__getitem__, [*self._dirty]):
-            for write in table.writes(self._items(table.table)):
+        with self._reading:
+            self._read_log()
+            tables = [*map(self.snapshot.tables.__getitem__, self._dirty)]
+            contents = [self._items(table.table) for table in tables]
+            self._read_log()  # what other threads have written meanwhile is theirs
+        for table, items in zip(tables, contents, strict=True):
+            for write in table.writes(items):
                 if not (table.hidden and write.new is MISSING and write.key in table.hidden):
                     yield write
-        for variable in self.snapshot.variables.values():
+        for variable in [*self.snapshot.variables.values()]:
             if not variable.is_same(variable.before, new := variable.get()):
                 site = variable.touched_at or self._store_of(variable)
                 write = Write(variable, None, variable.before, new, site)
@@ -106,7 +115,7 @@ class Changes:
         """A line that assigns to the variable or into it, going by its name."""
         name = variable.read.label.rpartition(".")[2].partition("[")[0]
         for code in self.codes:
-            if line := facts_of(code).stores.get(name):
+            if line := facts_of(code).assigns.get(name):
                 return Site(code.co_filename, line)
         return None
 
@@ -136,23 +145,48 @@ class Changes:
         """Take out what front ends have cached in the user's dicts, so that a call misses again."""
         self.kernels.forget(self._all())
 
+    def _undoable(self) -> list[Write]:
+        return [w for w in self._all() if self._is_users(w) or self.holds_traced(w)]
+
+    def _private(self) -> list[Write]:
+        """The changes that other threads must not see: all but those to a queue or the like."""
+        return [write for write in self._undoable() if not _is_between_threads(write)]
+
+    def has_written(self) -> bool:
+        """Whether there is anything to `lift`. Any thread may ask."""
+        return bool(self._private()) or self.lru_caches.hold_traced()
+
+    def lift(self) -> Callable[[], None]:
+        """Take the changes out for other threads. The result puts them back, on the run's own."""
+        writes = self._private()
+        for write in writes:
+            write.place.put(write.key, write.old)
+        self.lru_caches.forget_traced()
+
+        def put_back() -> None:
+            for variable in self.snapshot.variables.values():
+                variable.rebase()
+            for write in writes:
+                write.place.put(write.key, write.new)
+            with self._reading:
+                self._read_log()
+                for write in writes:
+                    if isinstance(write.place, Table):
+                        write.place.own[token(write.key)] = write.site
+
+        return put_back
+
     def undo(self) -> list[Write]:
         """Undo the changes to the user's state, and return them. Nothing traced stays anywhere."""
         self.kernels.restore(self._all())
-        changes = [*self._all()]
+        undone = self._undoable()
         self._log.close()
-        ours = [*filter(self._is_users, changes)]
-        undone = [w for w in changes if w in ours or self.holds_traced(w)]
+        ours = [*filter(self._is_users, undone)]
         for write in undone:
             write.place.put(write.key, write.old)
         for address in self._dirty:
             table = self.snapshot.tables[address]
-            if (
-                not table.read.library
-                and table.restore_order()
-                and table.whole
-                and not table.hidden
-            ):
+            if not table.read.library and table.restore_order() and not table.hidden:
                 self.reordered = table.read.label, next(reversed(table.own.values()), None)
         self.lru_caches.forget_traced()
         return ours
@@ -170,6 +204,13 @@ class Changes:
 
 def _is_source(file: str) -> bool:
     return file != "<string>" and is_user_file(file)
+
+
+def _is_between_threads(write: Write) -> bool:
+    read: Any = write.place.read
+    while read and str(type(read.value).__module__).partition(".")[0] not in _THREADING:
+        read = read.parent
+    return bool(read)
 
 
 def is_module_state(write: Write) -> bool:

@@ -14,6 +14,7 @@ _STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "STORE_DEREF", "STORE
 MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse", "add"}
 MUTATORS |= {"discard", "update", "appendleft", "popleft", "rotate", "set", "fill", "setattr"}
 MUTATORS |= {"heappush", "heappop", "insort", "insort_right", "__setitem__"}
+_SEEN_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "pop", "popleft"}
 _SIMPLE = {"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"}
 # The attributes in a path such as "a.b", and in the fields of a format string such as "{0.a}".
 _DOTTED = re.compile(r"^[\w.]+$|\{\w*\.[\w.]+")
@@ -32,6 +33,7 @@ class CodeFacts:
     imports: list[str] = field(default_factory=list)  # a relative one starts with dots
     # For each name on a line that assigns to something, that line.
     stores: dict[str, int] = field(default_factory=dict)
+    assigns: dict[str, int] = field(default_factory=dict)  # the same, less calls that a trace sees
     counts: dict[int, list[str]] = field(
         default_factory=dict
     )  # by line, each x.name of `x.name +=`
@@ -53,6 +55,7 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
     facts = CodeFacts()
     ops = [op for op in dis.get_instructions(code) if op.opname not in ("EXTENDED_ARG", "NOP")]
     storing = {_line_of(op) for op in ops if _may_store(op)}
+    assigning = {_line_of(op) for op in ops if _may_store(op) and op.argval not in _SEEN_MUTATORS}
     for i, op in enumerate(ops):
         name = op.argval
         if op.opname in _GLOBAL:
@@ -77,6 +80,8 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
         )
         if isinstance(name, str) and _line_of(op) in storing:
             facts.stores.setdefault(name, _line_of(op))
+        if isinstance(name, str) and _line_of(op) in assigning:
+            facts.assigns.setdefault(name, _line_of(op))
         if op.opname == "LOAD_ATTR" and name == "__dict__":
             facts.dict_owners.add(str(ops[i - 1].argval))
         if op.opname in ("STORE_ATTR", "STORE_GLOBAL") and any(

@@ -29,18 +29,24 @@ def restoring(footprint: Footprint) -> Iterator[None]:
     with Patches(threading.get_ident()) as patches:
         changes = Changes(patches, lambda _: None)
         changes.codes += footprint.codes.values()
-        patches.on_exit(changes.undo)
-        for action in footprint.actions.values():
-            action(changes.snapshot)
-        changes.snapshot.finish()
 
         def on_call(_: types.CodeType, __: int, function: Any, first: object) -> None:
             name = getattr(function, "__name__", "")
-            if held := changes.snapshot.changed_by(name, first):
+            bound = type(function) is types.BuiltinMethodType and not function.__module__
+            owner = function.__self__ if bound else first
+            if held := changes.snapshot.changed_by(name, owner):
                 held.touch(name)
 
-        monitor = CallMonitor(on_call)
-        patches.on_exit(monitor.close)
+        def end() -> None:
+            with monitor.closing():
+                changes.undo()
+
+        monitor = CallMonitor(changes, on_call)
+        patches.on_exit(end)
+        for action in footprint.actions.values():
+            action(changes.snapshot)
+        changes.snapshot.finish()
         for code in changes.codes:
             monitor.add(code)
+        monitor.add_methods()
         yield

@@ -25,6 +25,9 @@ class LruCaches:
             if new := without(entries_of(cached), older):
                 yield cached, older, new
 
+    def hold_traced(self) -> bool:
+        return any(self._holds_traced(new) for *_, new in self._gains())
+
     def forget_traced(self) -> None:
         """Take out the traced entries, and bring back the old ones that they pushed out."""
         self.grown = []

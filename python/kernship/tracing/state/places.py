@@ -78,6 +78,10 @@ class Holder:
     def is_same(self, a: Any, b: Any) -> bool:
         return same(a, b)
 
+    def rebase(self) -> None:
+        """The present value is the work of other threads, and is what an undo must go back to."""
+        self.before = self.get()
+
 
 class Contents(Holder):
     """A list, set, deque or array, whose value is a tuple of all its items."""
@@ -99,6 +103,10 @@ class Contents(Holder):
                 del owner[position]
         else:
             super().put(key, value)
+
+    def rebase(self) -> None:
+        super().rebase()
+        self._appended = None if self._appended else self._appended  # the positions may have moved
 
     def is_same(self, a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(same, a, b))
@@ -134,7 +142,10 @@ class Table:
         for which, (key, _) in (before | after).items():
             old, new = (side.get(which, (key, MISSING))[1] for side in (before, after))
             old = self.foreign.get(which, old)
-            if not same(old, new) and (which in self.own or not self.foreign):
+            # The log misses a key that was written under an equal one, such as a symbolic size.
+            if not same(old, new) and (
+                which in self.own or not self.foreign or any(map(is_traced, parts(new)))
+            ):
                 site = self.own.get(which) or next(reversed(self.own.values()), None)
                 yield Write(self, key, old, new, site)
 

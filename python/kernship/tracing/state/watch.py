@@ -18,7 +18,7 @@ import torch
 
 from ...errors import Site, refusal, stop_if_refusal_caught
 from ...support.patching import Patches
-from . import internals, values
+from . import internals, turns, values
 from .changes import Changes
 from .code import facts_of, nested_codes
 from .errors import SideEffectError, StateError
@@ -53,7 +53,8 @@ class StateWatch:
         self._imports: list[str] = []  # modules that the code names, and that are not loaded yet
         # The frame within which nothing counts, the earlier changes, and the event that ends it.
         self._quiet: tuple[types.FrameType, set[Hashable], str] | None = None
-        self._monitor = CallMonitor(self._on_call, self.judge.on_line)
+        self._monitor = CallMonitor(self.changes, self._on_call, self.judge.on_line)
+        self.turns = self._monitor.turns
         environ: Any = type(os.environ)
         special: dict[Any, Callable[[types.FrameType], None]] = {
             environ.__getitem__: self._read_environment,
@@ -78,10 +79,10 @@ class StateWatch:
         patches.on_exit(self._end)
 
     def _end(self) -> None:
-        self._monitor.close()
-        self.judge.release_locks()
-        self.writes = self.changes.undo()
-        self.changed_setting = self.settings.undo()
+        with self._monitor.closing():
+            self.judge.release_locks()
+            self.writes = self.changes.undo()
+            self.changed_setting = self.settings.undo()
         self._quiet = None
 
     def extend(self, key: Hashable, action: Callable[[Snapshot], object]) -> None:
@@ -90,12 +91,14 @@ class StateWatch:
         action(self.snapshot)
         self.snapshot.finish()
         self.changes.kernels.hide_stale()
+        self._monitor.add_methods()
 
     def _unguardable(self, what: str) -> None:
         if self.repeatable:
             raise refusal(what, kind=StateError)
 
     def on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        turns.step()
         if self._quiet:
             if frame is self._quiet[0] and event in ("return", self._quiet[2]):
                 self.changes.keep(self.changes.slots() - self._quiet[1])
@@ -109,6 +112,7 @@ class StateWatch:
             self._hush(frame, "c_return")
         elif event == "c_call":
             self.judge.on_native_call(frame, argument, self._is_watched(frame))
+        turns.step()
 
     def _on_call(self, code: types.CodeType, offset: int, function: Any, first: object) -> None:
         if self.is_on and not self._quiet:
