@@ -229,8 +229,8 @@ def test_state_in_the_environment_or_in_a_tensors_properties(emulated, monkeypat
         lock.release()
         return weight.grad * 2
 
-    def in_a_shape(x):  # refused
-        return x + weight.unsqueeze_(0)
+    def in_a_shape(x):
+        return x + weight.unsqueeze_(0)  # refused
 
     monkeypatch.setenv("SOME_COUNT", "")
     for function in (in_the_environment, in_a_gradient, in_a_shape):

@@ -29,8 +29,8 @@ def reads_storage(x):
     return affine(x, 1.0, x.untyped_storage().nbytes())  # refused
 
 
-def changes_shape(x):  # refused
-    x.unsqueeze_(0)
+def changes_shape(x):
+    x.unsqueeze_(0)  # refused
 
 
 @pytest.mark.parametrize(

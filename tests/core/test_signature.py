@@ -128,8 +128,10 @@ def test_one_tensor_passed_twice_must_stay_one():
     op = ks.capture(wrapper, (x, x))
     assert op(x, x) is x
     assert x.tolist() == [2] * 4
-    with pytest.raises(ks.Error, match="were one tensor at capture"):
+    with pytest.raises(ks.Error, match="y must be the same object as x"):
         op(x, torch.ones(4))
+    with pytest.raises(ks.Error, match="were one tensor at capture"):
+        ks.capture(lambda x, y: affine_into(x, y, 2, 0), (x, x))(x, torch.ones(4))
 
 
 def test_a_result_whose_rank_depends_on_a_size_is_refused(kind):

@@ -157,7 +157,7 @@ class Compiled:
         device = device_of(manifest.inputs, tensors)
         callee.admit(tensors)
         given = dict(zip(manifest.inputs, tensors, strict=True))
-        for first, second in overlapping(given) if manifest.state else ():
+        for first, second in overlapping(given | buffers) if manifest.state else ():
             if first in manifest.state or second in manifest.state:
                 raise refusal(
                     f"{first} and {second} overlap in memory, and one is written", kind=GuardError

@@ -11,7 +11,7 @@ import sympy
 from ..errors import Site
 from ..lowering.steps import Lowering
 from ..symbolic.domain import Region
-from ..tracing import later_calls, probes, rerun
+from ..tracing import later_calls, leeway, probes, rerun
 from ..tracing.driver import Tracing, traced
 from ..tracing.explore import Gap
 from ..tracing.journal import DivergenceError
@@ -26,6 +26,7 @@ class Analysis(Tracing):
     """A function's traces, checked by reruns, together with their compiled kernels."""
 
     kernels: Kernels
+    demands: list[dict[str, Any]]  # on calls from Python, in the form in which they are stored
 
     @functools.cached_property
     def lowering(self) -> Lowering:
@@ -95,4 +96,6 @@ def compiled(tracing: Tracing) -> Analysis:
     for trace in paths.traces:
         add_reached_tensors(trace, kernels)
     later_calls.check(job, paths.traces, kernels.written, progress)
-    return Analysis(job, paths, progress, tracing.gpus, kernels)
+    # The guards of a jitted call leave it no leeway.
+    demands = [] if job.call else leeway.demands(job, paths.traces, kernels.written, progress)
+    return Analysis(job, paths, progress, tracing.gpus, kernels, [d.stored() for d in demands])

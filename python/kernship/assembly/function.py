@@ -92,7 +92,8 @@ class _FunctionAssembler:
             assembly.add(
                 TracedVariant(trace.region, trace.point, self._events[trace], self._places[trace])
             )
-        metadata = json.dumps({"arguments": signature.trees, "result": result, "sharing": sharing})
+        stored = {"arguments": signature.trees, "result": result, "sharing": sharing}
+        metadata = json.dumps(stored | {"demands": analysis.demands})
         return Op(assembly.finish(metadata=metadata).serialize())
 
     def _merged(self, exprs: Sequence[Sizes]) -> Sizes:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import Site
+from ..support.trees import KeyPath
 from ..symbolic.domain import Point, Region
 from ..symbolic.functions import Expr, Sizes, product
 from .launches import Request
@@ -181,6 +182,24 @@ class Returned:
     containers: list[Any] = field(default_factory=list, compare=False)
 
 
+@dataclass
+class Asked:
+    """What an export's code asked about its arguments, and on which line it first did.
+
+    An integer is a tensor's index among the inputs.
+    """
+
+    classes: dict[int, Site] = field(default_factory=dict)
+    flags: dict[int, Site] = field(default_factory=dict)  # requires_grad
+    attributes: dict[tuple[int, str], Site] = field(default_factory=dict)  # that a tensor lacks
+    # The paths of the tensors and containers in each `a is b`.
+    pairs: dict[tuple[KeyPath, KeyPath], Site] = field(default_factory=dict)
+    identity: Site | None = None  # a test of identity that may involve any of the tensors
+    scalar_classes: Site | None = None  # whether some number or string is of a subclass
+    text: Site | None = None  # str() of any tensor
+    autocast: bool = False  # whether it is on; an operator with a rule for it asks that too
+
+
 @dataclass(eq=False)
 class Trace:
     """The record of one path through the user's code, which every call in `region` takes."""
@@ -204,5 +223,6 @@ class Trace:
     strides_minded: set[Buffer] = field(default_factory=set)
     # What the code was told that may be different where it runs: the value and who asked, by name.
     estimates: dict[str, tuple[int | str, Site]] = field(default_factory=dict)
+    asked: Asked = field(default_factory=Asked)
     asks_gradient_flags: bool = False  # the code reads some tensor's requires_grad
     sets_tf32: bool = False  # the code changes PyTorch's TF32 settings around some operator

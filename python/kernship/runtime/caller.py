@@ -8,7 +8,7 @@ from .. import _native, emulation
 from .._native import Leaf, SymbolKind
 from ..support import trees
 from . import callee, calling, gradients, keywords
-from .internals import in_dual_level
+from .internals import any_autocast_enabled, in_dual_level
 from .tensors import device_of
 
 _LEAVES = {SymbolKind.IntScalar: Leaf.Int, SymbolKind.FloatScalar: Leaf.Float}
@@ -29,6 +29,7 @@ class Caller:
         self._names = [item.name for item in data.inputs]
         self._written = callee.written_inputs(data)
         self._convention = calling.Convention.of(data)
+        self._minds_arguments = any(demand.path for demand in self._convention.demands)
         self._scalars = [_LEAVES[s.kind] for s in data.symbols if s.kind in _LEAVES]
         self._callees: dict[tuple[torch.device, int | None], _native.Callee] = {}
         self._dispatcher = _native.Dispatcher(callee.framework(), refuses_gradients=minds_gradients)
@@ -48,6 +49,9 @@ class Caller:
     def __call__(self, args: tuple[Any, ...], named: dict[str, Any] | None = None) -> Any:
         if named:
             args = keywords.in_order(self._convention.arguments, args, named)
+        # The dispatcher does not know of demands. Most ops have none, or only on autocast.
+        if self._convention.demands and (self._minds_arguments or any_autocast_enabled()):
+            self._convention.flatten(args)
         result = NotImplemented if in_dual_level() else self._dispatcher.call(args, ())
         if result is not NotImplemented:
             return result

@@ -15,7 +15,7 @@ import torch
 from .. import _native
 from ..errors import ArgumentError, ArgumentTypeError, FormatError, GuardError, refusal
 from ..support import spellings, trees
-from . import results
+from . import demands, internals, results
 from .containers import fields_of
 from .results import MAX_DEPTH
 from .results import Tree as Tree
@@ -123,6 +123,9 @@ class Convention:
         self.result_tree = result
         self.builder = results.builder(result, self.sharing.firsts)
         self._nodes = [*trees.walk(self.arguments)][1:]
+        places = {path: getattr(node, "kind", "container") for path, node in self._nodes}
+        self.demands = demands.read(metadata.get("demands", []), places)
+        self._takes_subclasses = "demands" not in metadata  # as a bare launch does
 
     @classmethod
     def of(cls, op: _native.OpData) -> "Convention":
@@ -149,16 +152,18 @@ class Convention:
                 kind=ArgumentTypeError,
             )
         found: dict[str, list[Any]] = {"tensor": [], "scalar": [], "constant": []}
-        containers: dict[trees.KeyPath, Any] = {(): dict(zip(self.arguments, args, strict=True))}
+        parts: dict[trees.KeyPath, Any] = {(): dict(zip(self.arguments, args, strict=True))}
         for path, expected in self._nodes:
-            value = containers[path[:-1]][path[-1]]
+            value = parts[path] = parts[path[:-1]][path[-1]]
             if isinstance(expected, StoredLeaf):
                 value = spellings.plain(value)
                 _check_leaf(expected, value, path)
                 found[expected.kind].append(value)
+                if expected.kind == "tensor" and not self._takes_subclasses:
+                    _check_tensor_class(value, path)
             else:
                 _check_container(expected, value, path)
-                containers[path] = value
+        demands.check(self.demands, parts)
         return found["tensor"], found["scalar"]
 
 
@@ -179,6 +184,15 @@ def _check_leaf(expected: StoredLeaf, value: object, path: trees.KeyPath) -> Non
     elif isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise refusal(
             f"{trees.name_of(path)} is {value}, which does not fit 64 bits", kind=ArgumentError
+        )
+
+
+def _check_tensor_class(tensor: torch.Tensor, path: trees.KeyPath) -> None:
+    if internals.has_torch_function(tensor) and not internals.has_dispatch(tensor):
+        raise refusal(
+            f"{trees.name_of(path)} is a {type(tensor).__name__}, whose __torch_function__ a call "
+            "would not run; pass its .as_subclass(torch.Tensor)",
+            kind=ArgumentTypeError,
         )
 
 

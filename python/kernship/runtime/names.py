@@ -34,6 +34,14 @@ def name_of(value: Any) -> str | None:
     return name if find(name) is value else None
 
 
+def is_name_of(name: str, kind: type) -> bool:
+    """Whether `name_of_class` gave this name to `kind`, in this process or in another."""
+    found = find(name)
+    if found is not None:
+        return found is kind
+    return name.partition("#")[0] == f"{kind.__module__}:{kind.__qualname__}"
+
+
 def name_of_class(kind: type) -> str:
     with _lock:
         name = name_of(kind) or next((n for n, known in _local.items() if known is kind), None)

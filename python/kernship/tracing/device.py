@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from .. import emulation
 from ..errors import ArgumentError, UnavailableError, refusal
 from ..frontends.recorder import current_recorder
+from ..support import trees
 from ..support.archs import ARCHS
 from ..support.patching import Patches
 
@@ -36,10 +37,14 @@ class PretendCuda(TorchFunctionMode):
             return self._answers[func]
         if func in (torch.Tensor.cuda, torch.Tensor.pin_memory):
             return args[0]
-        if torch.is_autocast_enabled("cuda") and any(isinstance(a, torch.Tensor) for a in args):
-            raise refusal(
-                "torch.autocast cannot be exported; cast the model and its inputs instead"
-            )
+        if torch.is_autocast_enabled("cuda") and any(map(torch.is_tensor, trees.leaves(args))):
+            return self.call_under_autocast(func, args, kwargs)
+        return self._call_on_cpu(func, args, kwargs)
+
+    def call_under_autocast(self, func: Any, args: Any, kwargs: Any) -> Any:
+        raise refusal("torch.autocast cannot be exported; cast the model and its inputs instead")
+
+    def _call_on_cpu(self, func: Any, args: Any, kwargs: Any) -> Any:
         kwargs = dict(kwargs or {})
         if kwargs.get("device") is not None:
             kwargs["device"] = _CPU

@@ -43,10 +43,12 @@ class TracedCalls(device.PretendCuda):
         address: Callable[[Any], DataPointer],
         objects: Objects,
         gpu: torch.device,
+        probes_autocast: bool,
     ) -> None:
         super().__init__(gpu)
         self._memory, self._shims, self._journal = memory, shims, journal
         self._objects = objects
+        self._autocast = operators.autocast if probes_autocast else None
         # PyTorch would handle these calls without consulting the trace. For contiguity it would
         # read a cached flag.
         self._ours: dict[Any, Callable[..., Any]] = {
@@ -58,6 +60,8 @@ class TracedCalls(device.PretendCuda):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._objects.check_properties(func, args, kwargs or {})
+        if func in (torch.Tensor.__repr__, torch.Tensor.__format__):
+            return self._objects.text_of(lambda: self.call(torch.Tensor.__repr__, args[:1], {}))
         if is_user_file(sys._getframe(1).f_code.co_filename):
             if func == REQUIRES_GRAD:
                 return self._objects.requires_grad(args[0])
@@ -70,6 +74,16 @@ class TracedCalls(device.PretendCuda):
         self._objects.note_layout_use(func, args, result)
         self._objects.note_origin(func, args, kwargs or {}, result)
         return result
+
+    def call_under_autocast(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._autocast is None:
+            return super().call_under_autocast(func, args, kwargs)
+        # By the time that an operator is dispatched to us, PyTorch reports autocast as off.
+        self._autocast.dtype = torch.get_autocast_dtype("cuda")
+        try:
+            return self._call_on_cpu(func, args, kwargs)
+        finally:
+            self._autocast.dtype = None
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._shims.watching(False):

@@ -1,6 +1,7 @@
 """Wraps the private PyTorch APIs that tracing uses, to keep them in one file."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import math
@@ -195,6 +196,29 @@ def report_text(patches: Patches, report: Callable[[], None]) -> None:
     patches.set(FakeTensor, "__repr__", text)
 
 
+def report_hash(patches: Patches, report: Callable[[torch.Tensor], None]) -> None:
+    """Call `report` whenever the user's code uses a fake tensor as a key, or puts it in a set."""
+
+    def identity(tensor: FakeTensor) -> int:
+        if is_user_file(sys._getframe(1).f_code.co_filename):
+            report(tensor)
+        return id(tensor)
+
+    patches.set(FakeTensor, "__hash__", identity)
+
+
+def report_storage_address(patches: Patches, report: Callable[[], None]) -> None:
+    """Call `report` whenever the user's code asks for the address of a fake tensor's storage."""
+    original = torch.UntypedStorage.data_ptr
+
+    def address(storage: torch.UntypedStorage) -> int:
+        if storage.device.type == "meta" and is_user_file(sys._getframe(1).f_code.co_filename):
+            report()
+        return int(original(storage))
+
+    patches.set(torch.UntypedStorage, "data_ptr", address)
+
+
 def quieten_fakes(patches: Patches) -> None:
     """Keep fake tensors from touching a GPU, and from logging the operators that fail on them.
 
@@ -230,7 +254,11 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def is_subclass_with_dispatch(tensor: torch.Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return class_has_dispatch(type(tensor))
+
+
+def class_has_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
@@ -244,10 +272,16 @@ def added_to(tensor: torch.Tensor) -> str | None:
     with unobserved():
         if tensor.requires_grad or "_is_param" in vars(tensor):
             return "requires_grad set, or the class Parameter"
+    name = added_attribute(tensor)
+    return name and f"the attribute .{name}"
+
+
+def added_attribute(tensor: torch.Tensor) -> str | None:
+    """The name of an attribute that the traced code has given a fake tensor."""
     pytorchs = re.compile(
         r"_?fake_|constant$|real_tensor|pytype|dispatch_keys|_debug|.*_(memo|capsule)"
     )
-    return next((f"the attribute .{n}" for n in vars(tensor) if not pytorchs.match(n)), None)
+    return next((name for name in vars(tensor) if not pytorchs.match(name)), None)
 
 
 def set_lazy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
@@ -271,6 +305,13 @@ def is_overload(operator: object) -> bool:
 
 def is_composite(operator: Operator) -> bool:
     return bool(operator._can_decompose())
+
+
+@functools.cache
+def has_autocast_rule(operator: Operator) -> bool:
+    name = operator.name()
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return torch._C._dispatch_has_kernel(name) and has_kernel(name, "AutocastCUDA")
 
 
 def is_mutating(operator: Operator) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from ..errors import refusal
+from ..errors import Site, refusal, user_site
 from ..ir.dtypes import dtype_code
 from ..ir.events import Buffer, Derivation, Source, View
 from ..support import trees
@@ -81,7 +81,9 @@ class Memory:
         self.mode = internals.fake_mode(path.environment)
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
         self._held: dict[int, torch.Tensor] = {}
-        self._first_views: dict[int, View] = {}  # of the fakes in `_held`
+        self._sources: set[int] = set()  # the ids of the fakes for inputs and for `_held`
+        # For those of them that were reshaped in place: the first view, and the first such line.
+        self._reshaped: dict[int, tuple[View, Site]] = {}
 
     def fake(self, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call an operator on fake tensors without recording it."""
@@ -119,6 +121,7 @@ class Memory:
 
     def _source(self, buffer: Buffer, strides: Sizes) -> torch.Tensor:
         tensor: torch.Tensor = self._empty(buffer.dtype, buffer.sizes, strides)
+        self._sources.add(id(tensor))
         return self._keep(tensor, self._measure(tensor, buffer, None))
 
     def input(self, index: int, spec: TensorSpec) -> torch.Tensor:
@@ -140,12 +143,18 @@ class Memory:
                 sizes = tuple(map(sympy.Integer, tensor.shape))
                 buffer = Buffer(tensor.dtype, sizes, tuple(order), Source(False, index))
             self._held[index] = self._source(buffer, strides_in(order, sizes))
-            self._first_views[index] = self.view(self._held[index])
         return self._held[index]
 
-    def reshaped_constant(self) -> bool:
-        """Whether the code has changed the shape of one of the model's tensors in place."""
-        return any(self.view(fake) != self._first_views[i] for i, fake in self._held.items())
+    def check_layouts_kept(self) -> None:
+        """Refuse code that leaves an input or one of the model's tensors with another layout."""
+        for key, (first, site) in self._reshaped.items():
+            if (source := first.buffer.source) and self._views[key][1] != first:
+                whose = "an argument" if source.is_input else "one of the model's tensors"
+                raise refusal(
+                    f"this changes the shape of {whose} in place, which a captured call would not "
+                    "do; make a view instead, as with unsqueeze for unsqueeze_",
+                    site,
+                )
 
     def own(self, value: Any) -> Any:
         """Replace a real tensor with its fake from `constant`. Return any other value unchanged."""
@@ -212,6 +221,8 @@ class Memory:
 
     def become(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
         """Give `tensor` the layout and view of `other`, for operators that reshape in place."""
+        if id(tensor) in self._sources:
+            self._reshaped.setdefault(id(tensor), (self.view(tensor), user_site()))
         with internals.faking(self.mode), self._path.oblivious():
             tensor.as_strided_(other.shape, other.stride(), other.storage_offset())
         self._views[id(tensor)] = (tensor, self.view(other))

@@ -1,6 +1,7 @@
 """Handles what a real argument has and its fake lacks: gradients, attributes, storage offsets."""
 
-from collections.abc import Mapping, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -36,11 +37,18 @@ def _name_of(func: Any) -> str:
     return str(getattr(func, "__name__", "")).partition(".")[0]
 
 
+def flag_set_by(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool | None:
+    """The value to which a call sets requires_grad of its first argument, if it sets it."""
+    if func not in _ASKS_GRADIENT:
+        return None
+    return bool((*args[1:], kwargs.get("requires_grad", True))[0])
+
+
 class Objects:
     """Answers or refuses the user's questions about the real tensors behind the fake inputs.
 
-    Only `ks.jit` registers its inputs, through `stand_for`. An export's inputs are treated as plain
-    tensors, with no gradients or extra attributes.
+    As it is, this class serves `ks.jit`, whose guards check the answers. An export has `Questions`,
+    which leaves `_examples` empty.
     """
 
     def __init__(self, memory: Memory) -> None:
@@ -68,6 +76,20 @@ class Objects:
         """The class of the real tensor that a fake stands for."""
         real = self._examples.get(id(fake))
         return torch.Tensor if real is None else type(real)
+
+    def note_class_question(self, value: object, classes: Any = None) -> None:
+        """The code asks whether `value` is of these classes, or else what its class is."""
+
+    def asked_class(self, fake: torch.Tensor) -> type:
+        """`class_of`, for code that asks for the class itself."""
+        self.note_class_question(fake)
+        return self.class_of(fake)
+
+    def note_arguments(self, arguments: Sequence[Any]) -> None:
+        """The function is about to be called with these."""
+
+    def on_code(self, code: types.CodeType) -> None:
+        """One of the user's functions starts for the first time."""
 
     def note_origin(
         self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any
@@ -111,10 +133,20 @@ class Objects:
         if self._examples and self._memory.own(tensor) is not tensor:
             return tensor.requires_grad  # it is no argument, and a guard checks its flag
         self.asked_flags = True
+        return self._is_flagged(tensor)
+
+    def _is_flagged(self, tensor: object) -> bool:
         return id(tensor) in self._flagged
+
+    def text_of(self, placeholder: Callable[[], str]) -> str:
+        """What str() gives for a tensor. `placeholder` makes a text without the values."""
+        self.refuse_text()
 
     def refuse_text(self) -> NoReturn:
         raise refusal("this turns a tensor into text", kind=StateError)
+
+    def refuse_storage_address(self) -> NoReturn:
+        raise refusal("this needs the address of a storage, which is not known until a call")
 
     def refuse_gradients(self) -> None:
         """The code turns gradients on, which matters if an input requires them."""
@@ -124,7 +156,7 @@ class Objects:
 
     def pass_on_flag(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
         """Propagate requires_grad from a call's first argument to the results that view it."""
-        if args and id(args[0]) in self._flagged and func not in _CUTS:
+        if args and func not in _CUTS and self._is_flagged(args[0]):
             view = self._memory.view
             made = (leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor))
             self._flagged.update(id(t) for t in made if view(t).buffer is view(args[0]).buffer)
@@ -175,12 +207,7 @@ class Objects:
             raise refusal(
                 "this sets a property of a tensor that outlives the call", kind=StateError
             )
-        if self._examples and func in (torch.Tensor.__repr__, torch.Tensor.__format__):
-            self.refuse_text()
-        wanted = (
-            (*args[1:], kwargs.get("requires_grad", True))[0] if func in _ASKS_GRADIENT else None
-        )
-        if self._examples and (wanted or kwargs.get("requires_grad")):
+        if self._examples and (flag_set_by(func, args, kwargs) or kwargs.get("requires_grad")):
             raise refusal("this asks for a gradient, which an op cannot give", kind=StateError)
 
     def check_call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
 from . import device, internals, overlap, rewrites, unheeded
+from .autocast import AutocastCheck
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .complex_transforms import transform_to_pairs
 from .draws import Draws
@@ -80,6 +81,7 @@ class Operators:
         self.borrowed: dict[Buffer, tuple[torch.Tensor, int]] = {}
         self._views = Views(path, memory)
         self.stored = StoredNumbers(path)
+        self.autocast = AutocastCheck(memory)
         self.draws = Draws(
             memory, self.call, functools.partial(self._compute, supported=True), self._decompose
         )
@@ -113,6 +115,8 @@ class Operators:
             raise RuntimeError(f"{self._outermost} needs plain sizes")
         if operator.namespace == "prim" or operator in _PLAIN_SIZES:
             return self._memory.fake(operator, *args, **kwargs)
+        if self._outermost is None:
+            self.autocast.check(operator, args, kwargs)
         outer, self._outermost = self._outermost, self._outermost or operator
         try:
             return self._handle(operator, args, kwargs)

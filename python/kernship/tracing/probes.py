@@ -130,7 +130,7 @@ def _probe(
 ) -> _Outcome:
     """Run the code at the trace's sizes, with other estimates or other strides of inputs."""
     point: Point = {**job.signature.example, **trace.point}
-    tracer, finished = Tracer(_scratch_job(job, strides), point, False, trace, answers), True
+    tracer, finished = Tracer(scratch_job(job, strides), point, False, trace, answers), True
     try:
         tracer.run()
     except UnsupportedError:
@@ -143,11 +143,18 @@ def _probe(
     return _Outcome.SAME if finished else _Outcome.RAISES
 
 
-def _scratch_job(job: TraceJob, strides: Mapping[int, Sizes]) -> TraceJob:
+def scratch_job(job: TraceJob, strides: Mapping[int, Sizes]) -> TraceJob:
     """A copy of the job, so that a branch which only a probe takes adds no weights or notes."""
     signature = copy.copy(job.signature)
     signature.tensors = [
         dataclasses.replace(spec, strides=strides.get(index, spec.strides))
         for index, spec in enumerate(signature.tensors)
     ]
-    return dataclasses.replace(job, signature=signature, constants=job.constants.copy(), notes={})
+    return dataclasses.replace(
+        job,
+        signature=signature,
+        constants=job.constants.copy(),
+        notes={},
+        classes={**job.classes},
+        writes={},
+    )

@@ -64,7 +64,7 @@ class _Float(float, metaclass=_LikeBuiltin):
         return float(value)
 
 
-def _type_shim(class_of: Callable[[torch.Tensor], type]) -> type:
+def _type_shim(objects: Objects) -> type:
     class _Type(type, metaclass=_LikeBuiltin):
         """Replaces `type`, so that `type(n) is int` holds for a symbolic size, and a fake tensor
         has the class of the real one.
@@ -75,8 +75,9 @@ def _type_shim(class_of: Callable[[torch.Tensor], type]) -> type:
         def __new__(cls, value: Any, *rest: Any, **named: Any) -> Any:
             if rest:
                 return type(value, *rest, **named)
+            objects.note_class_question(value)
             if isinstance(value, internals.FakeTensor):
-                return class_of(value)
+                return objects.class_of(value)
             kind = _PLAIN.get(type(value), type(value))
             seen = sys._getframe(1).f_globals.get(kind.__name__)
             return seen if seen is _Int or seen is _Float else kind
@@ -187,7 +188,7 @@ class Shims:
         self._globals: list[tuple[dict[str, Any], str, object]] = []  # those that we have replaced
         self._builtins = {
             **_BUILTINS,
-            "type": _type_shim(objects.class_of),
+            "type": _type_shim(objects),
             "isinstance": self._isinstance,
         }
         self._reports_class = False
@@ -270,15 +271,17 @@ class Shims:
 
     def _install(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         self._replace(scope, code)
+        self._objects.on_code(code)
         for name in _called_builtins(code):
             is_needed = self._path.symbolic or name in ("type", "isinstance")
             if is_needed and scope.get(name, getattr(builtins, name)) is getattr(builtins, name):
                 self._set(scope, name, self._builtins[name])
         if facts_of(code).asks_class and not self._reports_class:
             self._reports_class = True
-            internals.report_class(self._patches, self._objects.class_of)
+            internals.report_class(self._patches, self._objects.asked_class)
 
     def _isinstance(self, value: object, classes: Any) -> bool:
+        self._objects.note_class_question(value, classes)
         if isinstance(value, internals.FakeTensor):
             # Libraries ask for FakeTensor to take their paths for export. A jitted call is real.
             as_fake = not self._state.repeatable and isinstance(value, classes)

@@ -29,6 +29,7 @@ from ..symbolic.functions import (
     floor_div,
 )
 from . import internals
+from .arguments import keeps_class, like, of_class
 from .around import Range
 from .options import TraceOptions
 
@@ -95,8 +96,16 @@ class Signature:
             n: calling.tree_of(v, n, self._leaf) for n, v in zip(names, inputs, strict=True)
         }
 
-    def arguments(self, tensors: Sequence[Any], scalar: Callable[[sympy.Symbol], Any]) -> Any:
-        """The example's arguments with its tensors and run-time scalars replaced."""
+    def arguments(
+        self,
+        tensors: Sequence[Any],
+        scalar: Callable[[sympy.Symbol], Any],
+        classes: Mapping[int, type] | None = None,
+    ) -> Any:
+        """The example's arguments with its tensors and run-time scalars replaced.
+
+        `classes` has other classes for some of its containers, by their ids.
+        """
         leaves, remaining = iter(self._leaves), iter(tensors)
 
         def replace(value: Any) -> Any:
@@ -105,7 +114,16 @@ class Signature:
                 return next(remaining)
             return spellings.plain(value) if leaf is None else scalar(leaf)
 
-        return trees.map_leaves(self.inputs, replace)
+        def rebuild(container: Any, items: dict[Any, Any]) -> Any:
+            if classes and id(container) in classes:
+                return of_class(classes[id(container)], items)
+            return (like if keeps_class(container) else trees.rebuild)(container, items)
+
+        return trees.fold(self.inputs, lambda value, _: replace(value), rebuild)
+
+    def parts(self, arguments: Sequence[Any]) -> dict[trees.KeyPath, Any]:
+        """Each container and leaf of a call's arguments, by a path that starts with a name."""
+        return dict([*trees.walk(dict(zip(self.trees, arguments, strict=True)))][1:])
 
     def address(self, index: int) -> sympy.Symbol:
         """The symbol for a tensor input's address modulo 256, created on first use."""

@@ -23,7 +23,7 @@ from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
 from ..symbolic.functions import Expr, at_most, equal
-from . import assignments, device, imports, internals, user_code
+from . import assignments, autocast, device, imports, internals, user_code
 from .functions import TracedCalls
 from .journal import END_OF_CALL, Journal
 from .memory import Constants, Memory
@@ -31,7 +31,9 @@ from .objects import Objects
 from .operators import Operators
 from .options import TraceOptions
 from .path import TracePath
+from .questions import Questions
 from .real_call import RealCall
+from .respelling import Respelling
 from .results import ResultClasses, ResultReader
 from .shims import Shims
 from .signature import Signature
@@ -59,6 +61,7 @@ class TraceJob:
     call: RealCall | None = None  # the call that the trace must stand for, under `ks.jit`
     footprint: Footprint = field(default_factory=Footprint)
     writes: dict[Trace, list[Write]] = field(default_factory=dict)  # to Python state, by each path
+    respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
 
     @property
     def site(self) -> Site:
@@ -96,7 +99,11 @@ class Tracer:
         self.path = TracePath(self.domain, point, symbolic)
         self._job, self._reference = job, reference
         self._memory = Memory(self.path, job.constants)
-        self._objects = Objects(self._memory)
+        self._objects = (
+            Objects(self._memory)
+            if job.call
+            else Questions(self._memory, signature, job.respelling, self.trace.asked)
+        )
         self._device = job.call.gpu if job.call else device.CUDA
         self.writes: list[Write] = []
         self._answers = answers or {}
@@ -159,6 +166,8 @@ class Tracer:
         ):
             self.state = StateWatch(patches, job.footprint, repeatable=call is not None)
             patches.enter(user_code.hiding_signal_handlers())
+            if job.respelling.autocast:
+                patches.enter(autocast.casting_to(job.respelling.autocast))
             inputs = self._prepare(patches)
             aside, teach = functools.partial(self._aside, patches), self.state.changes.kernels.teach
             with (
@@ -195,16 +204,20 @@ class Tracer:
             self._address,
             self._objects,
             self._device,
+            probes_autocast=job.respelling.autocast is not None,
         )
         inputs = self._inputs()
         self._operators.draws.seeds.watch(patches)
         internals.report_device(patches, self._device)
         self._answer_queries(patches)
         imports.run_untraced(patches, self.state, pretend=not job.multiprocessors)
+        internals.report_storage_address(patches, self._objects.refuse_storage_address)
+        internals.report_missing(patches, self._objects.check_missing_attribute)
+        if self.path.symbolic and isinstance(self._objects, Questions):
+            self._objects.watch_identities(patches)
         if call := job.call:
             job.constants.may_inspect = False
             self._shims.pin_where_cheap()
-            internals.report_missing(patches, self._objects.check_missing_attribute)
             internals.report_text(patches, self._objects.refuse_text)
             call.answer_queries(patches, self.state)
             self.state.judge.inputs = {*map(id, inputs)}
@@ -215,7 +228,8 @@ class Tracer:
 
     def _call(self, inputs: list[torch.Tensor]) -> Any:
         job = self._job
-        arguments = job.signature.arguments(inputs, self.path.number)
+        arguments = job.signature.arguments(inputs, self._scalar, job.respelling.containers)
+        self._objects.note_arguments(arguments)
         if call := job.call:
             self.state.extend(Tracer, call.add_to)
         else:
@@ -229,6 +243,10 @@ class Tracer:
             assignments.check_arguments(self.state, result, job.site)
         return result
 
+    def _scalar(self, symbol: sympy.Symbol) -> Any:
+        number = self.path.number(symbol)
+        return int(number) if symbol in self._job.respelling.integers else number
+
     def _conclude(self, inputs: list[torch.Tensor], result: Any) -> None:
         """Complete the trace, now that the code has returned."""
         job, trace = self._job, self.trace
@@ -241,17 +259,17 @@ class Tracer:
         trace.layout_uses = self._objects.layout_uses
         trace.layout_questions = self._objects.layout_questions
         trace.strides_minded = self._objects.strides_minded
+        trace.asked.autocast = (
+            self._operators.autocast.has_rules or self.state.settings.asks_autocast
+        )
         trace.asks_gradient_flags = self._objects.asked_flags
-        if self._memory.reshaped_constant():
-            raise refusal("this changes the shape of one of the model's tensors in place", job.site)
+        self._memory.check_layouts_kept()
         if call := job.call:
-            if [*map(self._memory.view, inputs)] != trace.inputs:
-                raise refusal("this changes the shape of an argument in place", job.site)
             if site := self._operators.draws.seeds.reseeded_at:
                 raise refusal("this sets PyTorch's generator", site, kind=SideEffectError)
             if torch.is_grad_enabled() != call.grad_enabled:
                 raise refusal("this turns gradients on or off", job.site, kind=SideEffectError)
-            self._objects.check_results(leaves, self.state.snapshot, job.site)
+        self._objects.check_results(leaves, self.state.snapshot, job.site)
 
     @contextlib.contextmanager
     def _as_user(self) -> Iterator[None]:
@@ -287,11 +305,12 @@ class Tracer:
 
     def _inputs(self) -> list[torch.Tensor]:
         tensors: list[torch.Tensor] = []
-        for index, spec in enumerate(self._job.signature.tensors):
-            repeated = spec.same_as >= 0 and self._job.options.layouts.shared
-            tensors.append(tensors[spec.same_as] if repeated else self._memory.input(index, spec))
-        if self.one_path:
-            self._objects.stand_for(tensors, self._job.signature.examples)
+        job = self._job
+        for index, spec in enumerate(job.signature.tensors):
+            first = spec.same_as if job.options.layouts.shared else -1
+            first = job.respelling.same_as.get(index, first)
+            tensors.append(tensors[first] if first >= 0 else self._memory.input(index, spec))
+        self._objects.stand_for(tensors, job.signature.examples)
         self.trace.inputs = [*map(self._memory.view, tensors)]
         return tensors
 

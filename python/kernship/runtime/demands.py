@@ -1,0 +1,122 @@
+"""What a call from Python must have in common with the example, besides its layouts and constants.
+
+A call may spell an argument differently from the example, such as a tuple for a list or 2 for 2.0,
+unless export found that the code tells the two apart. The metadata then has a `Demand` for that
+argument under "demands". Files from before that key have none.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..errors import GuardError, refusal
+from ..support import spellings, trees
+from . import names
+
+SUBCLASS = "any other class"
+"""Among the classes that a container may have: the code does not look past its plain class."""
+
+
+class Topic(enum.StrEnum):
+    """What a `Demand` is about, and so what its `values` are."""
+
+    CLASS = "class"  # the example's class, and then the others that will do
+    FLOAT = "float"  # none: the number must not be an int
+    GRADIENT_FLAG = "requires_grad"  # the example's flag
+    LACKS = "lacks"  # an attribute that the tensor must not have
+    SAME = "same"  # the path of the argument that this one must be
+    DISTINCT = "distinct"  # the paths of the arguments that it must not be
+    NO_AUTOCAST = "no autocast"  # the dtype that autocast must not cast to; the path is empty
+
+
+@dataclass(frozen=True)
+class Demand:
+    """A condition on the argument at `path`. The code at `site` depends on it."""
+
+    topic: Topic
+    path: trees.KeyPath
+    site: str
+    values: list[Any] = field(default_factory=list)
+
+    def stored(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def unmet(self, given: Mapping[trees.KeyPath, Any]) -> str | None:
+        """What the argument must be, if it is not. `given` has each part of a call by its path."""
+        value = given[self.path]
+        match self.topic:
+            case Topic.CLASS if not self._has_class(value):
+                wanted, got = self.values[0].partition("#")[0], type(value)
+                return (
+                    f"have the example's class {wanted.removeprefix('builtins:').replace(':', '.')}"
+                    f" and not {got.__qualname__}"
+                )
+            case Topic.FLOAT if not isinstance(spellings.plain(value), float):
+                return f"be a float, such as {float(value)}"
+            case Topic.GRADIENT_FLAG if value.requires_grad != self.values[0]:
+                return f"have requires_grad={self.values[0]}, as in the example"
+            case Topic.LACKS if hasattr(value, self.values[0]):
+                return f"have no attribute .{self.values[0]}, as in the example"
+            case Topic.NO_AUTOCAST if torch.is_autocast_enabled("cuda"):
+                if str(torch.get_autocast_dtype("cuda")) in self.values:
+                    return "be made outside torch.autocast, which an export does not follow"
+            case Topic.SAME | Topic.DISTINCT:
+                same = self.topic is Topic.SAME
+                for other in self.values:
+                    if (given[tuple(other)] is value) != same:
+                        how = "the same object as" if same else "another object than"
+                        return f"be {how} {trees.name_of(other)}, as in the example"
+        return None
+
+    def _has_class(self, value: object) -> bool:
+        kind = type(spellings.plain(value))
+        if any(names.is_name_of(name, kind) for name in self.values):
+            return True
+        return SUBCLASS in self.values and names.name_of(plain_class(value)) in self.values
+
+
+def plain_class(container: object) -> type:
+    """The class that stands for all containers of this one's kind."""
+    return next(kind for kind in (list, tuple, dict, Mapping) if isinstance(container, kind))
+
+
+def read(stored: Any, kinds: Mapping[trees.KeyPath, str]) -> list[Demand]:
+    """The stored demands. Raises ValueError if they are damaged.
+
+    `kinds` says for each path whether it leads to a "tensor", "scalar", "constant" or "container".
+    """
+    try:
+        demands = [Demand(Topic(d["topic"]), (*d["path"],), d["site"], d["values"]) for d in stored]
+        if all(_fits(demand, kinds) for demand in demands):
+            return demands
+    except (KeyError, TypeError, ValueError):
+        pass
+    raise ValueError("its demands on the arguments cannot be read")
+
+
+def _fits(demand: Demand, kinds: Mapping[trees.KeyPath, str]) -> bool:
+    kind, types = kinds[demand.path] if demand.path else "call", [*map(type, demand.values)]
+    match demand.topic:
+        case Topic.NO_AUTOCAST:
+            return kind == "call"
+        case Topic.CLASS:
+            return {*types} == {str} and (kind == "container" or SUBCLASS not in demand.values)
+        case Topic.FLOAT:
+            return kind == "scalar"
+        case Topic.GRADIENT_FLAG | Topic.LACKS:
+            return kind == "tensor" and types == [str if demand.topic is Topic.LACKS else bool]
+        case _:
+            return all(tuple(other) in kinds for other in demand.values)
+
+
+def check(demands: Sequence[Demand], given: Mapping[trees.KeyPath, Any]) -> None:
+    for demand in demands:
+        if wanted := demand.unmet(given):
+            subject = trees.name_of(demand.path) or "the call"
+            raise refusal(
+                f"{subject} must {wanted}, since {demand.site} depends on that", kind=GuardError
+            )

@@ -1,0 +1,56 @@
+"""Makes containers like those among the example's arguments, with other items in them."""
+
+import contextlib
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from ..runtime import containers
+from ..support import trees
+
+
+def keeps_class(container: Any) -> bool:
+    """Whether `like` gives a container of this one's class that reads back what it was given."""
+    if not trees.is_custom(container):
+        return True
+    items = {**(trees.children(container) or {})}
+    # The class's own methods run here, on an object that lacks whatever else they may need.
+    with contextlib.suppress(Exception):
+        made = like(container, items)
+        return type(made) is type(container) and _holds(trees.children(made), items)
+    return False
+
+
+def like(container: Any, items: dict[Any, Any]) -> Any:
+    """A container of the same class with these items.
+
+    Its other attributes are left out, since a call would not check them.
+    """
+    parts = containers.apart(container) if trees.is_custom(container) else None
+    if parts is None:
+        return trees.rebuild(container, items)
+    old = trees.children(container) or {}
+    attributes = {}
+    for name, value in parts.attributes.items():
+        if name in items and value is old[name]:  # as in the outputs of transformers
+            attributes[name] = items[name]
+        elif _holds(value, old):  # as in a UserDict
+            attributes[name] = {**items}
+    listed = [*items.values()]
+    if isinstance(container, Mapping):
+        listed = [part for pair in items.items() for part in pair]
+    return containers.together(type(container), parts.base, listed, attributes)
+
+
+def of_class(kind: Any, items: dict[Any, Any]) -> Any:
+    """A container of a plain class, or of one that adds nothing to how it is made."""
+    if issubclass(kind, Mapping):
+        return kind(items)
+    return getattr(kind, "_make", kind)(items.values())
+
+
+def _holds(value: object, items: Mapping[Any, Any]) -> bool:
+    """Whether `value` is a mapping of exactly these objects."""
+    if not isinstance(value, Mapping) or [*value] != [*items]:
+        return False
+    return all(map(operator.is_, value.values(), items.values()))

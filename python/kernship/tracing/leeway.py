@@ -1,0 +1,291 @@
+"""Finds out how a call from Python may differ from the example and still give eager's result.
+
+A trace gave the code the example's classes of containers and numbers, and its tensors' identities
+and flags. A probe runs the code again with another spelling, as `rerun` does with plain integers.
+If that changes what the code does, the example's spelling becomes a `Demand` on all calls.
+"""
+
+import collections
+import dataclasses
+import itertools
+import string
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from .._native import SymbolKind
+from ..errors import Error, Site, refusal, site_of
+from ..ir.events import Buffer, Compute, Event, LaunchEvent, Source, Trace
+from ..runtime import names
+from ..runtime.containers import fields_of
+from ..runtime.demands import SUBCLASS, Demand, Topic, plain_class
+from ..support import spellings, trees
+from ..support.log import Progress
+from ..symbolic.functions import equal, free_symbols
+from . import arguments
+from .probes import scratch_job
+from .questions import TEXT_MATTERS
+from .respelling import STRANGERS, Respelling, named_stranger
+from .tracer import TraceJob, Tracer
+
+type _Written = Callable[[Event], set[Buffer]]
+
+_INTEGER = 3  # in place of a float; 0, 1 and 2 more often make a divisor zero
+_TEXTS = ("", f"tensor([nan, -inf, True, {string.digits}])")
+_OTHER_KIND: dict[type, type] = {list: tuple, tuple: list, dict: Mapping, Mapping: dict}
+
+
+def demands(
+    job: TraceJob, traces: Sequence[Trace], written: _Written, progress: Progress
+) -> list[Demand]:
+    """What calls must have in common with the example. Raises if no call could be right."""
+    progress("checking the trace with other spellings of the arguments")
+    finder = _DemandFinder(job, traces)
+    finder.check_texts()
+    return [
+        *finder.containers(),
+        *finder.floats(written),
+        *finder.scalar_classes(),
+        *finder.tensor_properties(),
+        *finder.identities(),
+        *finder.autocast(),
+    ]
+
+
+class _DemandFinder:
+    def __init__(self, job: TraceJob, traces: Sequence[Trace]) -> None:
+        self._job, self._traces, self._signature = job, traces, job.signature
+        self._nodes = job.signature.parts(job.signature.inputs)
+        self._tensors = [path for path, node in self._nodes.items() if torch.is_tensor(node)]
+
+    def _differs(
+        self, spelled: Respelling, traces: Sequence[Trace] = (), may_raise: bool = True
+    ) -> Site | None:
+        """Where the code first does something else with this spelling, on these paths or on any.
+
+        With `may_raise`, it is no difference if the code raises, since eager then has no result.
+        """
+        for trace in traces or self._traces:
+            job = dataclasses.replace(scratch_job(self._job, {}), respelling=spelled)
+            point = {**self._signature.example, **trace.point}
+            point |= dict.fromkeys(spelled.integers, float(_INTEGER))
+            try:
+                probe = Tracer(job, point, False, _with_same_inputs(trace, spelled.same_as)).run()
+            except Exception as failure:
+                if isinstance(failure, Error) or not may_raise:
+                    return self._line_of(failure)
+            else:
+                if probe.result.tree != trace.result.tree:
+                    return self._job.site
+        return None
+
+    def _line_of(self, failure: Exception) -> Site:
+        """The line of the traced code that failed, or its start if it failed after returning."""
+        site = site_of(failure)
+        return self._job.site if site == site_of(Exception()) else site
+
+    def _culprits[T](
+        self, suspects: Sequence[T], differs: Callable[[Sequence[T]], Site | None]
+    ) -> dict[T, Site]:
+        """The suspects that must keep their spelling. There is one probe if none of them must."""
+        if not suspects or not (site := differs(suspects)):
+            return {}
+        if len(suspects) == 1:
+            return {suspects[0]: site}
+        found = {suspect: at for suspect in suspects if (at := differs([suspect]))}
+        rest = [suspect for suspect in suspects if suspect not in found]
+        if rest and (site := differs(rest) if found else site):
+            found |= dict.fromkeys(rest, site)
+        return found
+
+    def check_texts(self) -> None:
+        for trace, text in itertools.product(self._traces, _TEXTS):
+            if trace.asked.text and self._differs(Respelling(text=text), [trace], may_raise=False):
+                raise refusal(TEXT_MATTERS, trace.asked.text)
+
+    def containers(self) -> Iterator[Demand]:
+        found = {path: x for path, x in self._nodes.items() if trees.children(x) is not None}
+        # Most code only takes its containers apart, which one probe shows.
+        others = {id(x): STRANGERS[_OTHER_KIND[_traced_kind(x)]] for x in found.values()}
+        if not found or not self._differs(Respelling(others), may_raise=False):
+            return
+        # Containers that are alike are probed together, such as the caches of all layers.
+        groups: dict[object, list[trees.KeyPath]] = collections.defaultdict(list)
+        for path, container in found.items():
+            groups[path[0], len(path), type(container)].append(path)
+        for paths in groups.values():
+            yield from self._container_classes(paths)
+
+    def _container_classes(self, paths: Sequence[trees.KeyPath]) -> Iterator[Demand]:
+        members = [self._nodes[path] for path in paths]
+        kind, plain = type(members[0]), plain_class(members[0])
+        fields = fields_of(kind)
+        others: dict[str, type] = {
+            names.name_of_class(c): STRANGERS[c] if c is Mapping else c
+            for c in (plain, _OTHER_KIND[plain])
+            if c is not kind
+        }
+        others[SUBCLASS] = named_stranger(fields) if fields else STRANGERS[plain]
+        sites = {
+            # Another class may have the method that a stranger lacks.
+            name: self._differs(
+                Respelling(dict.fromkeys(map(id, members), c)), (), name != SUBCLASS
+            )
+            for name, c in others.items()
+        }
+        if site := _first(sites.values()):
+            if not all(map(arguments.keeps_class, members)):
+                raise refusal(
+                    f"this depends on the class of {trees.name_of(paths[0])}, and export cannot "
+                    f"make another {kind.__name__}; pass a plain dict, list or tuple",
+                    site,
+                )
+            classes = [names.name_of_class(kind), *(name for name, at in sites.items() if not at)]
+            yield from (Demand(Topic.CLASS, path, site.short, classes) for path in paths)
+
+    def floats(self, written: _Written) -> Iterator[Demand]:
+        floats = self._signature.domain.of_kind(SymbolKind.FloatScalar)
+        found = {
+            symbol: site
+            for trace in (self._traces if floats else ())
+            for symbol, site in _used_with_integers(trace, written)
+            if symbol in floats
+        }
+        found |= self._culprits(
+            [symbol for symbol in floats if symbol not in found],
+            lambda symbols: self._differs(Respelling(integers=symbols), may_raise=False),
+        )
+        paths = {trees.name_of(path): path for path in self._nodes}
+        for symbol in filter(found.__contains__, floats):
+            yield Demand(Topic.FLOAT, paths[self._signature.optional[symbol]], found[symbol].short)
+
+    def scalar_classes(self) -> Iterator[Demand]:
+        site = _first(trace.asked.scalar_classes for trace in self._traces)
+        for path, node in self._nodes.items():
+            if site and isinstance(value := spellings.plain(node), int | float | str):
+                yield Demand(Topic.CLASS, path, site.short, [names.name_of_class(type(value))])
+
+    def tensor_properties(self) -> Iterator[Demand]:
+        examples, asked = self._signature.examples, [trace.asked for trace in self._traces]
+        for (index, name), site in collections.ChainMap(*(a.attributes for a in asked)).items():
+            yield Demand(Topic.LACKS, self._tensors[index], site.short, [name])
+        flags = collections.ChainMap(*(a.flags for a in asked))
+        for index in self._culprits([*flags], lambda i: self._differs(Respelling(other_flags=i))):
+            flag = [examples[index].requires_grad]
+            yield Demand(Topic.GRADIENT_FLAG, self._tensors[index], flags[index].short, flag)
+        classes = collections.ChainMap(*(a.classes for a in asked))
+        other = {
+            i: torch.nn.Parameter if type(examples[i]) is torch.Tensor else torch.Tensor
+            for i in classes
+        }
+        strict = self._culprits(
+            [*classes], lambda some: self._differs(Respelling(classes={i: other[i] for i in some}))
+        )
+        for index, site in classes.items():
+            allowed = [type(examples[index]), *[other[index]] * (index not in strict)]
+            yield Demand(
+                Topic.CLASS, self._tensors[index], site.short, [*map(names.name_of_class, allowed)]
+            )
+
+    def autocast(self) -> Iterator[Demand]:
+        traces = [trace for trace in self._traces if trace.asked.autocast]
+        for dtype in (torch.float16, torch.bfloat16) if traces else ():
+            if site := self._differs(Respelling(autocast=dtype), traces, may_raise=False):
+                yield Demand(Topic.NO_AUTOCAST, (), site.short, [str(dtype)])
+
+    def identities(self) -> Iterator[Demand]:
+        paths, pairs = self._tensors, dict[tuple[trees.KeyPath, trees.KeyPath], Site]()
+        for trace in self._traces:
+            pairs |= trace.asked.pairs
+            if site := trace.asked.identity:
+                pairs |= {(paths[a], paths[b]): site for a, b in self._pairs_told_apart(trace)}
+        distinct: dict[tuple[trees.KeyPath, Site], list[Any]] = collections.defaultdict(list)
+        for (first, second), site in pairs.items():
+            if self._nodes[first] is not self._nodes[second]:
+                distinct[second, site].append(first)
+            elif first != second:
+                raise refusal(
+                    f"this tests whether {trees.name_of(first)} is {trees.name_of(second)}, which "
+                    "holds in the example, but an export takes them as separate inputs; take that "
+                    "object as one argument",
+                    site,
+                )
+        for (path, site), others in distinct.items():
+            yield Demand(Topic.DISTINCT, path, site.short, others)
+        # An op is traced with one object for the tensors that are one in the example.
+        anywhere = _first(trace.asked.identity for trace in self._traces)
+        for index, spec in enumerate(self._signature.tensors):
+            if spec.same_as >= 0 and self._job.options.layouts.shared:
+                first = paths[spec.same_as]
+                if site := pairs.get((first, first), anywhere):
+                    yield Demand(Topic.SAME, paths[index], site.short, [first])
+
+    def _pairs_told_apart(self, trace: Trace) -> Iterator[tuple[int, int]]:
+        """Inputs that could be one object, in groups for which that changes what the code does."""
+        groups: dict[Hashable, list[int]] = collections.defaultdict(list)
+        for index, spec in enumerate(self._signature.tensors):
+            if spec.same_as < 0 or not self._job.options.layouts.shared:
+                groups[spec.dtype, len(spec.sizes)].append(index)
+        for group in groups.values():
+            layouts = {i: self._layout(trace, i) for i in group}
+            firsts = {layouts[i]: i for i in reversed(group)}
+            same_as = {i: firsts[layouts[i]] for i in group if firsts[layouts[i]] != i}
+            differs = same_as and self._differs(Respelling(same_as=same_as), [trace])
+            # Two that differ here, but may be alike at other sizes, cannot be probed.
+            yield from (
+                (a, b)
+                for a, b in itertools.combinations(group, 2)
+                if (differs if layouts[a] == layouts[b] else self._may_be_alike(a, b))
+            )
+
+    def _layout(self, trace: Trace, index: int) -> Hashable:
+        spec, point = self._signature.tensors[index], {**self._signature.example, **trace.point}
+        return (*(self._signature.domain.value(n, point) for n in (*spec.sizes, *spec.strides)),)
+
+    def _may_be_alike(self, a: int, b: int) -> bool:
+        sizes = zip(*(self._signature.tensors[i].sizes for i in (a, b)), strict=True)
+        return self._signature.domain.possible(*itertools.starmap(equal, sizes))
+
+
+def _first(sites: Iterable[Site | None]) -> Site | None:
+    return next(filter(None, sites), None)
+
+
+def _traced_kind(container: object) -> type:
+    """The plain class of what a trace is given for this container of the example."""
+    kept = arguments.keeps_class(container)
+    return plain_class(container if kept else trees.rebuild(container, {}))
+
+
+def _used_with_integers(trace: Trace, written: _Written) -> Iterator[tuple[sympy.Symbol, Site]]:
+    """The symbols that make integers be computed as floats, although the dtypes do not show it."""
+    for event in trace.events:
+        numbers: Collection[object] = ()
+        if isinstance(event, Compute):
+            views = (*event.views, *filter(None, event.results))
+            numbers = () if any(view.dtype.is_floating_point for view in views) else event.numbers
+        elif isinstance(event, LaunchEvent):
+            exact = not all(buffer.dtype.is_floating_point for buffer in written(event))
+            numbers = event.request.operands().values() if exact else ()
+        used = [number for number in numbers if isinstance(number, sympy.Basic)]
+        yield from ((symbol, event.site) for symbol in free_symbols(used))
+
+
+def _with_same_inputs(trace: Trace, same_as: Mapping[int, int]) -> Trace:
+    """The trace as it would be if these inputs were the earlier ones, and the code did not care."""
+    sources = {Source(True, index): Source(True, first) for index, first in same_as.items()}
+
+    def renamed(name: Any) -> Any:
+        return trees.map_leaves(name, lambda x: sources.get(x, x) if isinstance(x, Source) else x)
+
+    journal = [
+        dataclasses.replace(
+            entry,
+            operands=renamed(entry.operands),
+            results=tuple((renamed(name), view) for name, view in entry.results),
+        )
+        for entry in (trace.journal if sources else ())
+    ]
+    return dataclasses.replace(trace, journal=journal or trace.journal)

@@ -1,0 +1,226 @@
+"""Answers what an export's code asks about its arguments, as the example would, and notes it.
+
+`leeway` then finds out which of the answers matter. The code may not change what it can ask about,
+since a call would not repeat that on the caller's tensors.
+"""
+
+import enum
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, get_args
+
+import torch
+
+from ..errors import Site, is_user_file, refusal, user_site
+from ..ir.events import Asked
+from ..support import trees
+from ..support.patching import Patches
+from . import internals
+from .identity import UNKNOWN, IdentityWatch
+from .memory import Memory
+from .objects import Objects, flag_set_by
+from .respelling import Respelling, Stranger
+from .signature import Signature, TensorSpec
+from .state.snapshot import Snapshot
+
+TEXT_MATTERS = (
+    "what the code computes depends on the text of a tensor, whose values an export cannot see; "
+    "use that text only to print or log it"
+)
+_IS_HELD = (
+    "this tests whether the argument {} is a tensor that the code holds, which a call of an "
+    "export cannot check; pass a bool that says so"
+)
+_GRAD = vars(torch.Tensor.__base__)["grad"].__get__
+_CONTAINERS = (list, tuple, dict, Mapping)
+_SCALARS = (int, float, str)
+
+
+class Questions(Objects):
+    """What an export has in place of `Objects`. It notes the questions in `asked`."""
+
+    def __init__(
+        self, memory: Memory, signature: Signature, respelling: Respelling, asked: Asked
+    ) -> None:
+        super().__init__(memory)
+        self._signature, self._respelling, self._asked = signature, respelling, asked
+        self._indices: dict[int, int] = {}  # of the fake inputs, by their ids
+        # The tensors and containers among the arguments, with their paths, by their ids.
+        self._parts: dict[int, tuple[trees.KeyPath, object]] = {}
+        self._identities: IdentityWatch | None = None
+        self._sought: dict[int, Site] = {}  # inputs that were compared with something unknown
+        self._objection: tuple[str, Site] | None = None
+        self._texts = 0
+
+    def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
+        self._fakes = fakes
+        self._indices = {id(fake): index for index, fake in reversed([*enumerate(fakes)])}
+        flipped = self._respelling.other_flags
+        self._flagged = {
+            key for key, i in self._indices.items() if examples[i].requires_grad != (i in flipped)
+        }
+
+    def watch_identities(self, patches: Patches) -> None:
+        self._identities = IdentityWatch(patches, self._compared)
+        internals.report_hash(patches, lambda fake: self._compared(fake, UNKNOWN, user_site()))
+
+    def on_code(self, code: types.CodeType) -> None:
+        if self._identities:
+            self._identities.add(code)
+
+    def note_arguments(self, arguments: Sequence[Any]) -> None:
+        if self._identities:
+            self._parts = {
+                id(part): (path, part)
+                for path, part in reversed(self._signature.parts(arguments).items())
+                if torch.is_tensor(part) or trees.children(part) is not None
+            }
+
+    def _compared(self, left: object, right: object, site: Site) -> None:
+        indices = [self._indices[id(x)] for x in (left, right) if id(x) in self._indices]
+        others = [x for x in (left, right) if id(x) not in self._indices]
+        if id(left) in self._parts and id(right) in self._parts:
+            pair = self._parts[id(left)][0], self._parts[id(right)][0]
+            self._asked.pairs.setdefault(pair, site)
+        elif all(x is UNKNOWN for x in others):
+            self._asked.identity = self._asked.identity or site
+            self._sought |= dict.fromkeys(indices, site)
+        elif indices and _is_real(others[0]):
+            self._objection = _IS_HELD.format(self._name(indices[0])), site
+        elif all(any(issubclass(type(x), c) for x in others) for c in (enum.Enum, torch.SymInt)):
+            self._asked.scalar_classes = site
+
+    def _name(self, index: int) -> str:
+        return self._signature.tensors[index].name
+
+    def class_of(self, fake: torch.Tensor) -> type:
+        if (index := self._indices.get(id(fake))) is None:
+            return torch.Tensor
+        return self._respelling.classes.get(index, type(self._signature.examples[index]))
+
+    def note_class_question(self, value: object, classes: Any = None) -> None:
+        kind = type(value)
+        if id(value) in self._indices:
+            subclasses = _subclasses(classes, (torch.Tensor,))
+            if classes is None or not all(map(internals.class_has_dispatch, subclasses)):
+                self._asked.classes.setdefault(self._indices[id(value)], user_site())
+        elif issubclass(kind, Stranger):
+            if classes is None or _subclasses(classes, _CONTAINERS):
+                Stranger.noticed()
+        elif issubclass(kind, (*_SCALARS, *internals.SYMBOLIC)):
+            # A call turns NumPy's scalars into Python's, and takes no bool for a number.
+            subclasses = _subclasses(classes, _SCALARS)
+            if any(c.__module__ not in ("builtins", "numpy") for c in subclasses):
+                self._asked.scalar_classes = user_site()
+
+    def requires_grad(self, tensor: torch.Tensor) -> bool:
+        source = self._memory.view(tensor).buffer.source
+        if source and source.is_input:
+            self._asked.flags.setdefault(source.index, user_site())
+        return self._is_flagged(tensor)
+
+    def _is_flagged(self, tensor: object) -> bool:
+        if isinstance(tensor, torch.Tensor) and _is_real(tensor):
+            with internals.unobserved():
+                return tensor.requires_grad
+        return super()._is_flagged(tensor)
+
+    def check_properties(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        super().check_properties(func, args, kwargs)
+        if func == _GRAD and self._may_have_gradient(args[0]):
+            raise refusal("an export cannot read .grad; pass the gradient as an argument")
+        if (flag := flag_set_by(func, args, kwargs)) is None:
+            return
+        if id(args[0]) not in self._indices and not _is_real(args[0]):
+            (self._flagged.add if flag else self._flagged.discard)(id(args[0]))
+        elif flag != self.requires_grad(args[0]):
+            raise refusal(
+                "this changes requires_grad of a tensor that outlives the call, which a call of "
+                "the export would not do; use .detach() first"
+            )
+
+    def _may_have_gradient(self, tensor: torch.Tensor) -> bool:
+        with internals.unobserved():
+            return id(tensor) in self._indices or (_is_real(tensor) and tensor.grad is not None)
+
+    def check_missing_attribute(self, tensor: torch.Tensor, name: str) -> None:
+        if (index := self._indices.get(id(tensor))) is None:
+            return
+        if hasattr(self._signature.examples[index], name):
+            raise refusal(
+                f"an export cannot read .{name} of {self._name(index)}; pass it as an argument"
+            )
+        self._asked.attributes.setdefault((index, name), user_site())
+
+    def text_of(self, placeholder: Callable[[], str]) -> str:
+        self._asked.text = self._asked.text or user_site()
+        self._texts += 1
+        text = self._respelling.text
+        return _TensorText(placeholder() if text is None else text * self._texts)
+
+    def check_results(self, result: Any, state: Snapshot, site: Site) -> None:
+        if self._objection:
+            raise refusal(*self._objection)
+        for index, fake in enumerate(self._fakes):
+            if attribute := internals.added_attribute(fake):
+                raise refusal(
+                    f"this gives {self._name(index)} the attribute .{attribute}, which a call of "
+                    "the export would not do; return the value instead",
+                    site,
+                )
+        if self._asked.identity:
+            self._check_unknown_operands(state, self._asked.identity)
+
+    def _check_unknown_operands(self, state: Snapshot, site: Site) -> None:
+        """Refuse a test of identity that could find an argument among the code's own tensors."""
+        held = [read.value for read in state.objects.values() if _is_real(read.value)]
+        for index, spec in enumerate(self._signature.tensors):
+            example = self._signature.examples[index]
+            with internals.unobserved():
+                found = any(
+                    x is example or (index in self._sought and _fits(x, spec)) for x in held
+                )
+            if found:
+                raise refusal(_IS_HELD.format(spec.name), self._sought.get(index, site))
+
+
+def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:
+    """Whether a call could pass this tensor for this input."""
+    sizes = zip(spec.sizes, tensor.shape, strict=False)
+    alike = (tensor.dtype, tensor.dim()) == (spec.dtype, len(spec.sizes))
+    return alike and all(wanted.free_symbols or wanted == size for wanted, size in sizes)
+
+
+def _is_real(value: object) -> bool:
+    kind = type(value)
+    return issubclass(kind, torch.Tensor) and not issubclass(kind, internals.FakeTensor)
+
+
+def _listed(classes: Any) -> Iterator[type]:
+    """The classes in the second argument of isinstance."""
+    if isinstance(classes, type):
+        yield classes
+    else:
+        for part in classes if isinstance(classes, tuple) else get_args(classes):
+            yield from _listed(part)
+
+
+def _subclasses(classes: Any, bases: tuple[type, ...]) -> list[type]:
+    """Those of the classes that are derived from one of `bases`."""
+    return [
+        c for c in _listed(classes) if issubclass(c, bases) and c not in (*bases, MutableMapping)
+    ]
+
+
+def _refusing(name: str) -> Callable[..., Any]:
+    def method(text: str, *operands: Any) -> Any:
+        if is_user_file(sys._getframe(1).f_code.co_filename):
+            raise refusal(TEXT_MATTERS)
+        return getattr(str, name)(text, *operands)
+
+    return method
+
+
+_TESTS = ("__eq__", "__ne__", "__hash__", "__contains__", "startswith", "endswith", "find", "count")
+_TensorText: type[str] = type("tensor's text", (str,), {name: _refusing(name) for name in _TESTS})

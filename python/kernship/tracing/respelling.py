@@ -1,0 +1,78 @@
+"""Other spellings of a call's arguments, which a probe gives to the code. See `leeway`."""
+
+import collections
+import sys
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import sympy
+import torch
+
+from ..errors import is_user_file, refusal
+from .journal import DivergenceError
+
+
+@dataclass(frozen=True)
+class Respelling:
+    """How a run's arguments differ from the example's. Tensors are given by their indices."""
+
+    # The classes to make containers of, by the id of the example's container.
+    containers: Mapping[int, type] = field(default_factory=dict)
+    integers: Collection[sympy.Symbol] = ()  # run-time floats that are given as ints
+    same_as: Mapping[int, int] = field(default_factory=dict)  # tensors that are an earlier one
+    other_flags: Collection[int] = ()  # tensors with the opposite requires_grad
+    classes: Mapping[int, type] = field(default_factory=dict)  # of tensors
+    text: str | None = None  # what str() gives for any tensor
+    autocast: torch.dtype | None = None  # the call is made under autocast to this dtype
+
+
+class Stranger:
+    """A container that stands for those of all classes which export has not seen.
+
+    The run ends as soon as the user's code asks something that such classes could answer in
+    different ways.
+    """
+
+    @staticmethod
+    def noticed() -> None:
+        raise refusal("this depends on the class of an argument", kind=DivergenceError)
+
+    def _asked(self) -> None:
+        if is_user_file(sys._getframe(2).f_code.co_filename):
+            Stranger.noticed()
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__class__":  # which a match statement reads too
+            Stranger._asked(self)
+        return super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        self._asked()
+        raise AttributeError(name)
+
+    def __missing__(self, key: object) -> None:
+        Stranger.noticed()
+
+    def __eq__(self, other: object) -> bool:
+        self._asked()
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        self._asked()
+        return super().__ne__(other)
+
+    def __hash__(self) -> int:
+        return super().__hash__()
+
+
+STRANGERS: dict[type, type] = {
+    kind: type("Stranger", (Stranger, base), {"__module__": __name__})
+    for kind, base in {list: list, tuple: tuple, dict: dict, Mapping: collections.UserDict}.items()
+}
+
+
+def named_stranger(fields: list[str]) -> type:
+    """A stranger that is a named tuple with these fields."""
+    base = cast(Callable[..., type], collections.namedtuple)("Fields", fields, rename=True)
+    return type("Stranger", (Stranger, base), {"__module__": __name__})
