@@ -16,9 +16,8 @@ from typing import Any
 import torch
 
 from ..errors import Site
-from ..support.patching import Patches
 from .state.code import facts_of
-from .state.monitor import CallMonitor
+from .state.watch import StateWatch
 
 UNKNOWN = object()
 """An operand that cannot be found without running some of the code."""
@@ -31,15 +30,13 @@ _VARIABLES = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF")
 class IdentityWatch:
     """Calls `report(left, right, site)` for each `is` in the functions that are added to it."""
 
-    def __init__(self, patches: Patches, report: Callable[[object, object, Site], None]) -> None:
-        self._report = report
-        self._monitor = CallMonitor(lambda *_: None, self._on_line)
-        patches.on_exit(self._monitor.close)
+    def __init__(self, state: StateWatch, report: Callable[[object, object, Site], None]) -> None:
+        self._state, self._report = state, report
 
     def add(self, code: types.CodeType) -> None:
         facts = facts_of(code)
         if facts.compares_identity:
-            self._monitor.add(code, with_lines=True)
+            self._state.watch_lines(code, self._on_line)
         if "id" in facts.globals or {"is_", "is_not"} & (facts.globals | facts.names):
             self._report(UNKNOWN, UNKNOWN, Site(code.co_filename, code.co_firstlineno))
 

@@ -23,6 +23,7 @@ from .objects import Objects, flag_set_by
 from .respelling import Respelling, Stranger
 from .signature import Signature, TensorSpec
 from .state.snapshot import Snapshot
+from .state.watch import StateWatch
 
 TEXT_MATTERS = (
     "what the code computes depends on the text of a tensor, whose values an export cannot see; "
@@ -61,8 +62,8 @@ class Questions(Objects):
             key for key, i in self._indices.items() if examples[i].requires_grad != (i in flipped)
         }
 
-    def watch_identities(self, patches: Patches) -> None:
-        self._identities = IdentityWatch(patches, self._compared)
+    def watch_identities(self, patches: Patches, state: StateWatch) -> None:
+        self._identities = IdentityWatch(state, self._compared)
         internals.report_hash(patches, lambda fake: self._compared(fake, UNKNOWN, user_site()))
 
     def on_code(self, code: types.CodeType) -> None:

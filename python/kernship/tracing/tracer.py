@@ -214,7 +214,7 @@ class Tracer:
         internals.report_storage_address(patches, self._objects.refuse_storage_address)
         internals.report_missing(patches, self._objects.check_missing_attribute)
         if self.path.symbolic and isinstance(self._objects, Questions):
-            self._objects.watch_identities(patches)
+            self._objects.watch_identities(patches, self.state)
         if call := job.call:
             job.constants.may_inspect = False
             self._shims.pin_where_cheap()

@@ -53,7 +53,8 @@ class StateWatch:
         self._imports: list[str] = []  # modules that the code names, and that are not loaded yet
         # The frame within which nothing counts, the earlier changes, and the event that ends it.
         self._quiet: tuple[types.FrameType, set[Hashable], str] | None = None
-        self._monitor = CallMonitor(self.changes, self._on_call, self.judge.on_line)
+        self._line_reports: dict[int, Callable[[types.CodeType, int], None]] = {}  # by code's id
+        self._monitor = CallMonitor(self.changes, self._on_call, self._on_line)
         self.turns = self._monitor.turns
         environ: Any = type(os.environ)
         special: dict[Any, Callable[[types.FrameType], None]] = {
@@ -118,6 +119,16 @@ class StateWatch:
         if self.is_on and not self._quiet:
             stop_if_refusal_caught()
             self.judge.on_call(code, self._started[id(code)], offset, function, first)
+
+    def watch_lines(
+        self, code: types.CodeType, report: Callable[[types.CodeType, int], None]
+    ) -> None:
+        """In an export, call `report(code, line)` before each line of this function."""
+        self._line_reports[id(code)] = report
+        self._monitor.add(code, with_lines=True)
+
+    def _on_line(self, code: types.CodeType, line: int) -> None:
+        self._line_reports.get(id(code), self.judge.on_line)(code, line)
 
     def _is_watched(self, frame: types.FrameType | None) -> bool:
         return frame is not None and id(frame.f_code) in self._started
