@@ -69,6 +69,28 @@ def test_an_outside_language_is_found_by_its_entry_point(install, driver, how):
         assert (seen.grid, seen.block) == ((-(-n // 256), 1, 1), (256, 1, 1))
 
 
+def test_verify_gives_a_language_copies_that_no_other_thread_sees(install, driver, monkeypatch):
+    install()
+    from formula import Formula
+
+    def launch(_, y, x, a):
+        with torch._C.DisableTorchFunction():  # as C++ reads tensors
+            addresses.append((y.data_ptr(), model.total.data_ptr()))
+
+    class Totalling(torch.nn.Module):
+        def forward(self, x):
+            Formula("x")(self.total, x, 0.0)
+            return x
+
+    model, addresses = Totalling(), []
+    model.register_buffer("total", torch.zeros(8))
+    own = model.total.data_ptr()
+    monkeypatch.setattr(Formula, "__call__", launch)
+    driver.learn(export("model", model, torch.ones(8))).verify()
+    assert addresses
+    assert all(given != own == kept for given, kept in addresses)
+
+
 def test_each_architecture_gets_its_binary(install):
     install()
 

@@ -302,23 +302,6 @@ def test_verify_keeps_what_another_thread_writes_to_the_state(device):
     assert model.calls == 7
 
 
-def test_state_is_copied_for_languages_that_read_tensors_from_cpp(emulated, monkeypatch):
-    model, addresses = Updating(add_by_kernel), []
-    compiled = ks.compile(model, (X,), backends=["onnx"])
-
-    def look(*_):
-        with torch._C.DisableTorchFunction():
-            addresses.append(model.calls.data_ptr())
-
-    model.register_forward_hook(look)
-    triton_only = plugins.active()
-    monkeypatch.setattr(plugins, "imported", lambda: triton_only)
-    compiled.verify()
-    assert addresses
-    assert model.calls.data_ptr() not in addresses
-    assert model.calls == 0
-
-
 def test_a_cuda_launch_gets_the_copy_only_on_the_thread_that_asks(emulated):
     kernel, addresses = ks.cuda("__global__ void substituted(float* x) {}", "substituted"), []
     emulation.register_stand_in("substituted", lambda launch: addresses.append(launch.param(0, 8)))
@@ -359,7 +342,7 @@ def test_layers_read_only_the_copies_of_their_weights(make):
     model, x = make(), torch.randn(2, 3, 8)
     held = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
     expected = model(x)
-    with eager.on_copies(Footprint(), held, held, torch.device("cpu"), []):
+    with eager.on_copies(Footprint(), held, held, torch.device("cpu"), plugins.Sessions(None)):
         on_another_thread(lambda: [tensor.data.fill_(torch.nan) for tensor in held])
         actual = model(x)
     torch.testing.assert_close(actual, expected)

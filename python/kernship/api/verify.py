@@ -252,7 +252,9 @@ class Reference:
             try:
                 with contextlib.ExitStack() as stack:
                     stack.enter_context(eager.keeping_generators(traces, device))
-                    stack.enter_context(eager.on_copies(job.footprint, held, state, device, traces))
+                    stack.enter_context(
+                        eager.on_copies(job.footprint, held, state, device, job.sessions)
+                    )
                     if device.type == "cuda":
                         stack.enter_context(torch.cuda.device(device))
                     if jitter:

@@ -22,6 +22,7 @@ from ..errors import (
     summary,
 )
 from ..support.patching import Patches
+from . import substitutes
 from .recorder import Recorder, current_recorder
 from .sessions import Session
 
@@ -80,6 +81,8 @@ class Sessions:
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack, self._guessing = stack, False
         self._open: dict[int, Session] = {}  # by the id of the front end
+        # The functions through which traces have entered a language, by owner's id and name.
+        self._entrances: dict[tuple[int, str], object] = {}
 
     def __iter__(self) -> Iterator[Session]:
         return iter(self._open.values())
@@ -97,6 +100,16 @@ class Sessions:
         for session in self:
             session.restart(guessing)
 
+    def add_entrance(self, owner: object, name: str) -> None:
+        self._entrances[id(owner), name] = owner
+
+    def pass_copies(self, patches: Patches) -> None:
+        """Make the languages' functions take this thread's `substitutes`, in a real run."""
+        for (_, name), owner in self._entrances.items():
+            function = owner.get(name) if isinstance(owner, dict) else getattr(owner, name)
+            if callable(function):
+                patches.set(owner, name, substitutes.passed_to(function))
+
 
 @dataclass(frozen=True)
 class Watch:
@@ -108,12 +121,16 @@ class Watch:
     aside: Callable[[], AbstractContextManager[None]]  # suspends the trace, as compilers need
     # `mind_caches(is_traced, is_stale)` keeps the language's objects out of the user's dicts.
     # Entries that pass `is_traced` are removed after the trace. Entries that hold an object which
-    # passes `is_stale` are hidden during the trace.
-    mind_caches: Callable[[Test, Test], None]
+    # passes `is_stale` are hidden during the trace. An optional third argument, `differ(old, new)`,
+    # tells whether what the trace has cached in place of such an object would act differently.
+    mind_caches: Callable[..., None]
     patches: Patches  # undone when the trace ends
     # By the id of an intercepted function, its replacement. The tracer uses this to patch modules
     # that imported the function by name.
     _aliases: dict[int, object]
+    # `add_entrance(owner, name)` names a function that reads tensors in a real run, so that tuning
+    # and `verify()` give it their copies of the model's state. `intercept` does this by itself.
+    add_entrance: Callable[[object, str], None]
 
     def intercept(self, owner: object, name: str, handler: Callable[..., Any]) -> None:
         """Send the traced code's calls of a function or method to `handler(original, ...)`."""
@@ -130,6 +147,7 @@ class Watch:
             return handler(original, *args, **kwargs)
 
         self.patches.set(owner, name, routed)
+        self.add_entrance(owner, name)
         if not isinstance(owner, type):
             self._aliases[id(original)] = routed
 
@@ -197,7 +215,7 @@ def watching(
     patches: Patches,
     aliases: dict[int, object],
     aside: Callable[[], AbstractContextManager[None]],
-    mind_caches: Callable[[Test, Test], None],
+    mind_caches: Callable[..., None],
 ) -> Iterator[None]:
     """Let every active front end watch one trace.
 
@@ -212,8 +230,10 @@ def watching(
         try:
             front_end = entry.load()
             session = sessions.of(front_end)
+            # Triton's session passes the copies itself, in a way that does not blur timings.
+            add = (lambda *_: None) if entry is _TRITON else sessions.add_entrance
             watches.append(
-                Watch(front_end, session, recorder, aside, mind_caches, patches, aliases)
+                Watch(front_end, session, recorder, aside, mind_caches, patches, aliases, add)
             )
             front_end.watch(watches[-1])
         except Exception as failure:
@@ -233,6 +253,9 @@ def watching(
         raise kind("\nA possible cause: ".join([what, *broken])) from failure
     finally:
         del _watches[id(recorder)]
+        for owner, name, old in patches.replaced():
+            if id(old) in aliases:  # such as a global of the user's that was imported by name
+                sessions.add_entrance(owner, name)
 
 
 @functools.cache

@@ -1,11 +1,14 @@
 """Lets one thread's launches use copies in place of a model's tensors. See `tracing/copies.py`."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+
+from ..support import trees
 
 
 class _Copies(threading.local):
@@ -26,6 +29,22 @@ def of(value: Any) -> Any:
 
 def each(values: Sequence[Any]) -> Sequence[Any]:
     return [*map(of, values)] if _copies.by_id else values
+
+
+def passed_to(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, given the copies. This is for one that may read tensors from C++."""
+
+    def within(value: Any) -> Any:
+        has_any = any(of(leaf) is not leaf for leaf in trees.leaves(value))
+        return trees.map_leaves(value, of) if has_any else value
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not are_in_use():
+            return function(*args, **kwargs)
+        return function(*map(within, args), **{name: within(v) for name, v in kwargs.items()})
+
+    return call
 
 
 @contextlib.contextmanager

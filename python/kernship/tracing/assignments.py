@@ -23,6 +23,12 @@ def lasting(state: StateWatch, memory: Memory, constants: Constants, site: Site)
 
     `self.total += x` updates a tensor in place and assigns it back, which makes none.
     """
+    if outdated := state.changes.kernels.outdated:
+        raise refusal(
+            f"{outdated.label} holds a kernel that this would now compile differently, and an "
+            "eager call would use the old one; add what has changed to the key, or clear the cache",
+            outdated.site or site,
+        )
     read, writes = {id(tensor) for tensor in constants.tensors}, []
     for write in state.writes:
         if not (isinstance(write.old, torch.Tensor) and id(write.old) in read):

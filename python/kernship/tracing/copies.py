@@ -8,7 +8,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..frontends import substitutes
-from ..support.patching import Patches
 from . import internals
 
 
@@ -52,31 +51,9 @@ class _OnCopies(TorchFunctionMode):
 def on_this_thread(
     originals: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]
 ) -> Iterator[None]:
-    """Give this thread's operators and launches the copies. The originals are not touched.
-
-    Launches in Triton and CUDA C++ follow this. Other languages read tensors from C++, and do not.
-    """
+    """Give this thread's operators and launches the copies. The originals are not touched."""
     for original, copy in zip(originals, copies, strict=True):
         copy.requires_grad_(original.requires_grad)
     mode = _OnCopies(originals, copies)
     with substitutes.using(mode.copies), mode.operators, mode:
-        yield
-
-
-@contextlib.contextmanager
-def on_all_threads(
-    originals: Sequence[torch.Tensor], copies: Sequence[torch.Tensor]
-) -> Iterator[None]:
-    """Point the originals at the copies' memory, which any code on any thread then uses."""
-
-    def point(targets: Sequence[torch.Tensor]) -> None:
-        for tensor, target in zip(originals, targets, strict=True):
-            with torch.inference_mode(tensor.is_inference()):
-                same_kind = tensor.is_inference() == target.is_inference()
-                tensor.data = target if same_kind else target.clone()
-
-    own = [tensor.data for tensor in originals]
-    with Patches() as patches:
-        patches.on_exit(lambda: point(own))
-        point(copies)
         yield

@@ -168,7 +168,7 @@ def _tune(job: TraceJob, paths: Paths, gpu: torch.device, progress: log.Progress
         try:
             with (
                 eager.keeping_generators(paths.traces, gpu),
-                eager.on_copies(job.footprint, held, written, gpu, paths.traces),
+                eager.on_copies(job.footprint, held, written, gpu, job.sessions),
                 torch.cuda.device(gpu),
                 session.tuning(arch),
             ):

@@ -26,21 +26,19 @@ def on_copies(
     held: Sequence[torch.Tensor],
     written: Sequence[torch.Tensor],
     device: torch.device,
-    traces: Sequence[Trace],
+    sessions: plugins.Sessions,
 ) -> Iterator[None]:
     """Run the block on copies of the `held` tensors that are `written`, or are not on `device`.
 
     On exit, this thread's writes to Python state are undone. Call the model with `user_code.call`.
     """
     moved = [t for t in held if t.device != device or any(t is other for other in written)]
-    launches = (e for trace in traces for e in trace.events if isinstance(e, LaunchEvent))
-    sources = (view.buffer.source for launch in launches for view in launch.views)
-    out_of_reach = plugins.imported() and any(s and not s.is_input for s in sources)
-    redirected = copies.on_all_threads if out_of_reach else copies.on_this_thread
-    with user_code.capturing(), contextlib.ExitStack() as stack:
+    with user_code.capturing(), Patches() as patches, contextlib.ExitStack() as stack:
+        sessions.pass_copies(patches)
         stack.enter_context(restoring(footprint))
         if moved:
-            stack.enter_context(redirected(moved, scratch_copies([t.data for t in moved], device)))
+            made = scratch_copies([t.data for t in moved], device)
+            stack.enter_context(copies.on_this_thread(moved, made))
         with torch.no_grad():
             yield
 

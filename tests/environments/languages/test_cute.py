@@ -11,6 +11,7 @@ from cute_host import Host, assert_alike
 from cutlass import Float32, Int32, cute
 from cutlass.cute.runtime import from_dlpack, make_fake_stream, make_ptr
 from recording import example_launches, run_example, snippet_launch
+from state_copies import on_copy
 from support import dim, export, refused_at
 
 import kernship as ks
@@ -101,6 +102,13 @@ def test_the_example_runs_from_its_files(driver, tmp_path):
         assert (gemm.grid, gemm.block) == ((-(-rows // 64), 8, 1), (128, 1, 1))
 
 
+@pytest.mark.parametrize("case", [cases.unmarked, cases.through_ffi])
+def test_tuning_and_verify_hand_the_dsl_the_copy_of_a_models_tensor(host, case):
+    y = inputs()[1]
+    copy, (seen,) = host.of(on_copy(lambda y: case(y, y, 2.0), y))
+    assert int.from_bytes(seen.params[0][:8], "little") == copy.data_ptr() != y.data_ptr()
+
+
 # What users keep
 
 
@@ -135,6 +143,26 @@ def test_a_miss_of_a_modules_cache_may_call_pytorch():
 
     assert capture(layer := Layer()).summary()["binaries"]
     assert [*layer.cache] == [torch.float32]
+
+
+def test_a_cached_function_that_would_now_compile_differently_is_refused():
+    @cute.jit
+    def times(x, y, a: Float32, factor: cutlass.Constexpr, stream):
+        scale(x, y, a * factor, stream)
+
+    def wrapper(x, y, a):
+        if "times" not in kept:
+            kept["times"] = cute.compile(times, x, y, a, factor, stream())  # refused
+        kept["times"](x, y, a, stream())
+
+    factor = 2.0
+    assert capture(wrapper, archs=["sm_80", "sm_90"]).summary() == (
+        capture(wrapper, archs=["sm_80", "sm_90"]).summary()
+    )
+    factor, before = 3.0, dict(kept)
+    with refused_at(wrapper, "would now compile differently"):
+        capture(wrapper, archs=["sm_80", "sm_90"])
+    assert kept == before
 
 
 def keeping(state):

@@ -9,6 +9,7 @@ import tirx_cases
 import torch
 import tvm
 from recording import Map, example_launches, run_example, snippet_launch
+from state_copies import on_copy
 from support import ROWS, dim, export, refused_at
 from tirx_cases import built, given_tiles, scaled, summed
 from tvm.script import tirx as T
@@ -17,6 +18,7 @@ from tvm_launcher import run_script
 import kernship as ks
 import kernship.tirx
 from kernship.cli import main
+from kernship.frontends.recorder import current_recorder
 
 
 def test_the_example_writes_ops_that_pack_as_their_cubins_say(driver, tmp_path):
@@ -34,6 +36,17 @@ def test_ops_launch_what_tvm_launches(tmp_path):
         "stored: 8 same, 1 refused",
         "gemm: 3 same, 1 refused",
     ]
+
+
+def test_tuning_and_verify_hand_a_function_the_copy_of_a_models_tensor(monkeypatch):
+    def wrapper(y):
+        y.add_(1)
+        if not current_recorder():
+            function(y)
+
+    y, given, function = torch.ones(8), [], built(scaled).mod.main
+    monkeypatch.setattr(function, "_real", given.append)
+    assert [id(on_copy(wrapper, y)())] == [*map(id, given)]
 
 
 AHEAD = built(scaled)

@@ -46,6 +46,7 @@ class Origin:
     recipe: CuteRecipe | None = None  # None if it was compiled outside a trace
     arch: str = ""
     declared: list[Any] = field(default_factory=list)  # the run-time arguments that it was given
+    targets: set[int] = field(default_factory=set)  # the architectures of the traces that made it
     others: dict[int, CuteBuild] = field(default_factory=dict)
 
 
@@ -132,6 +133,13 @@ def origin_of(compiled: Any) -> Origin:
 def was_watched(value: object) -> bool:
     origin = vars(value).get(_ATTRIBUTE) if issubclass(type(value), internals.Compiled) else None
     return origin is not None and origin.recipe is not None
+
+
+def differ(old: object, new: object) -> bool:
+    """Whether traces have compiled these for the same GPU and argument types, to other code."""
+    a, b = origin_of(old), origin_of(new)
+    is_like = a.build.types == b.build.types and not a.targets.isdisjoint(b.targets)
+    return is_like and a.build.key != b.build.key
 
 
 def for_arch(origin: Origin, arch: int) -> CuteBuild:

@@ -71,7 +71,8 @@ def compile_function(
                 build, name = building.build(recipe, eager)[0], eager
         build = build or building.build(recipe, name)[0]
         # Made here, or the trace would watch it as the user's and strip it of its tensors.
-        building.set_origin(Origin(build, recipe, name, declared))
+        earlier = building.origin_of(build.compiled).targets
+        building.set_origin(Origin(build, recipe, name, declared, {arch, *earlier}))
     return build.compiled
 
 

@@ -22,7 +22,7 @@ class Hooks:
 
     def install(self) -> None:
         intercept, hardware = self._trace.intercept, cutlass.utils.HardwareInfo
-        self._trace.mind_caches(handles.is_traced, building.was_watched)
+        self._trace.mind_caches(handles.is_traced, building.was_watched, building.differ)
         intercept(*internals.DIRECT_CALL, self._call_function)
         intercept(*internals.COMPILE, self._compile)
         intercept(*internals.ARCH_QUERY, self._arch)

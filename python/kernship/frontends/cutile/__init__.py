@@ -16,8 +16,11 @@ def _watch(trace: Watch) -> None:
         report(trace, *args, **kwargs)
 
     def search(_: object, *args: Any, **kwargs: Any) -> Any:
+        from .internals import BENCHMARKS
         from .tuning import first_config
 
+        for owner, name in BENCHMARKS:
+            trace.add_entrance(owner, name)
         return first_config(trace.recorder, *args, **kwargs)
 
     trace.intercept(ct, "launch", launch)

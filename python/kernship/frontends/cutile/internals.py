@@ -12,8 +12,12 @@ from cuda.tile._exception import TileCompilerError, TileError
 from cuda.tile._ir.ir import MemoryEffect
 from cuda.tile._passes.dataflow_analysis import ALIAS_UNIVERSE, dataflow_analysis
 from cuda.tile.compilation import ArrayConstraint, ScalarConstraint
+from cuda.tile.tune import _tune
 
 __all__ = ["TileCompilerError", "TileError"]
+
+# What `exhaustive_search` launches kernels with.
+BENCHMARKS = ((_tune, "_benchmark"), (_tune, "benchmark_with_timeout"))
 
 # cuTile counts these as stores only to keep them in order.
 _NOT_STORES = (

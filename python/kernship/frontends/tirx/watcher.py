@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm.tirx.script.parser import entry
 
 from ...errors import refusal
+from .. import substitutes
 from ..host import plain
 from ..plugins import Original, Watch, current_watch
 from ..tir import launcher
@@ -65,7 +66,7 @@ class _Function:
     def __call__(self, *arguments: Any) -> Any:
         if trace := current_watch(FRONT_END):
             return launch(trace, self._recipe, self._function, arguments)
-        return self._real(*arguments)
+        return self._real(*substitutes.each(arguments))
 
     def __tvm_ffi_object__(self) -> Any:
         return self._real

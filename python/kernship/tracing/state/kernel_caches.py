@@ -1,6 +1,6 @@
 """Looks after the user's dicts that cache what a kernel language has compiled."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable
 
 from ..._native import Fetch
 from ...frontends.plugins import Test
@@ -19,13 +19,19 @@ class KernelCaches:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._traced: list[Test] = []
-        self._stale: list[Test] = []
+        self._stale: dict[Test, Callable[[object, object], bool]] = {}  # each with its `differ`
+        self.outdated: Write | None = None  # a hidden kernel that now compiles to other code
         self._searched = 0  # how many of the snapshot's tables
 
-    def teach(self, is_traced: Test, is_stale: Test) -> None:
+    def teach(
+        self,
+        is_traced: Test,
+        is_stale: Test,
+        differ: Callable[[object, object], bool] = lambda *_: False,
+    ) -> None:
         """Add a front end's tests for its own objects."""
         self._traced.append(is_traced)
-        self._stale.append(is_stale)
+        self._stale[is_stale] = differ
         self._searched = 0
         self.hide_stale()
 
@@ -59,24 +65,37 @@ class KernelCaches:
     def forget(self, writes: Iterable[Write]) -> None:
         """Take out the kernels that these writes have cached, so that a call misses again."""
         for write in [*filter(self.only_caches, writes)]:
-            write.place.put(write.key, MISSING if write.key in _hidden(write) else write.old)
+            write.place.put(write.key, MISSING if _was_hidden(write) else write.old)
 
     def restore(self, writes: Iterable[Write]) -> None:
         """Put the hidden entries back, given the run's writes."""
         # A symbolic key may equal a hidden one, so its entry must go before that one comes back.
-        for write in [*writes] if self._stale else ():
-            if _has(write.key, [values.is_traced]) and self.only_caches(write):
+        for write in [*filter(self.only_caches, writes)] if self._stale else ():
+            if _has(write.key, [values.is_traced]):
                 write.place.put(write.key, MISSING)
+            elif _was_hidden(write) and self._differs(_hidden(write)[write.key], write.new):
+                self.outdated = write
         for table in self._snapshot.tables.values():
             for key, value in table.hidden.items():
                 table.put(key, value)
+
+    def _differs(self, old: object, new: object) -> bool:
+        for is_stale, differ in self._stale.items():
+            sides = (filter(is_stale, values.parts(side, frameworks=False)) for side in (old, new))
+            if any(map(differ, *sides)):
+                return True
+        return False
+
+
+def _was_hidden(write: Write) -> bool:
+    return not _has(write.key, [values.is_traced]) and write.key in _hidden(write)
 
 
 def _hidden(write: Write) -> dict[object, object]:
     return getattr(write.place, "hidden", {})
 
 
-def _has(value: object, tests: Sequence[Test], older: Container[int] = ()) -> bool:
+def _has(value: object, tests: Collection[Test], older: Container[int] = ()) -> bool:
     return bool(tests) and any(
         test(part) for part in values.parts(value, older, frameworks=False) for test in tests
     )
