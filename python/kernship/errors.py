@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from errno import ENOENT
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 _PACKAGE = Path(__file__).parent
 _COMMAND = str(_PACKAGE / "cli" / "__init__.py")
@@ -194,6 +194,11 @@ def user_site(outside: Path | None = None) -> Site:
             return Site(file, frame.f_lineno)
         frame = frame.f_back
     return UNKNOWN_SITE
+
+
+def lines_of(codes: Iterable[CodeType]) -> set[Site]:
+    """Every line of these functions."""
+    return {Site(code.co_filename, n) for code in codes for *_, n in code.co_lines() if n}
 
 
 def site_of(error: BaseException) -> Site:

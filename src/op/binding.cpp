@@ -70,9 +70,10 @@ Binding::Binding(std::shared_ptr<const Op> op)
   }
 }
 
-void Binding::set_device(int64_t arch, int64_t multiprocessors) {
+void Binding::set_device(int64_t arch, int64_t device_arch, int64_t multiprocessors) {
   for (size_t s = 0; s < op().symbols.size(); ++s) {
     if (op().symbols[s].kind == SymbolKind::Arch) values_.set(s, arch);
+    if (op().symbols[s].kind == SymbolKind::DeviceArch) values_.set(s, device_arch);
     if (op().symbols[s].kind == SymbolKind::Multiprocessors) values_.set(s, multiprocessors);
   }
 }

@@ -29,7 +29,7 @@ class Binding {
   Binding(const Binding&) = delete;
   Binding& operator=(const Binding&) = delete;
 
-  void set_device(int64_t arch, int64_t multiprocessors);
+  void set_device(int64_t arch, int64_t device_arch, int64_t multiprocessors);
 
   // Throws KS_BAD_ARGUMENT unless the arguments fit the signature. Without `outputs`, their
   // addresses count as aligned; neither the variant nor the workspace can depend on them.

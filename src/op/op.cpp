@@ -35,7 +35,9 @@ void check_size(size_t bytes) {
 }
 
 uint32_t version_needed(const OpData& data) {
-  return is_random(data) || views_outputs(data) ? 2 : 1;
+  const bool reads_device_arch = std::ranges::any_of(
+      data.symbols, [](const Symbol& symbol) { return symbol.kind == SymbolKind::DeviceArch; });
+  return is_random(data) || views_outputs(data) || reads_device_arch ? 2 : 1;
 }
 
 std::vector<uint8_t> pack(const OpData& data) {

@@ -39,7 +39,7 @@ Context::Context(std::shared_ptr<const Op> op, int device)
       random_(binding_.op(), device_),
       tensor_device_{device_.driver->emulated ? kDLCPU : kDLCUDA, device_.ordinal},
       num_outputs_(binding_.op().outputs.size()) {
-  binding_.set_device(modules_.arch, device_.multiprocessors);
+  binding_.set_device(modules_.arch, device_.arch, device_.multiprocessors);
   const OpData& data = binding_.op();
   const size_t inputs = data.inputs.size();
   for (uint32_t buffer = 0; buffer < first_temporary(data); ++buffer) {

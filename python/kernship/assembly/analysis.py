@@ -93,6 +93,7 @@ def compiled(tracing: Tracing) -> Analysis:
         rerun.check(job, trace, progress)
     probes.check(job, paths, progress)
     kernels.wait()
+    probes.check_binaries(job, paths, kernels.alternatives)
     for trace in paths.traces:
         add_reached_tensors(trace, kernels)
     later_calls.check(job, paths.traces, kernels.written, progress)

@@ -46,7 +46,8 @@ class Kernel:
             listings.keep_ptx(self.cubin, self.ptx)
         for image in filter(None, (self.cubin, portable.encode())):
             emulation.register_opaque(image, emulation.Opaque(self.name, self.cubin, self.ptx))
-        return Binary(self.entry, self.arch, self.cubin, portable, self.source)
+        reads_smid = "%smid" in self.ptx
+        return Binary(self.entry, self.arch, self.cubin, portable, self.source, reads_smid)
 
     @functools.cached_property
     def widths(self) -> list[int]:

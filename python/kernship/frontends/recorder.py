@@ -56,6 +56,9 @@ class Recorder(Protocol):
     def target_arch(self) -> int:
         """The architecture of this trace, from `archs`. Other traces will be given the others."""
 
+    def reported_arch(self) -> int:
+        """`target_arch`, as an answer to the user's code. A later GPU may run the op too."""
+
     def multiprocessors(self) -> int:
         """The multiprocessor count of the local GPU or a typical one, as a constant of the op."""
 

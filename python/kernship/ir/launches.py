@@ -85,6 +85,7 @@ class Binary:
     cubin: bytes
     ptx: str  # empty unless the code can also run on later architectures
     source: str
+    reads_smid: bool = False  # whether it asks which multiprocessor it is on
 
 
 @dataclass(frozen=True)

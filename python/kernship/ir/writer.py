@@ -67,7 +67,12 @@ class _Writer:
             outputs=outputs,
             variants=variants,
             archs=spec.archs,
-            binaries=[_native.Binary(**vars(binary)) for binary in self._binaries],
+            binaries=[
+                _native.Binary(
+                    entry=b.entry, arch=b.arch, cubin=b.cubin, ptx=b.ptx, source=b.source
+                )
+                for b in self._binaries
+            ],
             metadata=spec.metadata,
         )
 

@@ -18,6 +18,7 @@ from ..support.patching import Patches
 
 CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 MULTIPROCESSORS = "the number of multiprocessors"
+CAPABILITY = "the GPU's compute capability"
 
 
 class PretendCuda(TorchFunctionMode):

@@ -62,11 +62,12 @@ class TracedCalls(device.PretendCuda):
         self._objects.check_properties(func, args, kwargs or {})
         if func in (torch.Tensor.__repr__, torch.Tensor.__format__):
             return self._objects.text_of(lambda: self.call(torch.Tensor.__repr__, args[:1], {}))
-        if is_user_file(sys._getframe(1).f_code.co_filename):
+        by_user = is_user_file(sys._getframe(1).f_code.co_filename)
+        self._objects.note_layout_question(func, args, by_user)
+        if by_user:
             if func == REQUIRES_GRAD:
                 return self._objects.requires_grad(args[0])
             self._objects.check_call(func, args, kwargs or {})
-            self._objects.note_layout_question(func, args)
             if self._objects.copies_to_cpu(func, args, kwargs or {}):
                 args = (self.call(torch.clone, args[:1], {}), *args[1:])
         result = super().__torch_function__(func, types, args, kwargs)

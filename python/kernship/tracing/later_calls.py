@@ -41,7 +41,8 @@ def check(job: TraceJob, traces: Sequence[Trace], written: _Written, progress: P
         own = writes[trace]
         others = {
             slot: w
-            for ws in writes.values()
+            for other, ws in writes.items()
+            if ws and _share_a_gpu(job, trace, other)
             for slot, w in ws.items()
             if _differs(w, own.get(slot))
         }
@@ -57,6 +58,13 @@ def check(job: TraceJob, traces: Sequence[Trace], written: _Written, progress: P
         for slot, write in own.items():
             if skipped and _holds_traced(write) and made_once.setdefault(slot, recipe) != recipe:
                 raise calls.refusal(write)
+
+
+def _share_a_gpu(job: TraceJob, a: Trace, b: Trace) -> bool:
+    """Whether one GPU can take both paths, so that one may find what the other wrote."""
+    arch = job.signature.arch
+    both_ask = all(any(condition.has(arch) for condition in t.region) for t in (a, b))
+    return not both_ask or a.point[arch] == b.point[arch]
 
 
 def _holds_traced(write: Write) -> bool:

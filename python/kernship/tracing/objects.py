@@ -171,8 +171,10 @@ class Objects:
                 made = self._memory.view(result).buffer if torch.is_tensor(result) else buffer
                 self.layout_uses.append((buffer, None if name in _STRIDED else made))
 
-    def note_layout_question(self, func: Any, args: tuple[Any, ...]) -> None:
-        if _name_of(func) in ("stride", "is_contiguous", "dim_order"):
+    def note_layout_question(self, func: Any, args: tuple[Any, ...], by_user: bool) -> None:
+        name = _name_of(func)
+        # The first two come through PyTorch's Python code, whoever calls them.
+        if name in ("dim_order", "sym_stride") or (by_user and name in ("stride", "is_contiguous")):
             buffer = self._memory.view(args[0]).buffer
             if not buffer.source or buffer.source.is_input:
                 self.layout_questions.add((buffer, user_site()))

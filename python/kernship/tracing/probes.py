@@ -1,9 +1,9 @@
 """Finds out whether the user's code depends on answers that may be different where it runs.
 
 A trace answers some questions with a guess. A model's input is taken to have the example's layout,
-and an *estimate* is given for the GPU's name, memory and multiprocessor count, and for a kernel's
-use of registers. Code normally uses these only to schedule kernels. To check that, a *probe* runs
-it again with other answers, and compares the calls that it makes.
+and an *estimate* is given for the GPU's name, memory, multiprocessor count and capability, and for
+a kernel's use of registers. Code normally uses these only to schedule kernels. To check that, a
+*probe* runs it again with other answers, and compares the calls that it makes.
 """
 
 import copy
@@ -16,28 +16,17 @@ import sympy
 
 from ..errors import Site, UnsupportedError, refusal
 from ..ir.events import LaunchEvent, Trace
+from ..ir.launches import Alternative, Request
 from ..support.archs import ARCHS
 from ..support.log import Progress
 from ..symbolic.domain import Point
-from ..symbolic.functions import ZERO, Sizes, equal
-from . import resemblance
-from .device import MULTIPROCESSORS
+from ..symbolic.functions import ZERO, Sizes, at_most, equal
+from . import other_answers, resemblance
+from .device import CAPABILITY, MULTIPROCESSORS
 from .explore import Gap, Paths
-from .memory import strides_in
-from .signature import TensorSpec
 from .tracer import TraceJob, Tracer
 
-type _Arrangement = Callable[[TensorSpec], Sizes]  # gives an input other strides
-
 _LIBRARY = Path(__file__).parents[1] / "kernels"  # its kernels are right for every layout
-_SPREAD = 7  # a factor between strides that code is unlikely to produce by chance
-_CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
-_ARRANGEMENTS: Sequence[_Arrangement] = (
-    lambda spec: tuple(stride * _SPREAD for stride in spec.strides),
-    lambda spec: strides_in(range(len(spec.sizes)), spec.sizes),
-    lambda spec: strides_in(range(len(spec.sizes))[::-1], spec.sizes),
-    lambda spec: strides_in(_CHANNELS_LAST.get(len(spec.sizes), spec.order), spec.sizes),
-)
 
 
 class _Outcome(enum.Enum):
@@ -59,8 +48,11 @@ def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
             trace.layout_uses += [(trace.inputs[i].buffer, None) for i in _laid_out(job, trace)]
         for what, (value, site) in trace.estimates.items():
             progress(f"checking the trace with other values for {what}")
-            outcomes = (_probe(job, trace, {what: other}, {}) for other in _others(value))
-            if _Outcome.DIFFERENT not in outcomes:
+            if what == CAPABILITY:
+                paths.gaps += _later_gpus(job, trace, int(value), site)
+                continue
+            others = other_answers.estimates(what, value, job.askers)
+            if _Outcome.DIFFERENT not in (_probe(job, trace, {what: x}, {}) for x in others):
                 continue
             if what != MULTIPROCESSORS:
                 raise refusal(
@@ -68,7 +60,19 @@ def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
                     "runs; use that only to configure kernels, or write a number instead",
                     site,
                 )
-            paths.gaps.append(_other_gpus(job, trace, int(value), site))
+            paths.gaps.append(_other_gpus(job, trace, "the result depends on"))
+
+
+def check_binaries(
+    job: TraceJob, paths: Paths, alternatives: Callable[[Request], Sequence[Alternative]]
+) -> None:
+    """A kernel that reads its multiprocessor's id may index scratch that the count has sized."""
+    for trace in paths.traces:
+        launches = (event for event in trace.events if isinstance(event, LaunchEvent))
+        if MULTIPROCESSORS in trace.estimates and any(
+            a.binary.reads_smid for launch in launches for a in alternatives(launch.request)
+        ):
+            paths.gaps.append(_other_gpus(job, trace, "a kernel reads %smid, and may rely on"))
 
 
 def _check_weights_with_gaps(job: TraceJob, trace: Trace) -> None:
@@ -89,17 +93,22 @@ def _check_weights_with_gaps(job: TraceJob, trace: Trace) -> None:
                 )
 
 
-def _others(value: int | str) -> Sequence[int | str]:
-    """Answers on both sides of an estimate, so that a test of it goes the other way for one."""
-    if isinstance(value, str):
-        return "", " ".join(arch.card for arch in ARCHS.values())
-    return value // 8 + 1, value * 4 + 1
-
-
-def _other_gpus(job: TraceJob, trace: Trace, count: int, site: Site) -> Gap:
-    differs = sympy.Not(equal(job.signature.multiprocessors(count), ZERO + count))
-    reason = f"the result depends on the number of multiprocessors, which was {count} at export"
+def _other_gpus(job: TraceJob, trace: Trace, cause: str) -> Gap:
+    count, site = trace.estimates[MULTIPROCESSORS]
+    differs = sympy.Not(equal(job.signature.multiprocessors(int(count)), ZERO + count))
+    reason = f"{cause} the number of multiprocessors, which was {count} at export"
     return Gap((*trace.region, differs), site, reason)
+
+
+def _later_gpus(job: TraceJob, trace: Trace, arch: int, site: Site) -> list[Gap]:
+    """Of the later GPUs that would take the code for `arch`, those that eager treats otherwise."""
+    for later in sorted(other for other in ARCHS if other > arch):
+        if later in job.signature.archs:
+            break
+        if _probe(job, trace, {CAPABILITY: later}, {}) is _Outcome.DIFFERENT:
+            reason = f"the result depends on {CAPABILITY}; export again with this GPU in archs"
+            return [Gap((*trace.region, at_most(later, job.signature.device_arch())), site, reason)]
+    return []
 
 
 def _laid_out(job: TraceJob, trace: Trace) -> set[int]:
@@ -111,11 +120,11 @@ def _laid_out(job: TraceJob, trace: Trace) -> set[int]:
         groups.setdefault(sites, []).append(index)
     specs, found = job.signature.tensors, set[int]()
 
-    def probe(arrange: _Arrangement, indices: Collection[int]) -> _Outcome:
-        moved = {i: strides for i in indices if (strides := arrange(specs[i])) != specs[i].strides}
+    def probe(arrange: other_answers.Arrangement, indices: Collection[int]) -> _Outcome:
+        moved = {i: new for i in indices if (new := arrange(i, specs[i])) != specs[i].strides}
         return _probe(job, trace, {}, moved) if moved else _Outcome.SAME
 
-    for arrange in _ARRANGEMENTS:
+    for arrange in other_answers.arrangements(specs):
         left = {i for i, spec in enumerate(specs) if spec.sizes} - found
         if (whole := probe(arrange, left)) is _Outcome.SAME:
             continue

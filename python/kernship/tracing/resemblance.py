@@ -97,9 +97,7 @@ class TracePair:
             return len(a) == len(b) and all(self._same(x, y, ratios) for x, y in pairs)
         a, b = self._plain(a), self._plain(b)
         integers = type(a) is int and type(b) is int
-        return repr(a) == repr(b) or (
-            integers and any(s and t and a * t == b * s for s, t in ratios)
-        )
+        return repr(a) == repr(b) or (integers and any(s and a * t == b * s for s, t in ratios))
 
 
 def _renamed(trace: Trace, skips: Callable[[JournalEntry], bool]) -> list[JournalEntry]:

@@ -34,6 +34,7 @@ from .around import Range
 from .options import TraceOptions
 
 _DEFAULT_MAX = 8192
+_MAX_ARCH = 9999
 _MAX_MULTIPROCESSORS = 1024
 MAX_RANK = 12
 
@@ -141,6 +142,12 @@ class Signature:
             count = Variable("multiprocessors", SymbolKind.Multiprocessors, 1, _MAX_MULTIPROCESSORS)
             self._add(count, example)
         return self.domain.of_kind(SymbolKind.Multiprocessors)[0]
+
+    def device_arch(self) -> sympy.Symbol:
+        """The symbol for the running GPU's own architecture, which is 0 while there is no GPU."""
+        if not self.domain.of_kind(SymbolKind.DeviceArch):
+            self._add(Variable("device_arch", SymbolKind.DeviceArch, 0, _MAX_ARCH), 0)
+        return self.domain.of_kind(SymbolKind.DeviceArch)[0]
 
     def _add(self, variable: Variable, example: int | float) -> sympy.Symbol:
         taken = {other.name for other in self.domain.variables.values()}

@@ -3,7 +3,10 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 import threading
+import traceback
+import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 import sympy
 import torch
 
-from ..errors import Site, no_refusal_caught, refusal, user_site
+from ..errors import Site, is_user_file, lines_of, no_refusal_caught, refusal, user_site
 from ..frontends import plugins
 from ..frontends.cases import Deferred, Slots
 from ..frontends.data_pointer import DataPointer
@@ -60,6 +63,8 @@ class TraceJob:
     classes: ResultClasses = field(default_factory=dict)
     call: RealCall | None = None  # the call that the trace must stand for, under `ks.jit`
     footprint: Footprint = field(default_factory=Footprint)
+    # The user's functions that were running when an export's trace gave an estimate.
+    askers: set[types.CodeType] = field(default_factory=set)
     writes: dict[Trace, list[Write]] = field(default_factory=dict)  # to Python state, by each path
     respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
 
@@ -124,8 +129,9 @@ class Tracer:
             if settled := bool(self.writes) and is_first and self._settles():
                 self.writes = []
         finally:
-            if not settled and hasattr(self, "state"):
-                self.state.changes.lru_caches.forget_setups(self.state.writes)
+            if hasattr(self, "state"):
+                undone = () if settled else (write.site for write in self.state.writes)
+                self.state.changes.lru_caches.forget_made_at({*undone, *lines_of(job.askers)})
         if job.call:
             assignments.refuse_any(self.writes, self.state, job.site)
         if self.path.symbolic:
@@ -143,6 +149,9 @@ class Tracer:
         """
         job = self._job
         if not assignments.may_stay(self.writes, self.state):
+            return False
+        # A stored estimate would be wrong for other architectures, for probes and for eager calls.
+        if not lines_of(job.askers).isdisjoint(write.site for write in self.writes):
             return False
         settled = False
         for write in self.writes:
@@ -209,7 +218,7 @@ class Tracer:
         inputs = self._inputs()
         self._operators.draws.seeds.watch(patches)
         internals.report_device(patches, self._device)
-        self._answer_queries(patches)
+        self._answer_queries(patches, self.reported_arch)
         imports.run_untraced(patches, self.state, pretend=not job.multiprocessors)
         internals.report_storage_address(patches, self._objects.refuse_storage_address)
         internals.report_missing(patches, self._objects.check_missing_attribute)
@@ -287,13 +296,11 @@ class Tracer:
             recording(None),
             Patches(threading.get_ident()) as answers,
         ):
-            self._answer_queries(answers)
+            self._answer_queries(answers, self.target_arch)
             yield
 
-    def _answer_queries(self, patches: Patches) -> None:
-        device.answer_queries(
-            patches, self.target_arch, self.multiprocessors, self.estimated, self._gpu
-        )
+    def _answer_queries(self, patches: Patches, arch: Callable[[], int]) -> None:
+        device.answer_queries(patches, arch, self.multiprocessors, self.estimated, self._gpu)
 
     def _address(self, tensor: torch.Tensor) -> DataPointer:
         """Replaces Tensor.data_ptr."""
@@ -361,6 +368,10 @@ class Tracer:
     def target_arch(self) -> int:
         return next(a for a in self.archs if self.path.decide(equal(self.arch, sympy.Integer(a))))
 
+    def reported_arch(self) -> int:
+        arch = self.target_arch()
+        return arch if self.one_path else self.estimated(device.CAPABILITY, arch)
+
     def multiprocessors(self) -> int:
         count = (
             self._job.multiprocessors.get(self.target_arch())
@@ -371,6 +382,10 @@ class Tracer:
 
     def estimated[T: (int, str)](self, what: str, value: T) -> T:
         self.trace.estimates.setdefault(what, (value, user_site()))
+        if not self.one_path:
+            running = (frame.f_code for frame, _ in traceback.walk_stack(None))
+            inner = itertools.takewhile(lambda code: code is not Tracer.run.__code__, running)
+            self._job.askers.update(code for code in inner if is_user_file(code.co_filename))
         answer: T = self._answers.get(what, value)
         return answer
 

@@ -141,7 +141,7 @@ def watch(trace: Watch) -> None:
 
     patches.set(session, "aside", trace.aside)
     internals.replace_next_power_of_2(patches, symbolic)
-    answer_queries(patches, recorder.target_arch, recorder.multiprocessors)
+    answer_queries(patches, recorder.reported_arch, recorder.multiprocessors)
     choices.answer_queries(patches, watcher.chosen)
     internals.intercept_compiled(patches, watcher.direct, threading.get_ident())
     trace.intercept(internals.JITFunction, "run", watcher.launch)

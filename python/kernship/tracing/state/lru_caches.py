@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ...errors import Site
+from ...errors import Site, lines_of
 from ...support.patching import MISSING
 from .lru_entries import Entries, entries_of, set_entries, without
 from .places import Holder, Read, Write
@@ -39,12 +39,14 @@ class LruCaches:
             else:
                 self.grown.append(cached)
 
-    def forget_setups(self, undone: list[Write]) -> None:
-        """Have cached functions run again whose writes were undone, or these would be lost."""
+    def forget_made_at(self, lines: set[Site | None]) -> None:
+        """Have the cached functions with one of these lines run again.
+
+        That is for lines whose writes were undone, and for those that got an estimate of the GPU.
+        """
         for cached, older, _ in self._gains():
             code = getattr(cached.__wrapped__, "__code__", None)
-            sites = {Site(code.co_filename, n) for *_, n in code.co_lines() if n} if code else set()
-            if any(write.site in sites for write in undone):
+            if code and not lines.isdisjoint(lines_of([code])):
                 set_entries(cached, older)
 
 
