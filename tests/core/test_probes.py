@@ -103,11 +103,19 @@ def test_a_cached_answer_serves_no_other_gpu(way):
             known["major"] = properties().major
         return known["major"]
 
-    in_cache = functools.cache(lambda: properties().major)
-    major, reset = (in_dict, known.clear) if way == "dict" else (in_cache, in_cache.cache_clear)
+    @functools.cache
+    def in_cache():
+        return properties().major
+
+    @functools.cache
+    def is_hopper():
+        return in_cache() == 9
+
+    def reset():
+        known.clear(), in_cache.cache_clear(), is_hopper.cache_clear()
 
     def scale(x):
-        return x * major()
+        return x * in_dict() if way == "dict" else x * in_cache() + is_hopper()
 
     with ks.emulate("sm_80"):
         both, one = (ks.capture(scale, (X,), archs=archs) for archs in ("8.0,9.0", "8.0"))

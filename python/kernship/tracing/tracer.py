@@ -75,6 +75,18 @@ class TraceJob:
         code = getattr(getattr(target, "__wrapped__", target), "__code__", None)
         return Site(code.co_filename, code.co_firstlineno) if code else user_site()
 
+    def informed_lines(self) -> set[Site]:
+        """The lines that may know an estimate: those of `askers`, and of the code that calls them.
+
+        Such a caller need not be an asker itself, since a cache may have answered it.
+        """
+        informed, others = {*self.askers}, {*self.footprint.codes.values()} - self.askers
+        names = {code.co_name for code in informed}
+        while callers := {c for c in others if names & {*c.co_names, *c.co_freevars}}:
+            informed, others = informed | callers, others - callers
+            names = {code.co_name for code in callers}
+        return lines_of(informed)
+
 
 class Tracer:
     """Runs the user's code once, taking the branches that the sizes in `point` lead to.
@@ -131,7 +143,7 @@ class Tracer:
         finally:
             if hasattr(self, "state"):
                 undone = () if settled else (write.site for write in self.state.writes)
-                self.state.changes.lru_caches.forget_made_at({*undone, *lines_of(job.askers)})
+                self.state.changes.lru_caches.forget_made_at({*undone, *job.informed_lines()})
         if job.call:
             assignments.refuse_any(self.writes, self.state, job.site)
         if self.path.symbolic:
@@ -151,7 +163,7 @@ class Tracer:
         if not assignments.may_stay(self.writes, self.state):
             return False
         # A stored estimate would be wrong for other architectures, for probes and for eager calls.
-        if not lines_of(job.askers).isdisjoint(write.site for write in self.writes):
+        if not job.informed_lines().isdisjoint(write.site for write in self.writes):
             return False
         settled = False
         for write in self.writes:
