@@ -110,6 +110,7 @@ class Runner {
     for (size_t s = 0; s < ranges.size(); ++s) {
       // Capture guards these itself.
       if (op.symbols[s].kind == SymbolKind::Arch) ranges[s] = {0, 120, 1};
+      if (op.symbols[s].kind == SymbolKind::DeviceArch) ranges[s] = {0, 120, 1};
       if (op.symbols[s].kind == SymbolKind::Multiprocessors) ranges[s] = {1, 132, 1};
     }
     refusal([&] {

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..errors import Site, refusal, user_site
-from ..ir.events import Buffer
+from ..ir.events import Buffer, View
 from ..support import trees
 from . import internals
 from .memory import Memory
@@ -58,7 +58,7 @@ class Objects:
         self._flagged: set[int] = set()
         self.asked_flags = False
         self.layout_uses: list[tuple[Buffer, Buffer | None]] = []  # see `Trace`
-        self.layout_questions: set[tuple[Buffer, Site]] = set()  # see `Trace`
+        self.layout_questions: set[tuple[View, Site]] = set()  # see `Trace`
         self.strides_minded: set[Buffer] = set()  # see `Trace`
         self.absent: set[tuple[int, str]] = set()  # attributes that inputs were found to lack
         self.uses_default_dtype = False
@@ -175,9 +175,9 @@ class Objects:
         name = _name_of(func)
         # The first two come through PyTorch's Python code, whoever calls them.
         if name in ("dim_order", "sym_stride") or (by_user and name in ("stride", "is_contiguous")):
-            buffer = self._memory.view(args[0]).buffer
-            if not buffer.source or buffer.source.is_input:
-                self.layout_questions.add((buffer, user_site()))
+            view = self._memory.view(args[0])
+            if not view.buffer.source or view.buffer.source.is_input:
+                self.layout_questions.add((view, user_site()))
 
     def copies_to_cpu(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
         """Whether eager would copy a tensor off the GPU here. A jitted function may not."""

@@ -14,12 +14,20 @@ from .signature import TensorSpec
 type Arrangement = Callable[[int, TensorSpec], Sizes]  # other strides for the input at an index
 
 _MULTIPROCESSOR_COUNTS = range(16, 256)  # those that GPUs have
+_CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+
+# If an input's layout reaches a tensor at all, one of these changes that tensor's strides.
+FIRST_ARRANGEMENTS: Sequence[Arrangement] = (
+    lambda index, spec: _scaled(spec, _gap(index), _gap(index)),
+    lambda _, spec: strides_in(range(len(spec.sizes)), spec.sizes),
+    lambda _, spec: strides_in(range(len(spec.sizes))[::-1], spec.sizes),
+    lambda _, spec: strides_in(_CHANNELS_LAST.get(len(spec.sizes), spec.order), spec.sizes),
+)
 
 
-def arrangements(specs: Sequence[TensorSpec]) -> Iterator[Arrangement]:
-    """The layouts that slicing, expanding and transposing commonly give."""
-    yield lambda index, spec: _scaled(spec, _gap(index), _gap(index))
-    # An assertion that rows are dense would stop the first one before it reached other tests.
+def further_arrangements(specs: Sequence[TensorSpec]) -> Iterator[Arrangement]:
+    """The other layouts that slicing, expanding and transposing commonly give."""
+    # Rows stay dense in this one, so that an assertion of that does not hide later tests.
     yield lambda index, spec: _scaled(spec, _gap(index), 1)
     yield lambda _, spec: _scaled(spec, 0, int(len(spec.sizes) > 1))
     for which in range(max((len(_orders(spec)) for spec in specs), default=0)):
@@ -44,11 +52,12 @@ def _scaled(spec: TensorSpec, outer: int, innermost: int) -> Sizes:
 
 
 def _orders(spec: TensorSpec) -> list[tuple[int, ...]]:
-    """Orders of dimensions: plain, reversed, each one innermost, and two neighbours swapped."""
+    """Further orders of dimensions: with each one innermost, and with two neighbours swapped."""
     dims = tuple(range(len(spec.sizes)))
     innermost = ((*dims[:dim], *dims[dim + 1 :], dim) for dim in dims)
     swapped = ((*dims[:a], b, a, *dims[b + 1 :]) for a, b in itertools.pairwise(dims))
-    return [*dict.fromkeys((dims, dims[::-1], *innermost, *swapped))]
+    tried = (dims, dims[::-1], _CHANNELS_LAST.get(len(dims)))
+    return [order for order in dict.fromkeys((*innermost, *swapped)) if order not in tried]
 
 
 def estimates(what: str, value: int | str, askers: Collection[types.CodeType]) -> list[int | str]:

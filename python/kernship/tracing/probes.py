@@ -30,6 +30,7 @@ _LIBRARY = Path(__file__).parents[1] / "kernels"  # its kernels are right for ev
 
 
 class _Outcome(enum.Enum):
+    UNSEEN = enum.auto()  # the same, and no tensor that the code asks about has other strides
     SAME = enum.auto()
     DIFFERENT = enum.auto()
     RAISES = enum.auto()  # so eager has no result with these answers
@@ -47,10 +48,9 @@ def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
             progress("checking the trace with other layouts of the inputs")
             trace.layout_uses += [(trace.inputs[i].buffer, None) for i in _laid_out(job, trace)]
         for what, (value, site) in trace.estimates.items():
-            progress(f"checking the trace with other values for {what}")
-            if what == CAPABILITY:
-                paths.gaps += _later_gpus(job, trace, int(value), site)
+            if what == CAPABILITY:  # see `check_binaries`
                 continue
+            progress(f"checking the trace with other values for {what}")
             others = other_answers.estimates(what, value, job.askers)
             if _Outcome.DIFFERENT not in (_probe(job, trace, {what: x}, {}) for x in others):
                 continue
@@ -66,13 +66,17 @@ def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
 def check_binaries(
     job: TraceJob, paths: Paths, alternatives: Callable[[Request], Sequence[Alternative]]
 ) -> None:
-    """A kernel that reads its multiprocessor's id may index scratch that the count has sized."""
+    """The rest of `check`, which needs the compiled kernels."""
     for trace in paths.traces:
         launches = (event for event in trace.events if isinstance(event, LaunchEvent))
-        if MULTIPROCESSORS in trace.estimates and any(
-            a.binary.reads_smid for launch in launches for a in alternatives(launch.request)
-        ):
+        binaries = [a.binary for launch in launches for a in alternatives(launch.request)]
+        # A kernel that reads its multiprocessor's id may index scratch that the count has sized.
+        if MULTIPROCESSORS in trace.estimates and any(b.reads_smid for b in binaries):
             paths.gaps.append(_other_gpus(job, trace, "a kernel reads %smid, and may rely on"))
+        if CAPABILITY in trace.estimates:
+            arch, site = trace.estimates[CAPABILITY]
+            if all(b.ptx for b in binaries if b.arch == arch):  # or no later GPU can run them
+                paths.gaps += _later_gpus(job, trace, int(arch), site)
 
 
 def _check_weights_with_gaps(job: TraceJob, trace: Trace) -> None:
@@ -116,21 +120,27 @@ def _laid_out(job: TraceJob, trace: Trace) -> set[int]:
     # Inputs that the same lines ask about are probed together, such as the caches of all layers.
     groups: dict[frozenset[Site], list[int]] = {}
     for index, view in enumerate(trace.inputs):
-        sites = frozenset(site for buffer, site in trace.layout_questions if buffer is view.buffer)
+        sites = frozenset(site for v, site in trace.layout_questions if v.buffer is view.buffer)
         groups.setdefault(sites, []).append(index)
     specs, found = job.signature.tensors, set[int]()
 
     def probe(arrange: other_answers.Arrangement, indices: Collection[int]) -> _Outcome:
         moved = {i: new for i in indices if (new := arrange(i, specs[i])) != specs[i].strides}
-        return _probe(job, trace, {}, moved) if moved else _Outcome.SAME
+        return _probe(job, trace, {}, moved) if moved else _Outcome.UNSEEN
 
-    for arrange in other_answers.arrangements(specs):
+    def is_seen(arrange: other_answers.Arrangement) -> bool:
         left = {i for i, spec in enumerate(specs) if spec.sizes} - found
-        if (whole := probe(arrange, left)) is _Outcome.SAME:
-            continue
+        if (whole := probe(arrange, left)) in (_Outcome.UNSEEN, _Outcome.SAME):
+            return whole is _Outcome.SAME
         parts = [part for group in groups.values() if (part := left.intersection(group))]
         parts = [p for p in parts if len(parts) > 1 and probe(arrange, p) is _Outcome.DIFFERENT]
         found.update(*parts or [left if whole is _Outcome.DIFFERENT else set()])
+        return True
+
+    # Most code asks only about tensors that it has made dense, and then the first few will do.
+    if any([*map(is_seen, other_answers.FIRST_ARRANGEMENTS)]):
+        for arrange in other_answers.further_arrangements(specs):
+            is_seen(arrange)
     return found
 
 
@@ -149,7 +159,9 @@ def _probe(
     pair = resemblance.TracePair(job.signature.domain, point, trace, tracer.trace, finished)
     if not (pair.differ_only_in_strides() if strides else pair.differ_only_in_schedule()):
         return _Outcome.DIFFERENT
-    return _Outcome.SAME if finished else _Outcome.RAISES
+    if not finished:
+        return _Outcome.RAISES
+    return _Outcome.UNSEEN if pair.ask_about_equal_strides() else _Outcome.SAME
 
 
 def scratch_job(job: TraceJob, strides: Mapping[int, Sizes]) -> TraceJob:

@@ -43,6 +43,14 @@ class TracePair:
         ratios = [*{r for a, b in zip(*events, strict=False) for r in self._stride_pairs(a, b)}]
         return self._same_calls(ours, theirs, ratios)
 
+    def ask_about_equal_strides(self) -> bool:
+        """Whether the tensors whose layout the code asks about have the same strides in both."""
+        ours, theirs = (
+            {(site, *self._plain(view.strides)) for view, site in trace.layout_questions}
+            for trace in self._traces
+        )
+        return ours == theirs
+
     def differ_only_in_schedule(self) -> bool:
         """Whether both are the same apart from their launches, and the buffers that those use.
 
