@@ -271,3 +271,13 @@ def test_damaged_ptx_is_missing_until_it_is_compiled_again():
         made.source("ptx")
     capture()
     assert made.source("ptx") == text
+
+
+@pytest.mark.parametrize("make", [torch.jit.script, lambda model: torch.jit.trace(model, X)])
+def test_verify_sees_a_change_to_the_weights_of_torchscript(emulated, make):
+    model = make(torch.nn.Sequential(torch.nn.Linear(X.shape[-1], 2)))
+    compiled = ks.compile(model, (X,), backends=["onnx"])
+    compiled.verify()
+    next(model.parameters()).data.add_(1)
+    with pytest.raises(ks.VerificationError):
+        compiled.verify()

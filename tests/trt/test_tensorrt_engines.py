@@ -132,6 +132,19 @@ def test_what_tensorrt_8_lacks(tensorrt):
         export(dynamic_shapes=({0: dim("n", 2**32)},))
 
 
+def test_tensorrt_8_gets_no_float32_operator_that_it_could_narrow(tensorrt):
+    def gram(x):
+        wide = add_one(x).float()
+        return wide @ wide.T
+
+    x = X.half().view(2, 3)
+    agree(export(gram, (x,)), gram, x)
+    tensorrt("8.6.1")
+    with pytest.raises(ks.Error, match=r"float32 operator \w+ in float16 too"):
+        export(gram, (x,))
+    export(lambda x, scale: affine(x @ x.T, scale, 0.0).float(), (x, 2.0))
+
+
 def test_another_version_or_gpu_gets_an_engine_of_its_own(tensorrt):
     folder = export(archs=["sm_80", "sm_90"]).out_dir
     for version, arch, builds in (("11.1.0", "sm_90", 2), ("11.1.0", "sm_80", 3)) * 2:

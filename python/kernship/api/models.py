@@ -1,5 +1,6 @@
 """Turns what a user passes as a model into a function that can be traced, with a name."""
 
+import functools
 import inspect
 import io
 import types
@@ -64,11 +65,14 @@ def _unoptimised(script: Any) -> Callable[..., Any]:
             "keep that state in a buffer, and update it in place"
         )
 
+    is_module = isinstance(script, torch.jit.ScriptModule)
+    if is_module:
+        _share_tensors(script, copy)
+
     def forward(module: Any, *args: Any) -> Any:
         with torch.jit.optimized_execution(False):
             return module(*args)
 
-    is_module = isinstance(script, torch.jit.ScriptModule)
     forward.__name__ = copy.original_name if is_module else script.name
     forward.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [
@@ -82,6 +86,14 @@ def _unoptimised(script: Any) -> Callable[..., Any]:
         ]
     )
     return types.MethodType(forward, copy)
+
+
+def _share_tensors(script: Any, copy: Any) -> None:
+    """Give a module's copy the same weights and buffers, so that `verify` sees them change."""
+    for named in (script.named_parameters, script.named_buffers):
+        for path, tensor in named(remove_duplicate=False):
+            *owners, name = path.split(".")
+            setattr(functools.reduce(getattr, owners, copy), name, tensor)
 
 
 def _written_attributes(graph: Any) -> list[str]:

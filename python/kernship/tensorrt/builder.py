@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 
 from ..errors import UnsupportedError
 from ..serving import checksums
 from ..support import cache, disk, interrupts, log
 from .process import process
-from .recipe import EngineRecipe
+from .recipe import EngineRecipe, has_half
 
 
 def on_gpu(device: torch.device) -> bool:
@@ -61,7 +60,7 @@ def _configure(trt: Any, builder: Any, recipe: EngineRecipe) -> Any:
     config = builder.create_builder_config()
     if not recipe.tf32:
         config.clear_flag(trt.BuilderFlag.TF32)
-    if recipe.release.major < 10 and _has_half(recipe.model.graph):
+    if recipe.release.major < 10 and has_half(recipe.model.graph):
         config.set_flag(trt.BuilderFlag.FP16)
     if recipe.aliased:
         config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, True)
@@ -77,11 +76,6 @@ def _configure(trt: Any, builder: Any, recipe: EngineRecipe) -> Any:
                 ) from None
         config.add_optimization_profile(profile)
     return config
-
-
-def _has_half(graph: onnx.GraphProto) -> bool:
-    values = (*graph.input, *graph.output, *graph.value_info)
-    return any(value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for value in values)
 
 
 class _TimingCache:

@@ -112,3 +112,33 @@ def check_types(model: onnx.ModelProto, manifest: Manifest, release: Release) ->
         raise UnsupportedError(
             "an ordinary operator works in float64, which TensorRT does not have"
         )
+    if release.major < 10 and has_half(model.graph) and (node := _float32_node(model)):
+        raise UnsupportedError(
+            f"the model has float16, and TensorRT {release} could then run its float32 operator "
+            f"{node.op_type} in float16 too; use TensorRT 10 or later"
+        )
+
+
+def _named(graph: onnx.GraphProto, dtype: int) -> set[str]:
+    """The values that the graph declares with this dtype."""
+    values = (*graph.input, *graph.output, *graph.value_info)
+    return {value.name for value in values if value.type.tensor_type.elem_type == dtype}
+
+
+def has_half(graph: onnx.GraphProto) -> bool:
+    return bool(_named(graph, onnx.TensorProto.FLOAT16))
+
+
+def _float32_node(model: onnx.ModelProto) -> onnx.NodeProto | None:
+    """An ordinary operator that reads float32 values, other than to cast them."""
+    nodes, wide = [*bundle.nodes(model.graph)], onnx.TensorProto.FLOAT
+    branches = (a.g for node in nodes for a in node.attribute if a.HasField("g"))
+    floats = {name for graph in (model.graph, *branches) for name in _named(graph, wide)}
+    for node in nodes:
+        if node.op_type == "Cast":
+            floats.update(
+                node.output if onnx.helper.get_node_attr_value(node, "to") == wide else ()
+            )
+        elif node.domain != bundle.DOMAIN and node.op_type != "Shape" and floats & {*node.input}:
+            return node
+    return None
