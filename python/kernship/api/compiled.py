@@ -13,7 +13,6 @@ from ..errors import (
     ArgumentError,
     ArgumentTypeError,
     Error,
-    FileError,
     GuardError,
     MissingFileError,
     located,
@@ -39,16 +38,6 @@ from . import unnamed
 
 if TYPE_CHECKING:
     from .verify import Reference, Report
-
-
-BACKENDS = ("onnx", "tensorrt")
-
-
-def parse_backend(given: object) -> str:
-    backend = given.strip().lower() if isinstance(given, str) else ""
-    if backend not in BACKENDS:
-        raise refusal(f"unknown back end {given!r}; use 'onnx' or 'tensorrt'", kind=ArgumentError)
-    return backend
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -135,7 +124,7 @@ class Compiled:
         return self._run(inputs, self.state, self._backend(backend), bool(cuda_graph))
 
     def _backend(self, backend: str | None) -> str:
-        return parse_backend(self.manifest.backends[0] if backend is None else backend)
+        return spellings.backend(self.manifest.backends[0] if backend is None else backend)
 
     @property
     def engine_path(self) -> Path:
@@ -266,7 +255,7 @@ class Compiled:
     def _check_unchanged(self) -> None:
         for path, identity in self._identities.items():
             if _identity(path) != identity:
-                raise FileError(f"{path} was replaced or removed; load the export again")
+                raise bundle.replaced(path)
 
     def verify(
         self,
@@ -303,7 +292,7 @@ class Compiled:
 def _reopen(path: Path, export_id: str, state: bytes) -> Compiled:
     compiled = Compiled(path)
     if compiled.manifest.id != export_id:
-        raise refusal(f"{path} was replaced or removed; load the export again", kind=FileError)
+        raise located(bundle.replaced(path))
     with torch.inference_mode(False):
         compiled.state = torch.load(io.BytesIO(state), weights_only=True)
     return compiled
@@ -326,11 +315,11 @@ def find(name_or_dir: object) -> Path:
                 f"{given} is an op and not a model; open it with kernship.Op.load",
                 kind=ArgumentError,
             )
-        if given.is_file() or (given / "manifest.json").exists():
+        if given.is_file() or (given / bundle.MANIFEST).exists():
             return bundle.find(given)
         others = unnamed.exports_of(str(given)) if bundle.is_name(str(given)) else []
-        if cached := [f for f in (cache / given, *others) if (f / "manifest.json").exists()]:
-            return bundle.find(max(cached, key=lambda f: (f / "manifest.json").stat().st_mtime_ns))
+        if cached := [f for f in (cache / given, *others) if (f / bundle.MANIFEST).exists()]:
+            return bundle.find(max(cached, key=lambda f: (f / bundle.MANIFEST).stat().st_mtime_ns))
         for path in (cache / given, given):
             if path.exists():
                 return bundle.find(path)
@@ -362,7 +351,7 @@ def extract_libs(
 ) -> list[str]:
     """Copy the files needed to serve an export to another folder, and return the new paths."""
     if libs is not None:
-        libs = [lib if lib == "all" else parse_backend(lib) for lib in spellings.items(libs)]
+        libs = [lib if lib == "all" else spellings.backend(lib) for lib in spellings.items(libs)]
     model, folder = as_compiled(compiled_model), spellings.path(dest_dir, "dest_dir")
     more = []
     if libs is None or {"all", "tensorrt"} & set(libs):

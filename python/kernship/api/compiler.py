@@ -16,7 +16,7 @@ from ..support import interrupts, log, settings, spellings
 from ..support.archs import ArchNames
 from ..tracing.declared import DeclaredSizes
 from . import unnamed
-from .compiled import Compiled, parse_backend
+from .compiled import Compiled
 from .engines import TensorRTExport
 from .models import as_model, check_text, name_of
 from .trial import try_out
@@ -54,7 +54,7 @@ def compile(
     is_private = not is_named and out_dir is None
     name = _default_name(model) if name is None else name
     check_name(name)
-    named = None if backends is None else [*map(parse_backend, spellings.items(backends) or [""])]
+    named = None if backends is None else spellings.backends(backends)
     tactics = spellings.integer(tactics, "tactics", 0)
     if dynamic_max is not None:
         dynamic_max = spellings.integer(dynamic_max, "dynamic_max", 1)

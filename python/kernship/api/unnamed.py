@@ -22,7 +22,6 @@ from ..serving.state_files import data_file
 from ..support import disk, settings
 
 _DIGITS = 24
-_VARY_WITH_ID = ("kernship.manifest", "kernship.checksum")  # entries of the model's metadata
 
 
 def _root() -> Path:
@@ -53,7 +52,7 @@ def settle(path: Path) -> Path:
         if not holds(final, digest):
             return path  # that one is damaged, so the new one keeps the folder that it has
         try:
-            (final.parent / "manifest.json").touch()  # `load` takes it for the latest
+            (final.parent / bundle.MANIFEST).touch()  # `load` takes it for the latest
         except OSError:
             return path
         shutil.rmtree(path.parent, ignore_errors=True)
@@ -78,7 +77,7 @@ def contents(model: onnx.ModelProto, manifest: bundle.Manifest) -> str:
     pointers = {f for f in manifest.buffers.values() if data_file(Path(f)).name in manifest.files}
     fields["digests"] = [manifest.digests.get(f) for f in fields["files"] if f not in pointers]
     fields["metadata"] = {
-        e.key: e.value for e in model.metadata_props if e.key not in _VARY_WITH_ID
+        e.key: e.value for e in model.metadata_props if e.key not in bundle.VARY_WITH_ID
     }
     parts = (json.dumps(fields).encode(), model.graph.SerializeToString())
     return _native.digest(b"".join(parts).replace(manifest.stem.encode(), b""))[:_DIGITS]

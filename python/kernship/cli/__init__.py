@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from .. import _native
 from ..errors import ArgumentError, Error, VerificationError
-from ..support import log
+from ..support import log, spellings
 from . import kernels
-from .options import BACKENDS, add_arch, backends_in, number, path
+from .options import add_arch, backends_in, number, path
 from .result import Result
 from .wording import for_command_line
 
@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--model", help=_MODEL_HELP)
     verify.add_argument("--dynamic", action="store_true", help="as it was given to export")
     verify.add_argument(
-        "--backend", type=str.lower, choices=BACKENDS, help="default: the export's first"
+        "--backend", type=str.lower, choices=spellings.BACKENDS, help="default: the export's first"
     )
     verify.add_argument(
         "--tolerance", type=number(float, zero=True), help="relative (default: by dtype)"

@@ -22,8 +22,6 @@ from ..errors import (
 from ..support import disk, spellings
 from ..support.archs import arch_names
 
-BACKENDS = ("onnx", "tensorrt")
-
 
 def _flag_type[T](parse: Callable[[str], T]) -> Callable[[str], T]:
     """Make `parse` an argparse type, whose errors argparse prints after the flag's name."""
@@ -45,12 +43,7 @@ def path(text: str) -> Path:
     return spellings.path(text, "the path")
 
 
-@_flag_type
-def backends_in(text: str) -> list[str]:
-    names = spellings.items(text.lower())
-    for name in {*(names or [text])} - {*BACKENDS}:
-        raise ArgumentError(f"unknown back end {name!r}; choose from {', '.join(BACKENDS)}")
-    return names
+backends_in = _flag_type(spellings.backends)
 
 
 @_flag_type

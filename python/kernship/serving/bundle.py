@@ -41,9 +41,10 @@ DOMAIN = "kernship"
 MAX_IN_PLACE = 8  # the largest n of the node types Op<n>, which update n tensors in place
 FORMAT = 1
 MAX_NAME_BYTES = 128  # leaves room for the rest of an engine's file name
-_MANIFEST = "manifest.json"
+MANIFEST = "manifest.json"
 _METADATA_KEY = "kernship.manifest"
 _CHECKSUM_KEY = "kernship.checksum"
+VARY_WITH_ID = (_METADATA_KEY, _CHECKSUM_KEY)  # entries of the model's metadata
 _INLINE_BYTES = 64 << 20
 _MAX_ONNX_BYTES = 2**31 - 1  # protobuf's limit
 _STAGING = ".partial-"
@@ -129,6 +130,10 @@ def is_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w. -]*", name)) and len(name.encode()) <= MAX_NAME_BYTES
 
 
+def replaced(path: Path) -> FileError:
+    return FileError(f"{path} was replaced or removed; load the export again")
+
+
 def check_folder(folder: Path) -> None:
     """Check that `folder` can be written or created, so that an export fails before long work."""
     with disk.refusing_os_errors(f"export to {folder}"):
@@ -157,8 +162,8 @@ def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
                 staging = Path(name)
                 yield (staged := staging / f"{manifest.name}.onnx")
                 shutil.copy(ONNXRUNTIME_LIBRARY, staging)
-                (staging / _MANIFEST).write_text(json.dumps(dataclasses.asdict(manifest), indent=1))
-                last = [staged, staging / _MANIFEST]
+                (staging / MANIFEST).write_text(json.dumps(dataclasses.asdict(manifest), indent=1))
+                last = [staged, staging / MANIFEST]
                 first = sorted({*staging.iterdir()} - {*last})
                 disk.publish(folder, first, *([path] for path in last))
             for path in outdated:
@@ -229,7 +234,7 @@ def copy(
 
     def check(model: Path) -> None:
         if read_checked(model)[1].id != manifest.id:
-            raise FileError(f"{path} was replaced or removed; load the export again")
+            raise replaced(path)
         for file in more:
             checksums.check_engine(model.with_name(file.name))
 
@@ -240,7 +245,7 @@ def copy(
         check(staged)
         ready()
     library = ONNXRUNTIME_LIBRARY.name
-    names = (staged.name, *(file.name for file in files[1:]), library, _MANIFEST)
+    names = (staged.name, *(file.name for file in files[1:]), library, MANIFEST)
     return [folder / name for name in names]
 
 
@@ -292,14 +297,14 @@ def find(path: Path) -> Path:
     with disk.refusing_os_errors(f"read {path}"):
         if not path.is_dir():
             return path
-        if not (path / _MANIFEST).exists():
-            raise MissingFileError(f"{path} holds no export: it has no {_MANIFEST}")
+        if not (path / MANIFEST).exists():
+            raise MissingFileError(f"{path} holds no export: it has no {MANIFEST}")
     try:
-        name = json.loads(disk.read_bytes(path / _MANIFEST))["name"]
+        name = json.loads(disk.read_bytes(path / MANIFEST))["name"]
         if not is_name(name):
             raise ValueError("it names a file that is not the export's own")
     except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise FormatError(f"{path / _MANIFEST} is damaged: {error}") from None
+        raise FormatError(f"{path / MANIFEST} is damaged: {error}") from None
     return path / f"{name}.onnx"
 
 

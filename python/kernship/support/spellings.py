@@ -12,6 +12,8 @@ from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, refusal
 
+BACKENDS = ("onnx", "tensorrt")
+
 
 def path(given: object, what: str) -> Path:
     """A path from text, bytes or a path object. A leading `~` is the home folder."""
@@ -80,3 +82,15 @@ def items(given: object) -> list[Any]:
     for item in given if isinstance(given, Iterable) and not is_one else [given]:
         found += re.findall(r"[^,;\s]+", item) if isinstance(item, str) else [plain(item)]
     return found
+
+
+def backend(given: object) -> str:
+    name = given.strip().lower() if isinstance(given, str) else ""
+    if name not in BACKENDS:
+        raise refusal(f"unknown back end {given!r}; use 'onnx' or 'tensorrt'", kind=ArgumentError)
+    return name
+
+
+def backends(given: object) -> list[str]:
+    """One back end or several, and never none."""
+    return [*map(backend, items(given) or [""])]
