@@ -140,9 +140,12 @@ def test_keywords_none_tuples_and_constants(device):
         actual, expected = fast(xs, **keywords), wrapper(xs, **keywords)
         assert actual.pop("label") == expected.pop("label")
         torch.testing.assert_close(actual, expected)
-    numpys = fast(xs, pair=Pair(np.float32(2), np.int32(1)), options={"n": 3})
-    torch.testing.assert_close(numpys["ys"], wrapper(xs, **calls[0])["ys"])
     assert len(fast.ops) == 5
+    for keywords in calls[:2]:  # NumPy's numbers compute differently, so they get a variant
+        pair = Pair(np.float32(keywords["pair"].scale), np.int32(keywords["pair"].shift))
+        numpys = fast(xs, **keywords | {"pair": pair})
+        torch.testing.assert_close(numpys["ys"], wrapper(xs, **keywords)["ys"])
+    assert len(fast.ops) == 6
 
 
 def test_numbers_that_the_code_branches_on_or_that_look_equal(device):

@@ -17,8 +17,10 @@ import time
 import types
 import uuid
 import warnings
+from unittest import mock
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from support import python_calls, refused_at
@@ -284,6 +286,44 @@ def test_a_later_argument_that_is_one_of_the_codes_own_tensors(emulated):
         assert [fast(x) for x in (other, own, other)] == [0, 1, 0]
 
 
+def test_a_later_argument_that_is_another_list_or_dict_too(emulated):
+    shared, x = {"v": 1}, torch.ones(1)
+
+    def for_a_while(x, given):
+        shared["v"] = 5
+        seen, shared["v"] = given["v"], 1
+        return seen
+
+    fast, same = ks.jit(for_a_while), ks.jit(lambda x, a, b: a is b[0])
+    assert [fast(x, given) for given in ({"v": 1}, shared, {"v": 1})] == [1, 5, 1]
+    one = [None]
+    assert [same(x, one, (other,)) for other in ([None], one, [None])] == [False, True, False]
+    assert (len(fast.ops), len(same.ops)) == (1, 1)
+
+
+def test_objects_that_only_native_code_sees_into(emulated):
+    store, lines, x = torch.distributed.HashStore(), io.StringIO("1\n2\n3\n"), torch.ones(1)
+    message = onnx.TensorShapeProto()
+    dims = message.dim
+
+    def first_line(x):
+        for line in lines:
+            return int(line)
+        return None
+
+    functions = [*map(ks.jit, (lambda x: int(store.get("n")), first_line, lambda x: len(dims)))]
+    for n in (1, 2, 3):
+        store.set("n", str(n))
+        dims.add()
+        assert [function(x) for function in functions] == [n] * 3
+
+
+def test_code_that_asks_who_called_it(emulated):
+    fast = ks.jit(lambda x: sys._getframe(1).f_code.co_name, strict=True)
+    with pytest.raises(ks.Error, match="_getframe, which gives other values"):
+        fast(torch.ones(1))
+
+
 def test_warnings_are_shown_as_often_as_in_python(emulated):
     def wrapper(x):
         warnings.warn("slow path", stacklevel=1)
@@ -330,6 +370,10 @@ def test_text_and_modes_see_real_tensors(emulated):
     assert fast(x)[0] == 1
     with Halving():
         assert fast(x)[0] == 0.5
+    view, seen = ks.jit(lambda x: x[1:]), []
+    view(x)
+    with Halving(), mock.patch.object(Halving, "__torch_function__", lambda *_: seen):
+        assert view(x) is seen
     assert ks.jit(lambda x: str(x))(x) == str(x)
     assert ks.jit(lambda x: str(HELD))(x) == str(HELD)
 
@@ -375,6 +419,23 @@ def effects():
         return lambda: table.update({(key := next(iter(table))): table.pop(key)}), lambda: next(
             iter(table)
         )
+
+    def functions_defaults():
+        def counter(count=0):
+            return count
+
+        def act():
+            counter.__defaults__ = (counter() + 1,)
+
+        return act, counter
+
+    def arrays_shape():
+        array = np.zeros(1)
+
+        def act():
+            array.shape = (*array.shape, 1)
+
+        return act, lambda: array.ndim - 1
 
     def singleton():
         class Single:

@@ -3,9 +3,11 @@
 import abc
 import argparse
 import collections
+import contextlib
 import contextvars
 import copy
 import dataclasses
+import decimal
 import enum
 import functools
 import gc
@@ -348,6 +350,47 @@ def cases(patch):
     def environment():
         return lambda: os.getenv("SOME_FACTOR", "2"), lambda: patch.setenv("SOME_FACTOR", "3")
 
+    def forwarding_module():
+        module, table = types.ModuleType("forwarding"), collections.defaultdict(str, s=2.0)
+        module.__getattr__ = table.__getitem__
+        return lambda: module.s, lambda: table.update(s=3.0)
+
+    def threads_name():
+        thread = threading.current_thread()
+        return (
+            lambda: 2 + (threading.current_thread().name == "other"),
+            lambda: patch.setattr(thread, "name", "other"),
+        )
+
+    def state_of_pytorchs():
+        return (
+            lambda: 2 + torch.__future__.get_swap_module_params_on_conversion(),
+            lambda: patch.setattr(torch.__future__, "_swap_module_params_on_conversion", True),
+        )
+
+    def loggers_level():
+        logger = logging.getLogger("some.model")
+        patch.setattr(logger, "level", 2)
+        return (
+            lambda: logging.getLogger("some.model").level,
+            lambda: patch.setattr(logger, "level", 3),
+        )
+
+    def functions_name():
+        return (
+            lambda: len(helper.__name__) - 4,
+            lambda: patch.setattr(helper, "__name__", "helpers"),
+        )
+
+    def class_name():
+        cls = type("Ab", (), {})
+        return lambda: len(cls.__name__), lambda: setattr(cls, "__name__", "Abc")
+
+    def native_field():
+        options = torch._C._distributed_c10d.BroadcastOptions()
+        options.rootRank = 2
+        return lambda: options.rootRank, lambda: setattr(options, "rootRank", 3)
+
     def shape_of_a_tensor():
         weight = torch.ones(2)
         return lambda: weight.shape[0], lambda: weight.resize_(3)
@@ -376,6 +419,67 @@ def test_a_change_is_seen(emulated, monkeypatch, backend_settings, name):
     change()
     assert fast(x)[0] == 3
     assert python_calls(fast, x) == []
+
+
+def replaced_environment(value):
+    added = {**os.environ, "SOME_FACTOR": value}
+    return mock.patch("os.environ", added) if value else contextlib.nullcontext()
+
+
+def parents_level(level):
+    return mock.patch.object(logging.getLogger("some"), "level", level)
+
+
+def precision(digits):
+    return decimal.localcontext(prec=digits)
+
+
+@contextlib.contextmanager
+def recursion_limit(limit):
+    earlier = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit)
+    yield
+    sys.setrecursionlimit(earlier)
+
+
+@pytest.mark.parametrize(
+    ("read", "setting", "values"),
+    [
+        (lambda: float(decimal.Decimal(1) / 3), precision, (2, 5)),
+        (lambda: os.getenv("SOME_FACTOR"), replaced_environment, (None, "3")),
+        (logging.getLogger("some.layer").getEffectiveLevel, parents_level, (10, 20)),
+        (sys.getrecursionlimit, recursion_limit, (3000, 4000)),
+        (lambda: np.geterr()["over"], lambda how: np.errstate(over=how), ("ignore", "raise")),
+        (lambda: str(np.ones(1) / 3), lambda n: np.printoptions(precision=n), (2, 5)),
+    ],
+)
+def test_a_setting_that_a_library_keeps(emulated, read, setting, values):
+    fast, results = ks.jit(lambda x: read(), strict=True), set()
+    for value in values * 2:
+        with setting(value):
+            results.add(result := fast(torch.ones(1)))
+            assert result == read()
+    assert len(results) == 2
+
+
+@pytest.mark.runs_python
+def test_numpy_raises_once_it_is_told_to(emulated):
+    fast = ks.jit(lambda x: float(np.float64(1) / 0))
+    with np.errstate(divide="ignore"):
+        assert fast(torch.ones(1)) == float("inf") and len(fast.ops) == 1
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        fast(torch.ones(1))
+
+
+def test_the_name_in_an_error_that_is_not_raised_costs_nothing(emulated):
+    def checks(x):
+        if x.dim() != 1:
+            raise ValueError(f"{helper.__name__} of {Plain.__name__} needs a vector")
+        return helper(), Plain.shared
+
+    functions = [ks.jit(f, strict=True) for f in (checks, lambda x: (helper(), Plain.shared))]
+    assert [f(torch.ones(1)) for f in functions] == [(2, 2)] * 2
+    assert len({f.variants.captured[0].guard.native.num_polled for f in functions}) == 1
 
 
 class Layer(torch.nn.Module):
@@ -538,6 +642,18 @@ def test_guards_keep_no_object_alive(emulated):
     assert [reference() for reference in kept] == [None, None]
 
 
+@pytest.mark.runs_python
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_a_first_call_keeps_nothing_alive(emulated, falls_back):
+    owner, x, thresholds = types.SimpleNamespace(old=Plain()), torch.ones(2), gc.get_threshold()
+    kept = [weakref.ref(x), weakref.ref(owner.old)]
+    fast = ks.jit(lambda x: scaled(x, owner.old.s + (x.sum().item() if falls_back else 0)))
+    fast(x)
+    del x, owner.old
+    assert [reference() for reference in kept] == [None, None]
+    assert (len(fast.ops), gc.get_threshold()) == (1 - falls_back, thresholds)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_of_a_model_runs_on_its_own_attributes(emulated, duplicate):
     model, x = Layer().eval(), torch.ones(2)
@@ -582,6 +698,43 @@ def test_grad_mode_and_inference_mode_are_the_callers(device):
         with mode():
             assert fast(x)[0] == expected
     assert len(fast.ops) == 3
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_results_are_made_in_the_functions_own_inference_mode(device, inside):
+    @torch.inference_mode(inside)
+    def wrapper(x):
+        return scaled(x, 2 + torch.is_inference_mode_enabled())[1:]
+
+    fast, x = ks.jit(wrapper, strict=True), torch.ones(2, device=device)
+    for outside in (False, True) * 2:
+        with torch.inference_mode(outside):
+            result = fast(x)
+        assert (result.is_inference(), result.item()) == (inside, 2 + inside)
+
+
+def test_numpy_numbers_keep_their_types(emulated):
+    def asks(x, n):
+        return x[: 1 + isinstance(n, int)]
+
+    def rounds(x, factor):
+        return torch.full((), 3 * factor, dtype=torch.float64, device=x.device).view(torch.int64)
+
+    x = torch.ones(5)
+    for wrapper, values in [
+        (asks, (2, np.int64(2), np.int32(2), 2)),
+        (rounds, (np.float32(7), np.float32(0.1), 0.1)),
+        (lambda x, n: n, (np.int64(2), 2, np.float64(2), 2.0)),
+    ]:
+        fast = ks.jit(wrapper, strict=True)
+        assert [repr(fast(x, v)) for v in values] == [repr(wrapper(x, v)) for v in values]
+    narrow = ks.jit(lambda x, n: x[: n * 2], strict=True)
+    assert len(narrow(x, np.int8(1))) == 2
+    with np.errstate(over="ignore"):
+        assert len(narrow(x, np.int8(127))) == len(x[:-2])
+    varying = ks.jit(lambda x, n: x[:n], strict=True)
+    assert [len(varying(x, np.int64(n))) for n in (2, 3, 4)] == [2, 3, 4]
+    assert len(varying.ops) == 1
 
 
 def by_isinstance(x):
@@ -656,6 +809,10 @@ def test_an_autograd_function_and_a_custom_operator(emulated):
 
         fast = ks.jit(lambda x: torch.ops.state_test.scale(Function.apply(x)), strict=True)
         for owner.s, owner.shared in ((2, 2), (3, 2), (3, 5)):
+            assert fast(torch.ones(2))[0] == owner.s * owner.shared
+        scale.register_kernel("cuda")(lambda x: scaled(x, 7))
+        assert fast(torch.ones(2))[0] == owner.s * 7
+        with scale.set_kernel_enabled("cuda", False):
             assert fast(torch.ones(2))[0] == owner.s * owner.shared
 
 

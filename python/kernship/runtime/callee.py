@@ -47,6 +47,7 @@ def make_callee(
     same_objects: Sequence[int] = (),
     *,
     flat: bool = False,
+    inference: bool | None = None,
 ) -> _native.Callee:
     """Prepare `op` to be called on `device`.
 
@@ -56,6 +57,7 @@ def make_callee(
     - `same_objects`: for each input, the first input that must be the same Python object.
     - `flat`: return a list of the op's outputs, in place of the function's result. So does an op
       whose outputs must be rearranged to share memory.
+    - `inference`: make the results with inference mode on or off, whatever the caller's is.
     """
     data, on_gpu = op.data(), device.type == "cuda"
     convention, outputs = Convention.of(data), range(len(data.outputs))
@@ -66,10 +68,13 @@ def make_callee(
     def anywhere(sizes: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
+    makers = [anywhere, internals.bare_allocator(device)]
+    if inference is not None:
+        makers = [functools.partial(internals.call_in_mode, inference, make) for make in makers]
     allocator = _native.Allocator(
         device.index if on_gpu else -1,
-        anywhere,
-        internals.bare_allocator(device),
+        makers[0],
+        makers[1],
         internals.current_gpu() if on_gpu else lambda: 0,
     )
     return _native.Callee(

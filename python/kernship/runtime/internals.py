@@ -24,6 +24,12 @@ def bare_allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return allocator
 
 
+def call_in_mode(inference: bool, make: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
+    """Call `make` under `torch.inference_mode(inference)`, at a fraction of its cost."""
+    with torch._C._InferenceMode(inference):
+        return make(*args)
+
+
 def unwrapped_functions() -> tuple[int, int]:
     """The addresses of at::toDLPackNonOwning and TensorImpl::requires_grad, or (0, 0).
 

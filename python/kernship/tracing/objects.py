@@ -62,6 +62,9 @@ class Objects:
         self.strides_minded: set[Buffer] = set()  # see `Trace`
         self.absent: set[tuple[int, str]] = set()  # attributes that inputs were found to lack
         self.uses_default_dtype = False
+        self.inference: list[bool] = []  # see `StateWatch`
+        self._modes: dict[Buffer, bool | None] = {}  # the innermost of those where each was made
+        self.result_mode: bool | None = None  # that of the new results
         self._on_host: set[Buffer] = set()  # in eager, these would be in the CPU's memory
         self._fakes: Sequence[torch.Tensor] = ()
         self._located: set[Buffer] = set()  # the code has read a storage offset in these
@@ -94,12 +97,14 @@ class Objects:
     def note_origin(
         self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any
     ) -> None:
-        """Note whether a call's result has the default dtype, and whether eager's is on the CPU."""
+        """Note if a call's result has the default dtype, and where and how eager makes it."""
         if not self._examples:
             return
         name, leaves = _name_of(func), trees.leaves((args, kwargs))
         given = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.uses_default_dtype |= name == "result_type" or not (given or kwargs.get("dtype"))
+        for made in filter(torch.is_tensor, trees.leaves(result)):
+            self._modes.setdefault(self._memory.view(made).buffer, [None, *self.inference][-1])
         place = "cuda" if name == "cuda" else kwargs.get("device")
         if name == "to" and len(args) > 1 and isinstance(args[1], torch.device | str | int):
             place = args[1]
@@ -123,6 +128,12 @@ class Objects:
             on_gpu = any(example.is_cuda for example in self._examples.values())
         if on_gpu and any(self._memory.view(x).buffer in self._on_host for x in results):
             raise refusal("this returns a tensor in the CPU's memory", site, kind=StateError)
+        buffers = (self._memory.view(x).buffer for x in results)
+        modes = {self._modes.get(buffer) for buffer in buffers if not buffer.source}
+        if len(modes) > 1:
+            message = "this makes only some of its results under torch.inference_mode"
+            raise refusal(message, site, kind=StateError)
+        self.result_mode = next(iter(modes), None)
         for read in state.identified_tensors():
             if id(read.value) in map(id, self._examples.values()):
                 message = f"this may test whether an argument is {read.label}"

@@ -63,7 +63,7 @@ class RealCall:
         """Give the true answers to questions that an export answers with a pretence."""
 
         def answer(
-            owner: object, name: str, value: object, real: Callable[[], object] | None
+            owner: object, name: str, value: Callable[[], object], real: Callable[[], object] | None
         ) -> None:
             def ask() -> object:
                 # PyTorch's own code asks too, and must be told how the trace really runs.
@@ -71,16 +71,22 @@ class RealCall:
                     return pretence()
                 if real:
                     state.settings.depend_on(name, real)
-                return value
+                return value()
 
             pretence = getattr(owner, name)
             patches.set_confined(owner, name, ask)
 
-        answer(torch, "is_inference_mode_enabled", self.inference, _IS_INFERENCE)
+        answer(
+            torch,
+            "is_inference_mode_enabled",
+            lambda: [self.inference, *state.inference][-1],
+            _IS_INFERENCE,
+        )
         if self.device.type == "cuda":
-            answer(torch.cuda, "is_current_stream_capturing", _IS_CAPTURING(), _IS_CAPTURING)
-            answer(torch.cuda, "device_count", _DEVICE_COUNT(), None)
-            answer(torch.cuda, "current_device", self.device.index, None)
+            capturing, count = _IS_CAPTURING(), _DEVICE_COUNT()
+            answer(torch.cuda, "is_current_stream_capturing", lambda: capturing, _IS_CAPTURING)
+            answer(torch.cuda, "device_count", lambda: count, None)
+            answer(torch.cuda, "current_device", lambda: self.device.index, None)
 
     def observe(self, state: StateWatch, objects: Objects, trace: Trace) -> None:
         """A symbolic trace is starting. The methods below tell what the latest one read."""
@@ -94,15 +100,28 @@ class RealCall:
         `tensors` are the call's own, and `held` are the others that the code has looked at.
         """
         for state, objects, trace in self._observed:
+            state.settings.depend_on_modes()
+            if objects.result_mode is not None:
+                state.settings.depend_on("inference mode", _IS_INFERENCE)
+            reached = (read.value for read in state.snapshot.reads)
+            given = trees.leaves(self.arguments, trees.is_custom)
+            state.settings.depend_on_arithmetic((*reached, *given))
             if _computes(trace):
                 state.settings.depend_on_operators()
             elif objects.uses_default_dtype:
                 state.settings.depend_on("get_default_dtype", torch.get_default_dtype)
-            return StateGuard(state, tensors, held, sorted(objects.absent))
+            nodes = trees.walk(self.arguments, trees.is_custom)
+            has_containers = any(type(node) in (list, dict) for _, node in nodes)
+            return StateGuard(state, tensors, held, sorted(objects.absent), has_containers)
         return None
 
     def unsteadiness(self) -> str | None:
         return self._observed[0][0].changes.unsteadiness()
+
+    def result_mode(self) -> bool | None:
+        """Whether new results are inference tensors, or None if they follow the caller's mode."""
+        mode = self._observed[0][1].result_mode
+        return None if mode == self.inference else mode
 
     def reads_autocast(self) -> bool:
         state, _, trace = self._observed[0]

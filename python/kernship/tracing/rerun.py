@@ -5,12 +5,13 @@ differ at sizes 0 and 1.
 """
 
 from .._native import SymbolKind
-from ..errors import Error, UserCodeError, refusal, site_of, summary
+from ..errors import Error, UnsupportedError, UserCodeError, refusal, site_of, summary
 from ..ir.events import Trace
 from ..support.log import Progress
 from ..symbolic.domain import Domain, Point, Region
 from ..symbolic.functions import at_most
 from .journal import DivergenceError
+from .state.errors import StateError
 from .tracer import TraceJob, Tracer
 
 
@@ -46,6 +47,10 @@ def check_at(job: TraceJob, trace: Trace, point: Point, progress: Progress) -> N
             f"{error}, at {at}. The code treats a symbolic size differently from a plain "
             "integer (as n.__class__ does), or changes from call to call"
         ) from None
+    except StateError as error:
+        if point is job.signature.example:
+            raise
+        raise UnsupportedError(f"{error}, at {at}") from None  # narrower ranges may avoid it
     except Error:
         raise
     except Exception as failure:

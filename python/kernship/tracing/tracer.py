@@ -242,6 +242,7 @@ class Tracer:
             internals.report_text(patches, self._objects.refuse_text)
             call.answer_queries(patches, self.state)
             self.state.judge.inputs = {*map(id, inputs)}
+            self._objects.inference = self.state.inference
             self.state.on_enable_grad = self._objects.refuse_gradients
             if self.path.symbolic:
                 call.observe(self.state, self._objects, self.trace)

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <unordered_set>
 
 #include "hosts/python/interpreter.hpp"
 
@@ -112,6 +111,29 @@ PyObject* part_of(PyObject* function, size_t position) {
   return part == nullptr && PyErr_Occurred() == nullptr ? Py_None : part;
 }
 
+// Adds the lists and dicts in `value`. A call's form has matched, so none contains itself.
+void collect_containers(PyObject* value, std::vector<PyObject*>& found) {
+  const bool is_dict = PyDict_CheckExact(value);
+  if (is_dict || PyList_CheckExact(value)) found.push_back(value);
+  if (is_dict) {
+    Py_ssize_t position = 0;
+    for (PyObject* item = nullptr; PyDict_Next(value, &position, nullptr, &item) != 0;) {
+      collect_containers(item, found);
+    }
+  } else if (PyList_CheckExact(value) || PyTuple_Check(value)) {
+    for (size_t i = 0; PyObject* item = item_at(value, i); ++i) collect_containers(item, found);
+  }
+}
+
+bool are_apart(std::span<PyObject* const> arguments, const std::unordered_set<PyObject*>& others) {
+  thread_local std::vector<PyObject*> found;
+  found.clear();
+  for (PyObject* argument : arguments) collect_containers(argument, found);
+  std::ranges::sort(found);
+  return std::ranges::adjacent_find(found) == found.end() &&
+         std::ranges::none_of(found, [&](PyObject* one) { return others.contains(one); });
+}
+
 bool is_probe(const GuardStep& step) {
   return step.fetch == Fetch::Call && step.polled && !step.has_children && !step.distinct &&
          step.check != Check::IsStep;
@@ -119,8 +141,8 @@ bool is_probe(const GuardStep& step) {
 
 }  // namespace
 
-Guard::Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes)
-    : steps_(std::move(steps)), classes_(std::move(classes)) {
+Guard::Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes, bool apart)
+    : steps_(std::move(steps)), classes_(std::move(classes)), apart_(apart) {
   std::unordered_set<PyObject*> name_sets;
   for (GuardStep& step : steps_) {
     if (step.parent >= 0) steps_.at(step.parent).has_children = true;
@@ -166,7 +188,15 @@ int64_t Guard::first_failure(std::span<PyObject* const> arguments,
   }
   Pass* pass = latest_.second;
   if (pass == nullptr || !is_current(*pass, given)) return full_pass(given, slot);
-  return pass->failed >= 0 || probes_.empty() ? pass->failed : failed_probe(*pass, given);
+  return last_checks(*pass, given);
+}
+
+int64_t Guard::last_checks(const Pass& pass, const Given& given) const {
+  if (pass.failed >= 0) return pass.failed;
+  if (apart_ && !are_apart(given.arguments, pass.distinct)) {
+    return static_cast<int64_t>(steps_.size()) + 1;
+  }
+  return probes_.empty() ? -1 : failed_probe(pass, given);
 }
 
 bool Guard::has_classes(const Given& given) const {
@@ -198,10 +228,11 @@ int64_t Guard::full_pass(const Given& given, size_t slot) {
     const void* word = deciding_word(step, parent, value);
     pass->polls.push_back({word, word == nullptr ? 0 : word_at(word), i});
   }
+  if (apart_) pass->distinct = std::move(distinct);
   latest_.second = nullptr;
   if (passes_.size() >= kMaxPasses) passes_.clear();
   passes_[slot] = pass;
-  return pass->failed >= 0 ? pass->failed : failed_probe(*pass, given);
+  return last_checks(*pass, given);
 }
 
 // Null if the step has to be taken in full. An address stands for an object only while something
@@ -359,7 +390,7 @@ void bind_guard(nb::module_& module) {
   nb::class_<Guard>(module, "Guard")
       .def(
           "__init__",
-          [](Guard* self, const nb::list& rows, std::vector<nb::object> classes) {
+          [](Guard* self, const nb::list& rows, std::vector<nb::object> classes, bool apart) {
             std::vector<GuardStep> steps;
             for (const nb::handle row : rows) {
               steps.push_back({nb::cast<int32_t>(row[0]),
@@ -373,9 +404,9 @@ void bind_guard(nb::module_& module) {
                                false,
                                {}});
             }
-            new (self) Guard(std::move(steps), std::move(classes));
+            new (self) Guard(std::move(steps), std::move(classes), apart);
           },
-          "steps"_a, "classes"_a,
+          "steps"_a, "classes"_a, "apart"_a,
           "Each step is (parent, fetch, key, check, expected, polled, distinct).")
       .def(
           "first_failure",

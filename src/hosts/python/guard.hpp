@@ -8,6 +8,7 @@
 
 #include <memory>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "hosts/python/call.hpp"
@@ -62,10 +63,12 @@ struct GuardStep {
 class Guard {
  public:
   // `classes` has the class of each of a call's tensors.
-  Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes);
+  // With `apart`, no list or dict among the arguments may be there twice, or be a step's value.
+  Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes, bool apart);
 
   bool holds(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors);
-  // The position of the first step that fails, the number of steps if a class differs, or -1.
+  // The position of the first step that fails, or -1. After the steps come the classes, and
+  // then the arguments' lists and dicts.
   int64_t first_failure(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors);
 
   [[nodiscard]] uint64_t hits() const { return hits_; }  // how often `holds` has been true
@@ -90,6 +93,7 @@ class Guard {
     std::vector<PyObject*> values;
     std::vector<Poll> polls;
     std::vector<std::pair<std::shared_ptr<Watched>, uint64_t>> versions;
+    std::unordered_set<PyObject*> distinct;  // kept only with `apart`
     uint64_t changes = 0;
     int64_t failed = -1;
     bool lasts = true;  // false if a value lived only as long as the pass
@@ -98,6 +102,7 @@ class Guard {
   [[nodiscard]] bool has_classes(const Given& given) const;
   int64_t full_pass(const Given& given, size_t slot);
   [[nodiscard]] bool is_current(Pass& pass, const Given& given) const;
+  [[nodiscard]] int64_t last_checks(const Pass& pass, const Given& given) const;
   [[nodiscard]] int64_t failed_probe(const Pass& pass, const Given& given) const;
   static const void* deciding_word(const GuardStep& step, PyObject* parent, PyObject* value);
   static void watch(const GuardStep& step, PyObject* parent, Pass& pass);
@@ -106,6 +111,7 @@ class Guard {
 
   std::vector<GuardStep> steps_;
   std::vector<nb::object> classes_;
+  bool apart_;
   // Calls whose results nothing else uses. They may run Python code, so they come last, each time.
   std::vector<uint32_t> probes_;
   std::vector<size_t> positions_;  // of the arguments that steps start from

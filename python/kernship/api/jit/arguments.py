@@ -34,6 +34,12 @@ def _is_fixed(value: object) -> bool:
     return triton is not None and isinstance(value, triton.language.dtype | triton.KernelInterface)
 
 
+def _is_numpy_number(value: Any) -> bool:
+    """Whether this is a NumPy scalar that may vary between calls, as Python's numbers do."""
+    is_integer = isinstance(value, np.integer) and value.dtype.kind in "iu"
+    return type(value) in (np.float32, np.float64) or (is_integer and abs(int(value)) < 2**62)
+
+
 def _check_key(key: object, path: trees.KeyPath) -> None:
     """A variant holds a dict's keys as constants, so they must be values that cannot change."""
     if isinstance(key, tuple | frozenset):
@@ -57,7 +63,7 @@ def map_arguments(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 def is_foreign(value: object) -> bool:
     """Whether the value is an array of another library that supports DLPack, such as CuPy."""
-    return hasattr(type(value), "__dlpack__") and not isinstance(value, torch.Tensor)
+    return hasattr(type(value), "__dlpack__") and not isinstance(value, torch.Tensor | np.generic)
 
 
 class Arguments:
@@ -76,6 +82,7 @@ class Arguments:
         self.leaves: list[Any] = []
         self.names: list[str] = []
         self.kinds: list[Leaf] = []
+        self.numpy_classes: dict[int, type] = {}  # of the leaves that were given as NumPy's numbers
         self.objects: list[tuple[trees.KeyPath, str]] = []  # see `RealCall`
         self.why_python = ""  # set if the call has to run as Python
         # If a capture has just failed: its error, and a guard for the state that it failed in.
@@ -98,7 +105,8 @@ class Arguments:
 
     def _leaf(self, value: Any, path: trees.KeyPath) -> Any:
         name = trees.name_of(path, "_")
-        value = value.item() if isinstance(value, np.integer | np.floating | np.bool_) else value
+        numpy_class = type(value) if _is_numpy_number(value) else None
+        value = value.item() if numpy_class else value
         is_array = is_foreign(value) and (self._takes_numpy or not isinstance(value, np.ndarray))
         if isinstance(value, torch.Tensor) or is_array:
             kind = Leaf.Tensor
@@ -113,6 +121,8 @@ class Arguments:
         name = re.sub(r"\W", "_", name)
         while name in self.names or not name.isidentifier():
             name = f"_{name}"
+        if numpy_class:
+            self.numpy_classes[len(self.leaves)] = numpy_class
         self.leaves.append(value)
         self.names.append(name)
         self.kinds.append(kind)
@@ -129,12 +139,22 @@ class Arguments:
     def values(self) -> tuple[Any, ...]:
         return self.filled(self.leaves)
 
+    @property
+    def given(self) -> tuple[Any, ...]:
+        """Like `values`, but with the caller's own containers."""
+        _, args, kwargs = self._given
+        return (*args, *kwargs.values())
+
     def kind(self) -> Hashable:
         """Equal for calls that differ only in sizes, numbers and the state of objects."""
         parts = [
             x if is_constant(x) else type(x) for x in trees.leaves(self.pattern, trees.is_custom)
         ]
-        return self.keywords, repr(parts), *((x.dtype, x.dim()) for x in self.tensors)
+        return (
+            self.keywords,
+            repr((parts, self.numpy_classes)),
+            *((x.dtype, x.dim()) for x in self.tensors),
+        )
 
     def sizes(self) -> Hashable:
         return (
@@ -176,7 +196,11 @@ class Arguments:
         """The user's function, adapted to take the leaves as its positional arguments."""
 
         def flat(*leaves: Any) -> Any:
-            values = self.filled(leaves)
+            # If the code can tell a symbolic number from NumPy's, the rerun shows that.
+            values = self.filled(
+                self.numpy_classes[i](x) if i in self.numpy_classes and is_constant(x) else x
+                for i, x in enumerate(leaves)
+            )
             before = map_arguments(values, id)
             result = self._call(self.function, values)
             code = getattr(inspect.unwrap(self.function), "__code__", None)

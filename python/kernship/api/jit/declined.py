@@ -44,7 +44,7 @@ class Declined:
             return None
         sizes = call.sizes()
         for failed, guard in failures.lasting:
-            if failed == sizes and not (guard and guard.objection(call.values, call.tensors)):
+            if failed == sizes and not (guard and guard.objection(call.given, call.tensors)):
                 return failures.reason
         failures.wait -= 1
         return failures.reason if failures.wait >= 0 else None

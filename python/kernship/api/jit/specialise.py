@@ -5,21 +5,24 @@ import dis
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from ..._native import Leaf
+from ..._native import Leaf, SymbolKind
 from ...assembly.analysis import compiled
 from ...assembly.function import assemble, op_options
 from ...errors import Error, is_user_file, refusal
 from ...ir.events import Copy, Fill
 from ...runtime.op import Op
 from ...support import log
+from ...symbolic.domain import Point
 from ...tracing import rerun
 from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
 from ...tracing.real_call import RealCall
+from ...tracing.signature import Signature
 from ...tracing.state.errors import SideEffectError, StateError
-from ...tracing.state.guards import StateGuard
+from ...tracing.state.guards import SHARED_CONTAINER, StateGuard
 from . import cache
 from .arguments import Arguments
 
@@ -89,14 +92,28 @@ def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             job, (trace,) = tracing.job, tracing.paths.traces
             guard = real.guard(call.tensors, job.constants.tensors)
             assert guard is not None
-            if unsteady := real.unsteadiness() or guard.objection(real.arguments, call.tensors):
+            unsteady = real.unsteadiness() or guard.objection(call.given, call.tensors)
+            if unsteady == SHARED_CONTAINER:
+                raise refusal(unsteady, job.site, kind=StateError)
+            if unsteady:
                 log.detail(f"{name}: tracing again, since {unsteady}")
                 continue
             # Rerun with plain integers even if the op is cached. The cache key is the symbolic
             # trace, which does not show whether the code behaves differently with plain integers.
             rerun.check_at(job, trace, job.signature.example, tracing.progress)
+            if np.float32 in call.numpy_classes.values():
+                rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
             return _describe(_op_of(tracing, name, device), tracing, guard, real)
     raise refusal(f"{unsteady} during the capture", job.site, kind=SideEffectError)
+
+
+def _with_inexact_floats(signature: Signature) -> Point:
+    """The example, with floats that take all the digits of a float32.
+
+    An op computes in double precision, so a rerun shows any arithmetic that NumPy would round.
+    """
+    floats = enumerate(signature.domain.of_kind(SymbolKind.FloatScalar))
+    return {**signature.example, **{s: float(np.float32((i + 1) / np.pi)) for i, s in floats}}
 
 
 def _op_of(tracing: Tracing, name: str, device: torch.device) -> Op:

@@ -13,6 +13,7 @@ from ...runtime import callee, internals
 from ...runtime.op import Op
 from ...runtime.tensors import device_of
 from ...support import log
+from ...support.cycles import collecting_cycles
 from ...support.patching import LOCK
 from ...tracing.real_call import RealCall
 from ...tracing.state.errors import SideEffectError
@@ -36,6 +37,7 @@ class JitVariant:
     callee: _native.Callee
     device: torch.device
     kinds: list[Leaf]  # the kind of each of `Arguments.leaves`
+    numpy_classes: dict[int, type]  # as in `Arguments`
     fixed: frozenset[int]  # positions in `Arguments.leaves` of numbers that the op holds constant
     form: int  # the dispatcher's index for the form
     form_text: str
@@ -103,7 +105,6 @@ class Variants:
         # Only now is it clear that the failure was ours, and not the call's.
         if call.failure:
             self._declined.add(call, *call.failure)
-            call.failure = None  # its traceback holds the call's tensors
         self.say(call.why_python)
         return result
 
@@ -152,29 +153,33 @@ class Variants:
         with LOCK:
             # Look again, since another thread may have captured a variant while this one waited.
             found = self._fitting(call, explain=True)
-            return found if isinstance(found, JitVariant) else self._add(call, device, found)
+            if isinstance(found, JitVariant):
+                return found
+            with collecting_cycles():
+                return self._add(call, device, found)
 
     def _fitting(self, call: Arguments, explain: bool = False) -> JitVariant | str:
         """The variant that fits the call. Otherwise, what has changed for one that nearly does."""
         values, changed = call.values, ""
         for number, variant in enumerate([*self.captured], 1):
-            if not self._has_form(variant, call.kinds, values, call.keywords):
+            if not self._has_form(variant, call, values):
                 objection: str | None = f"it takes ({variant.form_text})"
             elif not (objection := _failed_guard(variant.op, variant.callee, *variant.split(call))):
-                if not (objection := variant.guard.objection(values, call.tensors)):
+                if not (objection := variant.guard.objection(call.given, call.tensors)):
                     return variant
                 changed = objection
             if explain:
                 log.detail(f"{self.name}: variant {number} does not fit: {objection}")
         return changed
 
-    def _has_form(self, variant: JitVariant, kinds: list[Leaf], values: Any, keywords: Any) -> bool:
+    def _has_form(self, variant: JitVariant, call: Arguments, values: Any) -> bool:
         # Compare the kinds too: `Arguments` treats a huge integer as a constant, whereas the
         # dispatcher would take it for a leaf.
-        return kinds == variant.kinds and self.dispatcher.has_form(variant.form, values, keywords)
+        is_alike = (call.kinds, call.numpy_classes) == (variant.kinds, variant.numpy_classes)
+        return is_alike and self.dispatcher.has_form(variant.form, values, call.keywords)
 
-    def _add(self, call: Arguments, device: torch.device, changed: str) -> JitVariant:
-        """Capture a variant. `changed` is as from `_fitting`."""
+    def _add(self, call: Arguments, device: torch.device, changed: str) -> JitVariant | None:
+        """Capture a variant, or else set `call.failure`. `changed` is as from `_fitting`."""
         real = RealCall(call.function, call.values, call.objects, device)
         try:
             self._check_room(changed)
@@ -183,12 +188,14 @@ class Variants:
         except (Exception, SystemExit) as failure:
             if self.strict:
                 raise
-            error: BaseException = failure
-            if not isinstance(error, Error):
+            # A new error, since the first one's traceback holds the user's objects.
+            if isinstance(failure, Error):
+                error = type(failure)(str(failure))
+            else:
                 message = f"the capture fails here: {summary(failure)}"
                 error = refusal(message, site_of(failure), kind=UserCodeError)
-            call.failure = error, real.guard(call.tensors, ())
-            raise error from None
+            call.failure, call.why_python = (error, real.guard(call.tensors, ())), str(error)
+            return None
         if not changed:
             self._declined.forgive(call)
         return variant
@@ -213,6 +220,7 @@ class Variants:
             made.reads_autocast,
             made.gradient_flags,
             made.same_objects,
+            inference=real.result_mode(),
         )
         # The new op may refuse the very call that it was captured for, for example one that breaks
         # a kernel's assumption. Raise without keeping the variant.
@@ -220,20 +228,20 @@ class Variants:
             raise refusal(f"{self.name}: {objection}", kind=GuardError)
         pattern, values = call.fixing(made.fixed), call.values
         alike = [
-            v
-            for v in self.captured
-            if v.fixed == made.fixed and self._has_form(v, call.kinds, values, call.keywords)
+            v for v in self.captured if v.fixed == made.fixed and self._has_form(v, call, values)
         ]
         form = alike[0].form if alike else self.dispatcher.add_form(pattern, call.keywords)
         # Variants that differ only in sizes share a guard, so that a call checks it once.
-        guards = (v.guard for v in alike if v.guard.reads_like(made.guard))
-        guard = next((g for g in guards if not g.objection(values, call.tensors)), made.guard)
-        self.dispatcher.add_callee(form, native, guard.native)
+        guards = (*(v.guard for v in alike if v.guard.reads_like(made.guard)), made.guard)
+        guard = next((g for g in guards if not g.objection(call.given, call.tensors)), made.guard)
+        if not call.numpy_classes:  # the dispatcher would give this variant Python's numbers
+            self.dispatcher.add_callee(form, native, guard.native)
         variant = JitVariant(
             made.op,
             native,
             real.device,
             call.kinds,
+            call.numpy_classes,
             made.fixed,
             form,
             call.text(pattern),

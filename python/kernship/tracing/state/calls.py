@@ -6,6 +6,9 @@ import functools
 import types
 from typing import Any
 
+import numpy as np
+import torch
+
 from .values import is_framework, is_library, native_base
 
 
@@ -49,6 +52,8 @@ _CONFIGURING = {
 # The modules whose native objects either cannot change, or are seen into by a snapshot.
 _TRANSPARENT = {"builtins", "collections", "types", "functools", "operator", "array", "weakref"}
 _TRANSPARENT |= {"_contextvars", "re", "_struct", "datetime", "decimal", "_abc", "_random"}
+_VALUES = (torch.Tensor.__base__, torch.Generator, np.ndarray, np.generic, np.ufunc)
+_STEADY = {"size", "rank", "name", "numel"}  # what never changes in the frameworks' native objects
 _GPU_MEMORY = ("memory_allocated", "memory_reserved", "memory_stats", "mem_get_info")
 _FILES = {"load", "loadtxt", "fromfile", "save", "savez", "savetxt", "tofile"}
 
@@ -92,6 +97,12 @@ def effect_of(module: str, name: str, owner: object) -> Effect | None:
     return None
 
 
+def is_getter(module: str, name: str, owner: object) -> bool:
+    """Whether this native function, if it takes no arguments, reports a setting of the process."""
+    is_function = isinstance(owner, types.ModuleType | None)
+    return is_function and module != "builtins" and name.lstrip("_").startswith(("get", "is"))
+
+
 def is_unknown(function: Any, module: str) -> bool:
     """Whether this is native code from outside Python and the frameworks."""
     while type(function) in (functools.partial, types.MethodType):
@@ -120,5 +131,7 @@ def may_change(owner: object, method: str) -> bool:
     base = native_base(type(owner))
     if base.__module__ == "_thread":  # a `with` block releases its lock even if the trace ends
         return method in ("acquire", "release")
-    is_plain = base.__module__.partition(".")[0] in _TRANSPARENT or is_framework(base.__module__)
+    if issubclass(base, _VALUES) or (is_framework(base.__module__) and method in _STEADY):
+        return False
+    is_plain = base.__module__.partition(".")[0] in _TRANSPARENT
     return not is_plain

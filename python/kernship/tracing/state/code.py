@@ -15,7 +15,11 @@ MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "sort", "rev
 MUTATORS |= {"discard", "update", "appendleft", "popleft", "rotate", "set", "fill", "setattr"}
 MUTATORS |= {"heappush", "heappop", "insort", "insort_right", "__setitem__"}
 _SEEN_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "pop", "popleft"}
+_FORMATTERS = ("str", "repr", "format")
 _SIMPLE = {"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"}
+# What functions and classes keep outside their dicts. Error messages name these all the time, and
+# each costs a guard some time, so they count only once a line that names them runs.
+OWN_FIELDS = {"__name__", "__qualname__", "__doc__", "__module__", "__defaults__", "__kwdefaults__"}
 # The attributes in a path such as "a.b", and in the fields of a format string such as "{0.a}".
 _DOTTED = re.compile(r"^[\w.]+$|\{\w*\.[\w.]+")
 
@@ -37,6 +41,7 @@ class CodeFacts:
     counts: dict[int, list[str]] = field(
         default_factory=dict
     )  # by line, each x.name of `x.name +=`
+    fields: dict[int, set[str]] = field(default_factory=dict)  # the OWN_FIELDS on each line
     # The offsets of calls whose second argument is a literal, as in getattr(x, "name").
     literal_calls: set[int] = field(default_factory=set)
     dict_owners: set[str] = field(default_factory=set)  # the x of each x.__dict__
@@ -82,6 +87,10 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
             facts.stores.setdefault(name, _line_of(op))
         if isinstance(name, str) and _line_of(op) in assigning:
             facts.assigns.setdefault(name, _line_of(op))
+        if type(name) is str and name in OWN_FIELDS and op.opname not in _GLOBAL:
+            facts.fields.setdefault(_line_of(op), set()).add(name)
+        if op.opname.startswith("FORMAT_") or (op.opname in _GLOBAL and name in _FORMATTERS):
+            facts.names.add("__str__")
         if op.opname == "LOAD_ATTR" and name == "__dict__":
             facts.dict_owners.add(str(ops[i - 1].argval))
         if op.opname in ("STORE_ATTR", "STORE_GLOBAL") and any(

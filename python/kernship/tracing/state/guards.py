@@ -7,12 +7,15 @@ import torch
 
 from ... import _native
 from ..._native import Check, Fetch
+from .code import facts_of
 from .internals import computed_settings
 from .kinds import attribute, identity_check
+from .lru_entries import entries_test
 from .places import Read
 from .values import is_constant
 from .watch import StateWatch
 
+SHARED_CONTAINER = "a list or dict among the arguments is also reached in another way"
 _DESCRIPTION = attribute("shape", "dtype", "device", "requires_grad")
 
 
@@ -21,6 +24,7 @@ class StateGuard:
 
     `tensors` are the call's own, `described` are others whose shape or the like the trace read,
     and `absent` pairs the positions of `tensors` with attributes that they were found to lack.
+    `has_containers` says that there are lists or dicts among the arguments.
     """
 
     def __init__(
@@ -29,11 +33,13 @@ class StateGuard:
         tensors: Sequence[torch.Tensor],
         described: Iterable[torch.Tensor],
         absent: Iterable[tuple[int, str]],
+        has_containers: bool,
     ) -> None:
         absences = [*_absence_checks(absent), *_identity_checks(watch, len(tensors))]
         reads = [
             *watch.snapshot.reads,
             *_key_checks(watch),
+            *_cache_checks(watch),
             *_tensor_checks(watch, described),
             *absences,
             *_config_checks(watch),
@@ -52,7 +58,10 @@ class StateGuard:
             )
             for read in reads
         ]
-        self.native = _native.Guard(steps, [*map(type, tensors)])
+        # The trace had copies of the arguments' lists and dicts, which nothing else refers to.
+        stores = any(facts_of(code).stores for code in watch.changes.codes)
+        apart = has_containers and (stores or watch.snapshot.compares_identity)
+        self.native = _native.Guard(steps, [*map(type, tensors)], apart)
         # What the trace may have read, for torch.compile: objects by their ids, and names.
         self.objects = frozenset(id(read.value) for read in watch.snapshot.reads)
         keys = (read.key for read in reads if type(read.key) is str)
@@ -63,6 +72,7 @@ class StateGuard:
             [(read.fetch, read.check) for read in reads],
             [step[0] for step in steps],
             self._labels,
+            apart,
             frozenset(watch.snapshot.names),
             frozenset(watch.snapshot.user_names),
         )
@@ -70,6 +80,8 @@ class StateGuard:
     def objection(self, arguments: Sequence[Any], tensors: Sequence[Any]) -> str | None:
         """What has changed, or None if the guard holds for a call with these arguments."""
         failed = self.native.first_failure(arguments, tensors)
+        if failed == len(self._labels):
+            return SHARED_CONTAINER
         return None if failed < 0 else f"{self._labels[failed] or 'a global'} has changed"
 
     def reads_like(self, other: "StateGuard") -> bool:
@@ -95,6 +107,19 @@ def _key_checks(watch: StateWatch) -> Iterator[Read]:
         elif table.names is not None:
             expected = frozen[id(table.names)], len(table.names & table.before.keys())
             yield _checking(table.read, Fetch.Self, None, label, Check.Count, expected)
+
+
+def _cache_checks(watch: StateWatch) -> Iterator[Read]:
+    """That bounded lru_caches, which reuse their links, still hold the same results."""
+    for cached, entries in watch.snapshot.caches:
+        if entries and cached.cache_info().maxsize:
+            label, test = (
+                f"the cache of {watch.snapshot.objects[id(cached)].label}",
+                entries_test(cached, entries),
+            )
+            yield _checking(None, Fetch.Held, entries, label, Check.Present, None)
+            # It need not be polled, since a new result comes with a change to the cache's dict.
+            yield Read(None, Fetch.Call, test, None, label, Check.Equal, True)
 
 
 def _tensor_checks(watch: StateWatch, tensors: Iterable[torch.Tensor]) -> Iterator[Read]:

@@ -1,18 +1,24 @@
-"""The private parts of PyTorch and Python that watching state needs."""
+"""The private parts of PyTorch, NumPy and Python that watching state needs."""
 
+import functools
 import importlib._bootstrap
 import os
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy._core.umath import _extobj_contextvar
+from torch._library import custom_ops
 from torch.autograd import forward_ad
 
 from ...support import interrupts
 
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # where an nn.Module keeps attributes
-ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
+ENVIRONMENT: dict[bytes, bytes] = vars(os.environb)["_data"]
+ENVIRONMENT_CLASS: Any = os._Environ
 IMPORT = importlib._bootstrap, "_find_and_load"  # loads a module that is not in sys.modules
 FORWARD_MODE = vars(forward_ad), "_current_level"  # at least 0 while tensors may have tangents
 
@@ -27,9 +33,8 @@ SHOW_WARNING = vars(warnings)["_showwarnmsg"]
 OPERATOR_SETTINGS = (
     torch._C._get_cudnn_enabled,
     torch._C._get_deterministic_algorithms,
-    torch._C._len_torch_function_stack,
-    torch._C._len_torch_dispatch_stack,
 )
+MODE_COUNTS = (torch._C._len_torch_function_stack, torch._C._len_torch_dispatch_stack)
 PRECISION_GETTER = torch._C._get_fp32_precision_getter
 PRECISION_SETTER = torch._C._set_fp32_precision_setter
 PRECISIONS = (
@@ -44,6 +49,29 @@ PRECISIONS = (
 
 def native_function(name: str) -> Callable[..., Any] | None:
     return getattr(torch._C, name, None)
+
+
+@functools.lru_cache(maxsize=8)
+def _error_handling(_settings: object) -> tuple[str, ...]:
+    return tuple(np.geterr().values())
+
+
+# Gives the values of `np.geterr()`, and runs no Python code while they stay the same.
+numpy_error_handling = map(_error_handling, iter(_extobj_contextvar.get, None)).__next__
+
+
+def operator_choices(frame: types.FrameType) -> list[tuple[dict[Any, Any], list[Any]]]:
+    """If a custom operator is starting, the dicts and keys that decide which function it runs."""
+    if frame.f_code.co_filename != custom_ops.__file__:
+        return []
+    definition = frame.f_locals.get("self")
+    if not isinstance(definition, custom_ops.CustomOpDef):
+        return []
+    return [
+        (vars(custom_ops.OPDEFS)["data"], [definition._qualname]),
+        (definition._backend_fns, ["cuda", None]),
+        (vars(definition), ["_disabled_kernel"]),
+    ]
 
 
 def foreign_mode() -> object:

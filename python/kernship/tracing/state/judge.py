@@ -19,7 +19,7 @@ from .calls import Effect
 from .code import facts_of
 from .errors import SideEffectError, StateError
 from .lru_entries import entries_of
-from .settings import TorchSettings
+from .settings import ProcessSettings
 from .snapshot import Snapshot
 
 # These builtins look at an object's class or at one attribute, not at all of its attributes.
@@ -28,6 +28,7 @@ _SHALLOW |= {"bool", "iter", "enumerate", "zip", "list", "tuple", "__init__", "_
 _GENERATORS = {"Random", "RandomState", "default_rng", "Generator", "SeedSequence", "PCG64"}
 _GENERATORS |= {"MT19937", "Philox"}
 _CONSUMING = ("read", "recv", "get_nowait")  # methods of streams, sockets and queues
+_INTROSPECTION = {("sys", "_getframe"), ("inspect", "currentframe"), ("inspect", "stack")}
 _COPIERS = {"copy", "dataclasses", "pickle", "_pickle", "json", "pprint"}
 
 
@@ -40,7 +41,7 @@ class CallJudge:
     def __init__(
         self,
         snapshot: Snapshot,
-        settings: TorchSettings,
+        settings: ProcessSettings,
         extend: Callable[[Hashable, Callable[[Snapshot], object]], None],
         repeatable: bool,
     ) -> None:
@@ -68,6 +69,8 @@ class CallJudge:
             self._settings.depend_on(name, function)
         else:
             self._check_effect(module, name, owner)
+            if self._repeatable and calls.is_getter(module, name, owner):
+                self._settings.depend_on(f"{module}.{name}()", function)
             self._on_method(name, owner, values.is_user_code(frame.f_code, frame.f_globals))
 
     def _on_method(self, name: str, owner: object, by_user: bool) -> None:
@@ -83,7 +86,7 @@ class CallJudge:
             held.touch(name)
         elif (name.startswith(_CONSUMING) or name == "get") and calls.may_change(owner, name):
             raise refusal(f"this uses up what is in {read.label}", kind=StateError)
-        elif self._repeatable and by_user and calls.may_change(owner, name):
+        elif self._is_hidden_use(name, owner, by_user):
             raise self._effect_error(f"{read.label}.{name}", Effect.UNKNOWN)
         elif by_user and isinstance(owner, _thread.LockType):
             if name == "acquire" and not owner.locked():
@@ -91,7 +94,12 @@ class CallJudge:
             elif name == "release":
                 self._locks.discard(owner)
 
-    def on_line(self, code: types.CodeType, line: int) -> None:
+    def _is_hidden_use(self, name: str, owner: object, by_user: bool) -> bool:
+        """Whether a call of a native method may depend on what no guard can see in its object."""
+        is_frameworks = values.is_framework(values.native_base(type(owner)).__module__)
+        return self._repeatable and (by_user or is_frameworks) and calls.may_change(owner, name)
+
+    def refuse_counting(self, code: types.CodeType, line: int) -> None:
         """Refuse to count in a variable that other threads may count in too, since that sticks."""
         for name in facts_of(code).counts.get(line, ()):
             for table in self._snapshot.tables.values():
@@ -155,6 +163,16 @@ class CallJudge:
         self._check_effect(module, name, first if is_method else owner)
         if self._repeatable and calls.is_unknown(function, module):
             raise self._effect_error(name, Effect.UNKNOWN)
+        # Methods that a binding generator has made do not show up in `on_native_call`.
+        is_bound = type(function) is types.MethodType and not hasattr(function, "__code__")
+        if (
+            is_bound
+            and id(owner) in self._snapshot.objects
+            and self._is_hidden_use(name, owner, True)
+        ):
+            raise self._effect_error(name, Effect.UNKNOWN)
+        if self._repeatable and (module, name) in _INTROSPECTION:
+            raise self._effect_error(f"{module}.{name}", Effect.VARYING)
         if not is_method and (held := self._snapshot.changed_by(name, first)):
             held.touch(f"{module}.{name}")  # as in heapq.heappush(items, x)
         scoped = "catch_warnings" in facts_of(code).names

@@ -13,11 +13,12 @@ import ctypes
 import enum
 import functools
 import gc
+import io
 import mmap
 import operator
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ import torch
 from ..._native import Check, Fetch
 from ...support.patching import MISSING
 from . import internals, lru_entries, values
+from .code import OWN_FIELDS
 from .places import Contents, Holder, Read
 from .snapshot import Snapshot
 from .values import contents_of, is_constant, is_framework, is_library, is_user_function
@@ -57,6 +59,11 @@ _ARRAYS = (
     memoryview,
     ctypes.c_int.__mro__[-2],
 )
+# The methods that Python calls with no event to tell of it.
+_OPERATORS = {"__getitem__", "__setitem__", "__len__", "__iter__", "__contains__", "__getattr__"}
+_OPERATORS |= {"__bool__", "__int__", "__float__", "__index__", "__eq__", "__lt__", "__le__"}
+_OPERATORS |= {"__add__", "__sub__", "__mul__", "__truediv__", "__floordiv__", "__mod__"}
+_OPERATORS |= {"__matmul__", "__neg__", "__and__", "__or__", "__enter__", "__array__", "__buffer__"}
 _VIEWS: tuple[type, ...] = (
     types.MappingProxyType,
     type({}.keys()),
@@ -78,6 +85,8 @@ def look_into(snapshot: Snapshot, read: Read) -> None:
         _pin(read)
         read.library = is_library(vars(value).get("__name__"))
         _attributes(snapshot, read, snapshot.user_names)
+        for table in snapshot.attributes[id(value)] if not read.library else ():
+            snapshot.follow(table, "__getattr__")
     elif kind is types.FunctionType:
         _function(snapshot, read)
     elif kind is types.CellType:
@@ -153,6 +162,8 @@ def _class(snapshot: Snapshot, read: Read) -> None:
         for name, value in table.before.items():  # Python calls these without any code naming them
             if type(value) is types.FunctionType and name.startswith("__"):
                 snapshot.follow(table, name)
+    if not read.library:
+        _fields(snapshot, read, ("__name__", "__qualname__"))
     bases = snapshot.add(read, Fetch.Bases, None, cls.__bases__, cls.__name__)
     bases.check, bases.expected, bases.polled = Check.Is, cls.__bases__, not read.library
     for position, base in enumerate(cls.__bases__):
@@ -176,6 +187,7 @@ def _function(snapshot: Snapshot, read: Read) -> None:
         open_function(snapshot, read)
     if not read.library:
         _attributes(snapshot, read, snapshot.user_names)
+        _fields(snapshot, read, OWN_FIELDS)
     snapshot.found_function(read)
 
 
@@ -243,6 +255,7 @@ def _slot(snapshot: Snapshot, read: Read, slot: Any) -> None:
 def _framework_object(snapshot: Snapshot, read: Read) -> None:
     _pin(read)
     read.library = True
+    _fields(snapshot, read, values.native_fields(type(read.value)))
     _attributes(snapshot, read, snapshot.user_names)
     for table in snapshot.attributes.get(id(read.value), ()):
         for name, value in table.before.items():
@@ -259,6 +272,7 @@ def _instance(snapshot: Snapshot, read: Read) -> None:
     if base not in _PARTS or issubclass(kind, enum.Enum):
         _pin(read)
         _opaque(snapshot, read)
+        _fields(snapshot, read, values.native_fields(base))
     if kind is not base:
         read.library &= is_library(kind.__module__) and not issubclass(kind, torch.nn.Module)
         if read.check is Check.Type:
@@ -350,11 +364,31 @@ def _opaque(snapshot: Snapshot, read: Read) -> None:
     elif issubclass(kind, _VIEWS):
         for owner in gc.get_referents(value):
             snapshot.root(owner, read.label)
-    elif any("__next__" in vars(cls) for cls in kind.__mro__) and not hasattr(kind, "fileno"):
-        if not read.library:
+    elif any("__next__" in vars(cls) for cls in kind.__mro__):
+        if not (read.library or _is_output(value)):
             snapshot.unguardable(f"this may use up the iterator {read.label}")
     elif not is_library(values.native_base(kind).__module__):
-        _native_fields(snapshot, read)
+        _extension_object(snapshot, read)
+
+
+def _is_output(value: object) -> bool:
+    return isinstance(value, io.IOBase) and (value.closed or not value.readable())
+
+
+def _extension_object(snapshot: Snapshot, read: Read) -> None:
+    """An object from a native extension. Calls of its methods are refused as they come."""
+    natives = values.native_base(type(read.value)).__mro__
+    own = {n: v for cls in natives if not is_library(cls.__module__) for n, v in vars(cls).items()}
+    if own.get("__hash__") and "__eq__" in own:  # Python asks that such an object never changes
+        return
+    if own.keys() & _OPERATORS:
+        snapshot.unguardable(f"{read.label} is native code's object, and could change unseen")
+    if own.keys() & {"__str__", "__repr__"}:
+        snapshot.when_used("__str__", lambda: _probe(snapshot, read, _texts, Check.Equal))
+
+
+def _texts(value: object) -> tuple[str, str]:
+    return str(value), repr(value)
 
 
 def _default(variable: contextvars.ContextVar[Any]) -> Any:
@@ -409,27 +443,36 @@ def _cache(snapshot: Snapshot, read: Read) -> None:
     for key, entry in [*table.items()]:
         kept = snapshot.add(held, Fetch.Item, key, entry, label)
         kept.check, kept.expected = Check.Is, entry
-    # A bounded cache reuses its links, so the same link may come to hold a new result. Any such
-    # change also changes the dict, so this check need not be polled.
-    if entries and read.value.cache_info().maxsize:
-        same = snapshot.add(
-            read, Fetch.Call, functools.partial(lru_entries.holds, entries), None, label
-        )
-        same.check, same.expected = Check.Equal, True
     for value in (function, *(result for _, result in entries)):
         snapshot.root(value, f"{read.label}(...)")
 
 
-def _native_fields(snapshot: Snapshot, read: Read) -> None:
-    """Add the plain fields of an object from a native extension."""
-    for cls in type(read.value).__mro__:
-        for name, field in vars(cls).items():
-            if hasattr(type(field), "__set__") and not name.startswith("__"):
-                with contextlib.suppress(Exception):
-                    if not is_user_function(getattr(field, "fget", None)) and is_constant(
-                        getattr(read.value, name)
-                    ):
-                        _probe(snapshot, read, attribute(name), Check.Equal)
+def _fields(snapshot: Snapshot, read: Read, names: Iterable[str]) -> None:
+    """Add these attributes, which native code keeps, once the user's code names them."""
+    for name in names:
+        snapshot.when_used(name, functools.partial(_field, snapshot, read, name))
+
+
+def _field(snapshot: Snapshot, read: Read, name: str) -> None:
+    owner, label, get = read.value, f"{read.label}.{name}", attribute(name)
+    probe = snapshot.add(read, Fetch.Call, get, None, label)
+    probe.check, probe.polled = Check.Absent, True
+    try:
+        value = get(owner)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return
+    if is_constant(value):
+        probe.check, probe.expected = Check.Equal, value
+    elif get(owner) is value:
+        probe.check, probe.expected = identity_check(value)
+        snapshot.root(value, label)
+    else:  # it is made anew each time, as an array's transpose is
+        probe.check = Check.Present
+        if not is_library(values.native_base(type(owner)).__module__):
+            snapshot.unguardable(f"{label} comes from native code, and could change unseen")
+        return
+    put = functools.partial(setattr, owner, name)
+    snapshot.variables[id(owner), name] = Holder(probe, (id(owner), name), lambda: get(owner), put)
 
 
 def require_identity(snapshot: Snapshot, read: Read) -> None:

@@ -1,41 +1,38 @@
-"""Tells which code of Python's and PyTorch's own may read the user's state."""
+"""Tells which code of Python's, PyTorch's and NumPy's own may read state that a result shows."""
 
 import functools
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import torch
 
-_STDLIB, _TORCH = Path(sysconfig.get_path("stdlib")), Path(torch.__file__).parent
-# Library code that reads only its own state, or files that do not change.
+_STDLIB = Path(sysconfig.get_path("stdlib"))
+_TORCH, _NUMPY = (Path(package.__file__).parent for package in (torch, np))
+# Library code that reads only its own caches, or files that do not change, or that `StateWatch`
+# has handlers for.
 _SELF_CONTAINED = {"importlib", "inspect.py", "linecache.py", "traceback.py", "warnings.py", "re"}
 _SELF_CONTAINED |= {"logging", "platform.py", "sysconfig.py", "typing.py", "site-packages"}
-_TORCH_SETTINGS = (
-    "__init__.py",
-    "backends/",
-    "random.py",
-    "cuda/random.py",
-    "nn/",
-    "distributed/",
-    "compiler/",
+# The parts of PyTorch that carry a call to the trace, or that do not run on real tensors at all.
+_MACHINERY = (
+    *("_subclasses/", "fx/", "_ops.py", "_tensor.py", "overrides.py", "_library/", "_dynamo/"),
+    *("_compile.py", "_functorch/", "_jit_internal.py", "_logging/"),
 )
-_TORCH_HELPERS = ("utils/", "amp/", "autograd/function.py")
 
 
 @functools.cache
-def library_role(file: str) -> str | None:
-    """How library code takes part: "globals" if its own globals matter, "names" if it may read the
-    attributes of the user's objects, and None if it reads nothing of the user's."""
+def is_followed(file: str) -> bool:
+    """Whether what this library code reads counts as read by the code that calls it."""
     if file.startswith("<frozen "):
-        return None if "importlib" in file or "zipimport" in file else "names"
+        return "importlib" not in file and "zipimport" not in file
     path = Path(file)
     if path.is_relative_to(_TORCH):
-        inner = path.relative_to(_TORCH).as_posix()
-        if inner.startswith(_TORCH_SETTINGS):
-            return "globals"
-        return "names" if inner.startswith(_TORCH_HELPERS) else None
-    inside = path.is_relative_to(_STDLIB) and path.relative_to(_STDLIB).parts[0]
-    return "names" if inside and inside not in _SELF_CONTAINED else None
+        return not path.relative_to(_TORCH).as_posix().startswith(_MACHINERY)
+    if path.is_relative_to(_NUMPY):
+        return True
+    return (
+        path.is_relative_to(_STDLIB) and path.relative_to(_STDLIB).parts[0] not in _SELF_CONTAINED
+    )
 
 
 def is_stdlib(file: str) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import threading
 import types
 from collections.abc import Callable
@@ -19,9 +20,14 @@ def entries_of(cached: Any) -> Entries:
     return _parts(cached)[1]
 
 
-def holds(entries: Entries, cached: Any) -> bool:
-    """Whether the cache has these very keys and results."""
-    return not without(entries, entries_of(cached))
+def entries_test(cached: Any, entries: Entries) -> Callable[[], bool]:
+    """A function that tells whether a bounded cache has these very keys and results.
+
+    It runs no Python code, and goes by ids, so the caller must keep `entries` alive.
+    """
+    wanted = {(id(key), id(result)) for key, result in entries}
+    ids = map(functools.partial(map, id), map(gc.get_referents, itertools.repeat(cached)))
+    return map(wanted.issubset, map(itertools.pairwise, ids)).__next__
 
 
 def without(entries: Entries, others: Entries) -> Entries:

@@ -1,12 +1,14 @@
-"""Notices which of PyTorch's settings the traced code reads or changes."""
+"""Notices which settings of PyTorch, NumPy and Python the traced code reads or changes."""
 
 import contextlib
+import decimal
 import functools
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from ...errors import Site, user_site
@@ -19,7 +21,7 @@ _GETTER = re.compile(r"_?(get|is)_")
 _SETTER = re.compile(r"(_?)set_(.*)")
 
 
-class TorchSettings:
+class ProcessSettings:
     """The settings that one run depends on. Each is known by a function that returns its value."""
 
     def __init__(self) -> None:
@@ -36,6 +38,23 @@ class TorchSettings:
         for getter in (torch.get_default_dtype, *internals.OPERATOR_SETTINGS):
             self.depend_on(getter.__name__, getter)
 
+    def depend_on_modes(self) -> None:
+        """Add PyTorch's function and dispatch modes, which see even calls that only make views."""
+        for count in internals.MODE_COUNTS:
+            self.depend_on("PyTorch's modes", count, count)
+        if any(count() for count in internals.MODE_COUNTS):
+            self.depend_on("the kind of PyTorch's modes", lambda: internals.foreign_mode() is None)
+            self.depend_on("the default device", torch.get_default_device)
+
+    def depend_on_arithmetic(self, used: Iterable[object]) -> None:
+        """Add the settings that arithmetic reads, if these values can lead to such arithmetic."""
+        for value in used:
+            cls = value if issubclass(type(value), type) else type(value)
+            if issubclass(cls, decimal.Decimal):
+                self.depend_on("the decimal context", _decimal_context)
+            elif value is np or issubclass(cls, np.ndarray | np.number | np.ufunc):
+                self.depend_on("NumPy's handling of errors", internals.numpy_error_handling)
+
     def on_call(self, function: Any) -> None:
         """The code is about to call one of PyTorch's native functions."""
         name = function.__name__
@@ -49,7 +68,8 @@ class TorchSettings:
                     f"{'.'.join(which)}.fp32_precision", getter, functools.partial(function, *which)
                 )
         elif name == "get_autocast_dtype":
-            self.depend_on(name, functools.partial(function, "cuda"))
+            for place in ("cuda", "cpu"):
+                self.depend_on(name, functools.partial(function, place), (name, place))
         elif _GETTER.match(name):
             self.depend_on(name, function)
         elif (setter := _SETTER.match(name)) and "autocast" not in name:
@@ -74,6 +94,11 @@ class TorchSettings:
                     changed = changed or (name, site)
                     setter(value)
         return changed
+
+
+def _decimal_context() -> tuple[object, ...]:
+    now = decimal.getcontext()
+    return now.prec, now.rounding, now.Emin, now.Emax, now.capitals, now.clamp, str(now.traps)
 
 
 def _set(setter: Callable[..., object], value: Any) -> None:

@@ -17,7 +17,7 @@ import torch
 
 from ..._native import Check, Fetch
 from ...support.patching import MISSING
-from .code import MUTATORS, facts_of, nested_codes
+from .code import MUTATORS, OWN_FIELDS, facts_of, nested_codes
 from .lru_entries import Entries
 from .places import Contents, Holder, Read, Table, token
 from .values import contents_of, has_other_threads, is_constant, is_user_function
@@ -69,6 +69,8 @@ class Snapshot:
         self._passed_on: set[str] = set()
         self._namespaces = collections.defaultdict[str, list[object]](list)
         self._partly_used = collections.defaultdict[str, list[Table]](list)
+        self._fields: set[str] = set()  # the attributes of native objects that may be used
+        self._awaited = collections.defaultdict[str, list[Callable[[], object]]](list)
         self._strings: set[str] = set()  # newly found values, which may name attributes
         self._started: set[int] = set()
         self._functions = collections.defaultdict[int, list[Read]](list)  # by the id of the code
@@ -118,6 +120,17 @@ class Snapshot:
                 known |= new
                 for table in [t for t in self.tables.values() if t.names is known]:
                     self._follow_all(table, new & table.before.keys())
+        if by_user:
+            self.use_fields(names - OWN_FIELDS)
+
+    def use_fields(self, names: set[str]) -> None:
+        """The code may use these attributes of objects whose class is written in C."""
+        self._fields |= names
+        for name in sorted(names & self._awaited.keys()):
+            self._pending += self._awaited.pop(name)
+
+    def when_used(self, field: str, action: Callable[[], object]) -> None:
+        (self._pending if field in self._fields else self._awaited[field]).append(action)
 
     def keys_of(self, owner: dict[Any, Any], keys: Iterable[Any], prefix: str | None) -> Table:
         """Add these items of a dict that lives on, and the absence of those that it lacks."""

@@ -1,6 +1,7 @@
 """Sorts Python values into kinds, without running any of their code."""
 
 import decimal
+import functools
 import gc
 import random
 import re
@@ -133,6 +134,19 @@ def native_base(cls: type) -> type:
         return is_immutable_class(base) or type(vars(base).get("__new__")) is type(len)
 
     return next(base for base in cls.__mro__ if is_native(base) and base.__module__ != "typing")
+
+
+@functools.lru_cache(maxsize=1024)
+def native_fields(cls: type) -> tuple[str, ...]:
+    """The public attributes of this class's instances that native code computes or stores."""
+    members = ((name, member) for base in cls.__mro__ for name, member in vars(base).items())
+    return tuple(
+        name
+        for name, member in members
+        if type(getattr(type(member), "__set__", None)) is types.WrapperDescriptorType
+        and type(getattr(member, "fget", None)) is not types.FunctionType
+        and not name.startswith("__")
+    )
 
 
 def own_dict(value: object) -> dict[str, Any] | None:

@@ -24,10 +24,10 @@ from .code import facts_of, nested_codes
 from .errors import SideEffectError, StateError
 from .footprint import Footprint
 from .judge import CallJudge
-from .libraries import is_stdlib, library_role
+from .libraries import is_followed, is_stdlib
 from .monitor import CallMonitor
 from .places import Write
-from .settings import TorchSettings
+from .settings import ProcessSettings
 from .snapshot import Snapshot
 
 
@@ -42,21 +42,20 @@ class StateWatch:
     def __init__(self, patches: Patches, footprint: Footprint, repeatable: bool) -> None:
         self._footprint, self.repeatable = footprint, repeatable
         self.changes = Changes(patches, self._unguardable)
-        self.snapshot, self.settings = self.changes.snapshot, TorchSettings()
+        self.snapshot, self.settings = self.changes.snapshot, ProcessSettings()
         self.writes: list[Write] = []  # once the run is over; they are then undone
         self.changed_setting: tuple[str, Site] | None = None
         self.judge = CallJudge(self.snapshot, self.settings, self.extend, repeatable)
         self.is_on = False  # False while a compiler or an operator runs
         self.on_enable_grad: Callable[[], None] = lambda: None
+        self.inference: list[bool] = []  # the modes of the `inference_mode` blocks that it is in
         self._started: dict[int, dict[str, Any]] = {}  # globals, by the id of the code
         self._nested: set[int] = set()  # the ids of code that the run can make functions of
         self._imports: list[str] = []  # modules that the code names, and that are not loaded yet
         # The frame within which nothing counts, the earlier changes, and the event that ends it.
         self._quiet: tuple[types.FrameType, set[Hashable], str] | None = None
         self._line_reports: dict[int, Callable[[types.CodeType, int], None]] = {}  # by code's id
-        self._monitor = CallMonitor(self.changes, self._on_call, self._on_line)
-        self.turns = self._monitor.turns
-        environ: Any = type(os.environ)
+        environ = internals.ENVIRONMENT_CLASS
         special: dict[Any, Callable[[types.FrameType], None]] = {
             environ.__getitem__: self._read_environment,
             environ.__iter__: self._read_environment,
@@ -64,11 +63,16 @@ class StateWatch:
             environ.__setitem__: self._write_environment,
             environ.__delitem__: self._write_environment,
             logging.Logger.isEnabledFor: self._ask_logger,
+            logging.Logger.getEffectiveLevel: self._ask_logger,
+            logging.Logger.hasHandlers: self._ask_logger,
+            logging.getLogger: self._get_logger,
             logging.Logger._log: self._log,
             importlib.import_module: self._import_module,
             **dict.fromkeys(internals.ASIDES, self._hush),
             torch.enable_grad.__enter__: lambda _: self.on_enable_grad(),
             torch.set_grad_enabled.__init__: self._set_grad_enabled,
+            torch.inference_mode.__enter__: self._enter_inference,
+            torch.inference_mode.__exit__: self._leave_inference,
             internals.SHOW_WARNING: self._show_warning,
             abc.ABCMeta.__instancecheck__: self._ask_abc,
             abc.ABCMeta.__subclasscheck__: self._ask_abc,
@@ -77,6 +81,8 @@ class StateWatch:
             torch.nn.Module.__setattr__: lambda _: None,
         }
         self._special = {id(function.__code__): handle for function, handle in special.items()}
+        self._monitor = CallMonitor(self.changes, self._on_call, self._on_line)
+        self.turns = self._monitor.turns
         patches.on_exit(self._end)
 
     def _end(self) -> None:
@@ -128,7 +134,12 @@ class StateWatch:
         self._monitor.add(code, with_lines=True)
 
     def _on_line(self, code: types.CodeType, line: int) -> None:
-        self._line_reports.get(id(code), self.judge.on_line)(code, line)
+        if report := self._line_reports.get(id(code)):
+            report(code, line)
+        if self.repeatable and self.snapshot.has_threads:
+            self.judge.refuse_counting(code, line)
+        if names := facts_of(code).fields.get(line):
+            self.extend((id(code), line), operator.methodcaller("use_fields", names))
 
     def _is_watched(self, frame: types.FrameType | None) -> bool:
         return frame is not None and id(frame.f_code) in self._started
@@ -137,16 +148,19 @@ class StateWatch:
         code, scope = frame.f_code, frame.f_globals
         if values.is_user_code(code, scope):
             self._start_users(frame)
-        elif (role := library_role(code.co_filename)) and (
+        elif self.repeatable and (choices := internals.operator_choices(frame)):
+            for table, keys in choices:
+                self.snapshot.keys_of(table, keys, "the custom operator's ").read.library = True
+            self.snapshot.finish()
+        elif is_followed(code.co_filename) and (
             self._is_watched(frame.f_back) or self.snapshot.knows(code)
         ):
             self._started[id(code)] = scope
             # A layer may call a function that the user has replaced, such as F.linear, and a
             # process group's state is in PyTorch's own objects.
             is_group = scope.get("__name__", "").startswith("torch.distributed")
-            as_user = role == "globals" and (code.co_name == "forward" or is_group)
-            named = scope if role == "globals" else None
-            self.extend(id(code), lambda snapshot: snapshot.start(code, named, as_user))
+            as_user = code.co_name == "forward" or is_group
+            self.extend(id(code), lambda snapshot: snapshot.start(code, scope, as_user))
 
     def _start_users(self, frame: types.FrameType) -> None:
         code, scope, facts = frame.f_code, frame.f_globals, facts_of(frame.f_code)
@@ -154,9 +168,8 @@ class StateWatch:
         self._footprint.codes[id(code)] = code
         self.changes.codes.append(code)
         self._nested.update(map(id, nested_codes(code)))
-        self._monitor.add(
-            code, bool(facts.counts) and self.repeatable and self.snapshot.has_threads
-        )
+        counts = facts.counts and self.repeatable and self.snapshot.has_threads
+        self._monitor.add(code, bool(counts or facts.fields))
         self.extend((id(code), id(scope)), lambda snapshot: snapshot.start(code, scope, True))
         if code.co_freevars and not self.snapshot.knows(code) and id(code) not in self._nested:
             self._find_functions(code)
@@ -230,11 +243,18 @@ class StateWatch:
                 raise refusal("this changes the environment", kind=SideEffectError)
             self.changes.blame((id(internals.ENVIRONMENT), os.fsencode(given["key"])))
 
+    def _get_logger(self, frame: types.FrameType) -> None:
+        if self._is_watched(frame.f_back):
+            logger = logging.getLogger(frame.f_locals["name"])
+            self.extend(id(logger), operator.methodcaller("root", logger, logger.name))
+
     def _ask_logger(self, frame: types.FrameType) -> None:
         if self._is_for_user(frame):
-            logger, level = frame.f_locals["self"], frame.f_locals["level"]
-            ask = functools.partial(logger.isEnabledFor, level)
-            self.settings.depend_on(f"the level of the logger {logger.name}", ask, (logger, level))
+            code = frame.f_code
+            logger, *given = map(frame.f_locals.get, code.co_varnames[: code.co_argcount])
+            ask = functools.partial(getattr(logger, code.co_name), *given)
+            key = id(logger), code.co_name, *given
+            self.settings.depend_on(f"the setup of the logger {logger.name}", ask, key)
 
     def _ask_abc(self, frame: types.FrameType) -> None:
         if not values.is_library(frame.f_locals["cls"].__module__):
@@ -243,6 +263,16 @@ class StateWatch:
     def _set_grad_enabled(self, frame: types.FrameType) -> None:
         if self._is_watched(frame.f_back) and frame.f_locals["mode"]:
             self.on_enable_grad()
+
+    def _enter_inference(self, frame: types.FrameType) -> None:
+        if self._is_watched(frame.f_back):
+            self.inference.append(bool(frame.f_locals["self"].mode))
+            if not self.inference[-1]:  # this also turns gradients on
+                self.on_enable_grad()
+
+    def _leave_inference(self, frame: types.FrameType) -> None:
+        if self._is_watched(frame.f_back):
+            del self.inference[-1:]
 
     def _show_warning(self, frame: types.FrameType) -> None:
         """Leave it to a call in Python to show a warning. One that is filtered out does no harm."""
@@ -256,7 +286,7 @@ class StateWatch:
                     key = (str(shown.message), shown.category, *line)
                     outer.f_globals.get("__warningregistry__", {}).pop(key, None)
             outer = outer.f_back
-        raise refusal("this shows a warning", kind=SideEffectError)
+        raise refusal(f"this shows a warning: {shown.message}", kind=SideEffectError)
 
     def _log(self, frame: types.FrameType) -> None:
         if self.repeatable and self._is_for_user(frame):
