@@ -65,16 +65,13 @@ def _may_lose_work(write: Write, state: StateWatch) -> bool:
 
 def refuse_any(writes: Sequence[Write], state: StateWatch, site: Site) -> None:
     """A jitted call runs no Python, so it could not repeat any change."""
-    for write in writes:
+    for write in (*writes, *state.settings.writes):
         raise refusal(f"this changes {write.label}", write.site or site, kind=SideEffectError)
     for write in state.changes.lru_caches.writes:
         raise refusal(f"this keeps a tensor in {write.label}", write.site, kind=SideEffectError)
     if state.changes.reordered:
         label, moved_at = state.changes.reordered
         raise refusal(f"this reorders {label}", moved_at or site, kind=SideEffectError)
-    if state.changed_setting:
-        name, line = state.changed_setting
-        raise refusal(f"this changes PyTorch's setting {name}", line, kind=SideEffectError)
 
 
 def add_arguments(state: StateWatch, names: Iterable[str], arguments: Sequence[Any]) -> None:

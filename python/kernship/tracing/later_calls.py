@@ -24,6 +24,7 @@ from . import internals
 from .journal import END_OF_CALL, names_a_result
 from .state import values
 from .state.places import Contents, StatePlace, Write
+from .state.settings import Setting
 from .state.unknown import Unknown
 from .tracer import TraceJob, Tracer
 
@@ -148,7 +149,10 @@ class _RepeatedCalls:
         snapshot = changes.snapshot
         for write in self._others if self._calls == 1 else ():
             identity: Any = write.place.identity
-            if place := snapshot.tables.get(identity) or snapshot.variables.get(identity):
+            if isinstance(write.place, Setting):
+                self._tracer.state.settings.expect(write.place)
+                write.place.put(None, write.new)
+            elif place := snapshot.tables.get(identity) or snapshot.variables.get(identity):
                 self._hide(place, write, resized=True)
         self._seen = {write.slot: values.flattened(write.new) for write in changes.writes()}
         if self._calls == _MAX_CALLS:
@@ -228,7 +232,8 @@ def _skipped(
     for entry in later:
         for position, candidate in remaining:
             operands = {key: as_first(operand) for key, operand in entry.operands.items()}
-            if (entry.name, operands) == (candidate.name, candidate.operands):
+            same_call = (entry.name, operands) == (candidate.name, candidate.operands)
+            if same_call and _dtypes(entry) == _dtypes(candidate):
                 pairs = zip(entry.results, candidate.results, strict=False)
                 twins |= {
                     new: old
@@ -240,6 +245,11 @@ def _skipped(
         else:
             return None
     return skipped
+
+
+def _dtypes(entry: JournalEntry) -> list[object]:
+    """Those of the results, which may follow PyTorch's default."""
+    return [view.dtype for _, view in entry.results]
 
 
 def _is_constant_work(

@@ -147,7 +147,8 @@ class Tracer:
         if job.call:
             assignments.refuse_any(self.writes, self.state, job.site)
         if self.path.symbolic:
-            job.writes[self.trace] = [*self.writes, *self.state.changes.lru_caches.writes]
+            others = (*self.state.changes.lru_caches.writes, *self.state.settings.writes)
+            job.writes[self.trace] = [*self.writes, *others]
         elif self._reference and not job.writes.get(self._reference) and not self._answers:
             # The first run may have written to an object that it had only just put in a cache.
             job.writes[self._reference] = self.writes

@@ -10,6 +10,7 @@ from typing import Any
 from ...support.patching import Patches
 from .changes import Changes
 from .monitor import CallMonitor
+from .settings import ProcessSettings
 from .snapshot import Snapshot
 
 
@@ -21,6 +22,7 @@ class Footprint:
     # The functions of code that we had not reached, by the code's id. Finding them is slow.
     functions: dict[int, list[Any]] = field(default_factory=dict)
     codes: dict[int, types.CodeType] = field(default_factory=dict)  # the user's
+    settings: dict[Hashable, Any] = field(default_factory=dict)  # each `Setting` left changed
 
 
 @contextlib.contextmanager
@@ -29,6 +31,10 @@ def restoring(footprint: Footprint) -> Iterator[None]:
     with Patches(threading.get_ident()) as patches:
         changes = Changes(patches, lambda _: None)
         changes.codes += footprint.codes.values()
+        settings = ProcessSettings()
+        for setting in footprint.settings.values():
+            settings.expect(setting)
+        patches.on_exit(settings.undo)
 
         def on_call(_: types.CodeType, __: int, function: Any, first: object) -> None:
             name = getattr(function, "__name__", "")

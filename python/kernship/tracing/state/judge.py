@@ -4,6 +4,7 @@ import _thread
 import collections
 import os
 import random
+import re
 import sys
 import threading
 import types
@@ -29,6 +30,8 @@ _GENERATORS = {"Random", "RandomState", "default_rng", "Generator", "SeedSequenc
 _GENERATORS |= {"MT19937", "Philox"}
 _CONSUMING = ("read", "recv", "get_nowait")  # methods of streams, sockets and queues
 _INTROSPECTION = {("sys", "_getframe"), ("inspect", "currentframe"), ("inspect", "stack")}
+# An export sets these for its own thread, and puts them back.
+_AUTOGRAD = re.compile("grad_enabled|multithreading|view_replay")
 _COPIERS = {"copy", "dataclasses", "pickle", "_pickle", "json", "pprint"}
 
 
@@ -118,7 +121,9 @@ class CallJudge:
                 self._settings.depend_on(name, function, id(owner))
             elif self._repeatable and id(owner) in self._snapshot.objects:
                 raise refusal("this sets or reads a generator's state", kind=SideEffectError)
-        elif self._repeatable and not issubclass(type(owner), torch.Tensor):
+        elif not issubclass(type(owner), torch.Tensor) and (
+            self._repeatable or not _AUTOGRAD.search(name)
+        ):
             self._settings.on_call(function)
 
     def _check_effect(self, module: str, name: str, owner: object) -> None:

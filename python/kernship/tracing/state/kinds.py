@@ -10,6 +10,7 @@ import collections
 import contextlib
 import contextvars
 import ctypes
+import dataclasses
 import enum
 import functools
 import gc
@@ -279,6 +280,7 @@ def _instance(snapshot: Snapshot, read: Read) -> None:
             read.expected = None  # the class is checked next, without being kept alive
             read.check = Check.Present
         snapshot.reach(read, Fetch.Class, None, kind, kind.__name__, polled=True)
+        _class_of(snapshot, read)
         for cls in kind.__mro__[: kind.__mro__.index(base)]:
             for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
                 if type(slot) is types.MemberDescriptorType:
@@ -295,6 +297,14 @@ def _instance(snapshot: Snapshot, read: Read) -> None:
         _members(snapshot, read, base)
     elif issubclass(kind, collections.OrderedDict) and len(value) > 1:
         _probe(snapshot, read, tuple, Check.Is)  # move_to_end does not touch the dict
+
+
+def _class_of(snapshot: Snapshot, read: Read) -> None:
+    """Add an instance's class as a variable, since `self.__class__` can be assigned."""
+    owner, named = read.value, dataclasses.replace(read, label=f"{read.label}.__class__")
+    assign = functools.partial(vars(object)["__class__"].__set__, owner)
+    variable = Holder(named, (id(owner), "__class__"), lambda: type(owner), assign)
+    snapshot.variables[variable.identity] = variable
 
 
 def _sequence(snapshot: Snapshot, read: Read) -> None:
@@ -407,12 +417,7 @@ def _set(variable: contextvars.ContextVar[Any], value: object) -> None:
 def _array(snapshot: Snapshot, read: Read) -> None:
     owner = read.value
     is_numpy = isinstance(owner, np.ndarray)
-    if (owner if is_numpy else memoryview(owner)).nbytes > _MAX_ARRAY_BYTES:
-        snapshot.unguardable(f"the array {read.label} is too large to check on every call")
-        return
-    if is_numpy and owner.dtype.hasobject:
-        snapshot.unguardable(f"the array {read.label} holds Python objects")
-        return
+    contents = np.ndarray.tobytes if is_numpy else _bytes
 
     def put(items: Any) -> None:
         if is_numpy:
@@ -420,10 +425,24 @@ def _array(snapshot: Snapshot, read: Read) -> None:
         else:
             memoryview(owner).cast("B")[:] = items[0]
 
-    if is_numpy:
-        _probe(snapshot, read, attribute("shape", "dtype"), Check.Equal)
-    contents = np.ndarray.tobytes if is_numpy else _bytes
-    _probe(snapshot, read, contents, Check.Equal)
+    def put_objects(items: Any) -> None:
+        for position, item in zip(np.ndindex(owner.shape), items, strict=True):
+            owner[position] = item
+
+    # An export goes on after `unguardable`, and must still notice and undo writes.
+    if is_numpy and owner.dtype.hasobject:
+        snapshot.unguardable(f"the array {read.label} holds Python objects")
+        if owner.dtype == object:
+            _contents(snapshot, read, lambda: tuple(owner.flat), put_objects)
+        return
+    if (owner if is_numpy else memoryview(owner)).nbytes > _MAX_ARRAY_BYTES:
+        snapshot.unguardable(f"the array {read.label} is too large to check on every call")
+        if not owner.flags.writeable if is_numpy else memoryview(owner).readonly:
+            return
+    else:
+        if is_numpy:
+            _probe(snapshot, read, attribute("shape", "dtype"), Check.Equal)
+        _probe(snapshot, read, contents, Check.Equal)
     _contents(snapshot, read, lambda: (contents(owner),), put)
 
 

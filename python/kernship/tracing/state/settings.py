@@ -5,14 +5,16 @@ import decimal
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...errors import Site, user_site
+from ..._native import Fetch
+from ...errors import user_site
 from . import internals
+from .places import Holder, Read, Write
 from .values import is_constant, same
 
 type Getter = Callable[[], Any]
@@ -21,14 +23,23 @@ _GETTER = re.compile(r"_?(get|is)_")
 _SETTER = re.compile(r"(_?)set_(.*)")
 
 
+class Setting(Holder):
+    """One of PyTorch's settings, with the value that it has now as `before`."""
+
+    def __init__(self, name: str, get: Getter, put: Callable[[Any], object]) -> None:
+        super().__init__(
+            Read(None, Fetch.Held, None, None, f"PyTorch's setting {name}"), name, get, put
+        )
+
+
 class ProcessSettings:
     """The settings that one run depends on. Each is known by a function that returns its value."""
 
     def __init__(self) -> None:
         self.getters: dict[object, tuple[str, Getter]] = {}  # each with a name for messages
         self.asks_autocast = False
-        # For each setting that the code sets: its getter, setter, earlier value and line.
-        self._set: dict[str, tuple[Getter, Callable[[Any], object], Any, Site]] = {}
+        self.writes: list[Write] = []  # the settings that the code had left changed, after `undo`
+        self._set: dict[Hashable, Setting] = {}  # those that the code sets, by name
 
     def depend_on(self, label: str, getter: Getter, key: object = None) -> None:
         self.getters.setdefault(label if key is None else key, (label, getter))
@@ -62,11 +73,7 @@ class ProcessSettings:
             for which in internals.PRECISIONS:
                 self.depend_on("fp32_precision", functools.partial(function, *which), which)
         elif name == internals.PRECISION_SETTER.__name__:
-            for which in internals.PRECISIONS:
-                getter = functools.partial(internals.PRECISION_GETTER, *which)
-                self._on_set(
-                    f"{'.'.join(which)}.fp32_precision", getter, functools.partial(function, *which)
-                )
+            self._on_set_precisions()
         elif name == "get_autocast_dtype":
             for place in ("cuda", "cpu"):
                 self.depend_on(name, functools.partial(function, place), (name, place))
@@ -76,24 +83,45 @@ class ProcessSettings:
             for mark, verb in itertools.product(("_", ""), ("get", "is")):
                 if twin := internals.native_function(f"{mark}{verb}_{setter[2]}"):
                     self._on_set(setter[2], twin, functools.partial(_set, function))
+            if "tf32" in name or "precision" in name:  # the older names for the same settings
+                self._on_set_precisions()
+
+    def _on_set_precisions(self) -> None:
+        for which in internals.PRECISIONS:
+            getter = functools.partial(internals.PRECISION_GETTER, *which)
+            setter = functools.partial(internals.PRECISION_SETTER, *which)
+            self._on_set(f"{'.'.join(which)}.fp32_precision", getter, setter)
 
     def _on_set(self, name: str, getter: Getter, setter: Callable[[Any], object]) -> None:
         # A getter may need arguments, or refuse to answer in some states.
         with contextlib.suppress(TypeError, RuntimeError):
-            if name not in self._set and is_constant(value := getter()):
-                self._set[name] = (getter, setter, value, user_site())
+            if name not in self._set and is_constant(getter()):
+                self._set[name] = setting = Setting(name, getter, setter)
+                setting.touched_at = user_site()
 
-    def undo(self) -> tuple[str, Site] | None:
-        """Put back the settings that the code has left changed. Returns one, with its line."""
-        changed = None
-        for name, (getter, setter, value, site) in self._set.items():
+    def expect(self, setting: Setting) -> None:
+        """A setting that another run has left changed may be set in this one, unseen."""
+        self._on_set(str(setting.identity), setting.get, functools.partial(setting.put, None))
+
+    def undo(self) -> None:
+        """Put back the settings that the code has left changed."""
+        for name, setting in self._set.items():
             # A call that sets a setting does nothing only while the setting has that value.
-            self.depend_on(name, getter)
-            with contextlib.suppress(RuntimeError):
-                if not same(getter(), value):
-                    changed = changed or (name, site)
-                    setter(value)
-        return changed
+            self.depend_on(str(name), setting.get)
+            if not same(now := _value(setting), setting.before):
+                self.writes.append(Write(setting, None, setting.before, now, setting.touched_at))
+        # Setting one may change others, so each is read again.
+        for setting in self._set.values() if self.writes else ():
+            if not same(_value(setting), setting.before):
+                setting.put(None, setting.before)
+
+
+def _value(setting: Setting) -> Any:
+    """None if PyTorch will not say, as when the old and the new settings for TF32 disagree."""
+    try:
+        return setting.get()
+    except RuntimeError:
+        return None
 
 
 def _decimal_context() -> tuple[object, ...]:

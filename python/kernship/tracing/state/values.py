@@ -37,6 +37,8 @@ def is_constant(value: Any) -> bool:
 
 def same(a: object, b: object) -> bool:
     """Whether these are one object, or the same constant. 1 and 1.0 differ, as do the two zeros."""
+    if type(a) is type(b) is bytes:  # these may be a whole array's
+        return a == b
     return a is b or (type(a) is type(b) and is_constant((a, b)) and repr(a) == repr(b))
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from ...errors import Site, refusal, stop_if_refusal_caught
+from ...errors import refusal, stop_if_refusal_caught
 from ...support.patching import Patches
 from . import internals, turns, values
 from .changes import Changes
@@ -44,7 +44,6 @@ class StateWatch:
         self.changes = Changes(patches, self._unguardable)
         self.snapshot, self.settings = self.changes.snapshot, ProcessSettings()
         self.writes: list[Write] = []  # once the run is over; they are then undone
-        self.changed_setting: tuple[str, Site] | None = None
         self.judge = CallJudge(self.snapshot, self.settings, self.extend, repeatable)
         self.is_on = False  # False while a compiler or an operator runs
         self.on_enable_grad: Callable[[], None] = lambda: None
@@ -89,7 +88,8 @@ class StateWatch:
         with self._monitor.closing():
             self.judge.release_locks()
             self.writes = self.changes.undo()
-            self.changed_setting = self.settings.undo()
+            self.settings.undo()
+        self._footprint.settings |= {write.slot: write.place for write in self.settings.writes}
         self._quiet = None
 
     def extend(self, key: Hashable, action: Callable[[Snapshot], object]) -> None:
