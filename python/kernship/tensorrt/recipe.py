@@ -131,7 +131,8 @@ def has_half(graph: onnx.GraphProto) -> bool:
 
 def _float32_node(model: onnx.ModelProto) -> onnx.NodeProto | None:
     """An ordinary operator that reads float32 values, other than to cast them."""
-    nodes, wide = [*bundle.nodes(model.graph)], onnx.TensorProto.FLOAT
+    nodes: list[onnx.NodeProto] = [*bundle.nodes(model.graph)]
+    wide = onnx.TensorProto.FLOAT
     branches = (a.g for node in nodes for a in node.attribute if a.HasField("g"))
     floats = {name for graph in (model.graph, *branches) for name in _named(graph, wide)}
     for node in nodes:
