@@ -4,6 +4,7 @@ import collections
 import enum
 import json
 import logging
+import math
 import types
 
 import numpy as np
@@ -90,6 +91,14 @@ CASES = {
         [(Pair(X, Y),)],
         [([X, Y],)],
     ),
+    "two tests": (
+        lambda p, q: p[isinstance(p, list) and isinstance(q, list)],
+        ((X, Y), (Y,)),
+        [],
+        [([X, Y], [Y])],
+    ),
+    "a test for NaN": (lambda x, a: x if a != a else x * a, (X, 2.0), [], [(X, math.nan)]),
+    "NaN": (lambda x, a: x * a if a == a else x, (X, math.nan), [], [(X, 2.0)]),
     "compared": (lambda x, p: x + (p == (1, 2)), (X, (1, 2)), [], [(X, [1, 2])]),
     "returned": (lambda p: p, ([X, Y],), [], [((X, Y),), (Pair(X, Y),)]),
     "the example's class": (
@@ -138,7 +147,12 @@ CASES = {
         [],
         [(X, True, 0.0), (X, 1.0, 0.0), (X, 1, -0.0), (X, 1, 0)],
     ),
-    "a subclass of str": (lambda x, s: x + isinstance(s, Name), (X, "a"), [], [(X, Name("a"))]),
+    "a subclass of str": (
+        lambda x, s, a: x * a + isinstance(s, Name),
+        (X, "a", 2.0),
+        [(X, "a", 3)],
+        [(X, Name("a"), 2.0)],
+    ),
     "never compared": (lambda a, b: a - b if a is not X.dtype else a, (X, Y), [(X, X)], []),
     "is": (lambda a, b, c: a + c if a is b else a - b, (X, Y, Y + 1), [(X, Y, X)], [(X, X, Y)]),
     "is, of items": (lambda p: p[0] + (p[0] is p[-1]), ([X, Y],), [], [([X, X],)]),
@@ -313,6 +327,17 @@ def test_a_weight_reports_its_own_requires_grad():
 
     with torch.no_grad():
         assert ks.compile(function, (X,))(X)[1] == function(X)[1]
+        jitted = ks.jit(lambda x: (x + 1, weight.t().requires_grad))
+        for flag in (True, False):
+            weight.requires_grad_(flag)
+            assert jitted(X)[1] is flag
+
+
+def test_verify_meets_the_demands_on_tensors():
+    def function(w):
+        return w + w.requires_grad + 2 * isinstance(w, torch.nn.Parameter)
+
+    assert ks.compile(function, (torch.nn.Parameter(X),)).verify().checked
 
 
 def test_spellings_cost_one_run_each_where_they_do_not_matter():

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..frontends.seeds import SeedRequest
 from ..ir.events import Buffer, Compute, Copy, LaunchEvent, Trace
 from ..onnx.model import ModelBuilder, onnx_options
 from ..runtime import containers
+from ..runtime.demands import Topic
 from ..runtime.tensors import device_of, scratch_copies
 from ..serving.bundle import Manifest
 from ..support import interrupts, log
@@ -211,7 +212,7 @@ class Reference:
         given, at = scratch_copies(tensors, device), self._domain.point_text(point)
         state = {n: t.detach().to(device, copy=True).contiguous() for n, t in self._buffers.items()}
         with eager.keeping_generators(self._analysis.paths.traces, device):
-            result = run(self._signature.arguments(given, point.__getitem__), state)
+            result = run(self._arguments(given, point), state)
         actual = self._named(result, given, state)
         if [*actual] != [*expected]:
             raise VerificationError(
@@ -221,6 +222,19 @@ class Reference:
             check_form(tensor, expected[name], f"at {at}, {name}")
         random = self._random(point)
         return {name: tensor for name, tensor in actual.items() if name not in random}
+
+    def _arguments(self, tensors: Sequence[torch.Tensor], point: Point) -> Any:
+        """A call's arguments. A tensor gets its example's class and flag if calls need those."""
+        signature = self._signature
+        parts, topics = signature.parts(signature.inputs), (Topic.CLASS, Topic.GRADIENT_FLAG)
+        strict = {id(parts[d.path]) for d in self._analysis.demands if d.topic in topics}
+        given = [
+            tensor.as_subclass(type(example)).requires_grad_(example.requires_grad)
+            if id(example) in strict
+            else tensor
+            for tensor, example in zip(tensors, signature.examples, strict=True)
+        ]
+        return signature.arguments(given, point.__getitem__)
 
     def _named(
         self, result: Any, inputs: list[torch.Tensor], state: Mapping[str, torch.Tensor]
@@ -263,7 +277,7 @@ class Reference:
                     thread = threading.get_ident()
                     pretence = eager.pretending(arch, thread) if arch else contextlib.nullcontext()
                     with pretence, jitter or contextlib.nullcontext():
-                        arguments = self._signature.arguments(given, point.__getitem__)
+                        arguments = self._arguments(given, point)
                         result = user_code.call(job.function, *arguments)
                     return self._named(result, given, self._buffers)
             except Exception as failure:

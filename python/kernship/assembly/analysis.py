@@ -10,6 +10,7 @@ import sympy
 
 from ..errors import Site
 from ..lowering.steps import Lowering
+from ..runtime.demands import Demand
 from ..symbolic.domain import Region
 from ..tracing import later_calls, leeway, probes, rerun
 from ..tracing.driver import Tracing, traced
@@ -26,7 +27,7 @@ class Analysis(Tracing):
     """A function's traces, checked by reruns, together with their compiled kernels."""
 
     kernels: Kernels
-    demands: list[dict[str, Any]]  # on calls from Python, in the form in which they are stored
+    demands: list[Demand]  # on calls from Python
 
     @functools.cached_property
     def lowering(self) -> Lowering:
@@ -99,4 +100,4 @@ def compiled(tracing: Tracing) -> Analysis:
     later_calls.check(job, paths.traces, kernels.written, progress)
     # The guards of a jitted call leave it no leeway.
     demands = [] if job.call else leeway.demands(job, paths.traces, kernels.written, progress)
-    return Analysis(job, paths, progress, tracing.gpus, kernels, [d.stored() for d in demands])
+    return Analysis(job, paths, progress, tracing.gpus, kernels, demands)

@@ -100,7 +100,20 @@ def environment_of(number: Any) -> Any:
 
 
 def keep_float_order(patches: Patches) -> None:
-    """Stop sympy from regrouping float arithmetic, which would change its rounding."""
+    """Stop sympy from regrouping float arithmetic, which would change its rounding.
+
+    Also stop it from taking a float to equal itself, since `a != a` is a test for NaN.
+    """
+
+    def comparing(name: str) -> Any:
+        original = getattr(SymNode, name)
+
+        def method(self: Any, other: Any) -> Any:
+            if self.pytype is float and self.expr == other.expr:
+                self.guard_float("", 0)
+            return original(self, other)
+
+        return method
 
     def ordered(original: Any, function: Any, on_hints: Any) -> Any:
         def method(self: Any, other: Any) -> Any:
@@ -118,6 +131,8 @@ def keep_float_order(patches: Patches) -> None:
     patches.set(SymNode, "sub", ordered(SymNode.sub, FSub, float.__sub__))
     patches.set(SymNode, "mul", ordered(SymNode.mul, FMul, float.__mul__))
     patches.set(SymNode, "wrap_float", wrap_float)
+    for name in ("eq", "ne", "le", "ge"):
+        patches.set(SymNode, name, comparing(name))
 
 
 def fake_mode(environment: Environment) -> FakeTensorMode:
@@ -251,6 +266,11 @@ class OperatorHook(TorchDispatchMode):
 def storage_id(tensor: torch.Tensor) -> int:
     with torch._C.DisableTorchFunction():
         return int(tensor.untyped_storage()._cdata)
+
+
+def is_real(value: object) -> bool:
+    """Whether the value is a tensor, and no fake."""
+    return issubclass(type(value), torch.Tensor) and not issubclass(type(value), FakeTensor)
 
 
 def is_subclass_with_dispatch(tensor: torch.Tensor) -> bool:

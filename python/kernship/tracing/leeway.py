@@ -16,7 +16,7 @@ import sympy
 import torch
 
 from .._native import SymbolKind
-from ..errors import Error, Site, refusal, site_of
+from ..errors import Error, Site, refusal, site_of, user_site
 from ..ir.events import Buffer, Compute, Event, LaunchEvent, Source, Trace
 from ..runtime import names
 from ..runtime.containers import fields_of
@@ -84,7 +84,7 @@ class _DemandFinder:
     def _line_of(self, failure: Exception) -> Site:
         """The line of the traced code that failed, or its start if it failed after returning."""
         site = site_of(failure)
-        return self._job.site if site == site_of(Exception()) else site
+        return self._job.site if site == user_site() else site
 
     def _culprits[T](
         self, suspects: Sequence[T], differs: Callable[[Sequence[T]], Site | None]
@@ -115,8 +115,14 @@ class _DemandFinder:
         groups: dict[object, list[trees.KeyPath]] = collections.defaultdict(list)
         for path, container in found.items():
             groups[path[0], len(path), type(container)].append(path)
-        for paths in groups.values():
-            yield from self._container_classes(paths)
+        strict = {d.path: d for paths in groups.values() for d in self._container_classes(paths)}
+        yield from strict.values()
+        # The code may also depend on several groups at once, as in a test that all are lists.
+        rest = {p: x for p, x in found.items() if p not in strict and type(x) in (list, tuple)}
+        swapped = {id(x): _OTHER_KIND[type(x)] for x in rest.values()}
+        if len(rest) > 1 and (site := self._differs(Respelling(swapped))):
+            for path, container in rest.items():
+                yield Demand(Topic.CLASS, path, site.short, [names.name_of_class(type(container))])
 
     def _container_classes(self, paths: Sequence[trees.KeyPath]) -> Iterator[Demand]:
         members = [self._nodes[path] for path in paths]
@@ -165,7 +171,9 @@ class _DemandFinder:
         site = _first(trace.asked.scalar_classes for trace in self._traces)
         for path, node in self._nodes.items():
             if site and isinstance(value := spellings.plain(node), int | float | str):
-                yield Demand(Topic.CLASS, path, site.short, [names.name_of_class(type(value))])
+                # Whether an int will do for a float is for `floats` to say.
+                kinds = [type(value), *[int] * (type(value) is float)]
+                yield Demand(Topic.CLASS, path, site.short, [*map(names.name_of_class, kinds)])
 
     def tensor_properties(self) -> Iterator[Demand]:
         examples, asked = self._signature.examples, [trace.asked for trace in self._traces]

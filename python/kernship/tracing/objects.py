@@ -140,13 +140,15 @@ class Objects:
                 raise refusal(message, site, kind=StateError)
 
     def requires_grad(self, tensor: torch.Tensor) -> bool:
-        """Whether the real tensor requires gradients. A view of an input inherits its flag."""
-        if self._examples and self._memory.own(tensor) is not tensor:
-            return tensor.requires_grad  # it is no argument, and a guard checks its flag
-        self.asked_flags = True
+        """Whether the real tensor requires gradients. A view inherits its base's flag."""
+        # A real tensor is no argument, and a guard checks its flag.
+        self.asked_flags |= self._memory.own(tensor) is tensor
         return self._is_flagged(tensor)
 
-    def _is_flagged(self, tensor: object) -> bool:
+    def _is_flagged(self, tensor: Any) -> bool:
+        if internals.is_real(tensor):
+            with internals.unobserved():
+                return bool(tensor.requires_grad)
         return id(tensor) in self._flagged
 
     def text_of(self, placeholder: Callable[[], str]) -> str:

@@ -87,7 +87,7 @@ class Questions(Objects):
         elif all(x is UNKNOWN for x in others):
             self._asked.identity = self._asked.identity or site
             self._sought |= dict.fromkeys(indices, site)
-        elif indices and _is_real(others[0]):
+        elif indices and internals.is_real(others[0]):
             self._objection = _IS_HELD.format(self._name(indices[0])), site
         elif all(any(issubclass(type(x), c) for x in others) for c in (enum.Enum, torch.SymInt)):
             self._asked.scalar_classes = site
@@ -121,19 +121,13 @@ class Questions(Objects):
             self._asked.flags.setdefault(source.index, user_site())
         return self._is_flagged(tensor)
 
-    def _is_flagged(self, tensor: object) -> bool:
-        if isinstance(tensor, torch.Tensor) and _is_real(tensor):
-            with internals.unobserved():
-                return tensor.requires_grad
-        return super()._is_flagged(tensor)
-
     def check_properties(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         super().check_properties(func, args, kwargs)
         if func == _GRAD and self._may_have_gradient(args[0]):
             raise refusal("an export cannot read .grad; pass the gradient as an argument")
         if (flag := flag_set_by(func, args, kwargs)) is None:
             return
-        if id(args[0]) not in self._indices and not _is_real(args[0]):
+        if id(args[0]) not in self._indices and not internals.is_real(args[0]):
             (self._flagged.add if flag else self._flagged.discard)(id(args[0]))
         elif flag != self.requires_grad(args[0]):
             raise refusal(
@@ -143,7 +137,9 @@ class Questions(Objects):
 
     def _may_have_gradient(self, tensor: torch.Tensor) -> bool:
         with internals.unobserved():
-            return id(tensor) in self._indices or (_is_real(tensor) and tensor.grad is not None)
+            return id(tensor) in self._indices or (
+                internals.is_real(tensor) and tensor.grad is not None
+            )
 
     def check_missing_attribute(self, tensor: torch.Tensor, name: str) -> None:
         if (index := self._indices.get(id(tensor))) is None:
@@ -175,7 +171,7 @@ class Questions(Objects):
 
     def _check_unknown_operands(self, state: Snapshot, site: Site) -> None:
         """Refuse a test of identity that could find an argument among the code's own tensors."""
-        held = [read.value for read in state.objects.values() if _is_real(read.value)]
+        held = [read.value for read in state.objects.values() if internals.is_real(read.value)]
         for index, spec in enumerate(self._signature.tensors):
             example = self._signature.examples[index]
             with internals.unobserved():
@@ -191,11 +187,6 @@ def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:
     sizes = zip(spec.sizes, tensor.shape, strict=False)
     alike = (tensor.dtype, tensor.dim()) == (spec.dtype, len(spec.sizes))
     return alike and all(wanted.free_symbols or wanted == size for wanted, size in sizes)
-
-
-def _is_real(value: object) -> bool:
-    kind = type(value)
-    return issubclass(kind, torch.Tensor) and not issubclass(kind, internals.FakeTensor)
 
 
 def _listed(classes: Any) -> Iterator[type]:
