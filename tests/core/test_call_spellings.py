@@ -401,8 +401,13 @@ def test_a_subclass_that_takes_part_in_functions_is_refused(kind):
             func = torch.Tensor.sub if func is torch.Tensor.add else func
             return super().__torch_function__(func, types, args, kwargs)
 
+    class Tagged(torch.Tensor):
+        pass
+
+    made = export(kind, lambda x: x + 1, X)
+    assert made(X.as_subclass(Tagged)).tolist() == (X + 1).tolist()
     with pytest.raises(ks.Error, match="x is a Negating, whose __torch_function__"):
-        export(kind, lambda x: x + 1, X)(X.as_subclass(Negating))
+        made(X.as_subclass(Negating))
 
 
 def outside_autocast(x):

@@ -188,7 +188,7 @@ def _check_leaf(expected: StoredLeaf, value: object, path: trees.KeyPath) -> Non
 
 
 def _check_tensor_class(tensor: torch.Tensor, path: trees.KeyPath) -> None:
-    if internals.has_torch_function(tensor) and not internals.has_dispatch(tensor):
+    if internals.may_change_functions(tensor) and not internals.has_dispatch(tensor):
         raise refusal(
             f"{trees.name_of(path)} is a {type(tensor).__name__}, whose __torch_function__ a call "
             "would not run; pass its .as_subclass(torch.Tensor)",

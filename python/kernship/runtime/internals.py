@@ -70,6 +70,15 @@ def has_torch_function(tensor: torch.Tensor) -> bool:
     )
 
 
+def may_change_functions(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class has a `__torch_function__` that could compute other values.
+
+    Those of PyTorch and of torchvision only choose the class of a result.
+    """
+    package = getattr(type(tensor).__torch_function__, "__module__", None) or ""
+    return has_torch_function(tensor) and package.partition(".")[0] not in ("torch", "torchvision")
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether this is a fake tensor, such as PyTorch's own tracers use."""
     return has_dispatch(tensor) and torch._subclasses.fake_tensor.is_fake(tensor)
