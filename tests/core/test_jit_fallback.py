@@ -437,6 +437,14 @@ def effects():
 
         return act, lambda: array.ndim - 1
 
+    def destructor():
+        class Closing:
+            def __del__(self):
+                closed.append(1)
+
+        closed, owner = [], types.SimpleNamespace(held=Closing())
+        return lambda: setattr(owner, "held", Closing()), lambda: len(closed)
+
     def singleton():
         class Single:
             made = None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .values import is_framework, is_library, native_base
+from .values import is_framework, is_library, is_user_function, native_base
 
 
 class Effect(enum.Enum):
@@ -52,7 +52,7 @@ _CONFIGURING = {
 # The modules whose native objects either cannot change, or are seen into by a snapshot.
 _TRANSPARENT = {"builtins", "collections", "types", "functools", "operator", "array", "weakref"}
 _TRANSPARENT |= {"_contextvars", "re", "_struct", "datetime", "decimal", "_abc", "_random"}
-_VALUES = (torch.Tensor.__base__, torch.Generator, np.ndarray, np.generic, np.ufunc)
+_VALUES: Any = (torch.Tensor.__base__, torch.Generator, np.ndarray, np.generic, np.ufunc)
 _STEADY = {"size", "rank", "name", "numel"}  # what never changes in the frameworks' native objects
 _GPU_MEMORY = ("memory_allocated", "memory_reserved", "memory_stats", "mem_get_info")
 _FILES = {"load", "loadtxt", "fromfile", "save", "savez", "savetxt", "tofile"}
@@ -116,6 +116,12 @@ def is_unknown(function: Any, module: str) -> bool:
         return False
     is_function = cls.__name__.endswith((*_FUNCTIONS, "descriptor"))
     return not is_library(module if is_function else cls.__module__)
+
+
+def has_destructor(function: Any) -> bool:
+    """Whether this is a class whose objects run some of the user's code when they are dropped."""
+    bases = function.__mro__ if issubclass(type(function), type) else ()
+    return any(is_user_function(vars(base).get("__del__")) for base in bases)
 
 
 def configures(module: str, name: str) -> bool:

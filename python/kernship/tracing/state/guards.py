@@ -9,9 +9,9 @@ from ... import _native
 from ..._native import Check, Fetch
 from .code import facts_of
 from .internals import computed_settings
-from .kinds import attribute, identity_check
 from .lru_entries import entries_test
 from .places import Read
+from .steps import attribute, identity_check
 from .values import is_constant
 from .watch import StateWatch
 

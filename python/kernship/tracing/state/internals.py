@@ -52,7 +52,7 @@ def native_function(name: str) -> Callable[..., Any] | None:
 
 
 @functools.lru_cache(maxsize=8)
-def _error_handling(_settings: object) -> tuple[str, ...]:
+def _error_handling(_settings: object) -> tuple[object, ...]:
     return tuple(np.geterr().values())
 
 

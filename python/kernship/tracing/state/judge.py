@@ -22,6 +22,7 @@ from .errors import SideEffectError, StateError
 from .lru_entries import entries_of
 from .settings import ProcessSettings
 from .snapshot import Snapshot
+from .steps import require_identity
 
 # These builtins look at an object's class or at one attribute, not at all of its attributes.
 _SHALLOW = {"isinstance", "issubclass", "type", "callable", "len", "super", "setattr", "delattr"}
@@ -157,6 +158,8 @@ class CallJudge:
         if values.is_user_function(function):
             return
         module, name, owner = calls.describe(function)
+        if self._repeatable and calls.has_destructor(function):  # each trace would leave one more
+            raise refusal(f"this makes a {name}, which has a __del__", kind=SideEffectError)
         if module.startswith(("random", "numpy.random")) and name in _GENERATORS:
             if first is None or first is sys.monitoring.MISSING:
                 raise self._effect_error(f"{name} with no seed", Effect.RANDOM)
@@ -199,7 +202,7 @@ class CallJudge:
         if module == "builtins" and name == "next" and not read.library:
             raise refusal(f"this uses up the iterator {read.label}", kind=StateError)
         if module == "builtins" and name in ("id", "hash"):
-            kinds.require_identity(self._snapshot, read)
+            require_identity(self._snapshot, read)
         elif module in _COPIERS or (module == "builtins" and name in ("str", "repr", "format")):
             self._extend((id(value), "deep"), lambda snapshot: _use_deeply(snapshot, value))
         elif literal and name in ("getattr", "hasattr"):

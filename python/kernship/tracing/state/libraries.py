@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 _STDLIB = Path(sysconfig.get_path("stdlib"))
-_TORCH, _NUMPY = (Path(package.__file__).parent for package in (torch, np))
+_TORCH, _NUMPY = Path(torch.__file__).parent, Path(np.__file__).parent
 # Library code that reads only its own caches, or files that do not change, or that `StateWatch`
 # has handlers for.
 _SELF_CONTAINED = {"importlib", "inspect.py", "linecache.py", "traceback.py", "warnings.py", "re"}

@@ -60,7 +60,7 @@ class ProcessSettings:
     def depend_on_arithmetic(self, used: Iterable[object]) -> None:
         """Add the settings that arithmetic reads, if these values can lead to such arithmetic."""
         for value in used:
-            cls = value if issubclass(type(value), type) else type(value)
+            cls: Any = value if issubclass(type(value), type) else type(value)
             if issubclass(cls, decimal.Decimal):
                 self.depend_on("the decimal context", _decimal_context)
             elif value is np or issubclass(cls, np.ndarray | np.number | np.ufunc):

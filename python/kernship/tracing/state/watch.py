@@ -251,7 +251,7 @@ class StateWatch:
     def _ask_logger(self, frame: types.FrameType) -> None:
         if self._is_for_user(frame):
             code = frame.f_code
-            logger, *given = map(frame.f_locals.get, code.co_varnames[: code.co_argcount])
+            logger, *given = (frame.f_locals[n] for n in code.co_varnames[: code.co_argcount])
             ask = functools.partial(getattr(logger, code.co_name), *given)
             key = id(logger), code.co_name, *given
             self.settings.depend_on(f"the setup of the logger {logger.name}", ask, key)
