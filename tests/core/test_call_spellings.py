@@ -213,8 +213,18 @@ def test_a_class_that_cannot_be_rebuilt_is_refused_only_if_it_matters():
 
     proxy = types.MappingProxyType({"x": X})
     assert ks.capture(lambda d: d["x"] + 1, (proxy,))(proxy).tolist() == (X + 1).tolist()
-    with pytest.raises(ks.Error, match="cannot make another mappingproxy"):
+    with pytest.raises(ks.Error, match="more of the mappingproxy d than its items"):
         ks.capture(tested, (proxy,))
+
+
+def test_a_containers_own_attributes_are_not_dropped():
+    given = collections.OrderedDict(x=X)
+    given.scale = 3
+    assert ks.capture(lambda d: d["x"] + 1, (given,))(given).tolist() == (X + 1).tolist()
+    with pytest.raises(ks.Error, match="more of the OrderedDict d than its items"):
+        ks.capture(lambda d: d["x"] * getattr(d, "scale", 2), (given,))
+    with pytest.raises(ks.Error, match="more of the defaultdict d than its items"):
+        ks.capture(looked_up, (collections.defaultdict(int, x=X),))
 
 
 def compared(a, b):

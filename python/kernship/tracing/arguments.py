@@ -21,16 +21,16 @@ def keeps_class(container: Any) -> bool:
     return False
 
 
-def like(container: Any, items: dict[Any, Any]) -> Any:
+def like(container: Any, items: dict[Any, Any], whole: bool = False) -> Any:
     """A container of the same class with these items.
 
-    Its other attributes are left out, since a call would not check them.
+    Unless `whole`, its other attributes are left out, since a call would not check them.
     """
     parts = containers.apart(container) if trees.is_custom(container) else None
     if parts is None:
         return trees.rebuild(container, items)
     old = trees.children(container) or {}
-    attributes = {}
+    attributes = {**parts.attributes} if whole else {}
     for name, value in parts.attributes.items():
         if name in items and value is old[name]:  # as in the outputs of transformers
             attributes[name] = items[name]
@@ -42,8 +42,10 @@ def like(container: Any, items: dict[Any, Any]) -> Any:
     return containers.together(type(container), parts.base, listed, attributes)
 
 
-def of_class(kind: Any, items: dict[Any, Any]) -> Any:
-    """A container of a plain class, or of one that adds nothing to how it is made."""
+def of_class(kind: Any, container: Any, items: dict[Any, Any]) -> Any:
+    """A container of a plain class, of a stranger's, or of its own with all its attributes."""
+    if kind is type(container):
+        return like(container, items, whole=True)
     if issubclass(kind, Mapping):
         return kind(items)
     return getattr(kind, "_make", kind)(items.values())

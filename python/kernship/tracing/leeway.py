@@ -142,10 +142,13 @@ class _DemandFinder:
             for name, c in others.items()
         }
         if site := _first(sites.values()):
-            if not all(map(arguments.keeps_class, members)):
+            whole = Respelling(dict.fromkeys(map(id, members), kind))
+            if not all(map(arguments.keeps_class, members)) or (
+                trees.is_custom(members[0]) and self._differs(whole)
+            ):
                 raise refusal(
-                    f"this depends on the class of {trees.name_of(paths[0])}, and export cannot "
-                    f"make another {kind.__name__}; pass a plain dict, list or tuple",
+                    f"this depends on more of the {kind.__name__} {trees.name_of(paths[0])} than "
+                    "its items, which are all that a call passes; use a plain dict, list or tuple",
                     site,
                 )
             classes = [names.name_of_class(kind), *(name for name, at in sites.items() if not at)]

@@ -117,7 +117,7 @@ class Signature:
 
         def rebuild(container: Any, items: dict[Any, Any]) -> Any:
             if classes and id(container) in classes:
-                return of_class(classes[id(container)], items)
+                return of_class(classes[id(container)], container, items)
             return (like if keeps_class(container) else trees.rebuild)(container, items)
 
         return trees.fold(self.inputs, lambda value, _: replace(value), rebuild)
