@@ -178,6 +178,7 @@ class Changes:
 
     def undo(self) -> list[Write]:
         """Undo the changes to the user's state, and return them. Nothing traced stays anywhere."""
+        self._reading = threading.RLock()  # in a forked child, the old one may be held for good
         self.kernels.restore(self._all())
         undone = self._undoable()
         self._log.close()

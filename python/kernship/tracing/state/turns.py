@@ -8,6 +8,7 @@ writes are taken out for a while, and it puts them back before its next instruct
 
 import contextlib
 import itertools
+import os
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ import types
 from collections.abc import Callable, Iterator
 
 from ...errors import is_user_file
-from ...support import forks, interrupts
+from ...support import interrupts
 from .changes import Changes
 from .libraries import is_stdlib
 
@@ -50,15 +51,11 @@ class Turns:
         self.is_asked = False  # another thread is looking at the state, or has done so
         self.is_open = False  # the state is free of the run's writes
         self._put_back: Callable[[], None] = lambda: None
+        self._process = os.getpid()
         self._lock, self._over = threading.RLock(), threading.Event()
         # A capture within a capture is part of the outer one.
         self.is_needed = changes.snapshot.has_threads and _current is None
         _current = self if self.is_needed else _current
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        with forks.postponed(), self._lock:
-            yield
 
     def concerns(self, frame: types.FrameType) -> bool:
         """Whether another thread's frame is one in which it uses the model."""
@@ -72,7 +69,7 @@ class Turns:
         """On another thread, wait until the run's writes are out of the way."""
         deadline, was_waiting = time.monotonic() + _LONGEST_WAIT_SECONDS, False
         while True:
-            with self._locked():
+            with self._lock:
                 if self.is_open:
                     return
                 self.is_asked = self._changes.is_shared = True
@@ -96,7 +93,7 @@ class Turns:
 
     def take_back(self) -> None:
         """On the run's thread, end the turn of the others."""
-        with self._locked():
+        with self._lock:
             self._close()
 
     def _close(self) -> None:
@@ -107,7 +104,7 @@ class Turns:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Keep the others waiting, for a block in which kernship itself changes the state."""
-        with self._locked():
+        with self._lock:
             self._close()
             yield
 
@@ -115,6 +112,8 @@ class Turns:
     def ending(self) -> Iterator[None]:
         """The block undoes the run's writes. After it, nobody waits any more."""
         global _current
+        if os.getpid() != self._process:  # a thread that the fork has left behind may hold these
+            self._lock, self._over = threading.RLock(), threading.Event()
         with self._lock:
             try:
                 self._close()
@@ -123,3 +122,12 @@ class Turns:
                 _current, self.is_open = None if _current is self else _current, True
                 self._put_back = lambda: None
                 self._over.set()
+
+
+def _forget_in_child() -> None:
+    """A run that was ending at the time of a fork never finishes in the child."""
+    global _current
+    _current = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
