@@ -1,4 +1,4 @@
-"""An export leaves large arrays, an object's class and PyTorch's settings as they were."""
+"""A capture leaves large arrays, an object's class and PyTorch's settings as they were."""
 
 import numpy as np
 import pytest
@@ -113,3 +113,16 @@ def test_a_setting_that_a_later_call_reads_is_refused_and_undone(step):
         ks.capture(Model(step), (X,), ROWS)
     assert torch.get_default_dtype() is torch.float32
     assert not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.runs_python
+def test_jit_repeats_a_move_of_an_attribute_that_it_has_undone():
+    def moves(x):
+        first = model.step
+        del model.step
+        model.step = first
+        return x * 2
+
+    model = Model(None)
+    ks.jit(moves)(X)
+    assert [*vars(model)][-2:] == ["array", "step"]

@@ -19,6 +19,7 @@ from ...errors import is_user_file
 from ...support import interrupts
 from .changes import Changes
 from .libraries import is_stdlib
+from .values import is_our_thread
 
 # After this long the run is taken to be waiting for the thread, whatever it seems to be doing.
 _LONGEST_WAIT_SECONDS = 60.0
@@ -36,6 +37,8 @@ def step(code: types.CodeType | None = None, _offset: int = 0) -> None:
     while (turns := _current) and (turns.is_asked if thread == turns.thread else not turns.is_open):
         if thread == turns.thread:
             turns.take_back()
+        elif is_our_thread(threading.current_thread()):  # a compiler, which works for the run
+            return
         elif code is None or turns.concerns(sys._getframe(1)):
             turns.wait()
         else:

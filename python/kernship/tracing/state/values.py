@@ -180,4 +180,8 @@ def label_of(function: object) -> str:
 def has_other_threads() -> bool:
     """Whether the program has threads besides this one and our compilers'."""
     others = (t for t in threading.enumerate() if t is not threading.current_thread())
-    return any(not thread.name.startswith("kernship-") for thread in others)
+    return not all(map(is_our_thread, others))
+
+
+def is_our_thread(thread: threading.Thread) -> bool:
+    return thread.name.startswith("kernship-")
