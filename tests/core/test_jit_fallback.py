@@ -445,6 +445,23 @@ def effects():
         closed, owner = [], types.SimpleNamespace(held=Closing())
         return lambda: setattr(owner, "held", Closing()), lambda: len(closed)
 
+    def through_aliases():
+        rows, array, cell = [[0]], np.zeros(2), [0]
+
+        def bump(table, view):
+            table[0][0] += 1
+            view += 1
+            last()[0] += 1
+
+        def last():
+            return cell
+
+        return lambda: bump(rows, array[1:]), lambda: max(rows[0][0], array[1], cell[0])
+
+    def numpys_out():
+        array = np.zeros(1)
+        return lambda: np.add(array, 1, out=array).size, lambda: array[0]
+
     def singleton():
         class Single:
             made = None
@@ -490,8 +507,17 @@ def effects():
     return locals()
 
 
+@pytest.fixture(params=["alone", "beside an idle thread"])
+def company(request):
+    done = threading.Event()
+    if request.param != "alone":
+        threading.Thread(target=done.wait).start()
+    yield
+    done.set()
+
+
 @pytest.mark.parametrize("name", effects())
-def test_an_effect_happens_once_for_each_call(emulated, name):
+def test_an_effect_happens_once_for_each_call(emulated, company, name):
     act, count = effects()[name]()
     fast = ks.jit(lambda x: (act(), x)[1])
     for _ in range(6):

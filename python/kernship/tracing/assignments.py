@@ -54,6 +54,9 @@ def may_stay(writes: Sequence[Write], state: StateWatch) -> bool:
         return False
     if state.snapshot.has_threads and any(_may_lose_work(write, state) for write in writes):
         return False
+    # Trying it out replaces a list's items, and so could lose what another thread appends.
+    if state.snapshot.has_threads and any(type(w.place.read.value) is list for w in writes):
+        return False
     return state.repeatable or not any(map(is_module_state, writes))
 
 

@@ -3,12 +3,14 @@
 import contextlib
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from ... import _native
+from ..._native import Fetch
 from ...errors import Site, is_user_file
 from ...support import interrupts
 from ...support.patching import MISSING, Patches
@@ -16,7 +18,7 @@ from . import kinds, values
 from .code import facts_of
 from .kernel_caches import KernelCaches
 from .lru_caches import LruCaches
-from .places import Holder, Table, Write, token
+from .places import Holder, Read, Table, Write, token
 from .snapshot import Snapshot
 
 _THREADING = {"threading", "queue", "concurrent", "asyncio", "multiprocessing"}
@@ -35,6 +37,7 @@ class Changes:
         self.reordered: tuple[str, Site | None] | None = None  # a dict whose keys were moved
         self._direct: set[Hashable] = set()  # slots that the user's code assigned to by itself
         self.codes: list[types.CodeType] = []  # the user's code that has run
+        self.aliased: dict[int, Site] = {}  # by the ids of objects; see `note_aliases`
         self.is_shared = False  # another thread has used the model during the run
         self._reading = threading.RLock()  # of the log
         self.snapshot = Snapshot(kinds, self._copy, unguardable)
@@ -112,12 +115,23 @@ class Changes:
                     yield write
 
     def _store_of(self, variable: Holder) -> Site | None:
-        """A line that assigns to the variable or into it, going by its name."""
+        """A line that assigns to the variable or into it, going by its name or by an alias."""
         name = variable.read.label.rpartition(".")[2].partition("[")[0]
         for code in self.codes:
-            if line := facts_of(code).assigns.get(name):
-                return Site(code.co_filename, line)
-        return None
+            for line, names in facts_of(code).assigns.items():
+                if name in names:
+                    return Site(code.co_filename, line)
+        read: Read | None = variable.read
+        while read and id(read.value) not in self.aliased:
+            read = read.parent if read.fetch in (Fetch.Index, Fetch.Item) else None
+        return self.aliased[id(read.value)] if read else None
+
+    def note_aliases(self, used: Iterable[object], site: Site) -> None:
+        """A line that assigns to something has these values in local variables, or from calls."""
+        for value in used:
+            for owner in (value, value.base) if type(value) is np.ndarray else (value,):
+                if id(owner) in self.snapshot.objects:
+                    self.aliased.setdefault(id(owner), site)
 
     def writes(self) -> list[Write]:
         """The traced code's changes to the user's state so far."""

@@ -13,7 +13,7 @@ _STORES = {"STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE", "STORE_DEREF", "STORE
 # The names of the functions and methods that change a container.
 MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse", "add"}
 MUTATORS |= {"discard", "update", "appendleft", "popleft", "rotate", "set", "fill", "setattr"}
-MUTATORS |= {"heappush", "heappop", "insort", "insort_right", "__setitem__"}
+MUTATORS |= {"heappush", "heappop", "insort", "insort_right", "__setitem__", "copyto", "put"}
 _SEEN_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "pop", "popleft"}
 _FORMATTERS = ("str", "repr", "format")
 _SIMPLE = {"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"}
@@ -37,7 +37,8 @@ class CodeFacts:
     imports: list[str] = field(default_factory=list)  # a relative one starts with dots
     # For each name on a line that assigns to something, that line.
     stores: dict[str, int] = field(default_factory=dict)
-    assigns: dict[str, int] = field(default_factory=dict)  # the same, less calls that a trace sees
+    # The names on each such line, leaving out lines that change things only by calls that we see.
+    assigns: dict[int, set[str]] = field(default_factory=dict)
     counts: dict[int, list[str]] = field(
         default_factory=dict
     )  # by line, each x.name of `x.name +=`
@@ -86,7 +87,7 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
         if isinstance(name, str) and _line_of(op) in storing:
             facts.stores.setdefault(name, _line_of(op))
         if isinstance(name, str) and _line_of(op) in assigning:
-            facts.assigns.setdefault(name, _line_of(op))
+            facts.assigns.setdefault(_line_of(op), set()).add(name)
         if type(name) is str and name in OWN_FIELDS and op.opname not in _GLOBAL:
             facts.fields.setdefault(_line_of(op), set()).add(name)
         if op.opname.startswith("FORMAT_") or (op.opname in _GLOBAL and name in _FORMATTERS):
@@ -112,7 +113,8 @@ def _line_of(op: dis.Instruction) -> int:
 def _may_store(op: dis.Instruction) -> bool:
     if op.opname == "LOAD_ATTR":
         return op.argval in MUTATORS
-    return op.opname in _STORES or _is_augmented(op)
+    has_out = type(op.argval) is tuple and "out" in op.argval  # the keywords of a call
+    return op.opname in _STORES or _is_augmented(op) or has_out
 
 
 def _is_augmented(op: dis.Instruction) -> bool:

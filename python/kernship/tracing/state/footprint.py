@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...errors import Site
 from ...support.patching import Patches
 from .changes import Changes
 from .monitor import CallMonitor
@@ -22,6 +23,7 @@ class Footprint:
     # The functions of code that we had not reached, by the code's id. Finding them is slow.
     functions: dict[int, list[Any]] = field(default_factory=dict)
     codes: dict[int, types.CodeType] = field(default_factory=dict)  # the user's
+    aliased: dict[int, Site] = field(default_factory=dict)  # as in `Changes`
     settings: dict[Hashable, Any] = field(default_factory=dict)  # each `Setting` left changed
 
 
@@ -31,6 +33,7 @@ def restoring(footprint: Footprint) -> Iterator[None]:
     with Patches(threading.get_ident()) as patches:
         changes = Changes(patches, lambda _: None)
         changes.codes += footprint.codes.values()
+        changes.aliased = footprint.aliased
         settings = ProcessSettings()
         for setting in footprint.settings.values():
             settings.expect(setting)

@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from ...errors import refusal, stop_if_refusal_caught
+from ...errors import Site, refusal, stop_if_refusal_caught
+from ...support import interrupts
 from ...support.patching import Patches
 from . import internals, turns, values
 from .changes import Changes
@@ -42,6 +43,7 @@ class StateWatch:
     def __init__(self, patches: Patches, footprint: Footprint, repeatable: bool) -> None:
         self._footprint, self.repeatable = footprint, repeatable
         self.changes = Changes(patches, self._unguardable)
+        self.changes.aliased = footprint.aliased
         self.snapshot, self.settings = self.changes.snapshot, ProcessSettings()
         self.writes: list[Write] = []  # once the run is over; they are then undone
         self.judge = CallJudge(self.snapshot, self.settings, self.extend, repeatable)
@@ -115,11 +117,18 @@ class StateWatch:
             code = frame.f_code
             if self._started.get(id(code)) is not frame.f_globals:
                 self._special.get(id(code), self._start)(frame)
+        elif event == "return" and self.snapshot.has_threads and self._is_watched(frame.f_back):
+            self._on_return(frame, argument)
         elif event == "c_call" and argument is os.fork:  # it runs libraries' handlers
             self._hush(frame, "c_return")
         elif event == "c_call":
             self.judge.on_native_call(frame, argument, self._is_watched(frame))
         turns.step()
+
+    def _on_return(self, frame: types.FrameType, result: object) -> None:
+        caller: Any = frame.f_back
+        if caller.f_lineno in facts_of(caller.f_code).assigns:
+            self.changes.note_aliases([result], Site(caller.f_code.co_filename, caller.f_lineno))
 
     def _on_call(self, code: types.CodeType, offset: int, function: Any, first: object) -> None:
         if self.is_on and not self._quiet:
@@ -138,6 +147,9 @@ class StateWatch:
             report(code, line)
         if self.repeatable and self.snapshot.has_threads:
             self.judge.refuse_counting(code, line)
+        if self.snapshot.has_threads and (names := facts_of(code).assigns.get(line)):
+            frame = next(f for f in interrupts.outwards(sys._getframe()) if f.f_code is code)
+            self.changes.note_aliases(map(frame.f_locals.get, names), Site(code.co_filename, line))
         if names := facts_of(code).fields.get(line):
             self.extend((id(code), line), operator.methodcaller("use_fields", names))
 
@@ -168,8 +180,7 @@ class StateWatch:
         self._footprint.codes[id(code)] = code
         self.changes.codes.append(code)
         self._nested.update(map(id, nested_codes(code)))
-        counts = facts.counts and self.repeatable and self.snapshot.has_threads
-        self._monitor.add(code, bool(counts or facts.fields))
+        self._monitor.add(code, bool((facts.assigns and self.snapshot.has_threads) or facts.fields))
         self.extend((id(code), id(scope)), lambda snapshot: snapshot.start(code, scope, True))
         if code.co_freevars and not self.snapshot.knows(code) and id(code) not in self._nested:
             self._find_functions(code)
