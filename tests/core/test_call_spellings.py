@@ -21,7 +21,7 @@ from kernship.tracing.autocast import casting_to
 
 pytestmark = pytest.mark.usefixtures("emulated")
 
-X, Y = torch.arange(8.0).reshape(2, 2, 2)
+X, Y = torch.arange(8.0).reshape(2, 2, 2)  # views, at the offsets 0 and 4
 Alike = collections.namedtuple("Alike", "first second")
 
 
@@ -179,6 +179,18 @@ CASES = {
         [(X, torch.nn.Parameter(Y))],
         [(torch.nn.Parameter(X), Y)],
     ),
+    "an offset": (lambda a, b: b + a.storage_offset(), (X, Y), [(X, X)], [(Y, Y)]),
+    "as_strided": (
+        lambda x: (
+            x.as_strided((2,), (1,), x.storage_offset() + 1)
+            + torch.as_strided(x, (2,), (2,), storage_offset=x[:, 1].storage_offset())
+        ),
+        (X,),
+        [(Y,)],
+        [],
+    ),
+    "a base": (lambda x: x + (x._base is None), (X.clone(),), [], [(X,), (X.clone()[:],)]),
+    "a storage": (lambda x: x + x.untyped_storage().size(), (X.clone(),), [], [(X.detach(),)]),
     "an attribute": (lambda x: x * getattr(x, "scale", 2), (X,), [], [(marked(X, scale=3),)]),
 }
 IN_MODELS_TOO = ["only taken apart", "an index", "an int tensor", "is", "id", "a Parameter"]
@@ -460,3 +472,13 @@ def test_a_models_own_state_is_no_input():
     made = ks.compile(Counter(), (X,))
     with pytest.raises(GuardError, match="overlap in memory, and one is written"):
         made(made(X)[0])
+
+
+def test_the_place_of_a_view_in_its_storage_is_not_exported():
+    def function(x, y=Y):
+        return x + y.storage_offset()  # refused
+
+    with refused_at(function, "where a view lies in its storage"):
+        ks.capture(function, (X, Y))
+    with refused_at(function, "where a view lies in its storage"):
+        ks.compile(function, (X,))

@@ -192,6 +192,8 @@ class Asked:
     classes: dict[int, Site] = field(default_factory=dict)
     flags: dict[int, Site] = field(default_factory=dict)  # requires_grad
     attributes: dict[tuple[int, str], Site] = field(default_factory=dict)  # that a tensor lacks
+    offsets: dict[Source, Site] = field(default_factory=dict)  # storage_offset(), of weights too
+    storages: dict[Source, Site] = field(default_factory=dict)  # the storage itself, or the base
     # The paths of the tensors and containers in each `a is b`.
     pairs: dict[tuple[KeyPath, KeyPath], Site] = field(default_factory=dict)
     identity: Site | None = None  # a test of identity that may involve any of the tensors

@@ -15,7 +15,7 @@ import torch
 
 from ..errors import GuardError, refusal
 from ..support import spellings, trees
-from . import names
+from . import internals, names
 
 SUBCLASS = "any other class"
 """Among the classes that a container may have: the code does not look past its plain class."""
@@ -28,6 +28,8 @@ class Topic(enum.StrEnum):
     FLOAT = "float"  # none: the number must not be an int
     GRADIENT_FLAG = "requires_grad"  # the example's flag
     LACKS = "lacks"  # an attribute that the tensor must not have
+    NO_OFFSET = "no offset"  # none: the tensor must start its storage
+    NO_VIEW = "no view"  # none: the tensor must be all of its storage, and have no base
     SAME = "same"  # the path of the argument that this one must be
     DISTINCT = "distinct"  # the paths of the arguments that it must not be
     NO_AUTOCAST = "no autocast"  # the dtype that autocast must not cast to; the path is empty
@@ -61,6 +63,8 @@ class Demand:
                 return f"have requires_grad={self.values[0]}, as in the example"
             case Topic.LACKS if hasattr(value, self.values[0]):
                 return f"have no attribute .{self.values[0]}, as in the example"
+            case Topic.NO_OFFSET | Topic.NO_VIEW if not lies_as_traced(value, self.topic):
+                return "be no view of another tensor (pass a clone)"
             case Topic.NO_AUTOCAST if torch.is_autocast_enabled("cuda"):
                 if str(torch.get_autocast_dtype("cuda")) in self.values:
                     return "be made outside torch.autocast, which an export does not follow"
@@ -77,6 +81,14 @@ class Demand:
         if any(names.is_name_of(name, kind) for name in self.values):
             return True
         return SUBCLASS in self.values and names.name_of(plain_class(value)) in self.values
+
+
+def lies_as_traced(tensor: torch.Tensor, topic: Topic) -> bool:
+    """Whether the tensor has the place in its storage that a trace takes it to have."""
+    if tensor.storage_offset() or topic is Topic.NO_OFFSET:
+        return not tensor.storage_offset()
+    is_whole = tensor.untyped_storage().nbytes() == tensor.nbytes
+    return is_whole and internals.base_of(tensor) is tensor
 
 
 def plain_class(container: object) -> type:
@@ -107,6 +119,8 @@ def _fits(demand: Demand, kinds: Mapping[trees.KeyPath, str]) -> bool:
             return {*types} == {str} and (kind == "container" or SUBCLASS not in demand.values)
         case Topic.FLOAT:
             return kind == "scalar"
+        case Topic.NO_OFFSET | Topic.NO_VIEW:
+            return kind == "tensor"
         case Topic.GRADIENT_FLAG | Topic.LACKS:
             return kind == "tensor" and types == [str if demand.topic is Topic.LACKS else bool]
         case _:

@@ -64,13 +64,15 @@ class TracedCalls(device.PretendCuda):
             return self._objects.text_of(lambda: self.call(torch.Tensor.__repr__, args[:1], {}))
         by_user = is_user_file(sys._getframe(1).f_code.co_filename)
         self._objects.note_layout_question(func, args, by_user)
+        run = functools.partial(super().__torch_function__, func, types)
         if by_user:
             if func == REQUIRES_GRAD:
                 return self._objects.requires_grad(args[0])
             self._objects.check_call(func, args, kwargs or {})
             if self._objects.copies_to_cpu(func, args, kwargs or {}):
                 args = (self.call(torch.clone, args[:1], {}), *args[1:])
-        result = super().__torch_function__(func, types, args, kwargs)
+            run = functools.partial(self._objects.call_with_offsets, run, func)
+        result = run(args, kwargs or {})
         self._objects.pass_on_flag(func, args, result)
         self._objects.note_layout_use(func, args, result)
         self._objects.note_origin(func, args, kwargs or {}, result)

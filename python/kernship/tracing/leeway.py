@@ -20,7 +20,7 @@ from ..errors import Error, Site, refusal, site_of, user_site
 from ..ir.events import Buffer, Compute, Event, LaunchEvent, Source, Trace
 from ..runtime import names
 from ..runtime.containers import fields_of
-from ..runtime.demands import SUBCLASS, Demand, Topic, plain_class
+from ..runtime.demands import SUBCLASS, Demand, Topic, lies_as_traced, plain_class
 from ..support import spellings, trees
 from ..support.log import Progress
 from ..symbolic.functions import equal, free_symbols
@@ -49,6 +49,7 @@ def demands(
         *finder.floats(written),
         *finder.scalar_classes(),
         *finder.tensor_properties(),
+        *finder.places(),
         *finder.identities(),
         *finder.autocast(),
     ]
@@ -199,6 +200,24 @@ class _DemandFinder:
             yield Demand(
                 Topic.CLASS, self._tensors[index], site.short, [*map(names.name_of_class, allowed)]
             )
+
+    def places(self) -> Iterator[Demand]:
+        """A trace takes each input and weight to be all of its storage."""
+        offsets = collections.ChainMap(*(trace.asked.offsets for trace in self._traces))
+        storages = collections.ChainMap(*(trace.asked.storages for trace in self._traces))
+        shifted = self._culprits([*offsets], lambda some: self._differs(Respelling(shifted=some)))
+        found = [(source, Topic.NO_OFFSET, offsets[source]) for source in shifted]
+        found += [(source, Topic.NO_VIEW, site) for source, site in storages.items()]
+        for source, topic, site in found:
+            tensors = self._signature.examples if source.is_input else self._job.constants.tensors
+            if not lies_as_traced(tensors[source.index], topic):
+                raise refusal(
+                    "this depends on where a view lies in its storage, which an export cannot "
+                    "see; use a clone of the view",
+                    site,
+                )
+            if source.is_input:
+                yield Demand(topic, self._tensors[source.index], site.short)
 
     def autocast(self) -> Iterator[Demand]:
         traces = [trace for trace in self._traces if trace.asked.autocast]

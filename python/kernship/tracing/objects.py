@@ -16,7 +16,7 @@ from .state.snapshot import Snapshot
 
 _TENSOR: Any = torch.Tensor
 _CUTS = (torch.Tensor.detach, torch.detach, _TENSOR.data.__get__)
-_PLACES = (torch.Tensor.storage_offset, torch.Tensor.untyped_storage, _TENSOR._base.__get__)
+PLACES = (torch.Tensor.storage_offset, torch.Tensor.untyped_storage, _TENSOR._base.__get__)
 # By name, the functions that take a storage offset, and that argument's position.
 _STRIDED = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
 # These give a view or a copy, depending on the layout, or let the code choose between the two.
@@ -42,6 +42,12 @@ def flag_set_by(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
     if func not in _ASKS_GRADIENT:
         return None
     return bool((*args[1:], kwargs.get("requires_grad", True))[0])
+
+
+def offset_given_to(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The storage offset in a call such as as_strided, or None. No argument comes after it."""
+    position = _STRIDED.get(_name_of(func))
+    return (*args[position:], kwargs.get("storage_offset"))[0] if position else None
 
 
 class Objects:
@@ -230,9 +236,8 @@ class Objects:
 
         A later call could give a different answer, and no guard could detect that.
         """
-        position = _STRIDED.get(_name_of(func))
-        offset = (*args[position:], kwargs.get("storage_offset"))[0] if position else None
-        if func not in _PLACES and offset is None:
+        offset = offset_given_to(func, args, kwargs)
+        if func not in PLACES and offset is None:
             return
         buffer = self._memory.view(args[0] if args else kwargs["input"]).buffer
         if self._examples and buffer.source:
@@ -249,6 +254,12 @@ class Objects:
                 "this offset is counted from the start of a storage, which an export cannot see; "
                 "give it as x.storage_offset() plus a number, or slice the tensor"
             )
+
+    def call_with_offsets(
+        self, run: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """`run(args, kwargs)` for a call by the user's code, which may count storage offsets."""
+        return run(args, kwargs)
 
     def check_missing_attribute(self, tensor: torch.Tensor, name: str) -> None:
         """Refuse to read an attribute that the real input has and its fake lacks."""

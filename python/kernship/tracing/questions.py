@@ -19,7 +19,7 @@ from ..support.patching import Patches
 from . import internals
 from .identity import UNKNOWN, IdentityWatch
 from .memory import Memory
-from .objects import Objects, flag_set_by
+from .objects import PLACES, Objects, flag_set_by, offset_given_to
 from .respelling import Respelling, Stranger
 from .signature import Signature, TensorSpec
 from .state.snapshot import Snapshot
@@ -34,6 +34,7 @@ _IS_HELD = (
     "export cannot check; pass a bool that says so"
 )
 _GRAD = vars(torch.Tensor.__base__)["grad"].__get__
+_SHIFT = 2**20 + 1  # in elements; it is odd, so that a test of alignment fails
 _CONTAINERS = (list, tuple, dict, Mapping)
 _SCALARS = (int, float, str)
 
@@ -140,6 +141,24 @@ class Questions(Objects):
             return id(tensor) in self._indices or (
                 internals.is_real(tensor) and tensor.grad is not None
             )
+
+    def call_with_offsets(
+        self, run: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Any:
+        offset = offset_given_to(func, args, kwargs)
+        if func not in PLACES and offset is None:
+            return run(args, kwargs)
+        source = self._memory.view(args[0] if args else kwargs["input"]).buffer.source
+        shift = _SHIFT if source in self._respelling.shifted else 0
+        if offset is None:
+            is_offset = func is torch.Tensor.storage_offset
+            if source:
+                asked = self._asked.offsets if is_offset else self._asked.storages
+                asked.setdefault(source, user_site())
+            return run(args, kwargs) + shift if is_offset else run(args, kwargs)
+        if "storage_offset" in kwargs:
+            return run(args, {**kwargs, "storage_offset": offset - shift})
+        return run((*args[:-1], offset - shift), kwargs)
 
     def check_missing_attribute(self, tensor: torch.Tensor, name: str) -> None:
         if (index := self._indices.get(id(tensor))) is None:

@@ -10,6 +10,7 @@ import sympy
 import torch
 
 from ..errors import is_user_file, refusal
+from ..ir.events import Source
 from .journal import DivergenceError
 
 
@@ -23,6 +24,7 @@ class Respelling:
     same_as: Mapping[int, int] = field(default_factory=dict)  # tensors that are an earlier one
     other_flags: Collection[int] = ()  # tensors with the opposite requires_grad
     classes: Mapping[int, type] = field(default_factory=dict)  # of tensors
+    shifted: Collection[Source] = ()  # tensors that lie further on in their storages
     text: str | None = None  # what str() gives for any tensor
     autocast: torch.dtype | None = None  # the call is made under autocast to this dtype
 
