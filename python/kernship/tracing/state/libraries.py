@@ -16,8 +16,9 @@ _SELF_CONTAINED |= {"logging", "platform.py", "sysconfig.py", "typing.py", "site
 # The parts of PyTorch that carry a call to the trace, or that do not run on real tensors at all.
 _MACHINERY = (
     *("_subclasses/", "fx/", "_ops.py", "_tensor.py", "overrides.py", "_library/", "_dynamo/"),
-    *("_compile.py", "_functorch/", "_jit_internal.py", "_logging/"),
+    *("_compile.py", "_functorch/", "_jit_internal.py", "_logging/", "utils/_python_dispatch.py"),
 )
+_SETTINGS = ("__init__.py", "backends/", "random.py", "cuda/random.py", "nn/", "distributed/")
 
 
 @functools.cache
@@ -33,6 +34,12 @@ def is_followed(file: str) -> bool:
     return (
         path.is_relative_to(_STDLIB) and path.relative_to(_STDLIB).parts[0] not in _SELF_CONTAINED
     )
+
+
+@functools.cache
+def holds_settings(file: str) -> bool:
+    """Whether this is a part of PyTorch whose globals a model may set, as with a global hook."""
+    return file.startswith(tuple(f"{_TORCH}/{part}" for part in _SETTINGS))
 
 
 def is_stdlib(file: str) -> bool:

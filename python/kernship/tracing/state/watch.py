@@ -25,7 +25,7 @@ from .code import facts_of, nested_codes
 from .errors import SideEffectError, StateError
 from .footprint import Footprint
 from .judge import CallJudge
-from .libraries import is_followed, is_stdlib
+from .libraries import holds_settings, is_followed, is_stdlib
 from .monitor import CallMonitor
 from .places import Write
 from .settings import ProcessSettings
@@ -172,7 +172,9 @@ class StateWatch:
             # process group's state is in PyTorch's own objects.
             is_group = scope.get("__name__", "").startswith("torch.distributed")
             as_user = code.co_name == "forward" or is_group
-            self.extend(id(code), lambda snapshot: snapshot.start(code, scope, as_user))
+            # An export guards nothing, and needs only the globals that it may have to put back.
+            named = scope if self.repeatable or holds_settings(code.co_filename) else None
+            self.extend(id(code), lambda snapshot: snapshot.start(code, named, as_user))
 
     def _start_users(self, frame: types.FrameType) -> None:
         code, scope, facts = frame.f_code, frame.f_globals, facts_of(frame.f_code)
