@@ -18,6 +18,7 @@ import pickle
 import sys
 import threading
 import types
+import typing
 import weakref
 from unittest import mock
 
@@ -391,6 +392,44 @@ def cases(patch):
         options.rootRank = 2
         return lambda: options.rootRank, lambda: setattr(options, "rootRank", 3)
 
+    def class_pattern():
+        cls = dataclasses.make_dataclass("Owner", ["unnamed"])
+        owner = cls(2.0)
+
+        def read():
+            match owner:
+                case cls(value):
+                    return value
+
+        return read, lambda: vars(owner).update(unnamed=3.0)
+
+    def protocol():
+        @typing.runtime_checkable
+        class HasRank(typing.Protocol):
+            unnamed: int
+
+        owner = Plain()
+        return lambda: 2 + isinstance(owner, HasRank), lambda: vars(owner).update(unnamed=1)
+
+    def annotations():
+        def annotated(value: 2): ...
+
+        notes = annotated.__annotations__
+        return lambda: annotated.__annotations__["value"], lambda: notes.update(value=3)
+
+    def type_hints():
+        notes = {"a": int}
+        cls = type("Annotated", (), {"__annotations__": notes})
+        return lambda: 1 + len(typing.get_type_hints(cls)), lambda: notes.update(b=int)
+
+    def index_of_an_object():
+        class Count(Plain):
+            def __index__(self):
+                return int(self.s)
+
+        count = Count()
+        return lambda: len(torch.empty(9)[:count]), lambda: setattr(count, "s", 3)
+
     def shape_of_a_tensor():
         weight = torch.ones(2)
         return lambda: weight.shape[0], lambda: weight.resize_(3)
@@ -562,6 +601,85 @@ def test_objects_as_arguments_count_by_their_state(device):
         extra = {"config": Config(s), "act": lambda v, k=k: v * k}
         assert Model(temperature)(x, extra)[0] == temperature * s * k
     assert len(Model.forward.ops) == 3
+
+
+def cached_method():
+    class Scaling(Plain):
+        @functools.cache  # noqa: B019
+        def scale(self):
+            return self.s
+
+    return Scaling, lambda owner: owner.scale()
+
+
+def key_of_a_cache():
+    wrapped = dataclasses.make_dataclass("Wrapped", ["inner"], frozen=True)
+    get = functools.lru_cache(lambda pair: pair[0].inner.s)
+    return Plain, lambda owner: get((wrapped(owner), 1))
+
+
+def method_as_key():
+    call = functools.cache(lambda method: method())
+    return Plain, lambda owner: call(owner.method)
+
+
+@pytest.mark.parametrize("case", [cached_method, key_of_a_cache, method_as_key])
+def test_objects_that_a_cache_tells_apart(emulated, case):
+    cls, read = case()
+    fast, owners = ks.jit(lambda x, owner: read(owner), strict=True), [cls() for _ in range(3)]
+    for s, owner in enumerate(owners):
+        owner.s = s
+    assert [fast(torch.ones(1), owner) for owner in owners * 2] == [0, 1, 2] * 2
+
+
+def test_text_that_shows_an_objects_address(emulated):
+    owners = [Plain(), Plain()]
+    for wrapper in (lambda x, owner: f"{owner}", lambda x, owner: str(owner)):
+        fast = ks.jit(wrapper, strict=True)
+        assert [fast(torch.ones(1), owner) for owner in owners] == [*map(str, owners)]
+
+
+def test_an_operator_or_a_module_that_appears_later(emulated, tmp_path, monkeypatch):
+    def wrapper(x):
+        try:
+            import some_extension  # noqa: F401
+        except ImportError:
+            return hasattr(torch.ops.later_test, "norm"), False
+        return hasattr(torch.ops.later_test, "norm"), True
+
+    fast, x = ks.jit(wrapper, strict=True), torch.ones(1)
+    assert fast(x) == (False, False)
+    with torch.library._scoped_library("later_test", "DEF") as library:
+        library.define("norm(Tensor x) -> Tensor")
+        assert fast(x) == (True, False)
+        (tmp_path / "some_extension.py").touch()
+        monkeypatch.syspath_prepend(tmp_path)
+        assert fast(x) == (True, True)
+    del sys.modules["some_extension"]
+
+
+def test_the_python_body_of_a_composite_operator(emulated):
+    owner = Plain()
+    with torch.library._scoped_library("composite_test", "DEF") as library:
+        library.define("scale(Tensor x) -> Tensor")
+        library.impl("scale", lambda x: scaled(x, owner.s))
+        fast = ks.jit(lambda x: torch.ops.composite_test.scale(x), strict=True)
+        assert [fast(torch.ones(1)).item() for owner.s in (2, 3)] == [2, 3]
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize(
+    "asks",
+    [
+        lambda x: isinstance(x, torch.nn.Buffer),
+        lambda x: "_is_buffer" in x.__dict__,
+        lambda x: "_is_buffer" in vars(x),
+        lambda x: x._is_view(),
+    ],
+)
+def test_what_else_an_argument_may_be(emulated, asks):
+    fast, tensors = ks.jit(asks), [torch.ones(2), torch.nn.Buffer(torch.ones(2)), torch.ones(3)[1:]]
+    assert [*map(fast, tensors)] == [*map(asks, tensors)]
 
 
 def test_a_numpy_array_beside_tensors_is_an_object(device):

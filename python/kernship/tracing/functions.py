@@ -16,7 +16,9 @@ from .memory import Memory
 from .objects import REQUIRES_GRAD, Objects
 from .operators import Operators
 from .shims import Shims
+from .state.values import is_library
 
+_ORDINARY = (torch.Tensor, int, float, str, type(None), torch.SymInt)
 _NEEDS_DATA = (
     torch.Tensor.numpy,
     torch.Tensor.__dlpack__,
@@ -28,6 +30,12 @@ def _tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Replaces torch.tensor, which would turn a symbolic size into a constant."""
     make = functools.partial(torch.full, ()) if isinstance(data, torch.SymInt) else torch.tensor
     return make(data, *args, **kwargs)
+
+
+def _is_users(value: object) -> bool:
+    if type(value) is slice:
+        return any(map(_is_users, (value.start, value.stop, value.step)))
+    return not (isinstance(value, _ORDINARY) or is_library(type(value).__module__))
 
 
 class TracedCalls(device.PretendCuda):
@@ -89,7 +97,8 @@ class TracedCalls(device.PretendCuda):
             self._autocast.dtype = None
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._shims.watching(False):
+        # PyTorch may call the methods of the user's objects, such as __index__.
+        with self._shims.watching(any(map(_is_users, trees.leaves((args, kwargs))))):
             if func in _NEEDS_DATA:
                 raise refusal(
                     f"{func.__name__}() needs a tensor's memory, which cannot be exported"

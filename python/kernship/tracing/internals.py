@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as sympy_functions
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from ..errors import is_user_file
+from ..errors import is_user_file, refusal
 from ..runtime.internals import hint_of
 from ..support.patching import Patches
 from ..symbolic.functions import Expr, FAdd, FMul, FSub, real
@@ -184,8 +184,14 @@ def report_missing(patches: Patches, report: Callable[[torch.Tensor, str], None]
     patches.set(FakeTensor, "__getattr__", missing)
 
 
+BUFFER_MARK = "_is_buffer"  # the attribute that makes a tensor an instance of nn.Buffer
+
+
 def report_class(patches: Patches, class_of: Callable[[torch.Tensor], type]) -> None:
-    """Make a fake tensor's `__class__`, which isinstance reads too, the class of the real one."""
+    """Make a fake tensor's `__class__`, which isinstance reads too, the class of the real one.
+
+    Its `__dict__` is not the real one's, so reading that is refused.
+    """
 
     def attribute(tensor: FakeTensor, name: str) -> Any:
         if name == "__class__":
@@ -194,6 +200,8 @@ def report_class(patches: Patches, class_of: Callable[[torch.Tensor], type]) -> 
                 asker = asker.f_back or asker
             if is_user_file(asker.f_code.co_filename):
                 return class_of(tensor)
+        elif name == "__dict__" and is_user_file(sys._getframe(1).f_code.co_filename):
+            raise refusal("this reads the __dict__ of a tensor; pass the values as arguments")
         return object.__getattribute__(tensor, name)
 
     patches.set(FakeTensor, "__getattribute__", attribute)
@@ -341,6 +349,15 @@ def is_mutating(operator: Operator) -> bool:
 def decompose(operator: Operator, args: Any, kwargs: Any) -> Any:
     with enable_python_dispatcher():
         return operator.decompose(*args, **kwargs)
+
+
+def call_kernel(operator: Operator, args: Any, kwargs: Any) -> Any:
+    """Run what a composite operator runs on a GPU, without going through function modes again."""
+    if body := operator.py_kernels.get(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return body(*args, **kwargs)
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    with enable_python_dispatcher():
+        return torch.library.get_kernel(operator, "CUDA").call_boxed(keys, *args, **kwargs)
 
 
 def decomposition(operator: Operator) -> Callable[..., Any] | None:

@@ -1,8 +1,8 @@
 """Handles what a real argument has and its fake lacks: gradients, attributes, storage offsets."""
 
 import types
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, get_args
 
 import torch
 
@@ -16,7 +16,8 @@ from .state.snapshot import Snapshot
 
 _TENSOR: Any = torch.Tensor
 _CUTS = (torch.Tensor.detach, torch.detach, _TENSOR.data.__get__)
-PLACES = (torch.Tensor.storage_offset, torch.Tensor.untyped_storage, _TENSOR._base.__get__)
+PLACES: Any = (torch.Tensor.storage_offset, torch.Tensor.untyped_storage)
+PLACES += (_TENSOR._base.__get__, _TENSOR._is_view, _TENSOR.is_set_to)
 # By name, the functions that take a storage offset, and that argument's position.
 _STRIDED = {"as_strided": 3, "as_strided_": 3, "as_strided_copy": 3, "as_strided_scatter": 4}
 # These give a view or a copy, depending on the layout, or let the code choose between the two.
@@ -48,6 +49,15 @@ def offset_given_to(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any])
     """The storage offset in a call such as as_strided, or None. No argument comes after it."""
     position = _STRIDED.get(_name_of(func))
     return (*args[position:], kwargs.get("storage_offset"))[0] if position else None
+
+
+def listed_classes(classes: Any) -> Iterator[type]:
+    """The classes in the second argument of isinstance."""
+    if isinstance(classes, type):
+        yield classes
+    else:
+        for part in classes if isinstance(classes, tuple) else get_args(classes):
+            yield from listed_classes(part)
 
 
 class Objects:
@@ -86,8 +96,10 @@ class Objects:
         real = self._examples.get(id(fake))
         return torch.Tensor if real is None else type(real)
 
-    def note_class_question(self, value: object, classes: Any = None) -> None:
+    def note_class_question(self, value: Any, classes: Any = None) -> None:
         """The code asks whether `value` is of these classes, or else what its class is."""
+        if id(value) in map(id, self._fakes) and torch.nn.Buffer in listed_classes(classes):
+            self.check_missing_attribute(value, internals.BUFFER_MARK)
 
     def asked_class(self, fake: torch.Tensor) -> type:
         """`class_of`, for code that asks for the class itself."""

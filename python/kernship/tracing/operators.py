@@ -168,6 +168,9 @@ class Operators:
         recorded, outer = len(self._events), self._can_avoid_fixing
         self._can_avoid_fixing = in_python is not None
         try:
+            if operator.namespace not in ("aten", "prims"):  # its body may be the user's Python
+                with self.hook, self._as_user():
+                    return internals.call_kernel(operator, args, kwargs)
             with self.hook:
                 return internals.decompose(operator, args, kwargs)
         except RuntimeError:

@@ -7,8 +7,8 @@ since a call would not repeat that on the caller's tensors.
 import enum
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, get_args
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any
 
 import torch
 
@@ -19,7 +19,7 @@ from ..support.patching import Patches
 from . import internals
 from .identity import UNKNOWN, IdentityWatch
 from .memory import Memory
-from .objects import PLACES, Objects, flag_set_by, offset_given_to
+from .objects import PLACES, Objects, flag_set_by, listed_classes, offset_given_to
 from .respelling import Respelling, Stranger
 from .signature import Signature, TensorSpec
 from .state.snapshot import Snapshot
@@ -102,6 +102,7 @@ class Questions(Objects):
         return self._respelling.classes.get(index, type(self._signature.examples[index]))
 
     def note_class_question(self, value: object, classes: Any = None) -> None:
+        super().note_class_question(value, classes)
         kind = type(value)
         if id(value) in self._indices:
             subclasses = _subclasses(classes, (torch.Tensor,))
@@ -208,19 +209,12 @@ def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:
     return alike and all(wanted.free_symbols or wanted == size for wanted, size in sizes)
 
 
-def _listed(classes: Any) -> Iterator[type]:
-    """The classes in the second argument of isinstance."""
-    if isinstance(classes, type):
-        yield classes
-    else:
-        for part in classes if isinstance(classes, tuple) else get_args(classes):
-            yield from _listed(part)
-
-
 def _subclasses(classes: Any, bases: tuple[type, ...]) -> list[type]:
     """Those of the classes that are derived from one of `bases`."""
     return [
-        c for c in _listed(classes) if issubclass(c, bases) and c not in (*bases, MutableMapping)
+        c
+        for c in listed_classes(classes)
+        if issubclass(c, bases) and c not in (*bases, MutableMapping)
     ]
 
 

@@ -276,7 +276,7 @@ class Shims:
             is_needed = self._path.symbolic or name in ("type", "isinstance")
             if is_needed and scope.get(name, getattr(builtins, name)) is getattr(builtins, name):
                 self._set(scope, name, self._builtins[name])
-        if facts_of(code).asks_class and not self._reports_class:
+        if (facts_of(code).asks_class or facts_of(code).dict_owners) and not self._reports_class:
             self._reports_class = True
             internals.report_class(self._patches, self._objects.asked_class)
 

@@ -16,10 +16,12 @@ MUTATORS |= {"discard", "update", "appendleft", "popleft", "rotate", "set", "fil
 MUTATORS |= {"heappush", "heappop", "insort", "insort_right", "__setitem__", "copyto", "put"}
 _SEEN_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "pop", "popleft"}
 _FORMATTERS = ("str", "repr", "format")
-_SIMPLE = {"LOAD_CONST", "LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"}
+_VARIABLES = {"LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"}
+_SIMPLE = {"LOAD_CONST", *_VARIABLES}
 # What functions and classes keep outside their dicts. Error messages name these all the time, and
 # each costs a guard some time, so they count only once a line that names them runs.
-OWN_FIELDS = {"__name__", "__qualname__", "__doc__", "__module__", "__defaults__", "__kwdefaults__"}
+OWN_FIELDS = {"__name__", "__qualname__", "__doc__", "__module__", "__annotations__"}
+OWN_FIELDS |= {"__defaults__", "__kwdefaults__"}
 # The attributes in a path such as "a.b", and in the fields of a format string such as "{0.a}".
 _DOTTED = re.compile(r"^[\w.]+$|\{\w*\.[\w.]+")
 
@@ -43,6 +45,7 @@ class CodeFacts:
         default_factory=dict
     )  # by line, each x.name of `x.name +=`
     fields: dict[int, set[str]] = field(default_factory=dict)  # the OWN_FIELDS on each line
+    formatted: dict[int, set[str]] = field(default_factory=dict)  # variables in f-strings, by line
     # The offsets of calls whose second argument is a literal, as in getattr(x, "name").
     literal_calls: set[int] = field(default_factory=set)
     dict_owners: set[str] = field(default_factory=set)  # the x of each x.__dict__
@@ -101,6 +104,10 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
         if op.opname == "CALL" and _has_literal_second(ops[max(i - 3, 0) : i], name):
             facts.literal_calls.add(op.offset)
         facts.compares_identity |= op.opname == "IS_OP" and ops[i - 1].opname != "LOAD_CONST"
+        if op.opname == "MATCH_CLASS":
+            facts.names.add("__match_args__")
+        if op.opname in ("FORMAT_VALUE", "FORMAT_SIMPLE") and ops[i - 1].opname in _VARIABLES:
+            facts.formatted.setdefault(_line_of(op), set()).add(ops[i - 1].argval)
         is_class = (op.opname, name) == ("LOAD_ATTR", "__class__") and ops[i - 1].argval != "self"
         facts.asks_class |= is_class or op.opname == "MATCH_CLASS"
     return facts

@@ -12,7 +12,7 @@ from .internals import computed_settings
 from .lru_entries import entries_test
 from .places import Read
 from .steps import attribute, identity_check
-from .values import is_constant
+from .values import hashed_by_address, is_constant
 from .watch import StateWatch
 
 SHARED_CONTAINER = "a list or dict among the arguments is also reached in another way"
@@ -96,6 +96,13 @@ def _checking(
     return Read(parent, fetch, key, None, label, check, expected, polled)
 
 
+def _pinning(read: Read) -> Read:
+    """A check that `read` gives this very object."""
+    pinned = _checking(read, Fetch.Self, None, read.label, *identity_check(read.value))
+    pinned.polled = read.polled
+    return pinned
+
+
 def _key_checks(watch: StateWatch) -> Iterator[Read]:
     """That no key has appeared which the code would now find."""
     snapshot = watch.snapshot
@@ -110,8 +117,13 @@ def _key_checks(watch: StateWatch) -> Iterator[Read]:
 
 
 def _cache_checks(watch: StateWatch) -> Iterator[Read]:
-    """That bounded lru_caches, which reuse their links, still hold the same results."""
+    """That the code would find the same entries in its lru_caches."""
     for cached, entries in watch.snapshot.caches:
+        # An equal copy of an object that is hashed by its address would miss the cache.
+        for part in hashed_by_address([key for key, _ in entries]):
+            if read := watch.snapshot.objects.get(id(part)):
+                yield _pinning(read)
+        # A bounded cache reuses its links, so the same link may come to hold another result.
         if entries and cached.cache_info().maxsize:
             label, test = (
                 f"the cache of {watch.snapshot.objects[id(cached)].label}",
@@ -140,10 +152,7 @@ def _identity_checks(watch: StateWatch, count: int) -> Iterator[Read]:
     """That none of a call's `count` tensors is one that the code may compare it with."""
     others = watch.snapshot.identified_tensors()
     addresses = {id(read.value) for read in others}
-    for read in others:
-        pinned = _checking(read, Fetch.Self, None, read.label, *identity_check(read.value))
-        pinned.polled = read.polled
-        yield pinned
+    yield from map(_pinning, others)
     for position in range(count if others else 0):
         label = "which object an argument is"
         yield (tensor := _checking(None, Fetch.Tensor, position, label, Check.Present, None))

@@ -22,12 +22,9 @@ ENVIRONMENT_CLASS: Any = os._Environ
 IMPORT = importlib._bootstrap, "_find_and_load"  # loads a module that is not in sys.modules
 FORWARD_MODE = vars(forward_ad), "_current_level"  # at least 0 while tensors may have tangents
 
-# What happens within these functions is not the doing of the code that they interrupt.
-ASIDES = (
-    getattr(*IMPORT),
-    interrupts._Handler.__call__,
-)
-
+LOAD_MODULE = getattr(*IMPORT)
+RUN_HANDLER = interrupts._Handler.__call__  # of a signal
+FIND_OPERATOR = torch._ops._OpNamespace.__getattr__
 SHOW_WARNING = vars(warnings)["_showwarnmsg"]
 
 OPERATOR_SETTINGS = (

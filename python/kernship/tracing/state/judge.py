@@ -2,6 +2,7 @@
 
 import _thread
 import collections
+import itertools
 import os
 import random
 import re
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 
 from ...errors import Error, refusal
+from ...support.interrupts import outwards
 from . import calls, kinds, values
 from .calls import Effect
 from .code import facts_of
@@ -30,9 +32,9 @@ _SHALLOW |= {"bool", "iter", "enumerate", "zip", "list", "tuple", "__init__", "_
 _GENERATORS = {"Random", "RandomState", "default_rng", "Generator", "SeedSequence", "PCG64"}
 _GENERATORS |= {"MT19937", "Philox"}
 _CONSUMING = ("read", "recv", "get_nowait")  # methods of streams, sockets and queues
-_INTROSPECTION = {("sys", "_getframe"), ("inspect", "currentframe"), ("inspect", "stack")}
 # An export sets these for its own thread, and puts them back.
 _AUTOGRAD = re.compile("grad_enabled|multithreading|view_replay")
+_INSPECTORS = {"builtins", "operator", "_operator", "inspect", "typing"}
 _COPIERS = {"copy", "dataclasses", "pickle", "_pickle", "json", "pprint"}
 
 
@@ -179,7 +181,7 @@ class CallJudge:
             and self._is_hidden_use(name, owner, True)
         ):
             raise self._effect_error(name, Effect.UNKNOWN)
-        if self._repeatable and (module, name) in _INTROSPECTION:
+        if self._repeatable and _may_see_caller(code, f"{module}.{name}", first):
             raise self._effect_error(f"{module}.{name}", Effect.VARYING)
         if not is_method and (held := self._snapshot.changed_by(name, first)):
             held.touch(f"{module}.{name}")  # as in heapq.heappush(items, x)
@@ -191,8 +193,8 @@ class CallJudge:
         if function is globals:
             self._snapshot.use_whole(self._snapshot.keys_of(scope, (), ""))
             self._snapshot.finish()
-        elif function is id and id(first) in self.inputs:
-            self._snapshot.unguardable("this takes the id of an argument")
+        elif id(first) in self.inputs and module == "builtins" and name in ("id", "vars", "dir"):
+            self._snapshot.unguardable(f"this takes the {name}() of an argument")
         elif read := self._snapshot.objects.get(id(first)):
             self._passed_to_library(read, module, name, offset in facts_of(code).literal_calls)
 
@@ -203,14 +205,34 @@ class CallJudge:
             raise refusal(f"this uses up the iterator {read.label}", kind=StateError)
         if module == "builtins" and name in ("id", "hash"):
             require_identity(self._snapshot, read)
-        elif module in _COPIERS or (module == "builtins" and name in ("str", "repr", "format")):
+        elif module in _COPIERS:
             self._extend((id(value), "deep"), lambda snapshot: _use_deeply(snapshot, value))
+        elif module == "builtins" and name in ("str", "repr", "format"):
+            self.on_text(value)
         elif literal and name in ("getattr", "hasattr"):
             pass  # the name is among the code's strings
-        elif module in ("builtins", "operator", "_operator", "inspect") and name not in _SHALLOW:
+        elif module in _INSPECTORS and name not in _SHALLOW:
             if type(value) is types.FunctionType:
                 kinds.open_function(self._snapshot, read)
+                self._snapshot.use_fields({"__annotations__"})
             self._extend(id(value), lambda snapshot: snapshot.use_attributes(value))
+
+    def on_text(self, value: object) -> None:
+        """The code turns a value into text, which may show all its parts, or its address."""
+        if read := self._snapshot.objects.get(id(value)):
+            if type(value).__repr__ is object.__repr__ and type(value).__str__ is object.__str__:
+                require_identity(self._snapshot, read)
+            else:
+                self._extend((id(value), "deep"), lambda snapshot: _use_deeply(snapshot, value))
+
+
+def _may_see_caller(code: types.CodeType, function: str, depth: object) -> bool:
+    """Whether this call by `code` may give it a frame from outside the traced function."""
+    if function != "sys._getframe" or type(depth) is not int or "f_back" in facts_of(code).names:
+        return function in ("sys._getframe", "inspect.currentframe", "inspect.stack")
+    frames = itertools.dropwhile(lambda f: f.f_code is not code, outwards(sys._getframe()))
+    modules = (frame.f_globals.get("__name__", "") for frame in itertools.islice(frames, depth + 1))
+    return any(module.startswith("kernship.") for module in modules)
 
 
 def _is_method_of(function: Any, first: object) -> bool:

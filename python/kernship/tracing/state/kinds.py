@@ -110,6 +110,10 @@ def _class(snapshot: Snapshot, read: Read) -> None:
         for name, value in table.before.items():  # Python calls these without any code naming them
             if type(value) is types.FunctionType and name.startswith("__"):
                 snapshot.follow(table, name)
+    # Python reads these attributes of an instance for a class pattern, and for a Protocol.
+    snapshot.add_names({*vars(cls).get("__protocol_attrs__", ())}, by_user=True)
+    if names := {*vars(cls).get("__match_args__", ())}:
+        snapshot.when_used("__match_args__", lambda: snapshot.add_names(names, by_user=True))
     if not read.library:
         add_fields(snapshot, read, ("__name__", "__qualname__"))
     bases = snapshot.add(read, Fetch.Bases, None, cls.__bases__, cls.__name__)

@@ -86,6 +86,20 @@ def flattened(value: object) -> list[object]:
     return found
 
 
+def hashed_by_address(keys: list[Any]) -> Iterator[object]:
+    """The objects in these keys that count by their identity, and not by their contents."""
+    seen, pending = set[int](), [*keys]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or is_constant(item):
+            continue
+        seen.add(id(item))
+        if type(item).__hash__ in (object.__hash__, torch.Tensor.__hash__):
+            yield item
+        else:
+            pending += gc.get_referents(item)
+
+
 def is_consumable(value: object) -> bool:
     """Whether using the value changes it out of our sight, as with an iterator or a generator."""
     kind = type(value)

@@ -1,6 +1,7 @@
 """Follows the user's code as it runs, to learn which Python state it reads and writes."""
 
 import abc
+import collections
 import contextlib
 import functools
 import gc
@@ -69,7 +70,10 @@ class StateWatch:
             logging.getLogger: self._get_logger,
             logging.Logger._log: self._log,
             importlib.import_module: self._import_module,
-            **dict.fromkeys(internals.ASIDES, self._hush),
+            internals.RUN_HANDLER: self._hush,
+            internals.LOAD_MODULE: self._search_module,
+            importlib.util.find_spec: self._search_module,
+            internals.FIND_OPERATOR: self._find_operator,
             torch.enable_grad.__enter__: lambda _: self.on_enable_grad(),
             torch.set_grad_enabled.__init__: self._set_grad_enabled,
             torch.inference_mode.__enter__: self._enter_inference,
@@ -147,10 +151,13 @@ class StateWatch:
             report(code, line)
         if self.repeatable and self.snapshot.has_threads:
             self.judge.refuse_counting(code, line)
-        if self.snapshot.has_threads and (names := facts_of(code).assigns.get(line)):
-            frame = next(f for f in interrupts.outwards(sys._getframe()) if f.f_code is code)
-            self.changes.note_aliases(map(frame.f_locals.get, names), Site(code.co_filename, line))
-        if names := facts_of(code).fields.get(line):
+        facts = facts_of(code)
+        if self.snapshot.has_threads and (names := facts.assigns.get(line)):
+            self.changes.note_aliases(_variables(code, names), Site(code.co_filename, line))
+        if self.repeatable and (names := facts.formatted.get(line)):
+            for value in _variables(code, names):
+                self.judge.on_text(value)
+        if names := facts.fields.get(line):
             self.extend((id(code), line), operator.methodcaller("use_fields", names))
 
     def _is_watched(self, frame: types.FrameType | None) -> bool:
@@ -182,7 +189,10 @@ class StateWatch:
         self._footprint.codes[id(code)] = code
         self.changes.codes.append(code)
         self._nested.update(map(id, nested_codes(code)))
-        self._monitor.add(code, bool((facts.assigns and self.snapshot.has_threads) or facts.fields))
+        self._monitor.add(
+            code,
+            bool((facts.assigns and self.snapshot.has_threads) or facts.fields or facts.formatted),
+        )
         self.extend((id(code), id(scope)), lambda snapshot: snapshot.start(code, scope, True))
         if code.co_freevars and not self.snapshot.knows(code) and id(code) not in self._nested:
             self._find_functions(code)
@@ -227,6 +237,21 @@ class StateWatch:
             with contextlib.suppress(ImportError, AttributeError):
                 self._imports.append(importlib.util.resolve_name(given["name"], given["package"]))
             self._add_imports()
+
+    def _search_module(self, frame: types.FrameType) -> None:
+        """A module that is not found now may be once the search path has changed."""
+        if self.repeatable and (self._imports or self._is_for_user(frame)):
+            self.snapshot.keys_of(vars(sys), (), "sys.").read.library = True
+            self.snapshot.keys_of(vars(sys), ["path"], "sys.")
+            self.snapshot.finish()
+        self._hush(frame)
+
+    def _find_operator(self, frame: types.FrameType) -> None:
+        """An operator is looked up for the first time, or does not exist yet."""
+        if self.repeatable and self._is_watched(frame.f_back):
+            namespace, name = (frame.f_locals[n] for n in frame.f_code.co_varnames[:2])
+            ask = functools.partial(hasattr, namespace, name)
+            self.settings.depend_on(f"whether the operator {name} exists", ask, (namespace, name))
 
     def _hush(self, frame: types.FrameType, until: str = "return") -> None:
         """What happens within this frame, such as an import, is not the traced code's doing."""
@@ -305,6 +330,13 @@ class StateWatch:
         if self.repeatable and self._is_for_user(frame):
             raise refusal("this logs a message", kind=SideEffectError)
         self._hush(frame)
+
+
+def _variables(code: types.CodeType, names: set[str]) -> list[Any]:
+    """The values of these variables in the running call of `code`."""
+    frame = next(f for f in interrupts.outwards(sys._getframe()) if f.f_code is code)
+    scope = collections.ChainMap(frame.f_locals, frame.f_globals)
+    return [scope.get(name) for name in names]
 
 
 def _add_module(name: str, snapshot: Snapshot) -> None:
