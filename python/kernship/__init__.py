@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from .api.compiled import Compiled, extract_libs, load, run
     from .api.compiler import compile
     from .api.emulate import emulate
-    from .api.jit.jitted import Jitted, jit
+    from .api.jit.decorator import jit
+    from .api.jit.jitted import Jitted
     from .api.repository import model_repository
     from .frontends.cuda import cuda, first_of, strided, tensor_map
     from .runtime.timing import do_bench
@@ -35,7 +36,7 @@ _LAZY = {
     "emulate": ".api.emulate",
     "extract_libs": ".api.compiled",
     "first_of": ".frontends.cuda",
-    "jit": ".api.jit.jitted",
+    "jit": ".api.jit.decorator",
     "load": ".api.compiled",
     "model_repository": ".api.repository",
     "multiprocessors": ".tracing.device",

@@ -518,7 +518,7 @@ def test_the_name_in_an_error_that_is_not_raised_costs_nothing(emulated):
 
     functions = [ks.jit(f, strict=True) for f in (checks, lambda x: (helper(), Plain.shared))]
     assert [f(torch.ones(1)) for f in functions] == [(2, 2)] * 2
-    assert len({f.variants.captured[0].guard.native.num_polled for f in functions}) == 1
+    assert len({f._variants.captured[0].guard.native.num_polled for f in functions}) == 1
 
 
 class Layer(torch.nn.Module):
@@ -567,7 +567,7 @@ def test_thousands_of_attributes_cost_a_call_nothing(emulated):
         vars(model).update({f"a{i}": 1 for i in range(count)}, count=count)
         fast = ks.jit(model, strict=True)
         assert fast(x)[0] == count
-        guard = fast.variants.captured[0].guard.native
+        guard = fast._variants.captured[0].guard.native
         fast(x)
         passes = guard.full_passes
         assert [fast(x)[0] for _ in range(3)] == [count] * 3
@@ -717,7 +717,7 @@ def test_a_guard_lets_a_timeout_through(emulated, monkeypatch):
         logger, "_cache", mock.MagicMock(**{"__getitem__.side_effect": TimeoutError})
     )
     with pytest.raises(TimeoutError):
-        fast.variants.captured[0].guard.objection((x,), (x,))
+        fast._variants.captured[0].guard.objection((x,), (x,))
 
 
 def test_settings_that_a_framework_computes_on_demand(emulated, monkeypatch):

@@ -203,7 +203,7 @@ def test_an_export_that_another_overtakes_never_runs_as_that_one(
 RACING = """
 import multiprocessing.connection, sys
 import kernship as ks
-import kernship.api.jit.jitted, kernship.assembly.function, onnxruntime, torch._dynamo
+import kernship.api.jit.decorator, kernship.assembly.function, onnxruntime, torch._dynamo
 from kernship.testing.conformance.kernels import affine
 from kernship.serving import bundle
 from test_faults import X, export

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from ..symbolic.numbers import SYMBOLIC
 
 _CPU = torch.device("cpu")
+REPLICATE = "_replicate_for_data_parallel"  # a method of nn.Module
 
 bump_versions = torch._C._increment_version
 is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]

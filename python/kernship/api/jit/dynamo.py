@@ -75,7 +75,7 @@ def _arguments(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arg
     args, kwargs = trees.map_leaves(
         (args, kwargs), lambda leaf: leaf, lambda x: isinstance(x, tuple) and trees.is_custom(x)
     )
-    return Arguments(by_token[token].__wrapped__, args, kwargs)
+    return Arguments(by_token[token]._wrapper, args, kwargs)
 
 
 def _in_graph(variants: Variants, call: Arguments) -> GraphCall | str:
@@ -101,7 +101,7 @@ def _trace(token: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.T
     if not internals.is_reading_code():
         return torch.empty(0, 0)  # the graph is run again while it is compiled, and ignores this
     try:
-        traced = _in_graph(by_token[token].variants, _arguments(token, args, kwargs))
+        traced = _in_graph(by_token[token]._variants, _arguments(token, args, kwargs))
     except Exception as error:  # if it is the user's own, the call outside raises it again
         traced = summary(error)
     number = next(_numbers)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...api.jit.jitted import jit
+from ...api.jit.decorator import jit
 from ...errors import ArgumentError, ArgumentTypeError
 from ...frontends.plugins import as_function
 from ...runtime import calling
