@@ -14,7 +14,7 @@ from ..support.patching import MISSING
 from .memory import Constants, Memory
 from .state.changes import is_module_state
 from .state.errors import SideEffectError
-from .state.places import Contents, Write
+from .state.places import Write
 from .state.watch import StateWatch
 
 
@@ -50,20 +50,9 @@ def _is_exports_argument(write: Write, state: StateWatch) -> bool:
 
 def may_stay(writes: Sequence[Write], state: StateWatch) -> bool:
     """Whether the writes could be left in place. An export leaves the model itself as it was."""
-    if any(map(state.changes.holds_traced, writes)):
-        return False
-    if state.snapshot.has_threads and any(_may_lose_work(write, state) for write in writes):
-        return False
-    # Trying it out replaces a list's items, and so could lose what another thread appends.
-    if state.snapshot.has_threads and any(type(w.place.read.value) is list for w in writes):
+    if state.changes.covered or any(map(state.changes.holds_traced, writes)):
         return False
     return state.repeatable or not any(map(is_module_state, writes))
-
-
-def _may_lose_work(write: Write, state: StateWatch) -> bool:
-    """Whether other threads may add to this counter or list, which trying the write would lose."""
-    is_list = isinstance(write.place, Contents) and state.changes.is_shared
-    return is_list or type(write.old) in (int, float)
 
 
 def refuse_any(writes: Sequence[Write], state: StateWatch, site: Site) -> None:

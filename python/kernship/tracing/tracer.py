@@ -43,6 +43,7 @@ from .signature import Signature
 from .state.errors import SideEffectError
 from .state.footprint import Footprint
 from .state.places import Write
+from .state.trial import Trial
 from .state.values import label_of
 from .state.watch import StateWatch
 
@@ -166,18 +167,16 @@ class Tracer:
         # A stored estimate would be wrong for other architectures, for probes and for eager calls.
         if not job.informed_lines().isdisjoint(write.site for write in self.writes):
             return False
-        settled = False
-        for write in self.writes:
-            write.place.put(write.key, write.new)
-        try:
+        with Patches() as patches:
+            trial = Trial(patches, self.state.changes, self.writes)
+            if not trial.has_written():
+                return False
             second = Tracer(job, self.trace.point, symbolic=False, reference=self.trace)
-            with contextlib.suppress(Exception):
+            try:
                 second.run()
-                settled = not second.writes
-        finally:
-            for write in () if settled else self.writes:
-                write.place.put(write.key, write.old)
-        return settled
+            except Exception:
+                return False
+            return not second.writes and trial.keep()
 
     def _run(self, again: Callable[[], bool]) -> None:
         job, call = self._job, self._job.call

@@ -38,7 +38,8 @@ class Changes:
         self._direct: set[Hashable] = set()  # slots that the user's code assigned to by itself
         self.codes: list[types.CodeType] = []  # the user's code that has run
         self.aliased: dict[int, Site] = {}  # by the ids of objects; see `note_aliases`
-        self.is_shared = False  # another thread has used the model during the run
+        # The run's writes that no longer show, since other threads wrote to the same places.
+        self.covered: list[Write] = []
         self._reading = threading.RLock()  # of the log
         self.snapshot = Snapshot(kinds, self._copy, unguardable)
         self.kernels = KernelCaches(self.snapshot)
@@ -78,22 +79,23 @@ class Changes:
         """Whether a write leaves a fake tensor, a symbolic size or the like behind."""
         return self.kernels.holds_traced((write.key, write.new))
 
-    def _read_log(self) -> None:
+    def _read_log(self, after_lift: bool = False) -> None:
+        """With `after_lift`, this thread may have put back writes that are older than the run."""
         for address, key, value, stack in self._log.take():
-            table, which = self.snapshot.tables.get(address), token(key)
+            table = self.snapshot.tables.get(address)
             if table is None:
                 continue
             self._dirty[address] = None
-            if stack is None:
-                table.own.pop(which, None)
-                table.foreign[which] = MISSING if value is NotImplemented else value
+            value = MISSING if value is NotImplemented else value
+            if stack is None or (after_lift and token(key) in table.foreign):
+                table.note_foreign(key, value)
             else:
                 lines = (
                     Site(c.co_filename, line) for c, line in stack if _is_source(c.co_filename)
                 )
-                table.own[which] = next(lines, None)
+                table.note(key, value, next(lines, None))
                 if stack and _is_source(stack[0][0].co_filename):
-                    self._direct.add((address, which))
+                    self._direct.add((address, token(key)))
 
     def _all(self) -> Iterator[Write]:
         with self._reading:
@@ -178,6 +180,8 @@ class Changes:
         self.lru_caches.forget_traced()
 
         def put_back() -> None:
+            with self._reading:
+                self._read_log(after_lift=True)
             for variable in self.snapshot.variables.values():
                 variable.rebase()
             for write in writes:
@@ -186,7 +190,9 @@ class Changes:
                 self._read_log()
                 for write in writes:
                     if isinstance(write.place, Table):
-                        write.place.own[token(write.key)] = write.site
+                        write.place.note(write.key, write.new, write.site)
+                    elif write.place.is_same(write.place.before, write.new):
+                        self.covered.append(write)
 
         return put_back
 
@@ -196,7 +202,10 @@ class Changes:
         self.kernels.restore(self._all())
         undone = self._undoable()
         self._log.close()
-        ours = [*filter(self._is_users, undone)]
+        tables = map(self.snapshot.tables.__getitem__, self._dirty)
+        self.covered += (write for table in tables for write in table.overwritten.values())
+        self.covered = [*filter(self._is_users, self.covered)]
+        ours = [*{w.slot: w for w in (*self.covered, *filter(self._is_users, undone))}.values()]
         for write in undone:
             write.place.put(write.key, write.old)
         for address in self._dirty:

@@ -57,5 +57,4 @@ def restoring(footprint: Footprint) -> Iterator[None]:
         changes.snapshot.finish()
         for code in changes.codes:
             monitor.add(code)
-        monitor.add_methods()
         yield

@@ -75,6 +75,9 @@ class Holder:
     def put(self, _: object, value: Any) -> None:
         self._put(value)
 
+    def holds(self, _: object, value: Any) -> bool:
+        return self.is_same(self.get(), value)
+
     def is_same(self, a: Any, b: Any) -> bool:
         return same(a, b)
 
@@ -125,6 +128,9 @@ class Table:
         self.whole = False  # or all of them
         self.own: dict[Hashable, Site | None] = {}  # the keys that the traced code wrote last
         self.foreign: dict[Hashable, Any] = {}  # what other threads wrote last
+        self._latest: dict[Hashable, tuple[Any, Any]] = {}  # each key in `own`, and its value
+        # The traced code's writes that no longer show, since other threads wrote there too.
+        self.overwritten: dict[Hashable, Write] = {}
         self.hidden: dict[Any, Any] = {}  # entries that are taken out during the trace
         self._kind: Any = (
             collections.OrderedDict if isinstance(self.table, collections.OrderedDict) else dict
@@ -148,6 +154,28 @@ class Table:
             ):
                 site = self.own.get(which) or next(reversed(self.own.values()), None)
                 yield Write(self, key, old, new, site)
+
+    def holds(self, key: Any, value: Any) -> bool:
+        return same(dict.get(self.table, key, MISSING), value)
+
+    def note(self, key: Any, value: Any, site: Site | None) -> None:
+        """The traced code has written to this key."""
+        which = token(key)
+        self.own[which], self._latest[which] = site, (key, value)
+        if which in self.overwritten and not same(self.foreign[which], value):
+            del self.overwritten[which]
+
+    def note_foreign(self, key: Any, value: Any) -> None:
+        """Another thread has written to this key. None with no value stands for all keys."""
+        is_cleared = key is None and value is MISSING
+        for which in {token(key), *(self.own if is_cleared else ())}:
+            if which in self.own:
+                (written, new), site = self._latest[which], self.own.pop(which)
+                olds = (old for other, old in self.before.items() if token(other) == which)
+                old = self.foreign.get(which, next(olds, MISSING))
+                if not (same(old, new) or which in map(token, self.hidden)):
+                    self.overwritten[which] = Write(self, written, old, new, site)
+            self.foreign[which] = value
 
     def put(self, key: Any, value: Any) -> None:
         if self.table is ENVIRONMENT:

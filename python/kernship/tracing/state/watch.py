@@ -104,7 +104,6 @@ class StateWatch:
         action(self.snapshot)
         self.snapshot.finish()
         self.changes.kernels.hide_stale()
-        self._monitor.add_methods()
 
     def _unguardable(self, what: str) -> None:
         if self.repeatable:
