@@ -175,6 +175,12 @@ def is_user_file(file: str) -> bool:
     return not any(root and path.is_relative_to(Path(root).parent) for root in loaded)
 
 
+@functools.cache
+def is_library_file(file: str) -> bool:
+    """Whether a file belongs to kernship's own library of kernels."""
+    return Path(file).is_relative_to(_PACKAGE / "kernels")
+
+
 def add_frameworks(packages: Iterable[str]) -> None:
     """Treat these packages as frameworks, so that errors do not point at lines inside them."""
     if not _FRAMEWORKS.issuperset(packages):

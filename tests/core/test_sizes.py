@@ -201,7 +201,7 @@ def test_a_division_by_zero_in_the_branch_that_is_taken_fails():
     y = torch.randn(4)
     run = export("model", model, torch.ones(7), y, dynamic_shapes=(*ROWS, None))
     agree(run, model, torch.ones(8), y)
-    with pytest.raises(ks.Error, match=r"12 // \(rows - 5\) .* is undefined"):
+    with pytest.raises(ks.Error, match=r"test_sizes.py:\d+: ZeroDivisionError.*rows = 5"):
         run(torch.ones(5), y)
 
 

@@ -54,12 +54,15 @@ class Analysis(Tracing):
             for rule in signature.domain.constraints
             if signature.arch not in rule.free_symbols
         )
-        overflows = (
-            Gap((*trace.region, limit.beyond), limit.site, limit.reason)
-            for trace in self.paths.traces
-            for limit in dict.fromkeys(trace.float_limits)
-        )
-        return [*declared, *self.gaps, *overflows]
+        return [*declared, *self.gaps, *self._beyond_float_limits()]
+
+    def _beyond_float_limits(self) -> Iterator[Gap]:
+        traces = self.paths.traces
+        for limit in dict.fromkeys(limit for trace in traces for limit in trace.float_limits):
+            regions = [trace.region for trace in traces if limit in trace.float_limits]
+            # A limit on every path names no sizes, and so does not stand in the way of batching.
+            for region in regions if len(regions) < len(traces) else [()]:
+                yield Gap((*region, limit.beyond), limit.site, limit.reason)
 
     def notes(self) -> list[str]:
         """What the user should know about this export."""

@@ -117,15 +117,16 @@ def _follow(
     job: TraceJob, point: Point, finder: ForkFinder | None = None
 ) -> tuple[Trace, list[Guard], Exception | None]:
     """Trace at `point`. Returns the trace, its guards, and the exception if the code raised one."""
-    tracer = Tracer(job, point, symbolic=True)
+    tracer, plain = Tracer(job, point, symbolic=True), len(job.plain_comparisons)
     tracer.path.observer = finder
     try:
         with finder.observing() if finder else contextlib.nullcontext():
             trace = tracer.run()
-        return trace, [*tracer.path.guards.values()], None
-    except (Error, NotDynamicError):
-        raise
     except Exception as failure:
+        if len(job.plain_comparisons) > plain:
+            return _follow(job, point, finder)
+        if isinstance(failure, Error | NotDynamicError):
+            raise
         # PyTorch rejects a SymBool for a flag such as is_causal. In that case, trace again with
         # comparisons in the offending files giving Python bools.
         files = {frame.filename for frame in traceback.extract_tb(failure.__traceback__)}
@@ -145,6 +146,9 @@ def _follow(
             for guard in guards:
                 finder.split(guard)
         return tracer.trace, [*tracer.path.guards.values(), *guards], failure
+    if len(job.plain_comparisons) > plain:  # see `Comparisons`
+        return _follow(job, point, finder)
+    return trace, [*tracer.path.guards.values()], None
 
 
 def _require_plain_failure(job: TraceJob, point: Point, failure: Exception) -> None:

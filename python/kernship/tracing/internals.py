@@ -53,12 +53,13 @@ class Environment(_ShapeEnv):
 
     def __init__(
         self,
+        path: object,
         decide: Callable[[Expr], Expr],
         known: Callable[[Expr], Expr | None],
         hint: Callable[[Expr], Expr],
     ) -> None:
         super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self._decide, self._known, self._hint = decide, known, hint
+        self.path, self._decide, self._known, self._hint = path, decide, known, hint
 
     def evaluate_expr(self, orig_expr: Expr, *_: Any, **__: Any) -> Expr:
         return self._decide(orig_expr)
@@ -97,6 +98,12 @@ def expr_of(number: Any) -> Expr:
 
 def environment_of(number: Any) -> Any:
     return number.node.shape_env
+
+
+def path_of(number: Any) -> Any:
+    """The `TracePath` of a symbolic number, or None if the number is not from one of our traces."""
+    environment = getattr(number.node, "shape_env", None)
+    return environment.path if isinstance(environment, Environment) else None
 
 
 def keep_float_order(patches: Patches) -> None:

@@ -20,13 +20,12 @@ _UNLIMITED = (torch.bool, torch.float64, torch.float8_e8m0fnu, torch.float4_e2m1
 class StoredNumbers:
     """Raises for a number that overflows its dtype.
 
-    A varying integer adds a branch. A varying float cannot, so it adds to `limits`, which the op
-    checks at each call.
+    A varying integer adds a branch. A varying float cannot, so it adds to the path's
+    `float_limits`, which the op checks at each call.
     """
 
     def __init__(self, path: TracePath) -> None:
         self._path = path
-        self.limits: list[FloatLimit] = []
 
     def check_call(self, name: str, operator: Operator, args: Any, kwargs: Any) -> None:
         if name in _STORING:
@@ -43,7 +42,8 @@ class StoredNumbers:
             beyond = floats.outside(self._path.expr(value), low, high, _has_infinity(dtype))
             if not dtype.is_floating_point:
                 beyond |= floats.is_nan(self._path.expr(value))
-            self.limits.append(FloatLimit(beyond, user_site(), f"{complaint} without overflow"))
+            limit = FloatLimit(beyond, user_site(), f"{complaint} without overflow")
+            self._path.float_limits.append(limit)
         elif isinstance(value, float) and math.isfinite(value):
             fits = float(low) <= value <= float(high)
         elif isinstance(value, float):

@@ -12,6 +12,7 @@ from sympy.core.relational import Relational
 
 from .._native import SymbolKind
 from ..errors import Site, refusal, user_site
+from ..ir.events import FloatLimit
 from ..symbolic.domain import Domain, Point, has_value, is_condition
 from ..symbolic.functions import FALSE, TRUE, Expr, at_most, hazards, real
 from . import internals
@@ -48,9 +49,10 @@ class TracePath:
     def __init__(self, domain: Domain, point: Point, symbolic: bool) -> None:
         self.domain, self.point, self.symbolic = domain, point, symbolic
         self.guards: dict[Expr, Guard] = {}
+        self.float_limits: list[FloatLimit] = []  # the calls that the op must refuse
         self.observer: PathObserver | None = None
-        self.environment = internals.Environment(self._decide, self._known, self._value)
-        self._floats = set(domain.of_kind(SymbolKind.FloatScalar))
+        self.environment = internals.Environment(self, self._decide, self._known, self._value)
+        self.floats = set(domain.of_kind(SymbolKind.FloatScalar))
         self._generic = [
             at_most(2, symbol)
             for symbol in domain.of_kind(SymbolKind.Size)
@@ -122,7 +124,7 @@ class TracePath:
         """The value of `expr` if it is provably the same wherever `given` holds, or else None."""
         if not expr.free_symbols:
             return self._value(expr)
-        if not is_condition(expr) or expr.free_symbols & self._floats:
+        if not is_condition(expr) or expr.free_symbols & self.floats:
             return None
         if self.domain.proves(expr, given):
             return TRUE

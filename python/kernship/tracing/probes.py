@@ -10,12 +10,11 @@ import copy
 import dataclasses
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 
 import sympy
 
-from ..errors import Site, UnsupportedError, refusal
-from ..ir.events import LaunchEvent, Trace
+from ..errors import Site, UnsupportedError, is_library_file, refusal
+from ..ir.events import Buffer, LaunchEvent, Trace
 from ..ir.launches import Alternative, Request
 from ..support.archs import ARCHS
 from ..support.log import Progress
@@ -25,8 +24,6 @@ from . import other_answers, resemblance
 from .device import CAPABILITY, MULTIPROCESSORS
 from .explore import Gap, Paths
 from .tracer import TraceJob, Tracer
-
-_LIBRARY = Path(__file__).parents[1] / "kernels"  # its kernels are right for every layout
 
 
 class _Outcome(enum.Enum):
@@ -40,11 +37,7 @@ def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
     """Make the export refuse the calls for which a guess would give another result than eager."""
     for trace in paths.traces:
         _check_weights_with_gaps(job, trace)
-        askers = (Path(site.file) for _, site in trace.layout_questions)
-        if (
-            any(not file.is_relative_to(_LIBRARY) for file in askers)
-            and not job.options.layouts.strided
-        ):
+        if _asked_buffers(trace) and not job.options.layouts.strided:
             progress("checking the trace with other layouts of the inputs")
             trace.layout_uses += [(trace.inputs[i].buffer, None) for i in _laid_out(job, trace)]
         for what, (value, site) in trace.estimates.items():
@@ -77,6 +70,11 @@ def check_binaries(
             arch, site = trace.estimates[CAPABILITY]
             if all(b.ptx for b in binaries if b.arch == arch):  # or no later GPU can run them
                 paths.gaps += _later_gpus(job, trace, int(arch), site)
+
+
+def _asked_buffers(trace: Trace) -> set[Buffer]:
+    """Those whose layout the code asks about. The library's kernels are right for every layout."""
+    return {view.buffer for view, site in trace.layout_questions if not is_library_file(site.file)}
 
 
 def _check_weights_with_gaps(job: TraceJob, trace: Trace) -> None:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
+import numbers
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
 from ..errors import Site, refusal
@@ -146,6 +148,9 @@ class ResultReader:
         if isinstance(value, dict):
             labels = [label for key in parts.items[::2] for label in ("key", key)]
         labelled = zip(parts.items, itertools.chain(labels, itertools.count()), strict=False)
+        if isinstance(value, numbers.Number | np.generic):
+            # A trace has a symbol in place of NumPy's number, which its rerun must not pass for.
+            self._leaves.append(kind.__name__)
         stored = {
             "class": self._name_of(kind),
             "base": parts.base,

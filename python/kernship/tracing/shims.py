@@ -21,7 +21,9 @@ from ..errors import is_user_file, refusal
 from ..support import trees
 from ..support.patching import Patches
 from ..symbolic.functions import BitLength, Expr
-from . import internals
+from . import internals, undefined
+from .arithmetic import Arithmetic
+from .comparisons import Comparisons
 from .internals import SYMBOLIC
 from .objects import Objects
 from .path import TracePath
@@ -53,6 +55,7 @@ class _LikeBuiltin(type):
 class _Int(int, metaclass=_LikeBuiltin):
     def __new__(cls, value: Any = 0, *rest: Any, **named: Any) -> Any:
         if isinstance(value, torch.SymInt | torch.SymFloat):
+            undefined.before_rounding(value)
             return torch.sym_int(value)
         return int(value, *rest, **named)
 
@@ -122,9 +125,16 @@ def _math(name: str) -> Callable[..., Any]:
         if not any(isinstance(item, SYMBOLIC) for item in (value, *rest)):
             return plain(value, *rest)
         if name == "pow":
-            return torch.sym_float(value) ** torch.sym_float(rest[0])
+            base, exponent = torch.sym_float(value), torch.sym_float(rest[0])
+            undefined.before(name, base, exponent)
+            try:
+                return undefined.after_power(base**exponent)
+            except ZeroDivisionError:
+                raise ValueError("math domain error") from None
         if rest:  # a logarithm's base
-            return function(value) / function(rest[0])
+            undefined.before("truediv", above := function(value), below := function(rest[0]))
+            return above / below
+        undefined.before(name, value)
         return internals.float_function(name, torch.sym_float(value))
 
     return function
@@ -150,17 +160,6 @@ def _called_builtins(code: types.CodeType) -> frozenset[str]:
     loads = (op for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
     called = frozenset(op.argval for op in loads if (op.arg or 0) & 1)
     return called & {*_BUILTINS, "type", "isinstance"}
-
-
-def _deciding(compare: Callable[[Any, Any], Any], files: set[str]) -> Callable[[Any, Any], Any]:
-    """Wrap a SymInt comparison so that code in `files` gets a Python bool, which adds a guard."""
-
-    def method(size: Any, other: Any) -> Any:
-        result = compare(size, other)
-        wanted = isinstance(result, torch.SymBool) and sys._getframe(1).f_code.co_filename in files
-        return bool(result) if wanted else result
-
-    return method
 
 
 def _is_user_module(value: object) -> bool:
@@ -195,15 +194,14 @@ class Shims:
         # Front ends' replacements, by the id of the original function. They are needed where the
         # user has imported that function by name.
         self.aliases: dict[int, object] = {}
+        self._comparisons = Comparisons(plain_comparisons)
+        self._arithmetic = Arithmetic(path, self._comparisons)
         if path.symbolic:
             internals.keep_float_order(patches)
             patches.set(torch.SymInt, "bit_length", lambda n: self._apply(BitLength, n))
-            patches.set(torch.SymInt, "__divmod__", lambda a, b: (a // b, a % b))
-            patches.set(torch.SymInt, "__rdivmod__", lambda b, a: (a // b, a % b))
+            self._arithmetic.install(patches)
             patches.set(torch.SymInt, "__hash__", self._hash(torch.SymInt.__hash__))
-            for name in ("eq", "ne", "lt", "le", "gt", "ge") if plain_comparisons else ():
-                compare = getattr(torch.SymInt, f"__{name}__")
-                patches.set(torch.SymInt, f"__{name}__", _deciding(compare, plain_comparisons))
+            self._pin_in_text(torch.SymBool)
 
     def pin_where_cheap(self) -> None:
         """Fix a number's value when the user's code formats it, or uses it as an exponent or shift.
@@ -212,27 +210,21 @@ class Shims:
         Formatted text may be the key of a lookup, and a rerun would take minutes to compute 2 ** (2
         ** 31).
         """
+        self._arithmetic.pins_exponents = True
+        self._pin_in_text(torch.SymInt)
+        self._pin_in_text(torch.SymFloat)
 
-        def pinning(original: Callable[..., Any], position: int, name: str) -> Callable[..., Any]:
-            def method(*operands: Any) -> Any:
+    def _pin_in_text(self, cls: type) -> None:
+        def pinning(original: Callable[..., str], name: str) -> Callable[..., str]:
+            def method(number: Any, *spec: str) -> str:
                 if not is_user_file(sys._getframe(1).f_code.co_filename):
-                    return original(*operands)
-                plain = [*operands]
-                plain[position] = self._path.plain(plain[position])
-                if position == 0 and isinstance(plain[-1], (float, *SYMBOLIC)) and len(plain) > 1:
-                    return original(*operands)
-                return getattr(plain[0], name)(*plain[1:]) if position == 0 else original(*plain)
+                    return original(number, *spec)
+                return str(getattr(self._path.plain(number), name)(*spec))
 
             return method
 
-        for cls in (torch.SymInt, torch.SymFloat):
-            for name in ("__repr__", "__str__", "__format__"):
-                self._patches.set(cls, name, pinning(getattr(cls, name), 0, name))
-        for name in ("__rpow__", "__rlshift__", "__pow__", "__lshift__"):
-            position = 0 if name.startswith("__r") else 1
-            self._patches.set(
-                torch.SymInt, name, pinning(getattr(torch.SymInt, name), position, name)
-            )
+        for name in ("__repr__", "__str__", "__format__"):
+            self._patches.set(cls, name, pinning(getattr(cls, name), name))
 
     def _apply(self, function: Callable[[Expr], Expr], number: Any) -> Any:
         return self._path.number(function(self._path.expr(number)))
@@ -272,6 +264,8 @@ class Shims:
     def _install(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         self._replace(scope, code)
         self._objects.on_code(code)
+        if self._path.symbolic:
+            self._comparisons.on_code(code, scope)
         for name in _called_builtins(code):
             is_needed = self._path.symbolic or name in ("type", "isinstance")
             if is_needed and scope.get(name, getattr(builtins, name)) is getattr(builtins, name):

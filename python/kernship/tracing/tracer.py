@@ -276,7 +276,7 @@ class Tracer:
         self._journal.call(END_OF_CALL, leaves, None)
         assignments.check_borrowed(self.state, self._operators.borrowed, trace.events)
         trace.events[:0] = self._operators.draws.seeds.launches()
-        trace.float_limits = self._operators.stored.limits
+        trace.float_limits = self.path.float_limits
         trace.sets_tf32 = len(self._operators.tf32_settings) > 1
         trace.layout_uses = self._objects.layout_uses
         trace.layout_questions = self._objects.layout_questions

@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from ..ir.events import Derivation, View
-from ..symbolic.functions import ZERO, at_most, contiguous_strides, equal, floor_div, product
+from ..symbolic.functions import ZERO, Expr, at_most, contiguous_strides, equal, floor_div, product
 from . import internals
 from .internals import Operator
 from .memory import Memory, is_packed, root_view
@@ -63,6 +63,8 @@ class Views:
 
     def record(self, name: str, operator: Operator, args: Any, kwargs: Any) -> Any:
         parent = _shortened(self._memory.view(args[0]))
+        named = internals.named_arguments(operator, args, kwargs)
+        self._check_arguments(name, parent, named)
         resizes = operator in (aten.view.default, aten._unsafe_view.default)
         if resizes and (layout := self._packed_view(parent, args[1])):
             result = self._memory.run(aten.as_strided.default, (args[0], *layout), {})
@@ -76,11 +78,43 @@ class Views:
         for tensor in result if name in _PIECES else [result]:
             bits = conjugate != (name == "_conj"), negative != (name == "_neg_view")
             internals.set_lazy_bits(tensor, *bits)
-        named = internals.named_arguments(operator, args, kwargs)
         if name in _PIECES:
             steps = self._pieces(name, parent, named["dim"] % len(parent.sizes), result)
             return [*map(self._memory.derived, result, steps)]
         return self._memory.derived(result, self._derivation(name, parent, named))
+
+    def _check_arguments(self, name: str, parent: View, named: dict[str, Any]) -> None:
+        """Raise as eager does for the bad arguments that PyTorch's fake tensors let through."""
+        path, rank = self._path, len(parent.sizes)
+
+        def require(condition: Expr, kind: type[Exception], message: str) -> None:
+            with path.oblivious(False):
+                if not path.decide(condition):
+                    raise kind(f"{name}(): {message}")
+
+        def at_least(low: int, numbers: Sequence[Any], what: str) -> None:
+            for number in numbers:
+                require(at_most(low, path.expr(number)), RuntimeError, f"{what} is below {low}")
+
+        if name == "select" and -rank <= named["dim"] < rank:
+            size, index = parent.sizes[named["dim"]], path.expr(named["index"])
+            inside = at_most(-size, index) & at_most(index + 1, size)
+            require(inside, IndexError, f"the index is out of range for dimension {named['dim']}")
+        elif name == "unfold":
+            at_least(0, [named["size"]], "the size")
+        elif name == "as_strided":
+            at_least(0, [*named["size"], *named["stride"]], "a size or a stride")
+        elif name == "expand":
+            at_least(-1, named["size"], "a size")
+        elif "split_sizes" in named and -rank <= named["dim"] < rank:
+            at_least(0, named["split_sizes"], "a size")
+            total = sum(map(path.expr, named["split_sizes"]), ZERO)
+            whole = equal(total, parent.sizes[named["dim"]])
+            require(whole, RuntimeError, "the sizes do not add up to that of the dimension")
+        elif "split_size" in named and -rank <= named["dim"] < rank:
+            piece, size = path.expr(named["split_size"]), parent.sizes[named["dim"]]
+            fits = at_most(1, piece) | (equal(piece, ZERO) & equal(size, ZERO))
+            require(fits, RuntimeError, "the size of the pieces must be positive")
 
     def _check_bounds(self, tensor: Any, view: Any) -> None:
         """Raise if a view reaches outside its buffer. PyTorch checks that only for plain sizes."""
@@ -107,6 +141,8 @@ class Views:
                 return None
             sizes = [path.expr(size) for size in wanted]
             if sizes.count(-1) == 1:
+                if path.decide(equal(product(sizes), ZERO)):
+                    raise RuntimeError("view(): a size of -1 is ambiguous beside a size of 0")
                 sizes[sizes.index(-1)] = floor_div(count, -product(sizes))
             fits = [equal(product(sizes), count), *(at_most(0, size) for size in sizes)]
             if not path.decide(sympy.And(*fits)):

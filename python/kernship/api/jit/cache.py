@@ -91,6 +91,7 @@ def key_of(name: str, job: TraceJob, trace: Trace, device: torch.device) -> str 
         torch.get_default_dtype(),  # lowering reads it
         (signature.tensors, signature.trees, signature.domain.variables),
         (trace.region, trace.inputs, trace.events, trace.outputs, trace.result),
+        trace.float_limits,
     )
     try:
         return hashlib.sha256(json.dumps(_Describer()(parts)).encode()).hexdigest()[:40]

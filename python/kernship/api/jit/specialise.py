@@ -51,7 +51,9 @@ def specialise(call: Arguments, name: str, real: RealCall) -> Specialised:
     """
     if real.mode is not None:
         raise refusal(f"a {type(real.mode).__name__} is active", kind=SideEffectError)
-    attempts = [Around(Reach.WIDE, True)] * bool(call.positions(Leaf.Float))
+    # NumPy's integers may overflow in a wide range, which is no reason to fix the floats.
+    reaches = (Reach.WIDE, Reach.NARROW) if call.numpy_classes else (Reach.WIDE,)
+    attempts = [Around(reach, True) for reach in reaches if call.positions(Leaf.Float)]
     for around in (*attempts, Around(Reach.WIDE, False), Around(Reach.NARROW, False)):
         try:
             return _attempt(call, name, real, around)
@@ -98,8 +100,6 @@ def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             if unsteady:
                 log.detail(f"{name}: tracing again, since {unsteady}")
                 continue
-            # Rerun with plain integers even if the op is cached. The cache key is the symbolic
-            # trace, which does not show whether the code behaves differently with plain integers.
             rerun.check_at(job, trace, job.signature.example, tracing.progress)
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
@@ -128,6 +128,9 @@ def _op_of(tracing: Tracing, name: str, device: torch.device) -> Op:
             log.detail(f"{name}: {note}")
         if key:
             cache.store(key, op, analysis.kernels.files())
+    else:
+        # Other code may have given the same trace, so its reruns say nothing about this code.
+        rerun.check(job, trace, tracing.progress)
     return op
 
 
