@@ -270,6 +270,27 @@ def test_inside_torch_compile():
     assert len(parent.child.ops) == 3
 
 
+class Negate(nn.Module):
+    def forward(self, x):
+        return -x
+
+
+def test_inside_torch_export():
+    model = nn.Sequential(ks.jit(Negate()), ks.jit(Shift()))
+    program = torch.export.export(model, (X,))
+    assert list(program.state_dict) == ["1.by"]
+    assert "kernship.Negate" in str(program.graph)
+    assert program.module()(X + 1).tolist() == (-X).tolist()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_inside_torchscripts_tracer():
+    model = nn.Sequential(ks.jit(Negate()))
+    for _ in ("before it has a variant", "and after"):
+        traced = torch.jit.trace(model, X, check_trace=False)
+        assert traced(X + 1).tolist() == model(X + 1).tolist() == (-X - 1).tolist()
+
+
 @pytest.mark.runs_python
 def test_attributes_of_a_function():
     def by_either_name(x, end=None):

@@ -9,7 +9,7 @@ import torch
 
 from .._native import Fetch
 from ..errors import is_user_file
-from ..ir.events import Compute, Trace
+from ..ir.events import Compute, Copy, Fill, Trace
 from ..support import trees
 from ..support.patching import Patches
 from . import device
@@ -106,6 +106,8 @@ class RealCall:
             reached = (read.value for read in state.snapshot.reads)
             given = trees.leaves(self.arguments, trees.is_custom)
             state.settings.depend_on_arithmetic((*reached, *given))
+            if any(isinstance(event, Compute | Copy | Fill) for event in trace.events):
+                state.settings.depend_on("torch.jit.trace", internals.IS_TRACING)
             if _computes(trace):
                 state.settings.depend_on_operators()
             elif objects.uses_default_dtype:

@@ -1,12 +1,17 @@
-"""Every use of Dynamo's private API that a jitted call needs under torch.compile."""
+"""Every use of PyTorch's private API that a jitted call needs under torch.compile or export."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch._dynamo import eval_frame, symbolic_convert, variables
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch.fx import _symbolic_trace
+
+from ...support.patching import Patches
 
 
 def _graph() -> Any:
@@ -22,6 +27,16 @@ def never_compile(function: Callable[..., Any]) -> None:
     """When `function` is called outside a graph, Dynamo leaves it and all that it calls alone."""
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+@contextlib.contextmanager
+def plain_modules() -> Iterator[None]:
+    """Lift the patches with which torch.export follows every use of a module, in any thread."""
+    with Patches() as patches:
+        if getattr(torch.nn.Module.__call__, "__globals__", None) is vars(_symbolic_trace):
+            patches.set(torch.nn.Module, "__call__", _symbolic_trace._orig_module_call)
+            patches.set(torch.nn.Module, "__getattr__", _symbolic_trace._orig_module_getattr)
+        yield
 
 
 def add_guard(holds: Callable[[], bool], text: str) -> None:

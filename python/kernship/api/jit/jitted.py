@@ -80,11 +80,13 @@ class Jitted:
         return [variant.op for variant in self._jitted_call._variants.captured]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and not self._suspends:
+        if torch.compiler.is_dynamo_compiling():
             from .dynamo import call_in_graph
 
+            if self._suspends:
+                return self._wrapper(*args, **kwargs)
             return call_in_graph(self._token, args, kwargs)
-        if _native.is_capturing():
+        if _native.is_capturing() or torch.jit.is_tracing():
             return self._wrapper(*args, **kwargs)
         try:
             if self._suspends:

@@ -24,6 +24,7 @@ from ...runtime.sharing import fill
 from ...runtime.tensors import described, output_dtypes
 from ...runtime.views import view_of
 from .arguments import Arguments
+from .internals import plain_modules
 from .shapes import OutputLayout, output_layouts
 from .variants import JitVariant, Variants
 
@@ -265,7 +266,8 @@ def _variant_for(
         with _in_modes(modes):
             return variants.find(example), example
 
-    variant, example = _untraced(find)
+    with plain_modules():
+        variant, example = _untraced(find)
     if variant is None:
         raise _NoOperatorError(f"{variants.name} runs as plain Python. {example.why_python}")
     if variant.reads_autocast and internals.any_autocast_enabled():

@@ -32,6 +32,7 @@ OPERATOR_SETTINGS = (
     torch._C._get_deterministic_algorithms,
 )
 MODE_COUNTS = (torch._C._len_torch_function_stack, torch._C._len_torch_dispatch_stack)
+IS_TRACING = torch._C._is_tracing  # for TorchScript, which must see each operator
 PRECISION_GETTER = torch._C._get_fp32_precision_getter
 PRECISION_SETTER = torch._C._set_fp32_precision_setter
 PRECISIONS = (
