@@ -10,6 +10,8 @@ import random
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 from support import ROWS
 
 import kernship as ks
@@ -36,6 +38,12 @@ class Anything(int):
 
     def __eq__(self, other):
         return other > 4
+
+
+@triton.jit
+def copy_rows(x, out, stride, width: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, width)
+    tl.store(out + row * width + columns, tl.load(x + row * stride + columns))
 
 
 def caught(compute):
@@ -209,6 +217,35 @@ def test_an_export_refuses_a_float_that_the_code_cannot_divide_by():
 def test_views_check_their_bounds(expression):
     calls = [(5, 4, 0.5), (5, 5, 0.5), (3, 7, 0.5), (3, 3, 0.5), (4, 2, 0.5)]
     compare(f"caught(lambda: {expression})", calls)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x[:], x.stride()),
+        lambda x: x[:, 1:] if x.stride(0) == x.shape[1] else x[:, 2:],
+        lambda x: x[:, 1:] if x[:, 1:].stride(0) % 8 else x[:, 2:],
+    ],
+)
+@pytest.mark.parametrize("rows", [(1, 1, 1, 0, 0, 0), (3, 1, 1, 3, 1, 1)])
+def test_strides_that_reach_no_element(function, rows):
+    fast = ks.jit(function, strict=True)
+    for count, width in zip(rows, (4, 10, 16) * 2, strict=True):
+        x = torch.arange(3.0 * width).view(3, width)[:count, :4]
+        assert shown(fast(x)) == shown(function(x))
+
+
+def test_a_stride_that_only_goes_to_a_kernel_needs_no_variant():
+    def wrapper(x):
+        out = torch.empty(x.shape)
+        copy_rows[(len(x),)](x, out, x.stride(0), 4)
+        return out
+
+    fast = ks.jit(wrapper, strict=True)
+    for count, width in ((3, 4), (1, 10), (1, 16)):
+        x = torch.arange(3.0 * width).view(3, width)[:count, :4]
+        assert shown(fast(x)) == shown(x)
+    assert len(fast.ops) == 1
 
 
 def random_expression(draw, depth):

@@ -46,6 +46,7 @@ class Around:
 
     reach: Reach
     floats_vary: bool
+    exact_strides: frozenset[int] = frozenset()
 
     one_path = True
     default_max = None
@@ -67,7 +68,10 @@ class Around:
             taken = math.prod(size for size in shape if size not in highs).bit_length()
             for size in varying:
                 highs[size] = min(highs[size], 2 ** max((_ELEMENT_BITS - taken) // len(varying), 0))
-        ranges = {n: Range(keys[n], 1, self._top(n, high)) for n, high in highs.items()}
+        ranges = {
+            n: Range(keys[n], 2 if n in self.exact_strides else 1, self._top(n, high))
+            for n, high in highs.items()
+        }
         declared: dict[str, Any] = {n: [*map(ranges.get, shape)] for n, shape in shapes.items()}
         for name, value in arguments.items():
             if type(value) is int:

@@ -38,6 +38,13 @@ class SizeRule(Protocol):
     def default_max(self) -> int | None:
         """The upper bound of a size that was declared without one."""
 
+    @property
+    def exact_strides(self) -> Collection[int]:
+        """The example's sizes at whose dimensions the code must be told every call's true stride.
+
+        An op otherwise takes any stride for a dimension of size 1, and any for an empty tensor.
+        """
+
     def declarations(
         self, function: Callable[..., Any], arguments: Mapping[str, Any], fixed: Collection[str]
     ) -> dict[str, Any]:

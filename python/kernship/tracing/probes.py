@@ -72,6 +72,44 @@ def check_binaries(
                 paths.gaps += _later_gpus(job, trace, int(arch), site)
 
 
+def free_strides_minded(job: TraceJob, trace: Trace) -> set[int]:
+    """The sizes to add to a jitted trace's `SizeRule.exact_strides`.
+
+    Their dimensions are 1 or empty in some call, and the code then acts on the value of a stride
+    through which no element is reached.
+    """
+    signature, asked = job.signature, _asked_buffers(trace) & trace.strides_minded
+    specs = {i: spec for i, spec in enumerate(signature.tensors) if trace.inputs[i].buffer in asked}
+    value, example = signature.domain.value, signature.example
+    smallest = {**example, **((specs and signature.domain.corner(trace.region, ())) or {})}
+    dims: dict[int, set[tuple[int, int]]] = {}  # as (input, dimension), by their example's size
+    for index, spec in specs.items():
+        shape = signature.examples[index].shape
+        for dim, size in enumerate(spec.sizes):
+            if 0 in shape or value(size, smallest) == 1:
+                dims.setdefault(0 if 0 in shape else shape[dim], set()).add((index, dim))
+
+    def matters(sizes: Collection[int], point: Point) -> bool:
+        chosen = {place for size in sizes for place in dims[size]}
+        for other in (lambda n: 2 * n + 3, lambda n: 256 * (n + 1)) if chosen else ():
+            strides = {
+                index: tuple(
+                    ZERO + other(value(stride, point)) if (index, dim) in chosen else stride
+                    for dim, stride in enumerate(spec.strides)
+                )
+                for index, spec in specs.items()
+            }
+            if _probe(job, trace, {}, strides, point) is _Outcome.DIFFERENT:
+                return True
+        return False
+
+    found, left = set[int](), dims.keys() - {*job.options.sizes.exact_strides}
+    for sizes, point in ((left & {0, 1}, example), (left - {0, 1}, smallest)):
+        if matters(sizes, point):
+            found |= {n for n in sizes if len(sizes) > 1 and matters([n], point)} or sizes
+    return found
+
+
 def _asked_buffers(trace: Trace) -> set[Buffer]:
     """Those whose layout the code asks about. The library's kernels are right for every layout."""
     return {view.buffer for view, site in trace.layout_questions if not is_library_file(site.file)}
@@ -143,10 +181,14 @@ def _laid_out(job: TraceJob, trace: Trace) -> set[int]:
 
 
 def _probe(
-    job: TraceJob, trace: Trace, answers: Mapping[str, int | str], strides: Mapping[int, Sizes]
+    job: TraceJob,
+    trace: Trace,
+    answers: Mapping[str, int | str],
+    strides: Mapping[int, Sizes],
+    at: Point | None = None,
 ) -> _Outcome:
-    """Run the code at the trace's sizes, with other estimates or other strides of inputs."""
-    point: Point = {**job.signature.example, **trace.point}
+    """Run the code with other estimates or other strides, by default at the trace's sizes."""
+    point: Point = {**job.signature.example, **(at or trace.point)}
     tracer, finished = Tracer(scratch_job(job, strides), point, False, trace, answers), True
     try:
         tracer.run()

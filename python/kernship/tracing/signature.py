@@ -35,6 +35,7 @@ from .options import TraceOptions
 
 _DEFAULT_MAX = 8192
 _MAX_ARCH = 9999
+_MAX_FREE_STRIDE = 2**40  # more elements than a GPU holds
 _MAX_MULTIPROCESSORS = 1024
 MAX_RANK = 12
 
@@ -232,22 +233,31 @@ class Signature:
         """An input's order of dimensions in memory, outermost first, and its strides."""
         dims = range(tensor.dim())
         order = tuple(sorted(dims, key=lambda d: (-tensor.stride()[d], tensor.shape[d] == 1)))
+        # No element is reached through these dimensions' strides, so they can have any value.
+        exact = {0, 1}.intersection(self._sizes.exact_strides)
+        free = {
+            dim: self._stride(tensor, name, dim, _MAX_FREE_STRIDE)
+            for dim in dims
+            if (tensor.shape[dim] if tensor.numel() else 0) in exact
+        }
         if tensor.is_contiguous() or (self._dense and not tensor.permute(order).is_contiguous()):
-            return tuple(dims), contiguous_strides(sizes)
-        strides, packed, packed_now = [ZERO] * tensor.dim(), ONE, 1
-        for dim in reversed(order):
+            return tuple(dims), tuple(map(free.get, dims, contiguous_strides(sizes)))
+        strides, packed, packed_now = [free.get(dim, ZERO) for dim in dims], ONE, 1
+        for dim in (dim for dim in reversed(order) if dim not in free):
             stride = tensor.stride(dim)
             if stride == packed_now or (self._dense and tensor.shape[dim] == 1):
                 strides[dim], stride = packed, packed_now
             elif stride == 0 or packed.is_Integer:
                 strides[dim] = sympy.Integer(stride)
             else:
-                label = f"{_identifier(name)}_stride{dim}"
-                high = self._sizes.max_stride(stride)
-                strides[dim] = self._add(Variable(label, SymbolKind.Size, 0, high), stride)
+                strides[dim] = self._stride(tensor, name, dim, self._sizes.max_stride(stride))
             if stride != 0:
                 packed, packed_now = strides[dim] * sizes[dim], stride * tensor.shape[dim]
         return order, tuple(strides)
+
+    def _stride(self, tensor: torch.Tensor, name: str, dim: int, high: int) -> sympy.Symbol:
+        label = f"{_identifier(name)}_stride{dim}"
+        return self._add(Variable(label, SymbolKind.Size, 0, high), tensor.stride(dim))
 
     def _size(
         self, size: int, where: str, label: str, dim: Any, kind: SymbolKind = SymbolKind.Size

@@ -1,6 +1,7 @@
 """Captures an op for one call of a jitted function, valid for as many similar calls as is safe."""
 
 import contextlib
+import dataclasses
 import dis
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ...ir.events import Copy, Fill
 from ...runtime.op import Op
 from ...support import log
 from ...symbolic.domain import Point
-from ...tracing import rerun
+from ...tracing import probes, rerun
 from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
 from ...tracing.real_call import RealCall
@@ -103,7 +104,11 @@ def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             rerun.check_at(job, trace, job.signature.example, tracing.progress)
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
-            return _describe(_op_of(tracing, name, device), tracing, guard, real)
+            if not (minded := probes.free_strides_minded(job, trace)):
+                return _describe(_op_of(tracing, name, device), tracing, guard, real)
+        log.detail(f"{name}: tracing again, since the stride of a dimension of size 1 matters")
+        exact = around.exact_strides | minded
+        return _attempt(call, name, real, dataclasses.replace(around, exact_strides=exact))
     raise refusal(f"{unsteady} during the capture", job.site, kind=SideEffectError)
 
 
