@@ -327,6 +327,25 @@ def test_a_loop_or_generator_that_began_before_the_capture_takes_turns(pool):
     assert {*map(type, seen)} == {type(None)}
 
 
+def test_a_generator_that_is_closed_during_the_capture_takes_turns(after_each_run):
+    def wrapper(x):
+        if state.table is None:
+            state.table = torch.arange(8.0)
+        return x * state.table
+
+    def clean_up():
+        try:
+            yield
+        finally:
+            seen.append(state.table)
+
+    state, seen, generator = types.SimpleNamespace(table=None), [], clean_up()
+    next(generator)
+    after_each_run(generator.close)
+    assert export(wrapper).tolist() == EXPECTED
+    assert [*map(type, seen)] == [type(None)]
+
+
 class Metrics:
     def __init__(self):
         self.counts, self.lock, self.total = collections.Counter(), threading.Lock(), [0]
@@ -338,6 +357,9 @@ class Metrics:
             self.flush()
         return x * x
 
+    def flusher(self):
+        return lambda: self.flush()
+
     def flush(self):
         with self.lock:
             self.total[0] += self.counts.pop("calls", 0)
@@ -346,7 +368,7 @@ class Metrics:
 @pytest.mark.runs_python
 def test_a_counter_that_another_thread_flushes_counts_each_call_once(after_each_run):
     metrics = Metrics()
-    flushes, fast = after_each_run(metrics.flush), ks.jit(metrics.count)
+    flushes, fast = after_each_run(metrics.flusher()), ks.jit(metrics.count)
     assert [fast(X).tolist() for _ in range(4)] == [EXPECTED] * 4
     metrics.flush()
     assert flushes
@@ -416,6 +438,17 @@ def test_trying_out_a_write_to_a_list_loses_nothing_that_another_thread_appends(
     visits = after_each_run(lambda: log.append("other"))
     assert export(wrapper).tolist() == EXPECTED
     assert log.count("other") == len(visits) > 1
+
+
+def test_an_export_beside_an_idle_thread_leaves_a_closures_list_as_it_was(pool):
+    def wrapper(x):
+        log.append(1)
+        return x * x
+
+    log = original = []
+    assert export(wrapper).tolist() == EXPECTED
+    assert log is original
+    assert not log
 
 
 def test_a_helper_thread_sees_what_the_traced_code_has_prepared(pool):

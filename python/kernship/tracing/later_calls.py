@@ -23,7 +23,7 @@ from ..symbolic.functions import ZERO, Expr, equal
 from . import internals
 from .journal import END_OF_CALL, names_a_result
 from .state import values
-from .state.places import Contents, StatePlace, Write
+from .state.places import Contents, Holder, StatePlace, Write
 from .state.settings import Setting
 from .state.unknown import Unknown
 from .tracer import TraceJob, Tracer
@@ -174,16 +174,22 @@ class _RepeatedCalls:
             self._read = self._read or write
             return self.refusal()
 
+        def put(target: StatePlace, key: object, value: object) -> None:
+            if isinstance(target, Holder):  # or the change would be taken for another thread's
+                target.touched_at = target.touched_at or write.site or self._job.site
+            target.put(key, value)
+
         self._unknown.add(write.slot)
         unknown = Unknown(on_read, write.old)
         if not isinstance(place, Contents):
-            place.put(write.key, unknown)
+            put(place, write.key, unknown)
             return
         now = place.get()
         if isinstance(place.read.value, list) and not resized:
             olds = [*write.old, *[MISSING] * len(now)]
             changed = [not values.same(old, new) for old, new in zip(olds, write.new, strict=False)]
-            place.put(
+            put(
+                place,
                 None,
                 [
                     Unknown(on_read, old) if differs else x
@@ -194,7 +200,7 @@ class _RepeatedCalls:
             raise self.refusal(write)
         else:
             for holder, key in place.read.holders:
-                holder.put(key, Unknown(on_read, place.read.value))
+                put(holder, key, Unknown(on_read, place.read.value))
 
 
 def _same_items(a: Sequence[object], b: Sequence[object] | None) -> bool:

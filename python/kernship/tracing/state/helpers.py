@@ -22,13 +22,14 @@ def is_outsider(
         return _is_method(frame, snapshot)
     ran = {*map(id, codes)}
     made = {id(constant) for code in codes for constant in code.co_consts}
-    passed = {"<lambda>"}.union(*map(_passed_on, codes))
+    passed = set[str]().union(*map(_passed_on, codes))
     for outer in interrupts.outwards(frame):
         code = outer.f_code
         if id(code) in ran:
             return True
         is_named = code.co_name in passed and is_user_file(code.co_filename)
-        if id(code) in made or (is_named and (snapshot.knows(code) or _is_method(outer, snapshot))):
+        is_reached = (is_named or code.co_name == "<lambda>") and snapshot.knows(code)
+        if id(code) in made or is_reached or (is_named and _is_method(outer, snapshot)):
             return False
     return True
 

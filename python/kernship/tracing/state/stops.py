@@ -38,7 +38,8 @@ class Stops:
         sys.monitoring.register_callback(self._tool, _EVENTS.INSTRUCTION, self._step)
         for event in _STARTS:
             sys.monitoring.register_callback(self._tool, event, self._on_start)
-        sys.monitoring.set_events(self._tool, sum(_STARTS))
+        sys.monitoring.register_callback(self._tool, _EVENTS.PY_THROW, self._on_throw)
+        sys.monitoring.set_events(self._tool, sum(_STARTS) | _EVENTS.PY_THROW)
         for thread, innermost in sys._current_frames().items():
             for frame in interrupts.outwards(innermost) if thread != self._thread else ():
                 if _has_stops(frame.f_code):
@@ -53,6 +54,10 @@ class Stops:
             self.own.add(id(code))
             self._step()
         return None
+
+    def _on_throw(self, code: types.CodeType, offset: int, _error: BaseException) -> None:
+        """A generator is closed, or a coroutine is cancelled. This event cannot be disabled."""
+        self._on_start(code, offset)
 
     def _add(self, code: types.CodeType) -> None:
         with self.lock:
@@ -74,7 +79,7 @@ class Stops:
         with self.lock:
             self._is_closed = True
             sys.monitoring.set_events(self._tool, 0)
-            for event in (_EVENTS.INSTRUCTION, *_STARTS):
+            for event in (_EVENTS.INSTRUCTION, _EVENTS.PY_THROW, *_STARTS):
                 sys.monitoring.register_callback(self._tool, event, None)
             for tool in (self._tool, self._spare):
                 for code in self._codes.values():
