@@ -188,6 +188,32 @@ def test_the_class_may_change_later():
     assert sorted(lazy.state_dict()) == ["bias", "weight"]
 
 
+def test_a_new_class_or_dict_reaches_both():
+    class Thrice(Skip):
+        def twice(self, x):
+            return self(super().twice(x))
+
+    module = Skip()
+    fast = ks.jit(module)
+    fast.__class__ = Thrice
+    assert fast.twice(X).tolist() == module.twice(X).tolist() == X[3:].tolist()
+    fast.__dict__ = vars(Skip(2))
+    assert (fast.k, module.k, fast(X).tolist()) == (2, 2, X[2:].tolist())
+
+
+@pytest.mark.runs_python
+def test_a_write_to_a_jitted_child_is_made_once_per_call():
+    class Parent(nn.Module):
+        def forward(self, x):
+            self.child.k += 1
+            return self.child(x)
+
+    parent = Parent()
+    parent.child = ks.jit(Skip(0))
+    fast = ks.jit(parent)
+    assert [len(fast(X)) for _ in range(3)] == [5, 4, 3]
+
+
 def test_unusual_classes():
     events = []
 
@@ -305,6 +331,9 @@ def test_attributes_of_a_function():
     assert fast(X).tolist() == [4]
     del fast.start
     assert not hasattr(by_either_name, "start")
+    vars(fast)["start"] = 1
+    fast.start += 1
+    assert fast.start == 2
 
     @ks.jit
     def counts(x):

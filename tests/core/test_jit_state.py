@@ -567,7 +567,7 @@ def test_thousands_of_attributes_cost_a_call_nothing(emulated):
         vars(model).update({f"a{i}": 1 for i in range(count)}, count=count)
         fast = ks.jit(model, strict=True)
         assert fast(x)[0] == count
-        guard = fast._variants.captured[0].guard.native
+        guard = fast._jitted_call._variants.captured[0].guard.native
         fast(x)
         passes = guard.full_passes
         assert [fast(x)[0] for _ in range(3)] == [count] * 3

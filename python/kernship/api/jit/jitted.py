@@ -118,19 +118,19 @@ class Jitted:
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not _is_passed_on(name):
-            super().__setattr__(name, value)
-        else:
+        if _is_passed_on(name) and name not in vars(self):
             setattr(self._wrapper, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if _is_passed_on(name):
+        if _is_passed_on(name) and name not in vars(self):
             delattr(self._wrapper, name)
         else:
             super().__delattr__(name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*dir(plain(self)), "ops", "reset"})
+        return sorted({*dir(plain(self)), *vars(self), "ops", "reset"})
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A function is copied and pickled by name. A method goes with its object."""

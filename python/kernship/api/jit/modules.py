@@ -50,6 +50,10 @@ class JittedModule(Jitted):
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(plain(self), name, value)
+        if name == "__class__":
+            vars(object)[name].__set__(self, _class_for(value))
+        elif name == "__dict__":
+            object.__setattr__(self, name, value)
 
     def __delattr__(self, name: str) -> None:
         delattr(plain(self), name)
