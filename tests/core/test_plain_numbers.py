@@ -109,9 +109,12 @@ def test_operands_of_other_classes(expression):
         "1 / (p - 0.5)",
         "s // (n - 5)",
         "7 % (s - 3)",
+        "(s < 3) % (n - 5)",
+        "math.pow(s - 4, -1)",
         "divmod(7, s - 4)",
         "math.sqrt(1 - p)",
         "math.log2(s - 3)",
+        "math.log(n == 5)",
         "math.log(8, n - 1)",
         "1 / math.log(n - 1)",
         "1 >> (s - 4)",
@@ -233,6 +236,17 @@ def test_strides_that_reach_no_element(function, rows):
     for count, width in zip(rows, (4, 10, 16) * 2, strict=True):
         x = torch.arange(3.0 * width).view(3, width)[:count, :4]
         assert shown(fast(x)) == shown(function(x))
+
+
+def test_torch_compile_guards_a_stride_that_reaches_no_element():
+    def wrapper(x):
+        return affine(x.contiguous(), 2.0 if x.stride(0) == 4 else 3.0, 0.0)
+
+    fast = ks.jit(wrapper, strict=True)
+    compiled = torch.compile(lambda x: fast(x) + 1, backend="aot_eager", fullgraph=True)
+    for width in (4, 10, 4, 12):
+        x = torch.ones(2, width)[:1, :4]
+        assert shown(compiled(x)) == shown(wrapper(x) + 1)
 
 
 def test_a_stride_that_only_goes_to_a_kernel_needs_no_variant():

@@ -28,14 +28,18 @@ _BINARY = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
     *("lshift", "rshift", "and", "or", "xor"),
 )
-_KNOWN = {int, float, *SYMBOLIC}
+_NUMBERS = {int, float, torch.SymInt, torch.SymFloat}
+_BOOLS = {bool, torch.SymBool}
+_DEPUTIES = (__name__, f"{__package__}.shims")  # these apply operators in the user's place
 _SHORT_DIVISOR = 2**20
 
 
 def _is_callers_own(frame: types.FrameType) -> bool:
     """Whether the frame computes for the user's code, and not for PyTorch's operators or for us."""
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package not in ("torch", "kernship") or is_user_file(frame.f_code.co_filename)
+    module = str(frame.f_globals.get("__name__"))
+    if module in _DEPUTIES or module.partition(".")[0] not in ("torch", "kernship"):
+        return True
+    return is_user_file(frame.f_code.co_filename)
 
 
 def _as_builtin(value: Any, method: str) -> Any:
@@ -86,13 +90,11 @@ class Arithmetic:
                 return original(number, other)
             caller, kind = sys._getframe(1), type(other)
             for_user = _is_callers_own(caller)
-            if kind in _KNOWN and not for_user:
+            if kind in _NUMBERS and not for_user:
                 return original(number, other)
-            if is_logic and kind in (bool, torch.SymBool):
+            if cls is torch.SymBool and kind in _BOOLS and (is_logic or not for_user):
                 return self._comparisons.given(original(number, other), caller)
-            if cls is torch.SymBool and not for_user:
-                return original(number, other)
-            if kind not in _KNOWN:
+            if kind not in _NUMBERS and kind is not torch.SymBool:
                 # NumPy calls the operator again, with its scalar as one of Python's numbers.
                 if not isinstance(other, numbers.Number) or isinstance(other, np.generic):
                     return original(number, other)
@@ -101,11 +103,12 @@ class Arithmetic:
                 other = builtin
             a, b = (other, number) if swapped else (number, other)
             if cls is torch.SymBool or kind is torch.SymBool:
-                return plainly(*(bool(x) if type(x) is torch.SymBool else x for x in (a, b)))
+                result = plainly(*(bool(x) if type(x) is torch.SymBool else x for x in (a, b)))
+                return self._comparisons.given(result, caller)
             if not for_user:
                 return original(number, other)
             if self.pins_exponents and name in ("pow", "lshift") and type(b) is torch.SymInt:
-                return self._power(name, a, int(b))
+                return plainly(a, int(b))
             if name == "floordiv" and not _floors_exactly(b):
                 return self._fixed(plainly, a, b)
             undefined.before(name, a, b)
@@ -118,10 +121,6 @@ class Arithmetic:
 
     def _fixed(self, function: Callable[..., Any], *operands: Any) -> Any:
         return function(*map(self._path.plain, operands))
-
-    def _power(self, name: str, base: Any, exponent: int) -> Any:
-        undefined.before(name, base, exponent)
-        return getattr(operator, name)(base, exponent)
 
     def _rounding(self, original: Callable[..., Any]) -> Callable[..., Any]:
         def method(number: Any, *digits: Any) -> Any:
@@ -143,7 +142,6 @@ class Arithmetic:
             a, b = (other, number) if swapped else (number, other)
             if not isinstance(other, int | torch.SymInt):
                 return self._fixed(divmod, a, b)
-            undefined.before("floordiv", a, b)
             return a // b, a % b
 
         return method

@@ -122,18 +122,16 @@ def _math(name: str) -> Callable[..., Any]:
     plain = getattr(math, name)
 
     def function(value: Any, *rest: Any) -> Any:
+        value = bool(value) if isinstance(value, torch.SymBool) else value
         if not any(isinstance(item, SYMBOLIC) for item in (value, *rest)):
             return plain(value, *rest)
         if name == "pow":
-            base, exponent = torch.sym_float(value), torch.sym_float(rest[0])
-            undefined.before(name, base, exponent)
             try:
-                return undefined.after_power(base**exponent)
+                return torch.sym_float(value) ** torch.sym_float(rest[0])
             except ZeroDivisionError:
                 raise ValueError("math domain error") from None
         if rest:  # a logarithm's base
-            undefined.before("truediv", above := function(value), below := function(rest[0]))
-            return above / below
+            return function(value) / function(rest[0])
         undefined.before(name, value)
         return internals.float_function(name, torch.sym_float(value))
 

@@ -46,9 +46,8 @@ def before(name: str, a: Any, b: Any = None) -> None:
             _fails_by_size(a, lambda value: floats.outside(value, -math.inf, high, True), _RANGE)
 
 
-def after_power[T](result: T) -> T:
+def after_power(result: Any) -> None:
     _fails_by_size(result, lambda value: floats.outside(value, -_LARGEST, _LARGEST, False), _RANGE)
-    return result
 
 
 def before_rounding(number: Any) -> None:

@@ -132,8 +132,16 @@ class GraphCall:
         return [found[i] for i in range(len(layouts))]
 
     def _inferred(self, tensors: list[Any], scalars: list[Any]) -> Sequence[OutputLayout]:
-        """The layouts for real tensors, taken to have the alignment that the example had."""
-        given = [(0, *rest) for _, *rest in described(tensors)]
+        """The layouts for real tensors, taken to have the alignment that the example had.
+
+        So too for the strides of dimensions of size 1, which a compiler does not keep.
+        """
+        given = [
+            (0, *rest, sizes, [*map(_kept_stride, sizes, strides, *example[-2:])])
+            for (_, *rest, sizes, strides), example in zip(
+                described(tensors), self._example[0], strict=True
+            )
+        ]
         return _native.Binding(self._variant.op._native).infer(given, scalars)  # type: ignore[arg-type]
 
     def _input_views(
@@ -182,6 +190,10 @@ class GraphCall:
             if i in self._owners:
                 fill(view_of(made[self._owners[i]], tensor.dtype, *layout), tensor)
         return [*made.values()]
+
+
+def _kept_stride(size: int, stride: int, example_size: int, example_stride: int) -> int:
+    return example_stride if size == example_size == 1 else stride
 
 
 @contextlib.contextmanager

@@ -84,9 +84,11 @@ class _Restated:
             for expr, stride, size in zip(item.strides, t.stride(), t.shape, strict=True)
             if size > 1
         ]
+        # The op takes any stride for a dimension of size 1, but may branch on which it is.
+        strides = [p for item, t in inputs for p in zip(item.strides, t.stride(), strict=True)]
         self._symbols = {
             self._exprs[index].value: number
-            for index, number in reversed(self._given)
+            for index, number in (*strides, *reversed(self._given))
             if self._exprs[index].kind == ExprKind.Symbol
         }
         kinds = (SymbolKind.IntScalar, SymbolKind.FloatScalar)
