@@ -145,6 +145,7 @@ class Compiled:
         )
         device = device_of(manifest.inputs, tensors)
         callee.admit(tensors)
+        self._check_state(buffers)
         given = dict(zip(manifest.inputs, tensors, strict=True))
         for first, second in overlapping(given | buffers) if manifest.state else ():
             if first in manifest.state or second in manifest.state:
@@ -193,12 +194,23 @@ class Compiled:
             if bound[name] is not given[name]:
                 given[name].detach().copy_(bound[name])
             outputs[manifest.state[name]] = given[name]
-        torch.autograd.graph.increment_version(given[name] for name in written)
+        torch.autograd.graph.increment_version(held[name] for name in manifest.state)
         separate, used = [outputs[name] for name in manifest.outputs], [bound[n] for n in given]
         shared = self._convention.sharing.restore(
             separate, [*given.values()], used, scalars, buffers
         )
         return self._convention.result(barrier.close(shared) if barrier else shared)
+
+    def _check_state(self, buffers: dict[str, torch.Tensor]) -> None:
+        """The user may have changed the entries of `state`."""
+        if buffers.keys() != self.manifest.buffers.keys() or not all(
+            torch.is_tensor(tensor) and tensor.is_contiguous() for tensor in buffers.values()
+        ):
+            raise refusal(
+                f"state must hold a contiguous tensor for each of {[*self.manifest.buffers]}, and "
+                "nothing else; to start again, call reset_state()",
+                kind=ArgumentError,
+            )
 
     def _move(self, buffers: dict[str, torch.Tensor], device: torch.device) -> None:
         """Put the model's state on the device of this call."""
