@@ -1,12 +1,13 @@
 """Which export takes the place of which, in a folder and in a model repository."""
 
+import onnx
 import pytest
 import torch
 from test_bundle import contents
 
 import kernship as ks
 from kernship.cli import main
-from kernship.errors import ArgumentError
+from kernship.errors import ArgumentError, FileError
 
 pytestmark = pytest.mark.usefixtures("emulated")
 X = torch.ones(2, 4)
@@ -75,3 +76,37 @@ def test_the_command_replaces_what_the_same_function_built(tmp_path, monkeypatch
     assert not torch.equal(ks.load(stored)(X), first)
     assert command("replacing_net.py:other") == 2
     assert "--name 'Sequential'" in capsys.readouterr().err
+
+
+THEIR_MODEL = onnx.helper.make_model(onnx.helper.make_graph([], "theirs", [], []))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("manifest.json", b'{"name": "my app"}'),
+        ("manifest.json", b"// with a comment\n{}"),
+        ("Sequential.onnx", THEIR_MODEL.SerializeToString()),
+    ],
+)
+def test_a_file_of_the_user_is_not_overwritten(tmp_path, name, data):
+    made = export(layers())
+    (folder := tmp_path / "Sequential" / "1").mkdir(parents=True)
+    (folder / name).write_bytes(data)
+    for write in (lambda: export(layers(), out_dir=folder), lambda: ks.extract_libs(made, folder)):
+        with pytest.raises(FileError, match=f"{name}, which kernship did not write"):
+            write()
+    if name == "manifest.json":
+        with pytest.raises(FileError, match="did not write"):
+            ks.model_repository(export(layers(), name="Sequential"), tmp_path)
+    assert [*folder.parent.iterdir()] == [folder]
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == {name: data}
+
+
+def test_a_damaged_export_is_replaced(tmp_path):
+    model, folder = layers(), tmp_path / "out"
+    export(layers(), out_dir=folder)
+    for damage in (lambda data: data[: len(data) // 2], lambda data: bytes(len(data))):
+        for file in (folder / "manifest.json", folder / "Sequential.onnx"):
+            file.write_bytes(damage(file.read_bytes()))
+        torch.testing.assert_close(export(model, out_dir=folder)(X), model(X))

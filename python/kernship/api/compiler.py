@@ -67,6 +67,7 @@ def compile(
         place = contextlib.nullcontext(spellings.path(out_dir, "out_dir"))
     with interrupts.deferred(), place as folder, log.verbosely(verbose):
         bundle.check_folder(folder)
+        bundle.check_replaceable(folder, name, is_named)
         tensorrt = TensorRTExport(named, plugin_api)
         options = onnx_options(DeclaredSizes(dynamic_shapes, dynamic_max), archs)
 

@@ -33,7 +33,7 @@ from ..runtime.calling import Tree
 from ..runtime.op import Op
 from ..support import disk
 from ..support.installation import ONNXRUNTIME_LIBRARY
-from . import checksums, state_files
+from . import checksums, ownership, state_files
 from .annotations import fits
 from .scalars import FLOAT_WORD_BITS, ScalarInputs
 
@@ -144,6 +144,13 @@ def check_folder(folder: Path) -> None:
         )
 
 
+def check_replaceable(folder: Path, name: str, is_named: bool) -> None:
+    """Check that an export would overwrite no file of the user's, unless they chose its name."""
+    ownership.check_manifest(folder / MANIFEST)
+    if not is_named:
+        ownership.check_model(folder / f"{name}.onnx")
+
+
 @contextlib.contextmanager
 def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
     """Yield a temporary path for the .onnx file; its data files go beside it.
@@ -154,6 +161,7 @@ def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
     with disk.refusing_os_errors(f"export to {folder}"):
         disk.make_folder(folder)
         with disk.locked(folder) as alone:
+            check_replaceable(folder, manifest.name, manifest.is_named)
             outdated = _outdated(folder, manifest, alone)
             # First delete the staging folders of killed exports, which may be filling the disk.
             for abandoned in folder.glob(f"{_STAGING}*") if alone else ():
