@@ -117,7 +117,7 @@ PyObject* shortcut(PyObject* self, PyObject* const* arguments, size_t flagged,
   static const nb::handle dispatcher_type = nb::type<Dispatcher>();
   const size_t positional = flagged & ~PY_VECTORCALL_ARGUMENTS_OFFSET;
   try {
-    const nb::object dispatcher = checked(PyObject_GetAttr(self, name));
+    const nb::object dispatcher = checked(PyObject_GenericGetAttr(self, name));
     nb::object result;
     if (dispatcher.type().is(dispatcher_type)) {
       result = nb::inst_ptr<Dispatcher>(dispatcher)->call(arguments, positional, keywords);

@@ -94,7 +94,8 @@ def hashed_by_address(keys: list[Any]) -> Iterator[object]:
         if id(item) in seen or is_constant(item):
             continue
         seen.add(id(item))
-        if type(item).__hash__ in (object.__hash__, torch.Tensor.__hash__):
+        hash_of: object = type(item).__hash__
+        if hash_of is object.__hash__ or issubclass(type(item), torch.Tensor):
             yield item
         else:
             pending += gc.get_referents(item)
