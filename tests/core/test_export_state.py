@@ -1,5 +1,6 @@
 """An export refuses Python state that a later call would read, and leaves the model as it was."""
 
+import collections
 import functools
 import io
 import os
@@ -11,6 +12,8 @@ import types
 import numpy as np
 import pytest
 import torch
+import triton
+import triton.language as tl
 from support import refused_at
 
 import kernship as ks
@@ -146,6 +149,77 @@ def test_state_that_a_later_call_reads_is_refused(emulated, step):
     with refused_at(step, r"this changes self\..* a later call depends on that"):
         export(model, torch.ones(8))
     assert repr(vars(model)) == before
+
+
+def keeps_its_last_input(self, x, position):
+    earlier, self.kept = x if self.kept is None else self.kept, x
+    return x - earlier
+
+
+def is_a_delay_line(self, x, position):
+    self.line.append(x)
+    oldest = self.line.pop(0)
+    return x if oldest is None else x - oldest
+
+
+def rotates_flags(self, x, position):
+    self.line[:] = [*self.line[1:], True]
+    return x * 2 if self.line[0] else x + 1
+
+
+def caches_by_an_operator(self, x, position):
+    self.kept = torch.empty(4) if self.kept is None else self.kept
+    return self.kept.index_copy_(0, position, x[:1]) * 2
+
+
+@triton.jit
+def append_kernel(cache, x, position):
+    tl.store(cache + tl.load(position), tl.load(x))
+
+
+def caches_by_a_kernel(self, x, position):
+    self.kept = torch.empty(4) if self.kept is None else self.kept
+    append_kernel[(1,)](self.kept, x, position)
+    return self.kept * 2
+
+
+def steps_a_scheduler(self, x, position):
+    self.scheduler.step()
+    return x * self.scheduler.get_last_lr()[0]
+
+
+def goes_round(self, x, position):
+    self.pool.move_to_end(key := next(iter(self.pool)))
+    return x * self.pool[key]
+
+
+def empties_a_pool(self, x, position):
+    return x * self.pool.popitem(last=False)[1]
+
+
+def extends_bytes(self, x, position):
+    self.text.extend(b"a")
+    return x * (1 + len(self.text) // 20)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        *(keeps_its_last_input, is_a_delay_line, rotates_flags, caches_by_an_operator),
+        *(caches_by_a_kernel, steps_a_scheduler, goes_round, empties_a_pool, extends_bytes),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_state_that_shows_only_after_some_calls(emulated, step):
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0)
+    model = types.SimpleNamespace(kept=None, line=[None] * 12, text=bytearray())
+    model.pool = collections.OrderedDict((i, 1 + i // 10) for i in range(12))
+    model.pool.move_to_end(0)
+    model.scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [20])
+    before = repr((model, model.scheduler.state_dict()))
+    with pytest.raises(ks.Error, match=r"this (changes|reorders) .*\.\w+"):
+        ks.capture(functools.partial(step, model), (torch.ones(4), torch.tensor([0])))
+    assert repr((model, model.scheduler.state_dict())) == before
 
 
 def keeps_records(self, x):

@@ -430,6 +430,11 @@ def cases(patch):
         count = Count()
         return lambda: len(torch.empty(9)[:count]), lambda: setattr(count, "s", 3)
 
+    def scheduler():
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 2.0)
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.5)
+        return lambda: schedule.get_last_lr()[0], lambda: (optimizer.step(), schedule.step())
+
     def shape_of_a_tensor():
         weight = torch.ones(2)
         return lambda: weight.shape[0], lambda: weight.resize_(3)

@@ -29,6 +29,14 @@ def lasting(state: StateWatch, memory: Memory, constants: Constants, site: Site)
             "eager call would use the old one; add what has changed to the key, or clear the cache",
             outdated.site or site,
         )
+    for table in state.changes.reordered:
+        # Only code that goes through a dict can tell its order.
+        if state.repeatable or (table.whole and table.is_data):
+            advice = "" if state.repeatable else ", which a call of the export would not do"
+            moved_at = next(reversed(table.own.values()), None) or site
+            raise refusal(
+                f"this reorders {table.read.label}{advice}", moved_at, kind=SideEffectError
+            )
     read, writes = {id(tensor) for tensor in constants.tensors}, []
     for write in state.writes:
         if not (isinstance(write.old, torch.Tensor) and id(write.old) in read):
@@ -61,9 +69,6 @@ def refuse_any(writes: Sequence[Write], state: StateWatch, site: Site) -> None:
         raise refusal(f"this changes {write.label}", write.site or site, kind=SideEffectError)
     for write in state.changes.lru_caches.writes:
         raise refusal(f"this keeps a tensor in {write.label}", write.site, kind=SideEffectError)
-    if state.changes.reordered:
-        label, moved_at = state.changes.reordered
-        raise refusal(f"this reorders {label}", moved_at or site, kind=SideEffectError)
 
 
 def add_arguments(state: StateWatch, names: Iterable[str], arguments: Sequence[Any]) -> None:

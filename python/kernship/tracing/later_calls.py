@@ -13,13 +13,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import sympy
+import torch
 
 from ..errors import Error, refusal
 from ..frontends.seeds import SeedRequest
-from ..ir.events import Buffer, Compute, Event, JournalEntry, LaunchEvent, Trace, View
+from ..ir.events import Buffer, Compute, Copy, Event, JournalEntry, LaunchEvent, Trace, View
 from ..support.log import Progress
 from ..support.patching import MISSING
-from ..symbolic.functions import ZERO, Expr, equal
+from ..symbolic.functions import ZERO, Expr, equal, free_symbols
 from . import internals
 from .journal import END_OF_CALL, names_a_result
 from .state import values
@@ -29,6 +30,7 @@ from .state.unknown import Unknown
 from .tracer import TraceJob, Tracer
 
 _MAX_CALLS = 8
+_INDEX_DTYPES = (torch.int32, torch.int64)
 
 type _Written = Callable[[Event], set[Buffer]]
 
@@ -96,6 +98,7 @@ class _RepeatedCalls:
         self._tracer = Tracer(job, trace.point, symbolic=True)
         self._seen: dict[Hashable, list[object]] = {}  # each slot's contents after the last call
         self._unknown: set[Hashable] = set()
+        self._changed: dict[Hashable, list[bool]] = {}  # the items of each list, when first hidden
         self._calls = 0
         self._read: Write | None = None
 
@@ -139,12 +142,14 @@ class _RepeatedCalls:
         changes, known = self._tracer.state.changes, len(self._unknown)
         self._calls += 1
         changes.forget_compiled()
+        # An argument that is stored is another object in each real call.
+        older = {key for key, read in changes.snapshot.objects.items() if not read.argument}
         for write in changes.writes():
             if write.place.read.argument:
                 continue
             contents, earlier = values.flattened(write.new), self._seen.get(write.slot)
             again = self._calls > 1 and not _same_items(contents, earlier)
-            if again or any(map(self._varies, values.parts(write.new, changes.snapshot.objects))):
+            if again or any(map(self._varies, values.parts(write.new, older))):
                 self._hide(write.place, write, again and len(contents) != len(earlier or ()))
         snapshot = changes.snapshot
         for write in self._others if self._calls == 1 else ():
@@ -160,10 +165,12 @@ class _RepeatedCalls:
         return self._calls == 1 or len(self._unknown) > known
 
     def _varies(self, value: object) -> bool:
-        """Whether the value gets used up, or depends on a size that this path does not fix."""
+        """Whether the value gets used up, is an input, or has a size that varies on this path."""
         if values.is_consumable(value):
             return True
         if isinstance(value, internals.FakeTensor):
+            if self._tracer.is_input(value):
+                return True
             with internals.unobserved():
                 return any(map(self._varies, (*value.shape, *value.stride())))
         is_number = isinstance(value, internals.SYMBOLIC)
@@ -188,14 +195,12 @@ class _RepeatedCalls:
         if isinstance(place.read.value, list) and not resized:
             olds = [*write.old, *[MISSING] * len(now)]
             changed = [not values.same(old, new) for old, new in zip(olds, write.new, strict=False)]
-            put(
-                place,
-                None,
-                [
-                    Unknown(on_read, old) if differs else x
-                    for x, old, differs in zip(now, olds, changed, strict=False)
-                ],
-            )
+            # If the changes move on from call to call, as in a delay line, they may reach any item.
+            if self._changed.setdefault(write.slot, changed) != changed:
+                self._unknown.add((write.slot, "all items"))
+                changed = [True] * len(now)
+            items = zip(now, olds, changed, strict=False)
+            put(place, None, [Unknown(on_read, old) if new else x for x, old, new in items])
         elif not place.read.holders:
             raise self.refusal(write)
         else:
@@ -267,11 +272,8 @@ def _is_constant_work(
     ]
     events = trace.events[len(seeds) :]
     changing = {buffer for event in trace.events for buffer in written(event)}
-    varying, constant, start = (
-        {view.buffer for seed in seeds for view in seed.views},
-        set[Buffer](),
-        0,
-    )
+    varying = {view.buffer for seed in seeds for view in seed.views}
+    constant, made, start = set[Buffer](), set[Buffer](), 0
     for position, entry in enumerate(trace.journal if skipped else ()):
         own, start = events[start : entry.events], entry.events
         views = [view for _, view in entry.results]
@@ -291,9 +293,32 @@ def _is_constant_work(
                 buffer.source and (buffer.source.is_input or buffer in changing)
             ):
                 return False
-        # A buffer that is only allocated is a workspace, whose first contents no call may rely on.
         constant.update(buffer for event in own for buffer in written(event))
-    return True
+        made.update(view.buffer for _, view in entry.results if not view.buffer.source)
+    return all(_is_workspace(job, buffer, events) for buffer in (made - constant) & changing)
+
+
+def _is_workspace(job: TraceJob, buffer: Buffer, events: Sequence[Event]) -> bool:
+    """Whether a buffer that is only allocated can be taken to carry nothing from call to call.
+
+    Its first use must write it, at a place that no position or index of the call's picks.
+    """
+    first = next(event for event in events if any(view.buffer is buffer for view in event.views))
+    if isinstance(first, Compute) or (isinstance(first, Copy) and first.source.buffer is buffer):
+        return False
+    if any(view.offset.free_symbols for view in first.views if view.buffer is buffer):
+        return False
+    if not isinstance(first, LaunchEvent):
+        return True
+    others = [view for view in first.views if view.buffer is not buffer]
+    sizes = free_symbols([n for view in first.views for n in (*view.sizes, *view.strides)])
+    numbers = [*_numbers_in(first.request.operands().values())]
+    positions = {
+        symbol
+        for symbol in free_symbols(numbers) - sizes
+        if symbol in job.signature.domain.integers()
+    }
+    return not positions and all(view.dtype not in _INDEX_DTYPES for view in others)
 
 
 def _views_of(event: Event) -> list[View]:

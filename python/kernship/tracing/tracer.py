@@ -341,6 +341,11 @@ class Tracer:
         )
         return reader.read(result, inputs, self._reference)
 
+    def is_input(self, tensor: torch.Tensor) -> bool:
+        """Whether a fake tensor of this run is one of its inputs, or a view of one."""
+        source = self._memory.view(tensor).buffer.source
+        return source is not None and source.is_input
+
     # The `Recorder` protocol, which documents these methods for the front ends
 
     def expr(self, number: Any) -> Expr:

@@ -1,5 +1,6 @@
 """Finds what a run changed in its snapshot, tells whose change it was, and undoes the run's own."""
 
+import collections
 import contextlib
 import threading
 import types
@@ -34,7 +35,7 @@ class Changes:
         self._patched: tuple[int, dict[int, dict[str, Any]]] = (0, {})
         self._dirty: dict[int, None] = {}  # the ids of the dicts that have been written
         self._kept: set[Hashable] = set()  # slots that were written by an import, or the like
-        self.reordered: tuple[str, Site | None] | None = None  # a dict whose keys were moved
+        self.reordered: list[Table] = []  # the dicts whose keys the run had moved
         self._direct: set[Hashable] = set()  # slots that the user's code assigned to by itself
         self.codes: list[types.CodeType] = []  # the user's code that has run
         self.aliased: dict[int, Site] = {}  # by the ids of objects; see `note_aliases`
@@ -206,14 +207,22 @@ class Changes:
         self.covered += (write for table in tables for write in table.overwritten.values())
         self.covered = [*filter(self._is_users, self.covered)]
         ours = [*{w.slot: w for w in (*self.covered, *filter(self._is_users, undone))}.values()]
+        movable = [*self._movable_tables()]
+        self.reordered = [table for table in movable if not table.hidden and table.is_reordered()]
         for write in undone:
             write.place.put(write.key, write.old)
-        for address in self._dirty:
-            table = self.snapshot.tables[address]
-            if not table.read.library and table.restore_order() and not table.hidden:
-                self.reordered = table.read.label, next(reversed(table.own.values()), None)
+        for table in movable:
+            table.restore_order()
         self.lru_caches.forget_traced()
         return ours
+
+    def _movable_tables(self) -> Iterator[Table]:
+        """The user's dicts whose keys the run may have moved. `move_to_end` is not logged."""
+        moves = "move_to_end" in self.snapshot.names
+        for address, table in self.snapshot.tables.items():
+            is_ordered = moves and isinstance(table.table, collections.OrderedDict)
+            if not table.read.library and (address in self._dirty or is_ordered):
+                yield table
 
     def unsteadiness(self) -> str | None:
         """Why the snapshot may not be what the code read, if there is a reason."""

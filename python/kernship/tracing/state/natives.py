@@ -132,6 +132,10 @@ def _array(snapshot: Snapshot, read: Read) -> None:
     def put(items: Any) -> None:
         if is_numpy:
             owner[...] = np.frombuffer(items[0], owner.dtype).reshape(owner.shape)
+        elif isinstance(owner, bytearray):  # this and an array.array may have another length
+            owner[:] = items[0]
+        elif isinstance(owner, array.array):
+            owner[:] = array.array(owner.typecode, items[0])
         else:
             memoryview(owner).cast("B")[:] = items[0]
 

@@ -1,6 +1,7 @@
 """The places where Python state lives. Each remembers its contents, to find and undo writes."""
 
 import collections
+import operator
 import os
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -135,6 +136,8 @@ class Table:
         self._kind: Any = (
             collections.OrderedDict if isinstance(self.table, collections.OrderedDict) else dict
         )
+        # An OrderedDict keeps its order apart from its dict's.
+        self._order = before if self._kind is dict else [*self._kind.keys(self.table)]
 
     def label_of(self, key: object) -> str:
         if self._prefix is not None:
@@ -195,15 +198,18 @@ class Table:
         else:
             self._kind.pop(self.table, key, None)
 
-    def restore_order(self) -> bool:
-        """Put back the order of the keys, and say whether it had changed."""
-        rank = {token(key): position for position, key in enumerate(self.before)}
-        items = [*self._kind.items(self.table)]
-        ordered = sorted(items, key=lambda item: rank.get(token(item[0]), len(rank)))
-        moved = not self.foreign and any(a is not b for a, b in zip(items, ordered, strict=True))
-        if moved:
-            self._refill(ordered)
-        return moved
+    def _in_old_order(self, items: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        rank = {token(key): position for position, key in enumerate(self._order)}
+        return sorted(items, key=lambda item: rank.get(token(item[0]), len(rank)))
+
+    def is_reordered(self) -> bool:
+        """Whether the traced code has moved keys. That cannot be told if other threads wrote."""
+        items = [] if self.foreign else [*self._kind.items(self.table)]
+        return any(map(operator.is_not, items, self._in_old_order(items)))
+
+    def restore_order(self) -> None:
+        if self.is_reordered():
+            self._refill(self._in_old_order([*self._kind.items(self.table)]))
 
     def _refill(self, items: list[tuple[Any, Any]]) -> None:
         self._kind.clear(self.table)

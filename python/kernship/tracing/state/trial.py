@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from ...support.patching import Patches
+from ...support.patching import MISSING, Patches
 from . import turns
 from .changes import Changes
-from .places import Write
+from .places import Table, Write
 from .values import has_other_threads
 
 
@@ -37,6 +37,8 @@ class Trial:
         while self._placed:
             write = self._placed.pop()
             write.place.put(write.key, write.old)
+            if write.new is MISSING and isinstance(write.place, Table):
+                write.place.restore_order()
         return self._place
 
     def keep(self) -> bool:

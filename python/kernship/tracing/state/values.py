@@ -21,6 +21,17 @@ from .. import internals
 
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range, decimal.Decimal, re.Pattern}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+# The parts of PyTorch whose objects are ordinary ones, which hold the user's state.
+_ORDINARY: tuple[str, ...] = (
+    "torch.utils.weak",
+    "torch.utils.data",
+    "torch.optim",
+    "torch.distributions",
+    "torch.amp.grad_scaler",
+    "torch.cuda.amp.grad_scaler",
+    "torch.nn.utils",
+    "torch.ao",
+)
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _MAX_PARTS = 20_000
 
@@ -125,7 +136,7 @@ def is_library(module: object) -> bool:
 def is_framework(module: object) -> bool:
     """Whether the module is a library whose objects have much inner state that no result shows."""
     package = str(module).partition(".")[0]
-    if module == "torch.utils.weak":  # ordinary containers
+    if str(module).startswith(_ORDINARY):
         return False
     return is_library(module) and (package == "logging" or package not in sys.stdlib_module_names)
 
