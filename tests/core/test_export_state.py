@@ -222,6 +222,41 @@ def test_state_that_shows_only_after_some_calls(emulated, step):
     assert repr((model, model.scheduler.state_dict())) == before
 
 
+def test_an_argument_that_a_cached_object_keeps(emulated):
+    registry = functools.cache(dict)
+    with pytest.raises(ks.Error, match="a later call depends on that"):
+        ks.capture(lambda x: registry().setdefault("first", x)[1:], (torch.ones(4),))
+
+
+def takes_the_next(x, items):
+    return x + items["queue"].pop(0)
+
+
+def reads_what_it_added(x, items):
+    y = x + items.get("last", x)
+    items["last"] = y
+    return y, items
+
+
+@pytest.mark.parametrize("step", [takes_the_next, reads_what_it_added])
+def test_an_edit_of_an_argument_that_another_call_would_see(emulated, step):
+    x = torch.ones(2)
+    with pytest.raises(ks.Error, match="another call with the same object depends on that"):
+        ks.capture(step, (x, {"queue": [x + 1, x + 2]}))
+
+
+def test_edits_of_an_argument_that_no_other_call_depends_on(emulated):
+    def step(batch, history):
+        batch.pop("labels", None)
+        batch["y"] = batch["x"][1:]
+        history.append(batch["y"])
+        return batch, history
+
+    x = torch.arange(3.0)
+    op = ks.capture(step, ({"x": x, "labels": x + 1}, [x + 2]))
+    torch.testing.assert_close(*(f({"x": x, "labels": x}, [x]) for f in (op, step)))
+
+
 def keeps_records(self, x):
     self.count += 1
     self.past.append(x.shape)

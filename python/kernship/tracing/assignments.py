@@ -79,13 +79,14 @@ def add_arguments(state: StateWatch, names: Iterable[str], arguments: Sequence[A
     state.snapshot.finish()
 
 
-def check_arguments(state: StateWatch, result: Any, site: Site) -> None:
-    """Refuse to put something into a container of the caller's, who would not find it there.
+def argument_edits(state: StateWatch, result: Any, site: Site) -> list[Write]:
+    """The call's removals from its lists and dicts, and its additions to those that it returns.
 
-    Adding to one that is also returned is allowed, since no later call reads what was added.
+    Any other change is refused, since the caller would not find the new value.
     """
     returned = {id(node) for _, node in trees.walk(result)}
-    for write in filter(lambda write: _is_exports_argument(write, state), state.changes.writes()):
+    edits = [write for write in state.changes.writes() if _is_exports_argument(write, state)]
+    for write in edits:
         container = write.place.read.value
         if isinstance(container, list):
             only_removes = {*map(id, write.new)} < {*map(id, write.old)}
@@ -98,6 +99,7 @@ def check_arguments(state: StateWatch, result: Any, site: Site) -> None:
                 "do; return a new container, or update a tensor in place",
                 write.site or site,
             )
+    return edits
 
 
 def check_borrowed(

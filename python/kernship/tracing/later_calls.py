@@ -23,6 +23,7 @@ from ..support.patching import MISSING
 from ..symbolic.functions import ZERO, Expr, equal, free_symbols
 from . import internals
 from .journal import END_OF_CALL, names_a_result
+from .probes import scratch_job
 from .state import values
 from .state.places import Contents, Holder, StatePlace, Write
 from .state.settings import Setting
@@ -37,6 +38,8 @@ type _Written = Callable[[Event], set[Buffer]]
 
 def check(job: TraceJob, traces: Sequence[Trace], written: _Written, progress: Progress) -> None:
     """Raise unless later calls do what first ones do. `written` gives what an event may write."""
+    for trace in filter(job.edits.__contains__, traces):
+        _check_edits(job, trace, job.edits[trace])
     writes = {trace: {w.slot: w for w in job.writes.get(trace, ())} for trace in traces}
     made_once: dict[Hashable, object] = {}
     for trace in traces if any(writes.values()) else ():
@@ -61,6 +64,30 @@ def check(job: TraceJob, traces: Sequence[Trace], written: _Written, progress: P
         for slot, write in own.items():
             if skipped and _holds_traced(write) and made_once.setdefault(slot, recipe) != recipe:
                 raise calls.refusal(write)
+
+
+def _check_edits(job: TraceJob, trace: Trace, edits: Sequence[Write]) -> None:
+    """An export leaves the caller's containers as they are. Refuse if reusing one shows that."""
+    tracer, turns = Tracer(scratch_job(job, {}), trace.point, symbolic=False), [False, True]
+    tracer.reuses_arguments = True
+    try:
+        journal = tracer.run(turns.pop).journal
+    except Error:
+        journal = []
+    except Exception:
+        return  # eager has no second result either
+    ends = [i + 1 for i, entry in enumerate(journal) if entry.name == END_OF_CALL]
+    # A list that is added to and returned grows with each call, which is no dependence.
+    cut = any(isinstance(e.place, Contents) and len(e.new) > len(e.old) for e in edits)
+    if (
+        not ends
+        or _skipped(journal[: ends[0] - cut], journal[ends[0] : ends[1] - cut], ends[0]) != set()
+    ):
+        raise refusal(
+            f"this changes the argument {edits[0].label}, and another call with the same object "
+            "depends on that. An export leaves the caller's containers as they are; change a copy",
+            edits[0].site or job.site,
+        )
 
 
 def _share_a_gpu(job: TraceJob, a: Trace, b: Trace) -> bool:
@@ -152,6 +179,8 @@ class _RepeatedCalls:
             if again or any(map(self._varies, values.parts(write.new, older))):
                 self._hide(write.place, write, again and len(contents) != len(earlier or ()))
         snapshot = changes.snapshot
+        if any(map(self._is_input, changes.lru_caches.new_parts())):
+            raise self.refusal()
         for write in self._others if self._calls == 1 else ():
             identity: Any = write.place.identity
             if isinstance(write.place, Setting):
@@ -164,13 +193,14 @@ class _RepeatedCalls:
             raise self.refusal()
         return self._calls == 1 or len(self._unknown) > known
 
+    def _is_input(self, value: object) -> bool:
+        return isinstance(value, internals.FakeTensor) and self._tracer.is_input(value)
+
     def _varies(self, value: object) -> bool:
         """Whether the value gets used up, is an input, or has a size that varies on this path."""
-        if values.is_consumable(value):
+        if values.is_consumable(value) or self._is_input(value):
             return True
         if isinstance(value, internals.FakeTensor):
-            if self._tracer.is_input(value):
-                return True
             with internals.unobserved():
                 return any(map(self._varies, (*value.shape, *value.stride())))
         is_number = isinstance(value, internals.SYMBOLIC)

@@ -218,4 +218,5 @@ def scratch_job(job: TraceJob, strides: Mapping[int, Sizes]) -> TraceJob:
         notes={},
         classes={**job.classes},
         writes={},
+        edits={},
     )

@@ -67,6 +67,7 @@ class TraceJob:
     # The user's functions that were running when an export's trace gave an estimate.
     askers: set[types.CodeType] = field(default_factory=set)
     writes: dict[Trace, list[Write]] = field(default_factory=dict)  # to Python state, by each path
+    edits: dict[Trace, list[Write]] = field(default_factory=dict)  # the same, to arguments
     respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
 
     @property
@@ -124,6 +125,8 @@ class Tracer:
         )
         self._device = job.call.gpu if job.call else device.CUDA
         self.writes: list[Write] = []
+        self.reuses_arguments = False  # further calls get the containers as the first left them
+        self._arguments: Sequence[Any] = ()
         self._answers = answers or {}
         expected = reference if answers is None else None
         self._journal = Journal(self.path, self._memory, self.trace, expected)
@@ -250,7 +253,10 @@ class Tracer:
 
     def _call(self, inputs: list[torch.Tensor]) -> Any:
         job = self._job
-        arguments = job.signature.arguments(inputs, self._scalar, job.respelling.containers)
+        if not (self.reuses_arguments and self._arguments):
+            containers = job.respelling.containers
+            self._arguments = job.signature.arguments(inputs, self._scalar, containers)
+        arguments = self._arguments
         self._objects.note_arguments(arguments)
         if call := job.call:
             self.state.extend(Tracer, call.add_to)
@@ -261,8 +267,8 @@ class Tracer:
             assignments.add_arguments(self.state, job.signature.trees, arguments)
         with self._as_user():
             result = user_code.call(job.function, *arguments)
-        if not job.call:
-            assignments.check_arguments(self.state, result, job.site)
+        if not job.call and (edits := assignments.argument_edits(self.state, result, job.site)):
+            job.edits.setdefault(self.trace, edits)
         return result
 
     def _scalar(self, symbol: sympy.Symbol) -> Any:

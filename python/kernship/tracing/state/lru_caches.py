@@ -9,6 +9,7 @@ from ...support.patching import MISSING
 from .lru_entries import Entries, entries_of, set_entries, without
 from .places import Holder, Read, Write
 from .snapshot import Snapshot
+from .values import parts
 
 
 class LruCaches:
@@ -27,6 +28,11 @@ class LruCaches:
 
     def hold_traced(self) -> bool:
         return any(self._holds_traced(new) for *_, new in self._gains())
+
+    def new_parts(self) -> Iterator[object]:
+        """All that the results of the new entries hold."""
+        for _, _, new in self._gains():
+            yield from parts([result for _, result in new])
 
     def forget_traced(self) -> None:
         """Take out the traced entries, and bring back the old ones that they pushed out."""
