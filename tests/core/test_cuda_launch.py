@@ -274,6 +274,20 @@ def test_an_assumption_on_sizes_is_reported_and_guarded(driver, capsys):
     assert len(driver.launches) == 1
 
 
+def test_an_assumption_holds_where_comparisons_give_plain_bools(driver):
+    kernel = declared("int n")
+
+    def wrapper(x):
+        kernel[1 + ((len(x) == 7) is True), 1](len(x), assume=len(x) < 40)
+
+    op = ks.capture(wrapper, (torch.zeros(8),), ROWS)
+    for rows in (7, 39):
+        op(torch.zeros(rows))
+    with pytest.raises(ks.Error, match="item 0 of `assume`"):
+        op(torch.zeros(40))
+    assert [seen.grid[0] for seen in driver.launches] == [2, 1]
+
+
 def test_an_assumption_on_a_float_fixes_it(driver):
     kernel = declared("float eps")
     op = ks.capture(lambda eps: kernel[1, 1](eps, assume=eps > 0), (0.5,))
