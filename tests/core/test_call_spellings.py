@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import json
 import logging
 import math
@@ -17,11 +18,13 @@ import kernship as ks
 from kernship.errors import FormatError, GuardError
 from kernship.runtime import calling
 from kernship.testing.conformance.kernels import add_one, affine
+from kernship.tracing import leeway
 from kernship.tracing.autocast import casting_to
 
 pytestmark = pytest.mark.usefixtures("emulated")
 
 X, Y = torch.arange(8.0).reshape(2, 2, 2)  # views, at the offsets 0 and 4
+ONE = (1,)
 Alike = collections.namedtuple("Alike", "first second")
 
 
@@ -78,6 +81,36 @@ CASES = {
         ([X, Y], {"k": (X,)}),
         [((X, Y), collections.UserDict(k=[X])), (Pair(X, Y), collections.OrderedDict(k=(X,)))],
         [],
+    ),
+    "tuples that are compared": (
+        lambda x, p, q: x + (p == q),
+        (X, ONE, ONE),
+        [],
+        [(X, ONE, [1]), (X, [1], ONE)],
+    ),
+    "tuples in one list that are compared": (
+        lambda x, p: x + (p[0] == p[2]),
+        (X, [(1,), (2,), (1,)]),
+        [],
+        [(X, [(1,), (2,), [1]]), (X, [[1], (2,), (1,)])],
+    ),
+    "NumPy's numbers where the class is tested": (
+        lambda x, n, f, m: x * f + isinstance(n, int) + 2 * isinstance(f, float) + m,
+        (X, 3, 2.0, 4),
+        [(X, 3, np.float64(2), np.int64(4))],
+        [(X, np.int64(3), 2.0, 4), (X, 3, np.float32(2), 4)],
+    ),
+    "NumPy's numbers where the exact class is tested": (
+        lambda x, f, n: x * f + (type(f) is float) + 2 * isinstance(n, int | np.integer),
+        (X, 2.0, 3),
+        [(X, 2.0, np.int32(3))],
+        [(X, np.float64(2), 3)],
+    ),
+    "NumPy's bools": (
+        lambda x, a, b: x + (a is True) + 2 * (b is True),
+        (X, True, False),
+        [(X, True, np.False_)],
+        [(X, np.True_, False)],
     ),
     "an index": (
         lambda x, p, q: x[p] * q[0],
@@ -482,3 +515,48 @@ def test_the_place_of_a_view_in_its_storage_is_not_exported():
         ks.capture(function, (X, Y))
     with refused_at(function, "where a view lies in its storage"):
         ks.compile(function, (X,))
+
+
+class Difference(torch.nn.Module):
+    def forward(self, a, b, c):
+        return a - 2 * b + c
+
+
+def hooked(hook):
+    module = Difference()
+    module.register_forward_pre_hook(lambda _, args: hook(args))
+    return module
+
+
+def decorated(call):
+    forward = Difference().forward
+    return functools.wraps(forward)(lambda *args, **named: call(forward, args, named))
+
+
+@pytest.mark.parametrize(
+    ("function", "most"),
+    [
+        (hooked(lambda args: tuple(2 * x for x in args)), 0),
+        (hooked(lambda args: (*(2 * x for x in args[:1]), *args[1:])), 2),
+        (decorated(lambda f, args, named: f(*args, *named.values())), 1),
+        (decorated(lambda f, args, named: f(*args, **named)), 3),
+    ],
+)
+def test_keywords_are_refused_where_a_hook_or_decorator_can_tell(kind, function, most):
+    example = {"c": X * Y, "b": Y, "a": X}
+    made = reopened(export(kind, function, X, Y, X * Y))
+    for count in range(4):
+        args, named = [*example.values()][count:][::-1], dict([*example.items()][:count])
+        if count <= most:
+            assert made(*args, **named).tolist() == function(*args, **named).tolist()
+        else:
+            with pytest.raises(GuardError, match=r"by position, since test_call_spellings.py:\d+"):
+                made(*args, **named)
+
+
+def test_keywords_cost_a_plain_model_no_probe(monkeypatch):
+    probes = []
+    monkeypatch.setattr(leeway, "Tracer", lambda *args: probes.append(args))
+    for function in (Difference(), torch.no_grad()(Difference().forward)):
+        ks.capture(function, (X, Y, X * Y))
+    assert not probes

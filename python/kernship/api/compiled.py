@@ -18,7 +18,7 @@ from ..errors import (
     located,
     refusal,
 )
-from ..runtime import callee, calling, gradients, keywords
+from ..runtime import callee, calling, gradients
 from ..runtime.tensors import (
     described,
     device_of,
@@ -133,7 +133,7 @@ class Compiled:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if named:
-            inputs = keywords.in_order(self._convention.arguments, inputs, named)
+            inputs = self._convention.in_order(inputs, named)
         return self.run(inputs)
 
     def _run(

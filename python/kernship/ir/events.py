@@ -198,6 +198,8 @@ class Asked:
     pairs: dict[tuple[KeyPath, KeyPath], Site] = field(default_factory=dict)
     identity: Site | None = None  # a test of identity that may involve any of the tensors
     scalar_classes: Site | None = None  # whether some number or string is of a subclass
+    # The path of a scalar, and a class of NumPy's for which a question has another answer.
+    numpy_classes: dict[tuple[KeyPath, type], Site] = field(default_factory=dict)
     text: Site | None = None  # str() of any tensor
     autocast: bool = False  # whether it is on; an operator with a rule for it asks that too
 

@@ -7,11 +7,14 @@ import torch
 from .. import _native, emulation
 from .._native import Leaf, SymbolKind
 from ..support import trees
-from . import callee, calling, gradients, keywords
+from . import callee, calling, gradients
+from .demands import Topic
 from .internals import any_autocast_enabled, in_dual_level
 from .tensors import device_of
 
 _LEAVES = {SymbolKind.IntScalar: Leaf.Int, SymbolKind.FloatScalar: Leaf.Float}
+# Keywords are checked as they are put in order, and NumPy's scalars always take the slow path.
+_SEEN_ANYWAY = (Topic.BY_POSITION, Topic.NOT_NUMPY)
 
 
 class Caller:
@@ -29,7 +32,9 @@ class Caller:
         self._names = [item.name for item in data.inputs]
         self._written = callee.written_inputs(data)
         self._convention = calling.Convention.of(data)
-        self._minds_arguments = any(demand.path for demand in self._convention.demands)
+        self._minds_arguments = any(
+            demand.path and demand.topic not in _SEEN_ANYWAY for demand in self._convention.demands
+        )
         self._scalars = [_LEAVES[s.kind] for s in data.symbols if s.kind in _LEAVES]
         self._callees: dict[tuple[torch.device, int | None], _native.Callee] = {}
         self._dispatcher = _native.Dispatcher(callee.framework(), refuses_gradients=minds_gradients)
@@ -48,7 +53,7 @@ class Caller:
 
     def __call__(self, args: tuple[Any, ...], named: dict[str, Any] | None = None) -> Any:
         if named:
-            args = keywords.in_order(self._convention.arguments, args, named)
+            args = self._convention.in_order(args, named)
         # The dispatcher does not know of demands. Most ops have none, or only on autocast.
         if self._convention.demands and (self._minds_arguments or any_autocast_enabled()):
             self._convention.flatten(args)

@@ -15,7 +15,7 @@ import torch
 from .. import _native
 from ..errors import ArgumentError, ArgumentTypeError, FormatError, GuardError, refusal
 from ..support import spellings, trees
-from . import demands, internals, results
+from . import demands, internals, keywords, results
 from .containers import fields_of
 from .results import MAX_DEPTH
 from .results import Tree as Tree
@@ -142,6 +142,12 @@ class Convention:
 
     def result(self, tensors: Sequence[object]) -> Any:
         return self.builder.build([*tensors])
+
+    def in_order(self, args: Sequence[object], named: Mapping[str, object]) -> tuple[Any, ...]:
+        """The arguments of a call that has keywords, by position."""
+        ordered = keywords.in_order(self.arguments, args, named)
+        demands.check_keywords(self.demands, named)
+        return ordered
 
     def flatten(self, args: Sequence[object]) -> tuple[list[Any], list[Any]]:
         """A call's tensors and scalars. Its structure and constants must match the example's."""

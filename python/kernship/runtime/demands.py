@@ -7,13 +7,13 @@ argument under "demands". Files from before that key have none.
 
 import dataclasses
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from ..errors import GuardError, refusal
+from ..errors import Error, GuardError, refusal
 from ..support import spellings, trees
 from . import internals, names
 
@@ -26,6 +26,8 @@ class Topic(enum.StrEnum):
 
     CLASS = "class"  # the example's class, and then the others that will do
     FLOAT = "float"  # none: the number must not be an int
+    NOT_NUMPY = "not numpy"  # the classes of NumPy's scalars that it must not have
+    BY_POSITION = "by position"  # none: the argument must not be given by keyword
     GRADIENT_FLAG = "requires_grad"  # the example's flag
     LACKS = "lacks"  # an attribute that the tensor must not have
     NO_OFFSET = "no offset"  # none: the tensor must start its storage
@@ -59,6 +61,9 @@ class Demand:
                 )
             case Topic.FLOAT if not isinstance(spellings.plain(value), float):
                 return f"be a float, such as {float(value)}"
+            case Topic.NOT_NUMPY if f"numpy:{type(value).__name__}" in self.values:
+                if (plain := spellings.plain(value)) is not value:
+                    return f"be Python's {type(plain).__name__} and not NumPy's"
             case Topic.GRADIENT_FLAG if value.requires_grad != self.values[0]:
                 return f"have requires_grad={self.values[0]}, as in the example"
             case Topic.LACKS if hasattr(value, self.values[0]):
@@ -75,6 +80,12 @@ class Demand:
                         how = "the same object as" if same else "another object than"
                         return f"be {how} {trees.name_of(other)}, as in the example"
         return None
+
+    def error(self, wanted: str) -> Error:
+        subject = trees.name_of(self.path) or "the call"
+        return refusal(
+            f"{subject} must {wanted}, since {self.site} depends on that", kind=GuardError
+        )
 
     def _has_class(self, value: object) -> bool:
         kind = type(spellings.plain(value))
@@ -117,6 +128,10 @@ def _fits(demand: Demand, kinds: Mapping[trees.KeyPath, str]) -> bool:
             return kind == "call"
         case Topic.CLASS:
             return {*types} == {str} and (kind == "container" or SUBCLASS not in demand.values)
+        case Topic.NOT_NUMPY:
+            return kind in ("scalar", "constant") and {*types} == {str}
+        case Topic.BY_POSITION:
+            return len(demand.path) == 1
         case Topic.FLOAT:
             return kind == "scalar"
         case Topic.NO_OFFSET | Topic.NO_VIEW:
@@ -130,7 +145,10 @@ def _fits(demand: Demand, kinds: Mapping[trees.KeyPath, str]) -> bool:
 def check(demands: Sequence[Demand], given: Mapping[trees.KeyPath, Any]) -> None:
     for demand in demands:
         if wanted := demand.unmet(given):
-            subject = trees.name_of(demand.path) or "the call"
-            raise refusal(
-                f"{subject} must {wanted}, since {demand.site} depends on that", kind=GuardError
-            )
+            raise demand.error(wanted)
+
+
+def check_keywords(demands: Sequence[Demand], keywords: Collection[str]) -> None:
+    for demand in demands:
+        if demand.topic is Topic.BY_POSITION and demand.path[0] in keywords:
+            raise demand.error("be given by position")

@@ -17,6 +17,17 @@ is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call of this module runs a hook of its own, or one for all modules."""
+    everywhere = torch.nn.modules.module
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_forward_hooks
+    )
+
+
 def bare_allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """torch.empty_strided(sizes, strides, dtype) on the current device, without the dispatcher."""
     allocator: Callable[..., torch.Tensor] = getattr(

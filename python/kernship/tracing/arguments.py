@@ -2,11 +2,26 @@
 
 import contextlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..runtime import containers
 from ..support import trees
+
+
+def rebuilt(
+    value: Any,
+    path: trees.KeyPath,
+    replace: Callable[[Any], Any],
+    classes: Mapping[trees.KeyPath, type],
+) -> Any:
+    """The argument at `path` with each leaf replaced, and with some containers of `classes`."""
+    if (old := trees.children(value)) is None:
+        return replace(value)
+    items = {key: rebuilt(item, (*path, key), replace, classes) for key, item in old.items()}
+    if path in classes:
+        return _of_class(classes[path], value, items)
+    return (like if keeps_class(value) else trees.rebuild)(value, items)
 
 
 def keeps_class(container: Any) -> bool:
@@ -42,7 +57,7 @@ def like(container: Any, items: dict[Any, Any], whole: bool = False) -> Any:
     return containers.together(type(container), parts.base, listed, attributes)
 
 
-def of_class(kind: Any, container: Any, items: dict[Any, Any]) -> Any:
+def _of_class(kind: Any, container: Any, items: dict[Any, Any]) -> Any:
     """A container of a plain class, of a stranger's, or of its own with all its attributes."""
     if kind is type(container):
         return like(container, items, whole=True)

@@ -1,6 +1,7 @@
 """Helps to run the user's code on real tensors, using copies to keep the originals unchanged."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,7 +14,7 @@ from ..support import interrupts
 from ..support.archs import ARCHS, ArchName, parse_arch
 from ..support.patching import Patches
 from ..symbolic.domain import Point
-from . import copies, generators, user_code
+from . import copies, generators, hints, user_code
 from . import device as pretence
 from .memory import strides_in
 from .signature import Signature
@@ -35,6 +36,7 @@ def on_copies(
     moved = [t for t in held if t.device != device or any(t is other for other in written)]
     with user_code.capturing(), Patches() as patches, contextlib.ExitStack() as stack:
         sessions.pass_copies(patches)
+        hints.ignore(stack.enter_context(Patches(threading.get_ident())))
         stack.enter_context(restoring(footprint))
         if moved:
             made = scratch_copies([t.data for t in moved], device)

@@ -35,7 +35,7 @@ class IdentityWatch:
 
     def add(self, code: types.CodeType) -> None:
         facts = facts_of(code)
-        if facts.compares_identity:
+        if facts.compares_identity or _compares_with_bool(code):
             self._state.watch_lines(code, self._on_line)
         if "id" in facts.globals or {"is_", "is_not"} & (facts.globals | facts.names):
             self._report(UNKNOWN, UNKNOWN, Site(code.co_filename, code.co_firstlineno))
@@ -66,6 +66,14 @@ def _comparisons(code: types.CodeType, _line: int) -> dict[int, list[tuple[_Oper
         )
         found.setdefault(lines[end], []).append((left, right))
     return found
+
+
+def _compares_with_bool(code: types.CodeType) -> bool:
+    """Whether it has `is True` or `is False`, which tell NumPy's bools from Python's."""
+    if bool not in map(type, code.co_consts):
+        return False
+    lines = _comparisons(code, code.co_firstlineno).values()
+    return any(type(op.argval) is bool for line in lines for _, right in line for op in right)
 
 
 def _last_operand(ops: Sequence[dis.Instruction], end: int) -> _Operand:

@@ -16,11 +16,12 @@ import sympy
 import torch
 
 from .._native import SymbolKind
-from ..errors import Error, Site, refusal, site_of, user_site
+from ..errors import Error, Site, is_user_file, refusal, site_of, user_site
 from ..ir.events import Buffer, Compute, Event, LaunchEvent, Source, Trace
 from ..runtime import names
 from ..runtime.containers import fields_of
 from ..runtime.demands import SUBCLASS, Demand, Topic, lies_as_traced, plain_class
+from ..runtime.internals import has_forward_hooks
 from ..support import spellings, trees
 from ..support.log import Progress
 from ..symbolic.functions import equal, free_symbols
@@ -48,6 +49,8 @@ def demands(
         *finder.containers(),
         *finder.floats(written),
         *finder.scalar_classes(),
+        *finder.numpy_classes(),
+        *finder.keywords(),
         *finder.tensor_properties(),
         *finder.places(),
         *finder.identities(),
@@ -109,7 +112,7 @@ class _DemandFinder:
     def containers(self) -> Iterator[Demand]:
         found = {path: x for path, x in self._nodes.items() if trees.children(x) is not None}
         # Most code only takes its containers apart, which one probe shows.
-        others = {id(x): STRANGERS[_OTHER_KIND[_traced_kind(x)]] for x in found.values()}
+        others = {path: STRANGERS[_OTHER_KIND[_traced_kind(x)]] for path, x in found.items()}
         if not found or not self._differs(Respelling(others), may_raise=False):
             return
         # Containers that are alike are probed together, such as the caches of all layers.
@@ -120,7 +123,7 @@ class _DemandFinder:
         yield from strict.values()
         # The code may also depend on several groups at once, as in a test that all are lists.
         rest = {p: x for p, x in found.items() if p not in strict and type(x) in (list, tuple)}
-        swapped = {id(x): _OTHER_KIND[type(x)] for x in rest.values()}
+        swapped = {path: _OTHER_KIND[type(x)] for path, x in rest.items()}
         if len(rest) > 1 and (site := self._differs(Respelling(swapped))):
             for path, container in rest.items():
                 yield Demand(Topic.CLASS, path, site.short, [names.name_of_class(type(container))])
@@ -137,13 +140,14 @@ class _DemandFinder:
         others[SUBCLASS] = named_stranger(fields) if fields else STRANGERS[plain]
         sites = {
             # Another class may have the method that a stranger lacks.
-            name: self._differs(
-                Respelling(dict.fromkeys(map(id, members), c)), (), name != SUBCLASS
-            )
+            name: self._differs(Respelling(dict.fromkeys(paths, c)), (), name != SUBCLASS)
             for name, c in others.items()
         }
         if site := _first(sites.values()):
-            whole = Respelling(dict.fromkeys(map(id, members), kind))
+            # The code may compare two of them, which shows only if their classes differ.
+            for (name, c), some in itertools.product(others.items(), _halves(paths)):
+                sites[name] = sites[name] or self._differs(Respelling(dict.fromkeys(some, c)))
+            whole = Respelling(dict.fromkeys(paths, kind))
             if not all(map(arguments.keeps_class, members)) or (
                 trees.is_custom(members[0]) and self._differs(whole)
             ):
@@ -178,6 +182,28 @@ class _DemandFinder:
                 # Whether an int will do for a float is for `floats` to say.
                 kinds = [type(value), *[int] * (type(value) is float)]
                 yield Demand(Topic.CLASS, path, site.short, [*map(names.name_of_class, kinds)])
+
+    def numpy_classes(self) -> Iterator[Demand]:
+        found: dict[trees.KeyPath, dict[type, Site]] = collections.defaultdict(dict)
+        for trace in self._traces:
+            for (path, kind), site in trace.asked.numpy_classes.items():
+                found[path].setdefault(kind, site)
+        for path, sites in found.items():
+            for site in dict.fromkeys(sites.values()):
+                kinds = [names.name_of_class(kind) for kind, at in sites.items() if at == site]
+                yield Demand(Topic.NOT_NUMPY, path, site.short, kinds)
+
+    def keywords(self) -> Iterator[Demand]:
+        if not _may_see_keywords(self._job.function):
+            return
+        given = [*self._signature.trees]
+        allowed, every = 0, len(given)
+        # To keep the probes few, counts of keywords that are far from both ends are left out.
+        for count in sorted({1, 2, every - 1, every}.intersection(range(1, every + 1))):
+            if site := self._differs(Respelling(keywords=count)):
+                yield Demand(Topic.BY_POSITION, (given[-allowed - 1],), site.short)
+                return
+            allowed = count
 
     def tensor_properties(self) -> Iterator[Demand]:
         examples, asked = self._signature.examples, [trace.asked for trace in self._traces]
@@ -281,6 +307,28 @@ class _DemandFinder:
 
 def _first(sites: Iterable[Site | None]) -> Site | None:
     return next(filter(None, sites), None)
+
+
+def _halves[T](items: Sequence[T]) -> list[list[T]]:
+    """A few selections, such that of any two items some selection has just one."""
+    bits = range((len(items) - 1).bit_length())
+    return [[item for i, item in enumerate(items) if i >> bit & 1] for bit in bits]
+
+
+def _may_see_keywords(function: Callable[..., Any]) -> bool:
+    """Whether some code gets the arguments before Python has matched them with the parameters."""
+    if isinstance(function, torch.nn.Module):
+        if type(function).__call__ is not torch.nn.Module.__call__ or has_forward_hooks(function):
+            return True
+        function = function.forward
+    # The decorators of frameworks, such as torch.no_grad, pass on what they get.
+    while code := getattr(function, "__code__", None):
+        if (inner := getattr(function, "__wrapped__", None)) is None:
+            return hasattr(function, "__signature__")
+        if is_user_file(code.co_filename):
+            break
+        function = inner
+    return True
 
 
 def _traced_kind(container: object) -> type:

@@ -10,6 +10,7 @@ import types
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..errors import Site, is_user_file, refusal, user_site
@@ -37,6 +38,14 @@ _GRAD = vars(torch.Tensor.__base__)["grad"].__get__
 _SHIFT = 2**20 + 1  # in elements; it is odd, so that a test of alignment fails
 _CONTAINERS = (list, tuple, dict, Mapping)
 _SCALARS = (int, float, str)
+_NUMPY_INTEGERS = [np.dtype(code).type for code in "bBhHiIlLqQ"]
+# The classes of NumPy's scalars that a call takes for each of Python's.
+_NUMPY: dict[type, Sequence[type]] = {
+    bool: [np.bool_],
+    int: _NUMPY_INTEGERS,
+    float: [np.float16, np.float32, np.float64, np.longdouble, *_NUMPY_INTEGERS],
+    str: [np.str_],
+}
 
 
 class Questions(Objects):
@@ -50,6 +59,7 @@ class Questions(Objects):
         self._indices: dict[int, int] = {}  # of the fake inputs, by their ids
         # The tensors and containers among the arguments, with their paths, by their ids.
         self._parts: dict[int, tuple[trees.KeyPath, object]] = {}
+        self._scalars: dict[trees.KeyPath, object] = {}  # among the arguments
         self._identities: IdentityWatch | None = None
         self._sought: dict[int, Site] = {}  # inputs that were compared with something unknown
         self._objection: tuple[str, Site] | None = None
@@ -73,13 +83,28 @@ class Questions(Objects):
 
     def note_arguments(self, arguments: Sequence[Any]) -> None:
         if self._identities:
+            parts = self._signature.parts(arguments)
             self._parts = {
                 id(part): (path, part)
-                for path, part in reversed(self._signature.parts(arguments).items())
+                for path, part in reversed(parts.items())
                 if torch.is_tensor(part) or trees.children(part) is not None
             }
+            self._scalars = {path: x for path, x in parts.items() if _plain_class(x) in _NUMPY}
+
+    def _note_numpy(self, value: object, classes: Any, site: Site) -> None:
+        """If `value` is an argument, note which of NumPy's scalars would get another answer.
+
+        The question is whether it is of these classes, or with None what it is exactly.
+        """
+        plain = _plain_class(value)
+        for path in (path for path, scalar in self._scalars.items() if scalar is value):
+            for kind in _NUMPY[plain]:
+                if classes is None or isinstance(kind(), classes) != isinstance(plain(), classes):
+                    self._asked.numpy_classes.setdefault((path, kind), site)
 
     def _compared(self, left: object, right: object, site: Site) -> None:
+        if left is right and type(left) is bool:
+            self._note_numpy(left, None, site)
         indices = [self._indices[id(x)] for x in (left, right) if id(x) in self._indices]
         others = [x for x in (left, right) if id(x) not in self._indices]
         if id(left) in self._parts and id(right) in self._parts:
@@ -112,6 +137,7 @@ class Questions(Objects):
             if classes is None or _subclasses(classes, _CONTAINERS):
                 Stranger.noticed()
         elif issubclass(kind, (*_SCALARS, *internals.SYMBOLIC)):
+            self._note_numpy(value, classes, user_site())
             # A call turns NumPy's scalars into Python's, and takes no bool for a number.
             subclasses = _subclasses(classes, _SCALARS)
             if any(c.__module__ not in ("builtins", "numpy") for c in subclasses):
@@ -200,6 +226,11 @@ class Questions(Objects):
                 )
             if found:
                 raise refusal(_IS_HELD.format(spec.name), self._sought.get(index, site))
+
+
+def _plain_class(value: object) -> type:
+    kind = type(value)
+    return int if kind is torch.SymInt else float if kind is torch.SymFloat else kind
 
 
 def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:

@@ -1,6 +1,7 @@
 """Other spellings of a call's arguments, which a probe gives to the code. See `leeway`."""
 
 import collections
+import functools
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 
 from ..errors import is_user_file, refusal
 from ..ir.events import Source
+from ..support.trees import KeyPath
 from .journal import DivergenceError
 
 
@@ -18,8 +20,8 @@ from .journal import DivergenceError
 class Respelling:
     """How a run's arguments differ from the example's. Tensors are given by their indices."""
 
-    # The classes to make containers of, by the id of the example's container.
-    containers: Mapping[int, type] = field(default_factory=dict)
+    # The classes to make containers of, by their paths.
+    containers: Mapping[KeyPath, type] = field(default_factory=dict)
     integers: Collection[sympy.Symbol] = ()  # run-time floats that are given as ints
     same_as: Mapping[int, int] = field(default_factory=dict)  # tensors that are an earlier one
     other_flags: Collection[int] = ()  # tensors with the opposite requires_grad
@@ -27,6 +29,18 @@ class Respelling:
     shifted: Collection[Source] = ()  # tensors that lie further on in their storages
     text: str | None = None  # what str() gives for any tensor
     autocast: torch.dtype | None = None  # the call is made under autocast to this dtype
+    keywords: int = 0  # how many of the last arguments are given by keyword
+
+    def with_keywords(
+        self, function: Callable[..., Any], arguments: Mapping[str, Any]
+    ) -> tuple[Any, ...]:
+        """A function that has the keyword arguments bound, followed by the other arguments."""
+        if not self.keywords:
+            return function, *arguments.values()
+        # A call may give its keywords in any order, so they are reversed.
+        items = [*arguments.items()]
+        named = dict(reversed(items[-self.keywords :]))
+        return functools.partial(function, **named), *dict(items[: -self.keywords]).values()
 
 
 class Stranger:

@@ -29,7 +29,7 @@ from ..symbolic.functions import (
     floor_div,
 )
 from . import internals
-from .arguments import keeps_class, like, of_class
+from .arguments import rebuilt
 from .around import Range
 from .options import TraceOptions
 
@@ -102,11 +102,11 @@ class Signature:
         self,
         tensors: Sequence[Any],
         scalar: Callable[[sympy.Symbol], Any],
-        classes: Mapping[int, type] | None = None,
+        classes: Mapping[trees.KeyPath, type] | None = None,
     ) -> Any:
         """The example's arguments with its tensors and run-time scalars replaced.
 
-        `classes` has other classes for some of its containers, by their ids.
+        `classes` has other classes for some of its containers, by their paths.
         """
         leaves, remaining = iter(self._leaves), iter(tensors)
 
@@ -116,12 +116,8 @@ class Signature:
                 return next(remaining)
             return spellings.plain(value) if leaf is None else scalar(leaf)
 
-        def rebuild(container: Any, items: dict[Any, Any]) -> Any:
-            if classes and id(container) in classes:
-                return of_class(classes[id(container)], container, items)
-            return (like if keeps_class(container) else trees.rebuild)(container, items)
-
-        return trees.fold(self.inputs, lambda value, _: replace(value), rebuild)
+        named = zip(self.trees, self.inputs, strict=True)
+        return tuple(rebuilt(value, (name,), replace, classes or {}) for name, value in named)
 
     def parts(self, arguments: Sequence[Any]) -> dict[trees.KeyPath, Any]:
         """Each container and leaf of a call's arguments, by a path that starts with a name."""

@@ -26,7 +26,7 @@ from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
 from ..symbolic.functions import Expr, at_most, equal
-from . import assignments, autocast, device, imports, internals, user_code
+from . import assignments, autocast, device, hints, imports, internals, user_code
 from .functions import TracedCalls
 from .journal import END_OF_CALL, Journal
 from .memory import Constants, Memory
@@ -211,6 +211,7 @@ class Tracer:
         """Set up the interception of PyTorch and Python, and return the fake inputs."""
         job, memory = self._job, self._memory
         internals.quieten_fakes(patches)
+        hints.ignore(patches)
         self._shims = Shims(self.path, patches, self.state, self._objects, job.plain_comparisons)
         self._operators = Operators(
             self.path,
@@ -265,8 +266,10 @@ class Tracer:
                 Tracer, lambda snapshot: snapshot.root(job.function, label_of(job.function))
             )
             assignments.add_arguments(self.state, job.signature.trees, arguments)
+        named = dict(zip(job.signature.trees, arguments, strict=True))
+        spelled = job.respelling.with_keywords(job.function, named)
         with self._as_user():
-            result = user_code.call(job.function, *arguments)
+            result = user_code.call(*spelled)
         if not job.call and (edits := assignments.argument_edits(self.state, result, job.site)):
             job.edits.setdefault(self.trace, edits)
         return result
