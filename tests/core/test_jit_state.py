@@ -886,6 +886,15 @@ def test_an_arguments_class(emulated, asks):
         assert (fast(x)[0], fast(torch.nn.Parameter(x, requires_grad=False))[0]) == (2, 3)
 
 
+def test_code_that_asks_for_a_class_still_sees_the_device_and_the_flag(emulated):
+    def wrapper(x):
+        return x.__class__.__name__, x.device.type, x.requires_grad
+
+    with torch.no_grad():
+        seen = ks.jit(wrapper, strict=True)(torch.nn.Parameter(torch.ones(2)))
+    assert seen == ("Parameter", "cuda", True)
+
+
 @pytest.mark.runs_python
 def test_an_attribute_that_an_earlier_argument_lacked(emulated):
     fast, x, y = ks.jit(lambda x: scaled(x, getattr(x, "s", 2))), torch.ones(2), torch.ones(2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import logging
 import math
@@ -200,18 +201,25 @@ def report_class(patches: Patches, class_of: Callable[[torch.Tensor], type]) -> 
     Its `__dict__` is not the real one's, so reading that is refused.
     """
 
-    def attribute(tensor: FakeTensor, name: str) -> Any:
-        if name == "__class__":
-            asker = sys._getframe(1)
-            if asker.f_code.co_name == "__instancecheck__":  # Parameter has one in Python
-                asker = asker.f_back or asker
-            if is_user_file(asker.f_code.co_filename):
-                return class_of(tensor)
-        elif name == "__dict__" and is_user_file(sys._getframe(1).f_code.co_filename):
-            raise refusal("this reads the __dict__ of a tensor; pass the values as arguments")
-        return object.__getattribute__(tensor, name)
+    def seen_class(tensor: FakeTensor) -> type:
+        asker = sys._getframe(1)
+        if asker.f_code.co_name == "__instancecheck__":  # Parameter has one in Python
+            asker = asker.f_back or asker
+        return class_of(tensor) if is_user_file(asker.f_code.co_filename) else type(tensor)
 
-    patches.set(FakeTensor, "__getattribute__", attribute)
+    def seen_dict(tensor: FakeTensor) -> Any:
+        if is_user_file(sys._getframe(1).f_code.co_filename):
+            raise refusal("this reads the __dict__ of a tensor; pass the values as arguments")
+        return own_dict.__get__(tensor)
+
+    own_dict = vars(torch.Tensor)["__dict__"]
+    members = {"__class__": property(seen_class), "__dict__": property(seen_dict, own_dict.__set__)}
+    # These two can be set only through the class's dict. Setting an ordinary attribute before and
+    # after that empties Python's cache of the class's attributes, also when the patches are undone.
+    patches.set(FakeTensor, "_kernship_before", members)
+    for name, member in members.items():
+        patches.set(gc.get_referents(vars(FakeTensor))[0], name, member)
+    patches.set(FakeTensor, "_kernship_after", members)
 
 
 def report_text(patches: Patches, report: Callable[[], None]) -> None:
