@@ -378,6 +378,20 @@ def test_text_and_modes_see_real_tensors(emulated):
     assert ks.jit(lambda x: str(HELD))(x) == str(HELD)
 
 
+def test_a_dispatch_mode_that_is_entered_later_sees_the_views(emulated):
+    class Counting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    fast, x, seen = ks.jit(lambda x: x[1:]), torch.zeros(2), []
+    fast(x)
+    with Counting():
+        fast(x)
+    assert seen == [torch.ops.aten.slice.Tensor]
+    assert fast(x).shape == (1,) and len(fast.ops) == 1
+
+
 def test_a_kernel_of_the_library_refuses_to_drop_a_gradient(emulated):
     from kernship.kernels import silu_and_mul
 

@@ -134,6 +134,8 @@ bool are_apart(std::span<PyObject* const> arguments, const std::unordered_set<Py
          std::ranges::none_of(found, [&](PyObject* one) { return others.contains(one); });
 }
 
+int64_t call_directly(const GuardStep& step) { return std::bit_cast<int64_t (*)()>(step.number)(); }
+
 bool is_probe(const GuardStep& step) {
   return step.fetch == Fetch::Call && step.polled && !step.has_children && !step.distinct &&
          step.check != Check::IsStep;
@@ -147,7 +149,7 @@ Guard::Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes, bool
   for (GuardStep& step : steps_) {
     if (step.parent >= 0) steps_.at(step.parent).has_children = true;
     if (step.fetch == Fetch::Argument || step.fetch == Fetch::Tensor ||
-        step.fetch == Fetch::Index || step.fetch == Fetch::Part) {
+        step.fetch == Fetch::Index || step.fetch == Fetch::Part || step.fetch == Fetch::Direct) {
       step.number = nb::cast<size_t>(step.key);
     }
     if (step.fetch == Fetch::Argument) positions_.push_back(step.number);
@@ -226,7 +228,8 @@ int64_t Guard::full_pass(const Given& given, size_t slot) {
     }
     if (!step.polled) continue;
     const void* word = deciding_word(step, parent, value);
-    pass->polls.push_back({word, word == nullptr ? 0 : word_at(word), i});
+    const uintptr_t answer = step.fetch == Fetch::Direct ? call_directly(step) : 0;
+    pass->polls.push_back({word, word == nullptr ? answer : word_at(word), i});
   }
   if (apart_) pass->distinct = std::move(distinct);
   latest_.second = nullptr;
@@ -280,6 +283,10 @@ bool Guard::is_current(Pass& pass, const Given& given) const {
       continue;
     }
     const GuardStep& step = steps_[i];
+    if (step.fetch == Fetch::Direct) {
+      if (std::cmp_not_equal(call_directly(step), expected)) return false;
+      continue;
+    }
     const nb::object value =
         fetch(step, step.parent < 0 ? nullptr : pass.values[step.parent], given);
     if (step.fetch == Fetch::Tensor) pass.values[i] = value.ptr();
@@ -330,6 +337,7 @@ nb::object Guard::fetch(const GuardStep& step, PyObject* parent, const Given& gi
     case Fetch::Call:
       return unless_raised(
           PyObject_Vectorcall(step.key.ptr(), &parent, parent == nullptr ? 0 : 1, nullptr));
+    case Fetch::Direct: return checked(PyLong_FromLongLong(call_directly(step)));
   }
   return {};
 }
@@ -370,7 +378,8 @@ void bind_guard(nb::module_& module) {
       .value("ClassDict", Fetch::ClassDict)
       .value("Bases", Fetch::Bases)
       .value("Part", Fetch::Part)
-      .value("Call", Fetch::Call);
+      .value("Call", Fetch::Call)
+      .value("Direct", Fetch::Direct);
   nb::enum_<Check>(module, "Check")
       .value("Present", Check::Present)
       .value("Absent", Check::Absent)

@@ -31,6 +31,7 @@ enum class Fetch : uint8_t {
   Bases,      // a class's bases
   Part,       // a function's code, defaults, keyword defaults, globals or closure, by position
   Call,       // key(parent), or key() if there is no parent; absent if it finds nothing
+  Direct,     // what the C++ function `int64_t ()` at the key's address returns
 };
 
 enum class Check : uint8_t {
@@ -55,7 +56,7 @@ struct GuardStep {
   bool polled;
   bool distinct;  // the value is not that of any other step with this flag
 
-  size_t number = 0;             // the key or the expected value, where that is a position
+  size_t number = 0;             // the key or the expected value, where that is a number
   bool has_children = false;     // a later step uses the value
   std::vector<PyObject*> items;  // the expected items, borrowed
 };

@@ -8,7 +8,7 @@ import torch
 from ... import _native
 from ..._native import Check, Fetch
 from .code import facts_of
-from .internals import computed_settings
+from .internals import MODE_COUNTS, computed_settings, direct_address
 from .lru_entries import entries_test
 from .places import Read
 from .steps import attribute, identity_check
@@ -177,5 +177,7 @@ def _setting_checks(watch: StateWatch) -> Iterator[Read]:
         except RuntimeError:  # it refuses to answer in this state
             yield _checking(None, Fetch.Call, getter, label, Check.Absent, None)
             continue
-        if is_constant(value):
+        if any(getter is count for count in MODE_COUNTS) and (address := direct_address(getter)):
+            yield Read(None, Fetch.Direct, address, None, label, Check.Equal, value, polled=True)
+        elif is_constant(value):
             yield _checking(None, Fetch.Call, getter, label, Check.Equal, value)
