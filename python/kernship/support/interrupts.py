@@ -188,6 +188,11 @@ def _restore_handlers() -> None:
             signal.signal(number, handler.original)
 
 
+def running(code: CodeType) -> FrameType:
+    """The innermost frame of this thread that runs `code`."""
+    return next(frame for frame in outwards(sys._getframe()) if frame.f_code is code)
+
+
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
     """The frame, its caller, and so on."""
     while frame is not None:

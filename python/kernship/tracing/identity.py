@@ -8,7 +8,6 @@ import builtins
 import dis
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from ..errors import Site
+from ..support.interrupts import running
 from .state.code import facts_of
 from .state.watch import StateWatch
 
@@ -42,9 +42,7 @@ class IdentityWatch:
 
     def _on_line(self, code: types.CodeType, line: int) -> None:
         for left, right in _comparisons(code, code.co_firstlineno).get(line, ()):
-            frame: Any = sys._getframe(1)
-            while frame.f_code is not code:
-                frame = frame.f_back
+            frame = running(code)
             self._report(_value(left, frame), _value(right, frame), Site(code.co_filename, line))
 
 

@@ -232,6 +232,7 @@ class Variants:
         ]
         form = alike[0].form if alike else self.dispatcher.add_form(pattern, call.keywords)
         # Variants that differ only in sizes share a guard, so that a call checks it once.
+        # The new guard is tried too, so that its slow first pass is over before the next call.
         guards = (*(v.guard for v in alike if v.guard.reads_like(made.guard)), made.guard)
         guard = next((g for g in guards if not g.objection(call.given, call.tensors)), made.guard)
         if not call.numpy_classes:  # the dispatcher would give this variant Python's numbers

@@ -11,7 +11,7 @@ from .code import facts_of
 from .internals import MODE_COUNTS, computed_settings, direct_address
 from .lru_entries import entries_test
 from .places import Read
-from .steps import attribute, identity_check
+from .steps import attribute, identity_step
 from .values import hashed_by_address, is_constant
 from .watch import StateWatch
 
@@ -96,13 +96,6 @@ def _checking(
     return Read(parent, fetch, key, None, label, check, expected, polled)
 
 
-def _pinning(read: Read) -> Read:
-    """A check that `read` gives this very object."""
-    pinned = _checking(read, Fetch.Self, None, read.label, *identity_check(read.value))
-    pinned.polled = read.polled
-    return pinned
-
-
 def _key_checks(watch: StateWatch) -> Iterator[Read]:
     """That no key has appeared which the code would now find."""
     snapshot = watch.snapshot
@@ -122,7 +115,7 @@ def _cache_checks(watch: StateWatch) -> Iterator[Read]:
         # An equal copy of an object that is hashed by its address would miss the cache.
         for part in hashed_by_address([key for key, _ in entries]):
             if read := watch.snapshot.objects.get(id(part)):
-                yield _pinning(read)
+                yield identity_step(read)
         # A bounded cache reuses its links, so the same link may come to hold another result.
         if entries and cached.cache_info().maxsize:
             label, test = (
@@ -152,7 +145,7 @@ def _identity_checks(watch: StateWatch, count: int) -> Iterator[Read]:
     """That none of a call's `count` tensors is one that the code may compare it with."""
     others = watch.snapshot.identified_tensors()
     addresses = {id(read.value) for read in others}
-    yield from map(_pinning, others)
+    yield from map(identity_step, others)
     for position in range(count if others else 0):
         label = "which object an argument is"
         yield (tensor := _checking(None, Fetch.Tensor, position, label, Check.Present, None))

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ...errors import Error, refusal
-from ...support.interrupts import outwards
+from ...support.interrupts import outwards, running
 from . import calls, kinds, values
 from .calls import Effect
 from .code import facts_of
@@ -230,7 +230,7 @@ def _may_see_caller(code: types.CodeType, function: str, depth: object) -> bool:
     """Whether this call by `code` may give it a frame from outside the traced function."""
     if function != "sys._getframe" or type(depth) is not int or "f_back" in facts_of(code).names:
         return function in ("sys._getframe", "inspect.currentframe", "inspect.stack")
-    frames = itertools.dropwhile(lambda f: f.f_code is not code, outwards(sys._getframe()))
+    frames = outwards(running(code))
     modules = (frame.f_globals.get("__name__", "") for frame in itertools.islice(frames, depth + 1))
     return any(module.startswith("kernship.") for module in modules)
 

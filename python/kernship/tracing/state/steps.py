@@ -1,5 +1,6 @@
 """The kinds of step that a snapshot adds for an object, whatever its class is."""
 
+import dataclasses
 import functools
 import operator
 import weakref
@@ -67,8 +68,21 @@ def add_contents(
     snapshot.variables[id(read.value)] = Contents(read, id(read.value), get, put)
 
 
+def identity_step(read: Read) -> Read:
+    """A further step which checks that `read` gives this very object."""
+    check, expected = identity_check(read.value)
+    return dataclasses.replace(
+        read,
+        parent=read,
+        fetch=Fetch.Self,
+        key=None,
+        check=check,
+        expected=expected,
+        distinct=False,
+        holders=[],
+    )
+
+
 def require_identity(snapshot: Snapshot, read: Read) -> None:
     """An equal copy of this object will not do, since the code depends on which object it is."""
-    again = snapshot.add(read, Fetch.Self, None, read.value, read.label)
-    again.polled = read.polled
-    pin(again)
+    snapshot.reads.append(identity_step(read))

@@ -333,7 +333,7 @@ class StateWatch:
 
 def _variables(code: types.CodeType, names: set[str]) -> list[Any]:
     """The values of these variables in the running call of `code`."""
-    frame = next(f for f in interrupts.outwards(sys._getframe()) if f.f_code is code)
+    frame = interrupts.running(code)
     scope = collections.ChainMap(frame.f_locals, frame.f_globals)
     return [scope.get(name) for name in names]
 
