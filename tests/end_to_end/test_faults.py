@@ -138,9 +138,9 @@ def test_the_folder_is_one_whole_export_after_every_step(tmp_path, monkeypatch, 
         patch.setattr(os, "unlink", copying(os.unlink))
         export(folder, 2, name)
     assert [*map(factor_in, copies)] == ([1] * 3 + [2] * 4 if name == "m" else [1] * 4 + [2])
-    if name == "m":
-        export(copies[2], 3)
-        assert suffixes(copies[2]) == ONE_EXPORT
+    for copy in copies[2:5] if name == "m" else ():
+        export(copy, 3)
+        assert suffixes(copy) == ONE_EXPORT
 
 
 KILLED = """
@@ -169,6 +169,32 @@ def test_a_kill_in_the_middle_of_the_weights(tmp_path):
     export(folder, 3)
     assert factor_in(folder) == 3
     assert suffixes(folder) == sorted([*ONE_EXPORT, ".engine", ".txt"])
+
+
+def test_a_users_files_with_names_like_ours_are_kept(tmp_path):
+    folder = export(tmp_path / "out", 1).out_dir
+    (folder / "m.onnx").rename(folder / "first.onnx")
+    export(folder, 2)
+    (folder / ".partial-notes").mkdir()
+    files = [".partial-notes/a", "m.20261231.data", "m.20261231.trt-fp16.engine"]
+    for name in files:
+        (folder / name).write_text(name)
+    export(folder, 3)
+    assert [(folder / name).read_text() for name in files] == files
+    assert [factor_in(folder / "first.onnx"), factor_in(folder)] == [1, 3]
+    assert suffixes(folder).count(".pb") == 2
+
+
+def test_a_first_export_that_fails_while_publishing_leaves_no_weights(tmp_path, monkeypatch):
+    def all_but_the_model(source, target, real=os.replace):
+        if Path(target).suffix == ".onnx":
+            raise OSError(errno.EIO, "Input/output error")
+        real(source, target)
+
+    monkeypatch.setattr(os, "replace", all_but_the_model)
+    with pytest.raises(ks.Error, match="Input/output error"):
+        export(tmp_path / "out", 1)
+    assert suffixes(tmp_path / "out") == [".so"]
 
 
 def test_without_locks_another_writers_files_are_left_alone(tmp_path, monkeypatch):

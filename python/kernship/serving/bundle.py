@@ -14,7 +14,6 @@ import re
 import secrets
 import shutil
 import stat
-import tempfile
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +35,7 @@ from ..support.installation import ONNXRUNTIME_LIBRARY
 from . import checksums, ownership, state_files
 from .annotations import fits
 from .scalars import FLOAT_WORD_BITS, ScalarInputs
+from .staging import DATA, ENGINE, ID, matching, staging_folder
 
 DOMAIN = "kernship"
 MAX_IN_PLACE = 8  # the largest n of the node types Op<n>, which update n tensors in place
@@ -47,10 +47,6 @@ _CHECKSUM_KEY = "kernship.checksum"
 VARY_WITH_ID = (_METADATA_KEY, _CHECKSUM_KEY)  # entries of the model's metadata
 _INLINE_BYTES = 64 << 20
 _MAX_ONNX_BYTES = 2**31 - 1  # protobuf's limit
-_STAGING = ".partial-"
-_ID = "[0-9a-f]{8}"
-_DATA = r"data|state\d+\.(?:pb|data)"
-_ENGINE = r"trt[^/]*\.engine"
 _GRAPH = "graph"
 
 
@@ -102,8 +98,8 @@ class Manifest:
         for name, hint in typing.get_type_hints(Manifest).items():
             if not fits(getattr(self, name), hint):
                 raise ValueError(f"its {name} has the wrong type")
-        data = re.compile(rf"{re.escape(self.stem)}\.({_DATA})")
-        named = is_name(self.name) and re.fullmatch(_ID, self.id)
+        data = re.compile(rf"{re.escape(self.stem)}\.({DATA})")
+        named = is_name(self.name) and re.fullmatch(ID, self.id)
         if not named or not all(map(data.fullmatch, (*self.files, *self.buffers.values()))):
             raise ValueError("it names a file that is not the export's own")
         signature = self.signature_op().data()
@@ -156,50 +152,24 @@ def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
     """Yield a temporary path for the .onnx file; its data files go beside it.
 
     If the block succeeds, the files move into `folder`, with the .onnx file and the manifest last.
-    Once all that is on the disk, the files of earlier exports of the same name are deleted.
+    Once all that is on the disk, the files of the export that it replaces are deleted.
     """
     with disk.refusing_os_errors(f"export to {folder}"):
         disk.make_folder(folder)
         with disk.locked(folder) as alone:
             check_replaceable(folder, manifest.name, manifest.is_named)
-            outdated = _outdated(folder, manifest, alone)
-            # First delete the staging folders of killed exports, which may be filling the disk.
-            for abandoned in folder.glob(f"{_STAGING}*") if alone else ():
-                shutil.rmtree(abandoned, ignore_errors=True)
-            with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as name:
-                staging = Path(name)
-                yield (staged := staging / f"{manifest.name}.onnx")
+            model = folder / f"{manifest.name}.onnx"
+            with staging_folder(model, manifest.id, lambda p: read(p)[1].id, alone) as staging:
+                yield (staged := staging / model.name)
                 shutil.copy(ONNXRUNTIME_LIBRARY, staging)
                 (staging / MANIFEST).write_text(json.dumps(dataclasses.asdict(manifest), indent=1))
                 last = [staged, staging / MANIFEST]
                 first = sorted({*staging.iterdir()} - {*last})
                 disk.publish(folder, first, *([path] for path in last))
-            for path in outdated:
-                path.unlink(missing_ok=True)
-
-
-def _outdated(folder: Path, manifest: Manifest, alone: bool) -> list[Path]:
-    """The data files and engines of other exports with this name.
-
-    `alone` means that the folder is locked. Without the lock another export may be under way, so
-    only the files of the export that is being replaced are listed.
-    """
-    ids = _ID
-    if not alone:
-        try:
-            ids = read(folder / f"{manifest.name}.onnx")[1].id
-        except Error:
-            return []
-    name = re.escape(manifest.name)
-    return _matching(folder, rf"{name}\.(?!{manifest.id}){ids}\.({_DATA}|{_ENGINE})")
-
-
-def _matching(folder: Path, pattern: str) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if re.fullmatch(pattern, path.name))
 
 
 def engines(folder: Path, manifest: Manifest) -> list[Path]:
-    return _matching(folder, rf"{re.escape(manifest.stem)}\.{_ENGINE}")
+    return matching(folder, rf"{re.escape(manifest.stem)}\.{ENGINE}")
 
 
 def save(
