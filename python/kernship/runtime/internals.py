@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API that is needed to call an op."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -42,27 +43,31 @@ def call_in_mode(inference: bool, make: Callable[..., torch.Tensor], *args: Any)
         return make(*args)
 
 
+@functools.cache
+def cpp_address(mangled_name: str) -> int:
+    """The address of one of PyTorch's C++ functions, or 0 if this release has none of that name.
+
+    A mangled name encodes the types of the parameters, so a function that has changed is not found.
+    """
+    function = getattr(ctypes.CDLL(torch._C.__file__), mangled_name, None)
+    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
+
+
 def unwrapped_functions() -> tuple[int, int]:
     """The addresses of at::toDLPackNonOwning and TensorImpl::requires_grad, or (0, 0).
 
-    The extension calls these C++ functions directly, to avoid the cost of their wrappers. Their
-    mangled names encode their parameter types, so the only other thing to check is where a Python
-    tensor object keeps its C++ handle. Zeros are returned if either check fails.
+    The extension calls these C++ functions directly, to avoid the cost of their wrappers. It also
+    has to know where a Python tensor object keeps its C++ handle, which is checked here.
     """
-    library, sample = ctypes.CDLL(torch._C.__file__), bare_allocator(_CPU)((1,), (1,), torch.int8)
     reader = "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor"
-    names = (
-        reader if hasattr(library, reader) else f"{reader}b",  # later releases add a bool
-        "_ZNK3c1010TensorImpl13requires_gradEv",
-    )
+    describe = cpp_address(reader) or cpp_address(f"{reader}b")  # later releases add a bool
+    requires_grad = cpp_address("_ZNK3c1010TensorImpl13requires_gradEv")
+    sample = bare_allocator(_CPU)((1,), (1,), torch.int8)
     with torch._C.DisableTorchFunction():
         found = (
             ctypes.c_void_p.from_address(id(sample) + object.__basicsize__).value == sample._cdata
         )
-    if not found or not all(hasattr(library, name) for name in names):
-        return 0, 0
-    describe, requires_grad = (ctypes.cast(library[n], ctypes.c_void_p).value or 0 for n in names)
-    return describe, requires_grad
+    return (describe, requires_grad) if found and describe and requires_grad else (0, 0)
 
 
 def current_gpu() -> Callable[[], int]:

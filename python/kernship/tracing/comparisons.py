@@ -4,8 +4,6 @@ A SymBool needs no branch if it only goes to a kernel. But `flag is True` is fal
 SymBool, and no method is called that could record the question.
 """
 
-import dis
-import functools
 import types
 import weakref
 from typing import Any
@@ -13,33 +11,26 @@ from typing import Any
 import torch
 
 from ..errors import is_library_file, is_user_file
+from .state.code import Operand, facts_of
 
 _IDENTITY_FUNCTIONS = {"is_", "is_not", "id"}
 
 
-@functools.lru_cache(maxsize=8192)
-def _identity_operands(code: types.CodeType) -> frozenset[str | None]:
-    """For each `is` that may have a bool on its right: that global's name, or else None."""
-    ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
-    found: set[str | None] = {None} if _IDENTITY_FUNCTIONS & {*code.co_names} else set()
-    for end in (i - 1 for i, op in enumerate(ops) if op.opname == "IS_OP"):
-        start = end
-        while ops[start].opname == "LOAD_ATTR":
-            start -= 1
-        first = ops[start]
-        if first.opname == "LOAD_GLOBAL":
-            found.add(first.argval)
-        elif first.opname != "LOAD_CONST" or type(first.argval) is bool:
-            found.add(None)
-    return frozenset(found)
-
-
 def _may_tell_bools(code: types.CodeType, scope: dict[str, Any]) -> bool:
     """Whether the code may test a bool's identity, which `x.dtype is torch.half` does not."""
-    return any(
-        name is None or not isinstance(scope.get(name, type), type | types.ModuleType)
-        for name in _identity_operands(code)
+    tests = facts_of(code).identity_tests.values()
+    return not _IDENTITY_FUNCTIONS.isdisjoint(code.co_names) or any(
+        _may_be_bool(right, scope) for line in tests for _, right in line
     )
+
+
+def _may_be_bool(operand: Operand, scope: dict[str, Any]) -> bool:
+    if not operand or any(op.opname != "LOAD_ATTR" for op in operand[1:]):
+        return True
+    first = operand[0]
+    if first.opname == "LOAD_GLOBAL":
+        return not isinstance(scope.get(first.argval, type), type | types.ModuleType)
+    return first.opname != "LOAD_CONST" or type(first.argval) is bool
 
 
 class Comparisons:

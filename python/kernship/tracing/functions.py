@@ -97,18 +97,19 @@ class TracedCalls(device.PretendCuda):
             self._autocast.dtype = None
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves = [*trees.leaves((args, kwargs))]
         # PyTorch may call the methods of the user's objects, such as __index__.
-        with self._shims.watching(any(map(_is_users, trees.leaves((args, kwargs))))):
+        with self._shims.watching(any(map(_is_users, leaves))):
             if func in _NEEDS_DATA:
                 raise refusal(
                     f"{func.__name__}() needs a tensor's memory, which cannot be exported"
                 )
-            for item in trees.leaves((args, kwargs)):
+            for item in leaves:
                 if isinstance(item, DataPointer):
                     item.refuse()
             if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
                 raise refusal("assigning to a tensor's .data cannot be exported; use copy_")
-            if any(self._memory.own(item) is not item for item in trees.leaves((args, kwargs))):
+            if any(self._memory.own(item) is not item for item in leaves):
                 args, kwargs = trees.map_leaves((args, kwargs), self._memory.own)
             result = self._ours.get(func, func)(*args, **kwargs)
             if result is None or any(isinstance(x, torch.Tensor) for x in trees.leaves(result)):

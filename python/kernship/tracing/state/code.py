@@ -17,6 +17,7 @@ MUTATORS |= {"heappush", "heappop", "insort", "insort_right", "__setitem__", "co
 _SEEN_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "pop", "popleft"}
 _FORMATTERS = ("str", "repr", "format")
 _VARIABLES = {"LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"}
+LOCALS = {"LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF"}
 _SIMPLE = {"LOAD_CONST", *_VARIABLES}
 # What functions and classes keep outside their dicts. Error messages name these all the time, and
 # each costs a guard some time, so they count only once a line that names them runs.
@@ -24,6 +25,8 @@ OWN_FIELDS = {"__name__", "__qualname__", "__doc__", "__module__", "__annotation
 OWN_FIELDS |= {"__defaults__", "__kwdefaults__"}
 # The attributes in a path such as "a.b", and in the fields of a format string such as "{0.a}".
 _DOTTED = re.compile(r"^[\w.]+$|\{\w*\.[\w.]+")
+
+type Operand = Sequence[dis.Instruction]  # pushes one value; empty if that takes a branch
 
 
 @dataclass
@@ -49,7 +52,10 @@ class CodeFacts:
     # The offsets of calls whose second argument is a literal, as in getattr(x, "name").
     literal_calls: set[int] = field(default_factory=set)
     dict_owners: set[str] = field(default_factory=set)  # the x of each x.__dict__
-    compares_identity: bool = False  # it has an `is` with no literal on its right
+    # The left and right operands of each `is`, by line.
+    identity_tests: dict[int, list[tuple[Operand, Operand]]] = field(default_factory=dict)
+    compares_identity: bool = False  # one of them has no literal on its right
+    compares_with_bool: bool = False  # one of them is `is True` or `is False`
     # It may get attributes by computed names in native code, as in reduce(getattr, path, x).
     gets_any_attribute: bool = False
     asks_class: bool = False  # it reads `__class__` of something else than self, or matches a class
@@ -103,7 +109,11 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
             facts.counts.setdefault(_line_of(op), []).append(name)
         if op.opname == "CALL" and _has_literal_second(ops[max(i - 3, 0) : i], name):
             facts.literal_calls.add(op.offset)
-        facts.compares_identity |= op.opname == "IS_OP" and ops[i - 1].opname != "LOAD_CONST"
+        if op.opname == "IS_OP":
+            left, right = _operands(ops, i)
+            facts.identity_tests.setdefault(_line_of(op), []).append((left, right))
+            facts.compares_identity |= [part.opname for part in right] != ["LOAD_CONST"]
+            facts.compares_with_bool |= any(type(part.argval) is bool for part in right)
         if op.opname == "MATCH_CLASS":
             facts.names.add("__match_args__")
         if op.opname in ("FORMAT_VALUE", "FORMAT_SIMPLE") and ops[i - 1].opname in _VARIABLES:
@@ -115,6 +125,30 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
 
 def _line_of(op: dis.Instruction) -> int:
     return (op.positions and op.positions.lineno) or 0
+
+
+def _operands(ops: Sequence[dis.Instruction], at: int) -> tuple[Operand, Operand]:
+    """The operands of the instruction at `at`. One that its own line assigns is left empty."""
+    same_line = (op for op in ops if _line_of(op) == _line_of(ops[at]))
+    stored = {op.argval for op in same_line if op.opname.startswith("STORE_")}
+    right = _last_operand(ops, at)
+    left = _last_operand(ops, at - len(right)) if right else ()
+    left, right = (
+        () if any(op.argval in stored for op in operand if op.opname in LOCALS) else operand
+        for operand in (left, right)
+    )
+    return left, right
+
+
+def _last_operand(ops: Sequence[dis.Instruction], end: int) -> Operand:
+    pushed = 0
+    for start in reversed(range(end)):
+        if ops[start + 1].is_jump_target or ops[start].opcode in dis.hasjrel:
+            break
+        pushed += dis.stack_effect(ops[start].opcode, ops[start].arg)
+        if pushed == 1:
+            return ops[start:end]
+    return ()
 
 
 def _may_store(op: dis.Instruction) -> bool:

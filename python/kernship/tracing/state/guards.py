@@ -7,8 +7,9 @@ import torch
 
 from ... import _native
 from ..._native import Check, Fetch
+from ...runtime.internals import cpp_address
 from .code import facts_of
-from .internals import MODE_COUNTS, computed_settings, direct_address
+from .internals import MODE_COUNTS, computed_settings
 from .lru_entries import entries_test
 from .places import Read
 from .steps import attribute, identity_step
@@ -170,7 +171,8 @@ def _setting_checks(watch: StateWatch) -> Iterator[Read]:
         except RuntimeError:  # it refuses to answer in this state
             yield _checking(None, Fetch.Call, getter, label, Check.Absent, None)
             continue
-        if any(getter is count for count in MODE_COUNTS) and (address := direct_address(getter)):
+        address = next((cpp_address(name) for f, name in MODE_COUNTS.items() if f is getter), 0)
+        if address:
             yield Read(None, Fetch.Direct, address, None, label, Check.Equal, value, polled=True)
         elif is_constant(value):
             yield _checking(None, Fetch.Call, getter, label, Check.Equal, value)

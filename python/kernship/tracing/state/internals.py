@@ -1,6 +1,5 @@
 """The private parts of PyTorch, NumPy and Python that watching state needs."""
 
-import ctypes
 import functools
 import importlib._bootstrap
 import os
@@ -32,7 +31,7 @@ OPERATOR_SETTINGS = (
     torch._C._get_cudnn_enabled,
     torch._C._get_deterministic_algorithms,
 )
-# Each with the name of the C++ function that it wraps.
+# Each with the name of the C++ function that it wraps, which a guard calls at far less cost.
 MODE_COUNTS: dict[Any, str] = {
     torch._C._len_torch_function_stack: "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv",
     torch._C._len_torch_dispatch_stack: "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv",
@@ -75,17 +74,6 @@ def operator_choices(frame: types.FrameType) -> list[tuple[dict[Any, Any], list[
         (definition._backend_fns, ["cuda", None]),
         (vars(definition), ["_disabled_kernel"]),
     ]
-
-
-@functools.cache
-def direct_address(getter: object) -> int:
-    """The address of the C++ function behind a getter that every call asks, or 0 if it is unknown.
-
-    Calling that function costs a fraction of calling the getter.
-    """
-    library = ctypes.CDLL(torch._C.__file__)
-    function = getattr(library, MODE_COUNTS[getter], None)
-    return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 
 def foreign_mode() -> object:
