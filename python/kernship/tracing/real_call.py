@@ -16,6 +16,9 @@ from . import device
 from .objects import Objects
 from .state import internals
 from .state.guards import StateGuard
+from .state.lru_caches import forget_written
+from .state.lru_entries import Entries
+from .state.lru_uses import CacheUse
 from .state.snapshot import Snapshot
 from .state.values import label_of
 from .state.watch import StateWatch
@@ -36,6 +39,7 @@ class RealCall:
     inference: bool = field(default_factory=torch.is_inference_mode_enabled)
     mode: object = field(default_factory=internals.foreign_mode)
     _observed: list[tuple[StateWatch, Objects, Trace]] = field(default_factory=list)
+    _gains: list[tuple[Any, Entries]] = field(default_factory=list)  # of earlier traces' lru_caches
 
     @property
     def gpu(self) -> torch.device:
@@ -90,7 +94,14 @@ class RealCall:
 
     def observe(self, state: StateWatch, objects: Objects, trace: Trace) -> None:
         """A symbolic trace is starting. The methods below tell what the latest one read."""
+        for earlier, *_ in self._observed:
+            self._gains.extend(earlier.changes.lru_caches.gains())
         self._observed[:] = [(state, objects, trace)]
+
+    def give_up(self) -> None:
+        """The call will run as Python, and must not find cache entries that a trace has changed."""
+        for state, *_ in self._observed:
+            forget_written(self._gains, state.writes)
 
     def guard(
         self, tensors: Sequence[torch.Tensor], held: Iterable[torch.Tensor]
@@ -119,6 +130,9 @@ class RealCall:
 
     def unsteadiness(self) -> str | None:
         return self._observed[0][0].changes.unsteadiness()
+
+    def cache_uses(self) -> list[CacheUse]:
+        return self._observed[0][0].changes.lru_caches.uses
 
     def result_mode(self) -> bool | None:
         """Whether new results are inference tensors, or None if they follow the caller's mode."""

@@ -18,11 +18,11 @@ from typing import Any
 import torch
 
 from ..errors import is_user_file, refusal
-from ..support import trees
 from ..support.patching import Patches
 from ..symbolic.functions import BitLength, Expr
 from . import internals, undefined
 from .arithmetic import Arithmetic
+from .cached_calls import PLAIN_CLASSES, CachedCalls
 from .comparisons import Comparisons
 from .internals import SYMBOLIC
 from .objects import Objects
@@ -32,8 +32,6 @@ from .state.places import Table
 from .state.values import is_user_code
 from .state.watch import StateWatch
 from .tables import is_table, stand_in
-
-_PLAIN = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class _LikeBuiltin(type):
@@ -81,7 +79,7 @@ def _type_shim(objects: Objects) -> type:
             objects.note_class_question(value)
             if isinstance(value, internals.FakeTensor):
                 return objects.class_of(value)
-            kind = _PLAIN.get(type(value), type(value))
+            kind = PLAIN_CLASSES.get(type(value), type(value))
             seen = sys._getframe(1).f_globals.get(kind.__name__)
             return seen if seen is _Int or seen is _Float else kind
 
@@ -89,7 +87,7 @@ def _type_shim(objects: Objects) -> type:
 
 
 def _isinstance(value: object, classes: Any) -> bool:
-    plain = _PLAIN.get(type(value))
+    plain = PLAIN_CLASSES.get(type(value))
     return isinstance(value, classes) or (plain is not None and isinstance(plain(), classes))
 
 
@@ -193,6 +191,7 @@ class Shims:
         # user has imported that function by name.
         self.aliases: dict[int, object] = {}
         self._comparisons = Comparisons(plain_comparisons)
+        self._cached_calls = CachedCalls(path, state, self.watching)
         self._arithmetic = Arithmetic(path, self._comparisons)
         if path.symbolic:
             internals.keep_float_order(patches)
@@ -285,7 +284,8 @@ class Shims:
         self._globals.append((scope, name, value))
 
     def check_untouched(self) -> None:
-        """Refuse code that assigns to a global which we have replaced, since that would be lost."""
+        """Refuse code that changes something which we have replaced, since that would be lost."""
+        self._cached_calls.check_results_kept()
         for scope, name, value in self._globals:
             if scope.get(name) is not value:
                 raise refusal(f"the call assigns to the global {name}, which a trace replaces")
@@ -297,7 +297,7 @@ class Shims:
             if id(value) in self.aliases:
                 self._set(scope, name, self.aliases[id(value)])
             elif isinstance(value, functools._lru_cache_wrapper):
-                self._set(scope, name, self._guarded_cache(value))
+                self._set(scope, name, self._cached_calls.replacement(value))
             elif self._path.symbolic and is_table(value) and name not in facts_of(code).stores:
                 self._set(scope, name, stand_in(value, self._path))
             elif value is math or isinstance(value, types.BuiltinFunctionType):
@@ -305,18 +305,3 @@ class Shims:
                     self._set(scope, name, _MATH_MODULE if value is math else _MATH[value])
             elif not nested and _is_user_module(value):
                 self._replace(vars(value), code, nested=True)
-
-    def _guarded_cache(self, cached: Any) -> Callable[..., Any]:
-        """Wrap an lru_cache function so that symbolic sizes do not become its keys."""
-
-        @functools.wraps(cached)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if any(isinstance(item, SYMBOLIC) for item in trees.leaves((args, kwargs))):
-                try:
-                    return cached.__wrapped__(*args, **kwargs)
-                except (TypeError, AssertionError):  # it needs plain numbers, as to define a kernel
-                    args, kwargs = trees.map_leaves((args, kwargs), self._path.plain)
-            return cached(*args, **kwargs)
-
-        vars(call).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
-        return call

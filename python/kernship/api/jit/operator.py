@@ -165,18 +165,23 @@ class GraphCall:
             )
         return made
 
+    def _call(self, leaves: Sequence[Any]) -> Arguments:
+        actual = copy.copy(self._form)
+        actual.leaves = [*leaves]
+        return actual
+
     def run(self, leaves: Sequence[Any], numbers: Sequence[int]) -> list[torch.Tensor]:
         """The op's new outputs for real tensors."""
         tensors, scalars = self._split(leaves)
-        outputs: Any = self._callee.attempt(tensors, scalars)
+        fits = self._variant.cache_uses is None or self._variant.asks_caches(self._call(leaves))
+        outputs: Any = self._callee.attempt(tensors, scalars) if fits else NotImplemented
         if outputs is not NotImplemented:
             return [outputs[i] for i in self._new]
         # A graph has no guards on addresses, and these tensors overlap or are aligned otherwise
-        # than the variant needs. Make an ordinary call, and lay its results out as promised.
-        actual = copy.copy(self._form)
-        actual.leaves = [*leaves]
+        # than the variant needs, or a cached function gives another result. Make an ordinary
+        # call, and lay its results out as promised.
         with _in_modes(self._modes):
-            result = self._variants.run(actual)
+            result = self._variants.run(self._call(leaves))
         given = [*{id(tensor): tensor for tensor in containers.tensors_in(result)}.values()]
         layouts = self._inferred(tensors, scalars)[: len(self.convention.sharing.new_views)]
         promised = [(d, [*sizes]) for d, (sizes, _, _) in zip(self._dtypes, layouts, strict=False)]

@@ -26,6 +26,7 @@ from ...tracing.state.errors import SideEffectError, StateError
 from ...tracing.state.guards import SHARED_CONTAINER, StateGuard
 from . import cache
 from .arguments import Arguments
+from .cache_uses import CacheUses
 
 # A first trace may fill caches, and so change the state that it read.
 _MAX_TRACES = 3
@@ -42,6 +43,7 @@ class Specialised:
     reads_autocast: bool
     gradient_flags: list[bool]  # the requires_grad each input must have; empty if never read
     same_objects: list[int]  # for each input, the index of the first input that is the same object
+    cache_uses: CacheUses | None
 
 
 def specialise(call: Arguments, name: str, real: RealCall) -> Specialised:
@@ -105,7 +107,7 @@ def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
             if not (minded := probes.free_strides_minded(job, trace)):
-                return _describe(_op_of(tracing, name, device), tracing, guard, real)
+                return _describe(_op_of(tracing, name, device), tracing, guard, call, real)
         log.detail(f"{name}: tracing again, since the stride of a dimension of size 1 matters")
         exact = around.exact_strides | minded
         return _attempt(call, name, real, dataclasses.replace(around, exact_strides=exact))
@@ -139,9 +141,12 @@ def _op_of(tracing: Tracing, name: str, device: torch.device) -> Op:
     return op
 
 
-def _describe(op: Op, tracing: Tracing, guard: StateGuard, real: RealCall) -> Specialised:
+def _describe(
+    op: Op, tracing: Tracing, guard: StateGuard, call: Arguments, real: RealCall
+) -> Specialised:
     job, (trace,) = tracing.job, tracing.paths.traces
     targets = (e.target.buffer.source for e in trace.events if isinstance(e, Fill | Copy))
+    uses = real.cache_uses()
     return Specialised(
         op,
         guard,
@@ -150,6 +155,7 @@ def _describe(op: Op, tracing: Tracing, guard: StateGuard, real: RealCall) -> Sp
         real.reads_autocast(),
         [x.requires_grad for x in job.signature.examples] if trace.asks_gradient_flags else [],
         [i if t.same_as < 0 else t.same_as for i, t in enumerate(job.signature.tensors)],
+        CacheUses(uses, job.signature, trace.region, call) if uses else None,
     )
 
 

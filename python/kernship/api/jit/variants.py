@@ -16,9 +16,10 @@ from ...support import log
 from ...support.cycles import collecting_cycles
 from ...support.patching import LOCK
 from ...tracing.real_call import RealCall
-from ...tracing.state.errors import SideEffectError
+from ...tracing.state.errors import SideEffectError, StateError
 from ...tracing.state.guards import StateGuard
 from .arguments import Arguments
+from .cache_uses import CacheUses
 from .declined import Declined
 
 # After so many variants in a row whose Python state never came back, captures become rare.
@@ -43,6 +44,12 @@ class JitVariant:
     form_text: str
     reads_autocast: bool
     guard: StateGuard
+    native_guard: _native.Guard  # the dispatcher's, which does the work of `asks_caches` too
+    cache_uses: CacheUses | None
+
+    def asks_caches(self, call: Arguments) -> bool:
+        """Make the plain call's calls of cached functions, and say whether they give the same."""
+        return self.cache_uses is None or self.cache_uses.repeat(call)
 
     def split(self, call: Arguments) -> tuple[list[Any], list[Any]]:
         return _split(call, self.fixed)
@@ -156,7 +163,14 @@ class Variants:
             if isinstance(found, JitVariant):
                 return found
             with collecting_cycles():
-                return self._add(call, device, found)
+                # If a cache's new entry is unlike the trace's result, a second trace will use it.
+                for _ in range(2):
+                    variant = self._add(call, device, found)
+                    if variant is None or variant.asks_caches(call):
+                        return variant
+        error = refusal("a cached function gives a new object on every call", kind=StateError)
+        call.failure = error, None
+        raise error
 
     def _fitting(self, call: Arguments, explain: bool = False) -> JitVariant | str:
         """The variant that fits the call. Otherwise, what has changed for one that nearly does."""
@@ -165,9 +179,12 @@ class Variants:
             if not self._has_form(variant, call, values):
                 objection: str | None = f"it takes ({variant.form_text})"
             elif not (objection := _failed_guard(variant.op, variant.callee, *variant.split(call))):
-                if not (objection := variant.guard.objection(call.given, call.tensors)):
+                if objection := variant.guard.objection(call.given, call.tensors):
+                    changed = objection
+                elif variant.asks_caches(call):
                     return variant
-                changed = objection
+                else:
+                    objection = "a cached function gives another result"
             if explain:
                 log.detail(f"{self.name}: variant {number} does not fit: {objection}")
         return changed
@@ -186,6 +203,7 @@ class Variants:
             log.detail(f"{self.name}: capturing variant {len(self.captured) + 1}")
             variant = self._capture(call, real)
         except (Exception, SystemExit) as failure:
+            real.give_up()
             if self.strict:
                 raise
             # A new error, since the first one's traceback holds the user's objects.
@@ -203,7 +221,7 @@ class Variants:
     def _check_room(self, changed: str) -> None:
         if len(self.captured) >= self._limit:
             raise refusal(f"the call fits none of its limit of {self._limit} variants")
-        is_wasted = changed and not self.captured[-1].guard.native.hits
+        is_wasted = changed and not self.captured[-1].native_guard.hits
         self._unused = self._unused + 1 if is_wasted else 0
         # Every other try is refused. `Declined` then spaces the tries out.
         if self._unused >= _MAX_UNUSED and self._unused % 2 == 0 and not self.strict:
@@ -235,8 +253,9 @@ class Variants:
         # The new guard is tried too, so that its slow first pass is over before the next call.
         guards = (*(v.guard for v in alike if v.guard.reads_like(made.guard)), made.guard)
         guard = next((g for g in guards if not g.objection(call.given, call.tensors)), made.guard)
+        native_guard = guard.extended(made.cache_uses.steps()) if made.cache_uses else guard.native
         if not call.numpy_classes:  # the dispatcher would give this variant Python's numbers
-            self.dispatcher.add_callee(form, native, guard.native)
+            self.dispatcher.add_callee(form, native, native_guard)
         variant = JitVariant(
             made.op,
             native,
@@ -248,6 +267,8 @@ class Variants:
             call.text(pattern),
             made.reads_autocast,
             guard,
+            native_guard,
+            made.cache_uses,
         )
         self.captured.append(variant)
         return variant

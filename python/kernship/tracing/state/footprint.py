@@ -24,6 +24,7 @@ class Footprint:
     functions: dict[int, list[Any]] = field(default_factory=dict)
     codes: dict[int, types.CodeType] = field(default_factory=dict)  # the user's
     aliased: dict[int, Site] = field(default_factory=dict)  # as in `Changes`
+    bypassed: set[int] = field(default_factory=set)  # ids of lru_caches that got symbolic sizes
     settings: dict[Hashable, Any] = field(default_factory=dict)  # each `Setting` left changed
 
 

@@ -46,23 +46,12 @@ class StateGuard:
             *_config_checks(watch),
             *_setting_checks(watch),
         ]
-        position = {read: i for i, read in enumerate(reads)}
-        steps = [
-            (
-                position[read.parent] if read.parent else -1,
-                read.fetch,
-                read.key,
-                read.check,
-                position[read.expected] if read.check is Check.IsStep else read.expected,
-                read.polled,
-                read.distinct,
-            )
-            for read in reads
-        ]
+        steps = _steps(reads, 0)
         # The trace had copies of the arguments' lists and dicts, which nothing else refers to.
         stores = any(facts_of(code).stores for code in watch.changes.codes)
         apart = has_containers and (stores or watch.snapshot.compares_identity)
-        self.native = _native.Guard(steps, [*map(type, tensors)], apart)
+        self._parts = steps, [*map(type, tensors)], apart
+        self.native = _native.Guard(*self._parts)
         # What the trace may have read, for torch.compile: objects by their ids, and names.
         self.objects = frozenset(id(read.value) for read in watch.snapshot.reads)
         keys = (read.key for read in reads if type(read.key) is str)
@@ -85,9 +74,31 @@ class StateGuard:
             return SHARED_CONTAINER
         return None if failed < 0 else f"{self._labels[failed] or 'a global'} has changed"
 
+    def extended(self, reads: Iterable[Read]) -> _native.Guard:
+        """A guard like `native`, with further steps at its end."""
+        steps, classes, apart = self._parts
+        return _native.Guard(steps + _steps([*reads], len(steps)), classes, apart)
+
     def reads_like(self, other: "StateGuard") -> bool:
         """Whether both read the same places. If both hold now, either can then stand for both."""
         return self._outline == other._outline
+
+
+def _steps(reads: Sequence[Read], start: int) -> list[tuple[Any, ...]]:
+    """The reads as `_native.Guard` takes them, numbered from `start`."""
+    position = {read: i for i, read in enumerate(reads, start)}
+    return [
+        (
+            position[read.parent] if read.parent else -1,
+            read.fetch,
+            read.key,
+            read.check,
+            position[read.expected] if read.check is Check.IsStep else read.expected,
+            read.polled,
+            read.distinct,
+        )
+        for read in reads
+    ]
 
 
 def _checking(

@@ -1,12 +1,16 @@
-"""Takes what a run has left in `functools.lru_cache` functions out again."""
+"""Notes what a run gets from `functools.lru_cache` functions, and takes out what it has left."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ...errors import Site, lines_of
 from ...support.patching import MISSING
-from .lru_entries import Entries, entries_of, set_entries, without
+from .lru_entries import Entries, calls_of, entries_of, set_entries, table_of, without
+from .lru_uses import CacheUse, is_arithmetic
 from .places import Holder, Read, Write
 from .snapshot import Snapshot
 from .values import parts
@@ -19,12 +23,61 @@ class LruCaches:
         self._snapshot, self._holds_traced = snapshot, holds_traced
         self.writes: list[Write] = []  # the traced values that `forget_traced` has taken out
         self.grown: list[Any] = []  # the caches that have gained other entries
+        self.uses: list[CacheUse] = []  # the calls that a jitted call has to repeat, in order
+        self._hits: dict[Any, int] = {}  # so far, of each cache in which the order matters
+        self._sorted = 0  # how many of the snapshot's caches have been considered for `_hits`
+
+    def has(self, cached: Any) -> bool:
+        """Whether this is one of the user's caches, and not a library's."""
+        return id(cached) in self._snapshot.cache_counts
+
+    def note_hits(self) -> None:
+        """Add the latest hits to `uses`, since they decide which entry a full cache drops.
+
+        No event tells of a hit, so this must be called often.
+        """
+        for cached, _ in self._snapshot.caches[self._sorted :]:
+            self._sorted += 1
+            counts = self._snapshot.cache_counts[id(cached)]
+            if (counts.maxsize or 0) > 1 and _may_lose_state(cached.__wrapped__):
+                self._hits[cached] = counts.hits
+        for cached, earlier in self._hits.items():
+            self._hits[cached] = hits = cached.cache_info().hits
+            for arguments, result in calls_of(cached)[earlier - hits :] if hits > earlier else ():
+                self.add_use(CacheUse(cached, arguments, [result]))
+
+    def add_use(self, use: CacheUse) -> None:
+        last = next((other for other in reversed(self.uses) if other.cached is use.cached), None)
+        if last is None or last.arguments != use.arguments:
+            self.uses.append(use)
+
+    @contextlib.contextmanager
+    def uses_dropped(self) -> Iterator[None]:
+        """For the body of a cached function, which makes its calls only if its own cache misses."""
+        count = len(self.uses)
+        try:
+            yield
+        finally:
+            del self.uses[count:]
+
+    def drop_unused(self) -> None:
+        """Take the caches that the run did not ask out of the snapshot. They may lose entries."""
+        snapshot = self._snapshot
+        unused = [c for c, _ in snapshot.caches if c.cache_info() == snapshot.cache_counts[id(c)]]
+        tables = {id(table_of(cached)) for cached in unused}
+        snapshot.caches[:] = [pair for pair in snapshot.caches if pair[0] not in unused]
+        if tables:
+            reads = snapshot.reads
+            reads[:] = [r for r in reads if not (r.parent and id(r.parent.value) in tables)]
 
     def _gains(self) -> Iterator[tuple[Any, Entries, Entries]]:
         """Each cache that has new entries, with its old ones and those."""
         for cached, older in [*self._snapshot.caches]:
             if new := without(entries_of(cached), older):
                 yield cached, older, new
+
+    def gains(self) -> list[tuple[Any, Entries]]:
+        return [(cached, new) for cached, _, new in self._gains()]
 
     def hold_traced(self) -> bool:
         return any(self._holds_traced(new) for *_, new in self._gains())
@@ -54,6 +107,25 @@ class LruCaches:
             code = getattr(cached.__wrapped__, "__code__", None)
             if code and not lines.isdisjoint(lines_of([code])):
                 set_entries(cached, older)
+
+
+def forget_written(gains: Iterable[tuple[Any, Entries]], writes: Sequence[Write]) -> None:
+    """Take out those of an earlier run's `gains` whose results a later run has written to.
+
+    The earlier run wrote to them too, which could not be undone, as they were not in its snapshot.
+    """
+    written = {id(write.place.read.value) for write in writes}
+    written |= {id(write.place.read.parent.value) for write in writes if write.place.read.parent}
+    for cached, new in gains:
+        if changed := [e for e in new if not written.isdisjoint(map(id, parts(e[1])))]:
+            set_entries(cached, without(entries_of(cached), changed))
+
+
+def _may_lose_state(function: Any) -> bool:
+    """Whether one entry of the function's cache can push out another that may come back changed."""
+    is_plain = type(function) is types.FunctionType
+    has_one_key = is_plain and not inspect.signature(function, follow_wrapped=False).parameters
+    return not (has_one_key or is_arithmetic(function))
 
 
 def _as_write(read: Read, results: list[Any]) -> Write:

@@ -20,6 +20,12 @@ def entries_of(cached: Any) -> Entries:
     return _parts(cached)[1]
 
 
+def calls_of(cached: Any) -> list[tuple[tuple[tuple[Any, ...], dict[str, Any]], Any]]:
+    """Like `entries_of`, with the positional and keyword arguments in place of each key."""
+    typed = cached.cache_parameters()["typed"]
+    return [(_arguments_of(key, typed), result) for key, result in entries_of(cached)]
+
+
 def entries_test(cached: Any, entries: Entries) -> Callable[[], bool]:
     """A function that tells whether a bounded cache has these very keys and results.
 

@@ -171,6 +171,7 @@ def _cache(snapshot: Snapshot, read: Read) -> None:
         return
     entries, table = lru_entries.entries_of(read.value), lru_entries.table_of(read.value)
     snapshot.caches.append((read.value, entries))
+    snapshot.cache_counts[id(read.value)] = read.value.cache_info()
     label = f"the cache of {read.label}"
     held = snapshot.add(None, Fetch.Held, table, table, read.label)
     for key, entry in [*table.items()]:

@@ -58,6 +58,7 @@ class Snapshot:
         self.variables: dict[object, Holder] = {}
         self.attributes: dict[int, list[Table]] = {}  # the tables of each object, by its id
         self.caches: list[tuple[Any, Entries]] = []  # lru_caches, and what they held
+        self.cache_counts: dict[int, Any] = {}  # the `cache_info()` of each at that time, by its id
         self.has_threads = has_other_threads()  # or has had during the run
         self.keys: set[int] = set()  # the ids of the objects that are keys or members of sets
         # Attributes of the user's objects are followed if any running code names them. Those of

@@ -44,7 +44,7 @@ class StateWatch:
     def __init__(self, patches: Patches, footprint: Footprint, repeatable: bool) -> None:
         self._footprint, self.repeatable = footprint, repeatable
         self.changes = Changes(patches, self._unguardable)
-        self.changes.aliased = footprint.aliased
+        self.changes.aliased, self.bypassed = footprint.aliased, footprint.bypassed
         self.snapshot, self.settings = self.changes.snapshot, ProcessSettings()
         self.writes: list[Write] = []  # once the run is over; they are then undone
         self.judge = CallJudge(self.snapshot, self.settings, self.extend, repeatable)
@@ -93,6 +93,7 @@ class StateWatch:
     def _end(self) -> None:
         with self._monitor.closing():
             self.judge.release_locks()
+            self.changes.lru_caches.drop_unused()
             self.writes = self.changes.undo()
             self.settings.undo()
         self._footprint.settings |= {write.slot: write.place for write in self.settings.writes}
@@ -111,6 +112,8 @@ class StateWatch:
 
     def on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
         turns.step()
+        if self.repeatable:
+            self.changes.lru_caches.note_hits()
         if self._quiet:
             if frame is self._quiet[0] and event in ("return", self._quiet[2]):
                 self.changes.keep(self.changes.slots() - self._quiet[1])
@@ -136,6 +139,8 @@ class StateWatch:
     def _on_call(self, code: types.CodeType, offset: int, function: Any, first: object) -> None:
         if self.is_on and not self._quiet:
             stop_if_refusal_caught()
+            if self.repeatable:
+                self.changes.lru_caches.note_hits()
             self.judge.on_call(code, self._started[id(code)], offset, function, first)
 
     def watch_lines(

@@ -1,0 +1,154 @@
+"""Lets the user's code pass symbolic sizes to a `functools.lru_cache` function.
+
+Such a size cannot be a key, so the function runs without its cache. That gives what a plain call
+does only if the cache has no entry that was made from other state, so the entries are compared.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import sympy
+import torch
+
+from .._native import SymbolKind
+from ..errors import Site, refusal, user_site
+from ..support import trees
+from ..symbolic.functions import Expr, equal
+from .internals import SYMBOLIC, FakeTensor
+from .path import TracePath
+from .state import values
+from .state.lru_entries import calls_of
+from .state.lru_uses import CacheUse, Varying, fits, is_arithmetic, outline, value_at
+from .state.steps import require_identity
+from .state.watch import StateWatch
+
+type _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+PLAIN_CLASSES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+
+
+class CachedCalls:
+    """Makes one trace's calls of cached functions. `watching` is that of `Shims`."""
+
+    def __init__(
+        self,
+        path: TracePath,
+        state: StateWatch,
+        watching: Callable[[bool], AbstractContextManager[None]],
+    ) -> None:
+        self._path, self._state, self._watching = path, state, watching
+        self._caches = state.changes.lru_caches
+        self._results: list[tuple[Any, object, list[object], Site]] = []  # each with its outline
+
+    def replacement(self, cached: Any) -> Callable[..., Any]:
+        """What the user's code is to call in place of `cached`."""
+
+        @functools.wraps(cached)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if any(isinstance(item, SYMBOLIC) for item in trees.leaves((args, kwargs))):
+                return self._call_symbolic(cached, (args, kwargs))
+            if self._path.symbolic or id(cached) not in self._state.bypassed:
+                return cached(*args, **kwargs)
+            # A rerun has sizes that no real call had, and must leave the cache as it is.
+            with self._watching(False):
+                found = [result for given, result in calls_of(cached) if given == (args, kwargs)]
+            return found[0] if found else cached.__wrapped__(*args, **kwargs)
+
+        vars(call).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
+        return call
+
+    def check_results_kept(self) -> None:
+        """Refuse code that changes a result, since a plain call would change the cache's entry."""
+        for cached, result, before, site in self._results:
+            if not fits(result, before):
+                message = f"the code changes what this gets from the cache of {cached.__name__}"
+                raise refusal(f"{message}; change a copy", site)
+
+    def _call_symbolic(self, cached: Any, arguments: _Arguments) -> Any:
+        try:
+            with self._caches.uses_dropped():
+                result = cached.__wrapped__(*arguments[0], **arguments[1])
+        except (TypeError, AssertionError):  # it needs plain numbers, as to define a kernel
+            return self._call_plain(cached, arguments)
+        with self._watching(False):
+            stands = self._stands_for_cache(cached, arguments, result)
+        return result if stands else self._call_plain(cached, arguments)
+
+    def _call_plain(self, cached: Any, arguments: _Arguments) -> Any:
+        args, kwargs = trees.map_leaves(arguments, self._path.plain)
+        return cached(*args, **kwargs)
+
+    def _stands_for_cache(self, cached: Any, arguments: _Arguments, result: object) -> bool:
+        """Whether the function's own result is what its cache gives on this path."""
+        given, parts = trees.leaves(arguments), [*outline(result)]
+        snapshot = self._state.snapshot
+        if any(isinstance(x, FakeTensor) for x in values.parts((given, result), snapshot.objects)):
+            return True  # a rerun leaves the tensor in the cache, and is judged for that
+        self._state.bypassed.add(id(cached))
+        is_fixed = all(map(_is_immutable, (*given, *parts)))
+        if (is_fixed and is_arithmetic(cached.__wrapped__)) or not self._caches.has(cached):
+            return True
+        use = CacheUse(
+            cached, trees.map_leaves(arguments, self._lasting), [*map(self._lasting, parts)]
+        )
+        if self._meets_other_entry(use):
+            return False
+        if self._state.repeatable and not all(map(self._is_chosen, trees.leaves(use.arguments))):
+            return False
+        for item in given:
+            if read := snapshot.objects.get(id(item)):
+                require_identity(snapshot, read)
+        self._caches.add_use(use)
+        self._results.append((cached, result, parts, user_site()))
+        return True
+
+    def _lasting(self, item: object) -> object:
+        kind = PLAIN_CLASSES.get(type(item))
+        return Varying(self._path.expr(item), kind) if kind else item
+
+    def _is_chosen(self, item: object) -> bool:
+        """Whether a call's sizes and numbers decide the item. They do not decide an address."""
+        domain = self._path.domain
+        chosen = {*domain.integers(), *domain.of_kind(SymbolKind.FloatScalar)}
+        return type(item) is not Varying or item.expr.free_symbols <= chosen
+
+    def _meets_other_entry(self, use: CacheUse) -> bool:
+        """Whether this path finds an entry with another result. Each such entry splits the path."""
+        path, domain = self._path, self._path.domain
+        here = trees.map_leaves(use.arguments, functools.partial(value_at, domain, path.point))
+        for arguments, result in calls_of(use.cached):
+            # A jitted call asks the cache itself, so only this call's entry matters.
+            if self._state.repeatable and arguments != here:
+                continue
+            meets = self._meeting(use.arguments, arguments)
+            if arguments == here:
+                point = path.point
+            elif meets is sympy.false or meets.free_symbols & path.floats:
+                point = None
+            elif point := domain.find([*path.guards, meets]):
+                point = {**path.point, **point}
+            agrees = point and fits(result, [value_at(domain, point, x) for x in use.result])
+            if not agrees and path.decide(meets):
+                return True
+        return False
+
+    def _meeting(self, ours: _Arguments, theirs: _Arguments) -> Expr:
+        """The condition that our arguments equal those of an entry."""
+        mine, others = dict(trees.walk(ours)), dict(trees.walk(theirs))
+        conditions = [sympy.sympify([*mine] == [*others])]
+        for place, item in mine.items():
+            other = others.get(place)
+            if type(item) is Varying and isinstance(other, int | float):
+                if item.kind is bool:
+                    conditions.append(item.expr if other else sympy.Not(item.expr))
+                else:
+                    conditions.append(equal(item.expr, self._path.expr(other + 0)))
+            elif not trees.children(item):
+                conditions.append(sympy.sympify(item is other or (item == other) is True))
+        return sympy.And(*conditions)
+
+
+def _is_immutable(item: object) -> bool:
+    return item is tuple or isinstance(item, SYMBOLIC) or values.is_constant(item)
