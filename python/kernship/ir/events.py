@@ -192,6 +192,7 @@ class Asked:
     classes: dict[int, Site] = field(default_factory=dict)
     flags: dict[int, Site] = field(default_factory=dict)  # requires_grad
     attributes: dict[tuple[int, str], Site] = field(default_factory=dict)  # that a tensor lacks
+    addresses: dict[int, Site] = field(default_factory=dict)  # that were taken to be aligned
     offsets: dict[Source, Site] = field(default_factory=dict)  # storage_offset(), of weights too
     storages: dict[Source, Site] = field(default_factory=dict)  # the storage itself, or the base
     # The paths of the tensors and containers in each `a is b`.

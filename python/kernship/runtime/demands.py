@@ -19,6 +19,8 @@ from . import internals, names
 
 SUBCLASS = "any other class"
 """Among the classes that a container may have: the code does not look past its plain class."""
+PACKED, AS_GIVEN = "packed", "as given"
+"""Besides a number, a stride may be the extent of the dimension inside it, or the call's own."""
 
 
 class Topic(enum.StrEnum):
@@ -32,6 +34,8 @@ class Topic(enum.StrEnum):
     LACKS = "lacks"  # an attribute that the tensor must not have
     NO_OFFSET = "no offset"  # none: the tensor must start its storage
     NO_VIEW = "no view"  # none: the tensor must be all of its storage, and have no base
+    STRIDES = "strides"  # for each dimension from the innermost: its index, and its stride
+    ALIGNED = "aligned"  # the number of bytes that its address must be a multiple of
     SAME = "same"  # the path of the argument that this one must be
     DISTINCT = "distinct"  # the paths of the arguments that it must not be
     NO_AUTOCAST = "no autocast"  # the dtype that autocast must not cast to; the path is empty
@@ -70,6 +74,10 @@ class Demand:
                 return f"have no attribute .{self.values[0]}, as in the example"
             case Topic.NO_OFFSET | Topic.NO_VIEW if not lies_as_traced(value, self.topic):
                 return "be no view of another tensor (pass a clone)"
+            case Topic.STRIDES if wanted_strides := other_strides(value, self.values):
+                return f"have the strides {wanted_strides} and not {value.stride()}"
+            case Topic.ALIGNED if value.data_ptr() % self.values[0]:
+                return f"have an address that is a multiple of {self.values[0]} (pass a clone)"
             case Topic.NO_AUTOCAST if torch.is_autocast_enabled("cuda"):
                 if str(torch.get_autocast_dtype("cuda")) in self.values:
                     return "be made outside torch.autocast, which an export does not follow"
@@ -100,6 +108,21 @@ def lies_as_traced(tensor: torch.Tensor, topic: Topic) -> bool:
         return not tensor.storage_offset()
     is_whole = tensor.untyped_storage().nbytes() == tensor.nbytes
     return is_whole and internals.base_of(tensor) is tensor
+
+
+def other_strides(tensor: torch.Tensor, rules: Sequence[Any]) -> tuple[int, ...] | None:
+    """The strides that a trace takes the tensor to have, if it has others where no host looks.
+
+    That is where a stride reaches no element. `rules` are the values of `Topic.STRIDES`.
+    """
+    if tensor.dim() != len(rules):  # the call is refused for that
+        return None
+    wanted, packed = [*tensor.stride()], 1
+    for dim, rule in rules:
+        wanted[dim] = {PACKED: packed, AS_GIVEN: wanted[dim]}.get(rule, rule)
+        packed = wanted[dim] * tensor.shape[dim] if rule != 0 else packed
+    free = (dim for dim, size in enumerate(tensor.shape) if size == 1 or not tensor.numel())
+    return (*wanted,) if any(wanted[dim] != tensor.stride(dim) for dim in free) else None
 
 
 def plain_class(container: object) -> type:
@@ -136,6 +159,13 @@ def _fits(demand: Demand, kinds: Mapping[trees.KeyPath, str]) -> bool:
             return kind == "scalar"
         case Topic.NO_OFFSET | Topic.NO_VIEW:
             return kind == "tensor"
+        case Topic.ALIGNED:
+            return kind == "tensor" and types == [int] and demand.values[0] > 0
+        case Topic.STRIDES:
+            rules = dict(demand.values)
+            known = all(type(rule) is int or rule in (PACKED, AS_GIVEN) for rule in rules.values())
+            dims = sorted(dim for dim in rules if type(dim) is int)
+            return kind == "tensor" and known and dims == [*range(len(demand.values))]
         case Topic.GRADIENT_FLAG | Topic.LACKS:
             return kind == "tensor" and types == [str if demand.topic is Topic.LACKS else bool]
         case _:

@@ -20,15 +20,25 @@ from ..errors import Error, Site, is_user_file, refusal, site_of, user_site
 from ..ir.events import Buffer, Compute, Event, LaunchEvent, Source, Trace
 from ..runtime import names
 from ..runtime.containers import fields_of
-from ..runtime.demands import SUBCLASS, Demand, Topic, lies_as_traced, plain_class
+from ..runtime.demands import (
+    AS_GIVEN,
+    PACKED,
+    SUBCLASS,
+    Demand,
+    Topic,
+    lies_as_traced,
+    other_strides,
+    plain_class,
+)
 from ..runtime.internals import has_forward_hooks
 from ..support import spellings, trees
 from ..support.log import Progress
-from ..symbolic.functions import equal, free_symbols
+from ..symbolic.functions import ONE, equal, free_symbols
 from . import arguments
-from .probes import scratch_job
+from .probes import alignments_fixed, free_strides_fixed, scratch_job
 from .questions import TEXT_MATTERS
 from .respelling import STRANGERS, Respelling, named_stranger
+from .signature import TensorSpec
 from .tracer import TraceJob, Tracer
 
 type _Written = Callable[[Event], set[Buffer]]
@@ -53,6 +63,8 @@ def demands(
         *finder.keywords(),
         *finder.tensor_properties(),
         *finder.places(),
+        *finder.strides(),
+        *finder.alignments(written),
         *finder.identities(),
         *finder.autocast(),
     ]
@@ -245,6 +257,30 @@ class _DemandFinder:
             if source.is_input:
                 yield Demand(topic, self._tensors[source.index], site.short)
 
+    def strides(self) -> Iterator[Demand]:
+        """A call may have any stride where it reaches no element, and the code is not told it."""
+        sites = collections.ChainMap(*(free_strides_fixed(self._job, t) for t in self._traces))
+        for index, site in sorted(sites.items()):
+            spec = self._signature.tensors[index]
+            rules = [*_stride_rules(spec)]
+            if other_strides(self._signature.examples[index], rules):
+                raise refusal(
+                    f"this depends on the strides of {spec.name}, which an export takes to be "
+                    "dense in dimensions of size 1; use "
+                    f"{spec.name}.clone(memory_format=torch.contiguous_format) as the example",
+                    site,
+                )
+            yield Demand(Topic.STRIDES, self._tensors[index], site.short, rules)
+
+    def alignments(self, written: _Written) -> Iterator[Demand]:
+        """A model's trace takes each input to have any alignment that the code tests for."""
+        found: dict[tuple[int, int], Site] = {}
+        for trace in (trace for trace in self._traces if trace.asked.addresses):
+            for i in alignments_fixed(self._job, trace, set().union(*map(written, trace.events))):
+                found[i, trace.inputs[i].buffer.alignment] = trace.asked.addresses[i]
+        for (index, alignment), site in sorted(found.items()):
+            yield Demand(Topic.ALIGNED, self._tensors[index], site.short, [alignment])
+
     def autocast(self) -> Iterator[Demand]:
         traces = [trace for trace in self._traces if trace.asked.autocast]
         for dtype in (torch.float16, torch.bfloat16) if traces else ():
@@ -307,6 +343,15 @@ class _DemandFinder:
 
 def _first(sites: Iterable[Site | None]) -> Site | None:
     return next(filter(None, sites), None)
+
+
+def _stride_rules(spec: TensorSpec) -> Iterator[list[int | str]]:
+    """How a trace got each stride of an input, as the values of `Topic.STRIDES`."""
+    packed = ONE
+    for dim in reversed(spec.order):
+        stride = spec.strides[dim]
+        yield [dim, int(stride) if stride.is_Integer else PACKED if stride == packed else AS_GIVEN]
+        packed = stride * spec.sizes[dim] if stride != 0 else packed
 
 
 def _halves[T](items: Sequence[T]) -> list[list[T]]:

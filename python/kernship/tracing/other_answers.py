@@ -1,8 +1,11 @@
 """What a probe tells the user's code in place of a trace's guesses. See `probes`."""
 
+import inspect
 import itertools
+import re
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from ..support import trees
 from ..support.archs import ARCHS
@@ -10,10 +13,13 @@ from ..symbolic.functions import ZERO, Sizes
 from .device import MULTIPROCESSORS
 from .memory import strides_in
 from .signature import TensorSpec
+from .state.footprint import Footprint
 
 type Arrangement = Callable[[int, TensorSpec], Sizes]  # other strides for the input at an index
 
-_MULTIPROCESSOR_COUNTS = range(16, 256)  # those that GPUs have
+_MAKES = ("NVIDIA", "Tesla", "Quadro")
+_GPU_MODEL = re.compile(rf"\b({'|'.join(_MAKES)}|RTX|G?[A-Z]\d+)")
+_TABLES = (tuple, list, dict, set, frozenset)
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
 # If an input's layout reaches a tensor at all, one of these changes that tensor's strides.
@@ -60,20 +66,25 @@ def _orders(spec: TensorSpec) -> list[tuple[int, ...]]:
     return [order for order in dict.fromkeys((*innermost, *swapped)) if order not in tried]
 
 
-def estimates(what: str, value: int | str, askers: Collection[types.CodeType]) -> list[int | str]:
-    """Answers on both sides of an estimate, and those that the code may compare it with.
+def ends(what: str, value: int) -> tuple[int, int]:
+    """The least and the greatest number that may stand where an estimate was given."""
+    if what == MULTIPROCESSORS:
+        return min(value, 16), max(value, 512)
+    return min(value, value // 16 + 1), max(value * 4 + 1, 256)
 
-    `askers` are the user's functions that were running when it was asked for.
-    """
-    constants = [leaf for code in askers for leaf in trees.leaves(code.co_consts)]
-    constants += [item for found in constants if isinstance(found, frozenset) for item in found]
-    others: list[int | str]
-    if isinstance(value, str):
-        texts = sorted({text for text in constants if isinstance(text, str)})
-        cards = [arch.card for arch in ARCHS.values()]
-        others = ["", " ".join(cards + texts), *(t for t in texts if t.startswith("NVIDIA"))]
-    else:
-        others = [value // 8 + 1, value * 4 + 1]
-        if what == MULTIPROCESSORS:
-            others += sorted({n for n in constants if type(n) is int} & {*_MULTIPROCESSOR_COUNTS})
+
+def names(value: str, footprint: Footprint) -> list[str]:
+    """Other names for a GPU, among them those that the traced code may compare it with."""
+    texts = sorted({text for code in footprint.codes.values() for text in _texts(code)})
+    models = [text for text in texts if _GPU_MODEL.search(text) and "\n" not in text]
+    everything = " ".join([*(arch.card for arch in ARCHS.values()), *texts])
+    others = ["", everything, *(t if t.startswith(_MAKES) else f"NVIDIA {t}" for t in models)]
     return [other for other in dict.fromkeys(others) if other != value]
+
+
+def _texts(code: types.CodeType) -> Iterator[str]:
+    """The strings in the code, and in the globals and tables of its module that it names."""
+    scope = getattr(inspect.getmodule(code), "__dict__", {})
+    for value in (*trees.leaves(code.co_consts), *map(scope.get, code.co_names)):
+        items: Any = value if type(value) in _TABLES else (value,)
+        yield from (item for item in items if type(item) is str)

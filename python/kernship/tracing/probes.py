@@ -8,29 +8,25 @@ a kernel's use of registers. Code normally uses these only to schedule kernels. 
 
 import copy
 import dataclasses
-import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import sympy
 
 from ..errors import Site, UnsupportedError, is_library_file, refusal
 from ..ir.events import Buffer, LaunchEvent, Trace
-from ..ir.launches import Alternative, Request
+from ..ir.launches import MAX_ALIGNMENT, Alternative, Request
 from ..support.archs import ARCHS
 from ..support.log import Progress
 from ..symbolic.domain import Point
-from ..symbolic.functions import ZERO, Sizes, at_most, equal
+from ..symbolic.functions import ONE, TRUE, ZERO, Expr, Sizes, at_most, equal
 from . import other_answers, resemblance
 from .device import CAPABILITY, MULTIPROCESSORS
 from .explore import Gap, Paths
-from .tracer import TraceJob, Tracer
+from .open_guesses import OpenGuesses
+from .resemblance import Outcome
+from .tracer import TraceJob, Tracer, shift_of
 
-
-class _Outcome(enum.Enum):
-    UNSEEN = enum.auto()  # the same, and no tensor that the code asks about has other strides
-    SAME = enum.auto()
-    DIFFERENT = enum.auto()
-    RAISES = enum.auto()  # so eager has no result with these answers
+type _Place = tuple[int, int]  # the index of an input, and one of its dimensions
 
 
 def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
@@ -44,8 +40,7 @@ def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
             if what == CAPABILITY:  # see `check_binaries`
                 continue
             progress(f"checking the trace with other values for {what}")
-            others = other_answers.estimates(what, value, job.askers)
-            if _Outcome.DIFFERENT not in (_probe(job, trace, {what: x}, {}) for x in others):
+            if not _estimate_matters(job, trace, what, value):
                 continue
             if what != MULTIPROCESSORS:
                 raise refusal(
@@ -78,36 +73,135 @@ def free_strides_minded(job: TraceJob, trace: Trace) -> set[int]:
     Their dimensions are 1 or empty in some call, and the code then acts on the value of a stride
     through which no element is reached.
     """
-    signature, asked = job.signature, _asked_buffers(trace) & trace.strides_minded
-    specs = {i: spec for i, spec in enumerate(signature.tensors) if trace.inputs[i].buffer in asked}
-    value, example = signature.domain.value, signature.example
-    smallest = {**example, **((specs and signature.domain.corner(trace.region, ())) or {})}
-    dims: dict[int, set[tuple[int, int]]] = {}  # as (input, dimension), by their example's size
-    for index, spec in specs.items():
-        shape = signature.examples[index].shape
-        for dim, size in enumerate(spec.sizes):
-            if 0 in shape or value(size, smallest) == 1:
-                dims.setdefault(0 if 0 in shape else shape[dim], set()).add((index, dim))
+    dims: dict[int, set[_Place]] = {}  # by their example's size
+    for index, dim in _free_strides(job, trace):
+        shape = job.signature.examples[index].shape
+        dims.setdefault(0 if 0 in shape else shape[dim], set()).add((index, dim))
+    left = {size: dims[size] for size in dims.keys() - {*job.options.sizes.exact_strides}}
+    return _free_strides_that_matter(job, trace, left)
 
-    def matters(sizes: Collection[int], point: Point) -> bool:
-        chosen = {place for size in sizes for place in dims[size]}
+
+def free_strides_fixed(job: TraceJob, trace: Trace) -> dict[int, Site]:
+    """The same for an export: the inputs whose strides it acts on, and a line that reads them."""
+    dims: dict[int, set[_Place]] = {}
+    for index, dim in _free_strides(job, trace):
+        dims.setdefault(index, set()).add((index, dim))
+    return {
+        index: min(
+            (
+                at
+                for view, at in trace.layout_questions
+                if view.buffer is trace.inputs[index].buffer
+            ),
+            key=str,
+        )
+        for index in _free_strides_that_matter(job, trace, dims)
+    }
+
+
+def _free_strides(job: TraceJob, trace: Trace) -> list[_Place]:
+    """The strides that the code may read, and through which some call reaches no element."""
+    possible = job.signature.domain.possible
+    return [p for p in _read_strides(job, trace) if possible(*trace.region, _is_free(job, p))]
+
+
+def _is_free(job: TraceJob, place: _Place) -> Expr:
+    index, dim = place
+    sizes = job.signature.tensors[index].sizes
+    return sympy.Or(equal(sizes[dim], ONE), *(equal(size, ZERO) for size in sizes))
+
+
+def _read_strides(job: TraceJob, trace: Trace) -> list[_Place]:
+    asked = _asked_buffers(trace) & trace.strides_minded
+    inputs = ((i, view) for i, view in enumerate(trace.inputs) if view.buffer in asked)
+    return [(index, dim) for index, view in inputs for dim in range(len(view.sizes))]
+
+
+def _free_strides_that_matter(
+    job: TraceJob, trace: Trace, groups: Mapping[int, set[_Place]]
+) -> set[int]:
+    """The keys of those groups of `_free_strides` in which the code acts on some stride."""
+    if not groups:
+        return set()
+    signature, value = job.signature, job.signature.domain.value
+    here = {**signature.example, **trace.point}
+    smallest = {**here, **(signature.domain.corner(trace.region, ()) or {})}
+
+    def matters(keys: Collection[int], point: Point) -> bool:
+        chosen = [p for key in keys for p in groups[key] if value(_is_free(job, p), point)]
         for other in (lambda n: 2 * n + 3, lambda n: 256 * (n + 1)) if chosen else ():
-            strides = {
-                index: tuple(
-                    ZERO + other(value(stride, point)) if (index, dim) in chosen else stride
-                    for dim, stride in enumerate(spec.strides)
-                )
-                for index, spec in specs.items()
+            values = {
+                (i, d): other(value(signature.tensors[i].strides[d], point)) for i, d in chosen
             }
-            if _probe(job, trace, {}, strides, point) is _Outcome.DIFFERENT:
+            if _probe(job, trace, {}, _strides_with(job, values), point) is Outcome.DIFFERENT:
                 return True
         return False
 
-    found, left = set[int](), dims.keys() - {*job.options.sizes.exact_strides}
-    for sizes, point in ((left & {0, 1}, example), (left - {0, 1}, smallest)):
-        if matters(sizes, point):
-            found |= {n for n in sizes if len(sizes) > 1 and matters([n], point)} or sizes
-    return found
+    found = set[int]()
+    free_here = {
+        k for k, group in groups.items() if all(value(_is_free(job, p), here) for p in group)
+    }
+    for keys, point in ((free_here, here), (groups.keys() - free_here, smallest)):
+        if matters(keys, point):
+            found |= {key for key in keys if len(keys) > 1 and matters([key], point)} or keys
+    left = {p: _is_free(job, p) for key in groups.keys() - found for p in sorted(groups[key])}
+    tested = _tested_strides(job, trace, left)
+    return found | {key for key, group in groups.items() if group & tested}
+
+
+def _tested_strides(job: TraceJob, trace: Trace, places: Mapping[_Place, Expr]) -> set[_Place]:
+    """Those strides on which the code acts. Each may be any number where its condition holds."""
+    if not places:
+        return set()
+    guesses = OpenGuesses(scratch_job(job, {}), trace)
+    symbols = {guesses.stride(*place, where): place for place, where in places.items()}
+
+    def probe(point: Point, values: Mapping[sympy.Symbol, int]) -> Outcome:
+        strides = _strides_with(job, {symbols[symbol]: n for symbol, n in values.items()})
+        return _probe(job, trace, {}, strides, point)
+
+    return {symbols[s] for s in guesses.that_matter(probe, resemblance.beyond_strides)}
+
+
+def _strides_with(job: TraceJob, values: Mapping[_Place, int]) -> dict[int, Sizes]:
+    return {
+        index: tuple(ZERO + values.get((index, d), stride) for d, stride in enumerate(spec.strides))
+        for index, spec in enumerate(job.signature.tensors)
+    }
+
+
+def _estimate_matters(job: TraceJob, trace: Trace, what: str, value: int | str) -> bool:
+    def probe(answer: int | str, point: Point | None = None) -> Outcome:
+        return _probe(job, trace, {what: answer}, {}, point)
+
+    if isinstance(value, str):
+        return Outcome.DIFFERENT in map(probe, other_answers.names(value, job.footprint))
+    ends = other_answers.ends(what, value)
+    if Outcome.DIFFERENT in map(probe, ends):
+        return True
+    guesses = OpenGuesses(scratch_job(job, {}), trace)
+    symbol = guesses.estimate(what, value, *ends)
+    return bool(
+        guesses.that_matter(lambda at, given: probe(given[symbol], at), resemblance.beyond_schedule)
+    )
+
+
+def alignments_fixed(job: TraceJob, trace: Trace, written: Collection[Buffer]) -> set[int]:
+    """A model's inputs whose alignment does more than choose kernels, or decide on a copy."""
+
+    def matters(index: int, buffer: Buffer) -> bool:
+        guesses, what = OpenGuesses(scratch_job(job, {}), trace), shift_of(index)
+        symbol = guesses.estimate(what, 0, 0, MAX_ALIGNMENT // buffer.dtype.itemsize - 1)
+        copies = () if buffer in written else ("clone", "contiguous")
+
+        def probe(point: Point, given: Mapping[sympy.Symbol, int]) -> Outcome:
+            return _probe(job, trace, {what: given[symbol]}, {}, point, copies)
+
+        return bool(guesses.that_matter(probe, resemblance.beyond_schedule))
+
+    asked = (i for i, site in trace.asked.addresses.items() if not is_library_file(site.file))
+    buffers = {index: trace.inputs[index].buffer for index in asked}
+    return {i for i, buffer in buffers.items() if buffer.alignment > 1 and matters(i, buffer)}
 
 
 def _asked_buffers(trace: Trace) -> set[Buffer]:
@@ -145,7 +239,7 @@ def _later_gpus(job: TraceJob, trace: Trace, arch: int, site: Site) -> list[Gap]
     for later in sorted(other for other in ARCHS if other > arch):
         if later in job.signature.archs:
             break
-        if _probe(job, trace, {CAPABILITY: later}, {}) is _Outcome.DIFFERENT:
+        if _probe(job, trace, {CAPABILITY: later}, {}) is Outcome.DIFFERENT:
             reason = f"the result depends on {CAPABILITY}; export again with this GPU in archs"
             return [Gap((*trace.region, at_most(later, job.signature.device_arch())), site, reason)]
     return []
@@ -160,23 +254,25 @@ def _laid_out(job: TraceJob, trace: Trace) -> set[int]:
         groups.setdefault(sites, []).append(index)
     specs, found = job.signature.tensors, set[int]()
 
-    def probe(arrange: other_answers.Arrangement, indices: Collection[int]) -> _Outcome:
+    def probe(arrange: other_answers.Arrangement, indices: Collection[int]) -> Outcome:
         moved = {i: new for i in indices if (new := arrange(i, specs[i])) != specs[i].strides}
-        return _probe(job, trace, {}, moved) if moved else _Outcome.UNSEEN
+        return _probe(job, trace, {}, moved) if moved else Outcome.UNSEEN
 
     def is_seen(arrange: other_answers.Arrangement) -> bool:
         left = {i for i, spec in enumerate(specs) if spec.sizes} - found
-        if (whole := probe(arrange, left)) in (_Outcome.UNSEEN, _Outcome.SAME):
-            return whole is _Outcome.SAME
+        if (whole := probe(arrange, left)) in (Outcome.UNSEEN, Outcome.SAME):
+            return whole is Outcome.SAME
         parts = [part for group in groups.values() if (part := left.intersection(group))]
-        parts = [p for p in parts if len(parts) > 1 and probe(arrange, p) is _Outcome.DIFFERENT]
-        found.update(*parts or [left if whole is _Outcome.DIFFERENT else set()])
+        parts = [p for p in parts if len(parts) > 1 and probe(arrange, p) is Outcome.DIFFERENT]
+        found.update(*parts or [left if whole is Outcome.DIFFERENT else set()])
         return True
 
     # Most code asks only about tensors that it has made dense, and then the first few will do.
     if any([*map(is_seen, other_answers.FIRST_ARRANGEMENTS)]):
         for arrange in other_answers.further_arrangements(specs):
             is_seen(arrange)
+        left = {place: TRUE for place in _read_strides(job, trace) if place[0] not in found}
+        found.update(index for index, _ in _tested_strides(job, trace, left))
     return found
 
 
@@ -186,22 +282,26 @@ def _probe(
     answers: Mapping[str, int | str],
     strides: Mapping[int, Sizes],
     at: Point | None = None,
-) -> _Outcome:
-    """Run the code with other estimates or other strides, by default at the trace's sizes."""
+    copies: Collection[str] = (),
+) -> Outcome:
+    """Run the code with other estimates or other strides, by default at the trace's sizes.
+
+    With other estimates, it may also differ in its calls of the functions named in `copies`.
+    """
     point: Point = {**job.signature.example, **(at or trace.point)}
     tracer, finished = Tracer(scratch_job(job, strides), point, False, trace, answers), True
     try:
         tracer.run()
     except UnsupportedError:
-        return _Outcome.DIFFERENT
+        return Outcome.DIFFERENT
     except Exception:
         finished = False
     pair = resemblance.TracePair(job.signature.domain, point, trace, tracer.trace, finished)
-    if not (pair.differ_only_in_strides() if strides else pair.differ_only_in_schedule()):
-        return _Outcome.DIFFERENT
+    if not (pair.differ_only_in_strides() if strides else pair.differ_only_in_schedule(copies)):
+        return Outcome.DIFFERENT
     if not finished:
-        return _Outcome.RAISES
-    return _Outcome.UNSEEN if pair.ask_about_equal_strides() else _Outcome.SAME
+        return Outcome.RAISES
+    return Outcome.UNSEEN if pair.ask_about_equal_strides() else Outcome.SAME
 
 
 def scratch_job(job: TraceJob, strides: Mapping[int, Sizes]) -> TraceJob:

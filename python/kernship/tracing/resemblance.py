@@ -1,18 +1,58 @@
 """Compares the journal of a trace with that of a probe, which gave the code other answers."""
 
-from collections.abc import Callable, Iterator, Sequence
+import enum
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import sympy
 
 from ..ir.events import JournalEntry, LaunchEvent, Source, Trace
-from ..symbolic.domain import Domain, Point
+from ..support import trees
+from ..symbolic.domain import Domain, Point, is_condition
+from ..symbolic.functions import Expr
 from .journal import names_a_result
 
 _ALLOCATIONS = {"empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros"}
 _TAKE_STRIDES = {"empty_strided", "new_empty_strided"}
+_ASSUMED = "what it assumes"  # where this operand of a launch is false, eager refuses the launch
 
 type _Ratios = Sequence[tuple[int, int]]
+
+
+class Outcome(enum.Enum):
+    """What a probe shows."""
+
+    UNSEEN = enum.auto()  # the same, and no tensor that the code asks about has other strides
+    SAME = enum.auto()
+    DIFFERENT = enum.auto()
+    RAISES = enum.auto()  # so eager has no result with these answers
+
+
+def beyond_strides(trace: Trace) -> Iterator[Expr]:
+    """The numbers in a trace's calls, less those that may just tell a kernel a stride."""
+    for entry in trace.journal:
+        if entry.name not in _TAKE_STRIDES:
+            yield from (n for n in _numbers(entry) if not (_is_launch(entry) and _is_product(n)))
+
+
+def beyond_schedule(trace: Trace) -> Iterator[Expr]:
+    """The numbers in a trace's calls and results, less those that may just schedule kernels."""
+    for entry in trace.journal:
+        if entry.name not in _ALLOCATIONS:
+            for number in _numbers(entry):
+                if not (_is_launch(entry) and (is_condition(number) or number.is_integer)):
+                    yield number
+    yield from (size for view in trace.outputs for size in view.sizes)
+
+
+def _numbers(entry: JournalEntry) -> Iterator[Expr]:
+    given = [value for key, value in entry.operands.items() if not key.startswith(_ASSUMED)]
+    return (leaf for leaf in trees.leaves(given) if isinstance(leaf, sympy.Basic))
+
+
+def _is_product(number: Expr) -> bool:
+    """Whether it is made of sums and products alone, as the strides and offsets of views are."""
+    return not is_condition(number) and bool(number.is_polynomial())
 
 
 def _is_launch(entry: JournalEntry) -> bool:
@@ -36,9 +76,7 @@ class TracePair:
 
     def differ_only_in_strides(self) -> bool:
         """Whether both make the same calls, apart from copies and the strides told to kernels."""
-        ours, theirs = (
-            _renamed(trace, lambda entry: entry.name == "contiguous") for trace in self._traces
-        )
+        ours, theirs = (_renamed(trace, ["contiguous"], lambda _: False) for trace in self._traces)
         events = ([e for e in t.events if isinstance(e, LaunchEvent)] for t in self._traces)
         ratios = [*{r for a, b in zip(*events, strict=False) for r in self._stride_pairs(a, b)}]
         return self._same_calls(ours, theirs, ratios)
@@ -51,13 +89,14 @@ class TracePair:
         )
         return ours == theirs
 
-    def differ_only_in_schedule(self) -> bool:
+    def differ_only_in_schedule(self, copies: Collection[str]) -> bool:
         """Whether both are the same apart from their launches, and the buffers that those use.
 
         Floats that kernels are given must be the same too, since no schedule is made of floats.
+        The functions named in `copies` count as returning their operand.
         """
         ours, theirs = (
-            _renamed(trace, lambda entry: _is_launch(entry) or entry.name in _ALLOCATIONS)
+            _renamed(trace, copies, lambda entry: _is_launch(entry) or entry.name in _ALLOCATIONS)
             for trace in self._traces
         )
         shapes = ([self._plain(view.sizes) for view in t.outputs] for t in self._traces)
@@ -87,7 +126,7 @@ class TracePair:
             if (a.name, [*a.operands], len(a.results)) != (b.name, [*b.operands], len(b.results)):
                 return False
             for key, operand in a.operands.items():
-                if key.startswith("what it assumes"):  # eager would refuse the launch
+                if key.startswith(_ASSUMED):
                     continue
                 if _is_tensor(operand) or a.name not in _TAKE_STRIDES:
                     scaled = ratios if _is_launch(a) else ()
@@ -108,17 +147,19 @@ class TracePair:
         return repr(a) == repr(b) or (integers and any(s and a * t == b * s for s, t in ratios))
 
 
-def _renamed(trace: Trace, skips: Callable[[JournalEntry], bool]) -> list[JournalEntry]:
-    """The journal without the entries that `skips` selects, and without their results' names.
+def _renamed(
+    trace: Trace, copies: Collection[str], skips: Callable[[JournalEntry], bool]
+) -> list[JournalEntry]:
+    """The journal without the calls of `copies`, and without the entries that `skips` selects.
 
-    The result of `contiguous` takes the name of its operand. Others become the text "a buffer".
+    The result of a copy takes the name of its operand. Other results become the text "a buffer".
     """
     names: dict[object, object] = {}
     kept = []
     for entry in trace.journal:
         operands = {k: names.get(v, v) if _is_tensor(v) else v for k, v in entry.operands.items()}
-        if skips(entry):
-            name = operands["argument 0"] if entry.name == "contiguous" else "a buffer"
+        if entry.name in copies or skips(entry):
+            name = operands["argument 0"] if entry.name in copies else "a buffer"
             names |= {made: name for made, _ in entry.results}
         else:
             results = tuple((names.get(made, made), view) for made, view in entry.results)

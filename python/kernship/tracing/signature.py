@@ -1,5 +1,6 @@
 """Turns example inputs and `dynamic_shapes` into symbols with ranges."""
 
+import copy
 import dataclasses
 import inspect
 import math
@@ -118,6 +119,19 @@ class Signature:
 
         named = zip(self.trees, self.inputs, strict=True)
         return tuple(rebuilt(value, (name,), replace, classes or {}) for name, value in named)
+
+    def with_own_symbols(self) -> "Signature":
+        """A copy to which symbols can be added without changing this one."""
+        other = copy.copy(self)
+        other.domain, other.example, other._addresses = (
+            Domain(),
+            {**self.example},
+            {**self._addresses},
+        )
+        for variable in self.domain.variables.values():
+            other.domain.add(variable)
+        other.domain.constraints += self.domain.constraints
+        return other
 
     def parts(self, arguments: Sequence[Any]) -> dict[trees.KeyPath, Any]:
         """Each container and leaf of a call's arguments, by a path that starts with a name."""

@@ -25,7 +25,7 @@ from ..ir.events import LaunchEvent, Trace
 from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
-from ..symbolic.functions import Expr, at_most, equal
+from ..symbolic.functions import ZERO, Expr, at_most, equal
 from . import assignments, autocast, device, hints, imports, internals, user_code
 from .functions import TracedCalls
 from .journal import END_OF_CALL, Journal
@@ -88,6 +88,11 @@ class TraceJob:
             informed, others = informed | callers, others - callers
             names = {code.co_name for code in callers}
         return lines_of(informed)
+
+
+def shift_of(index: int) -> str:
+    """The name of a probe's answer that puts an input some elements past an aligned address."""
+    return f"the shift of input {index}"
 
 
 class Tracer:
@@ -248,7 +253,7 @@ class Tracer:
             self.state.judge.inputs = {*map(id, inputs)}
             self._objects.inference = self.state.inference
             self.state.on_enable_grad = self._objects.refuse_gradients
-            if self.path.symbolic:
+            if self.path.symbolic and not self._reference:
                 call.observe(self.state, self._objects, self.trace)
         return inputs
 
@@ -327,9 +332,13 @@ class Tracer:
     def _address(self, tensor: torch.Tensor) -> DataPointer:
         """Replaces Tensor.data_ptr."""
         view, job = self._memory.view(tensor), self._job
-        source = view.buffer.source
-        varies = job.options.layouts.any_alignment and source is not None and source.is_input
-        base = job.signature.address(source.index) if source and varies else None
+        source, base = view.buffer.source, None
+        if source and source.is_input and job.options.layouts.any_alignment:
+            base = job.signature.address(source.index)
+        elif source and source.is_input:
+            self.trace.asked.addresses.setdefault(source.index, user_site())
+            if (shift := self._answers.get(shift_of(source.index))) is not None:
+                base = ZERO + shift * view.buffer.dtype.itemsize
         return DataPointer(self, view.buffer, base, view.offset, tensor)
 
     def _inputs(self) -> list[torch.Tensor]:
@@ -413,7 +422,8 @@ class Tracer:
             running = (frame.f_code for frame, _ in traceback.walk_stack(None))
             inner = itertools.takewhile(lambda code: code is not Tracer.run.__code__, running)
             self._job.askers.update(code for code in inner if is_user_file(code.co_filename))
-        answer: T = self._answers.get(what, value)
+        given = self._answers.get(what, value)
+        answer: T = self.path.number(given) if isinstance(given, sympy.Symbol) else given
         return answer
 
     def multiprocessor_symbol(self) -> Any:
