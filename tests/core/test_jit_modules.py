@@ -317,6 +317,15 @@ def test_inside_torchscripts_tracer():
         assert traced(X + 1).tolist() == model(X + 1).tolist() == (-X - 1).tolist()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_compiles_the_plain_code():
+    def negate(x):
+        return -x
+
+    for jitted in (nn.Sequential(ks.jit(Negate())), ks.jit(Negate()), ks.jit(negate)):
+        assert torch.jit.script(jitted)(X).tolist() == jitted(X).tolist() == (-X).tolist()
+
+
 @pytest.mark.runs_python
 def test_attributes_of_a_function():
     def by_either_name(x, end=None):

@@ -129,6 +129,11 @@ class Jitted:
         else:
             super().__delattr__(name)
 
+    def __prepare_scriptable__(self) -> Any:
+        """What `torch.jit.script` compiles in this object's place."""
+        wrapper = plain(self)
+        return getattr(wrapper, "__prepare_scriptable__", lambda: wrapper)()
+
     def __dir__(self) -> list[str]:
         return sorted({*dir(plain(self)), *vars(self), "ops", "reset"})
 
