@@ -28,7 +28,6 @@ from .internals import SYMBOLIC
 from .objects import Objects
 from .path import TracePath
 from .state.code import facts_of
-from .state.places import Table
 from .state.values import is_user_code
 from .state.watch import StateWatch
 from .tables import is_table, stand_in
@@ -228,13 +227,18 @@ class Shims:
 
     @staticmethod
     def _hash(original: Callable[[Any], int]) -> Callable[[Any], int]:
-        """Make a size hashable in the user's code, as for a dict key, by fixing its value."""
+        """Make a size hashable in the user's code, as for a dict key, by fixing its value.
+
+        From then on any code may hash that very object, as it must to move the dict's entry.
+        """
+        hashed: dict[int, tuple[Any, int]] = {}  # each size and its hash, by its id
 
         def size_hash(number: Any) -> int:
-            caller = sys._getframe(1).f_code
-            # A table puts back only those keys that the user's code has hashed before.
-            by_user = is_user_file(caller.co_filename) or caller is Table.put.__code__
-            return hash(int(number)) if by_user else original(number)
+            if id(number) not in hashed:
+                if not is_user_file(sys._getframe(1).f_code.co_filename):
+                    return original(number)
+                hashed[id(number)] = number, hash(int(number))
+            return hashed[id(number)][1]
 
         return size_hash
 
