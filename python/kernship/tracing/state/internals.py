@@ -21,6 +21,13 @@ ENVIRONMENT: dict[bytes, bytes] = vars(os.environb)["_data"]
 ENVIRONMENT_CLASS: Any = os._Environ
 IMPORT = importlib._bootstrap, "_find_and_load"  # loads a module that is not in sys.modules
 FORWARD_MODE = vars(forward_ad), "_current_level"  # at least 0 while tensors may have tangents
+# The globals that hold the hooks for all modules, and their names.
+GLOBAL_HOOKS = (
+    vars(torch.nn.modules.module),
+    [name for name in vars(torch.nn.modules.module) if name.startswith("_global_")],
+)
+# The code that calls a module. All else in the class reads or changes its state.
+MODULE_CALLS = {"_wrapped_call_impl", "_call_impl", "inner"}
 
 LOAD_MODULE = getattr(*IMPORT)
 RUN_HANDLER = interrupts._Handler.__call__  # of a signal

@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from ...errors import Site, refusal, stop_if_refusal_caught
 from ...support import interrupts
@@ -79,6 +80,8 @@ class StateWatch:
             torch.inference_mode.__enter__: self._enter_inference,
             torch.inference_mode.__exit__: self._leave_inference,
             internals.SHOW_WARNING: self._show_warning,
+            RemovableHandle.__init__: self._change_hooks,
+            RemovableHandle.remove: self._change_hooks,
             abc.ABCMeta.__instancecheck__: self._ask_abc,
             abc.ABCMeta.__subclasscheck__: self._ask_abc,
             # The snapshot knows where a module keeps its attributes.
@@ -257,6 +260,10 @@ class StateWatch:
             ask = functools.partial(hasattr, namespace, name)
             self.settings.depend_on(f"whether the operator {name} exists", ask, (namespace, name))
 
+    def _change_hooks(self, _: types.FrameType) -> None:
+        """A hook is about to be added or removed, perhaps one for all modules."""
+        self.extend(RemovableHandle, _add_global_hooks)
+
     def _hush(self, frame: types.FrameType, until: str = "return") -> None:
         """What happens within this frame, such as an import, is not the traced code's doing."""
         self._quiet = frame, self.changes.slots(), until
@@ -341,6 +348,16 @@ def _variables(code: types.CodeType, names: set[str]) -> list[Any]:
     frame = interrupts.running(code)
     scope = collections.ChainMap(frame.f_locals, frame.f_globals)
     return [scope.get(name) for name in names]
+
+
+def _add_global_hooks(snapshot: Snapshot) -> None:
+    """PyTorch keeps these hooks, but they are the user's state."""
+    scope, names = internals.GLOBAL_HOOKS
+    snapshot.keys_of(scope, names, "")
+    snapshot.finish()
+    for hooks in (scope[name] for name in names if isinstance(scope[name], dict)):
+        read = snapshot.keys_of(hooks, (), None).read
+        read.library, read.label = False, "PyTorch's global hooks"
 
 
 def _add_module(name: str, snapshot: Snapshot) -> None:
