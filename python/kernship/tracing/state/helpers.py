@@ -8,7 +8,10 @@ from collections.abc import Sequence
 
 from ...errors import is_user_file
 from ...support import interrupts
+from .libraries import walks_objects
 from .snapshot import Snapshot
+
+_ACCESSORS = ("__getattr__", "__setattr__")
 
 
 def is_outsider(
@@ -19,7 +22,11 @@ def is_outsider(
     It does not if the run, whose functions are `codes`, may have handed it the work that it does.
     """
     if not is_user_file(frame.f_code.co_filename):
-        return _is_method(frame, snapshot)
+        if _is_method(frame, snapshot):
+            return True
+        # Any layer gets and sets its own attributes, so that says nothing about the run's objects.
+        if frame.f_code.co_name in _ACCESSORS or not walks_objects(frame.f_code):
+            return False
     ran = {*map(id, codes)}
     made = {id(constant) for code in codes for constant in code.co_consts}
     passed = set[str]().union(*map(_passed_on, codes))

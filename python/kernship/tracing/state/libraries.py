@@ -1,11 +1,16 @@
 """Tells which code of Python's, PyTorch's and NumPy's own may read state that a result shows."""
 
+import copy
 import functools
+import pickle
 import sysconfig
+import types
 from pathlib import Path
 
 import numpy as np
 import torch
+
+from .internals import MODULE_CALLS
 
 _STDLIB = Path(sysconfig.get_path("stdlib"))
 _TORCH, _NUMPY = Path(torch.__file__).parent, Path(np.__file__).parent
@@ -18,6 +23,8 @@ _MACHINERY = (
     *("_subclasses/", "fx/", "_ops.py", "_tensor.py", "overrides.py", "_library/", "_dynamo/"),
     *("_compile.py", "_functorch/", "_jit_internal.py", "_logging/", "utils/_python_dispatch.py"),
 )
+# Python's pickler is native code. It lets other threads run only within these methods.
+_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "persistent_id", "reducer_override"}
 _SETTINGS = ("__init__.py", "backends/", "random.py", "cuda/random.py", "nn/", "distributed/")
 
 
@@ -40,6 +47,13 @@ def is_followed(file: str) -> bool:
 def holds_settings(file: str) -> bool:
     """Whether this is a part of PyTorch whose globals a model may set, as with a global hook."""
     return file.startswith(tuple(f"{_TORCH}/{part}" for part in _SETTINGS))
+
+
+def walks_objects(code: types.CodeType) -> bool:
+    """Whether this library code goes through the user's objects, as to copy, save or list them."""
+    if code.co_filename == torch.nn.modules.module.__file__:
+        return code.co_name not in MODULE_CALLS
+    return code.co_name in _PICKLING or code.co_filename in (copy.__file__, pickle.__file__)
 
 
 def is_stdlib(file: str) -> bool:

@@ -6,19 +6,17 @@ import threading
 import types
 from collections.abc import Callable
 
-import torch
-
 from ...errors import is_user_file
 from ...support import interrupts
 from . import tool_ids
+from .libraries import walks_objects
 
 _EVENTS = sys.monitoring.events
 _STARTS = (_EVENTS.PY_START, _EVENTS.PY_RESUME)
-_ACCESSORS = {id(f.__code__) for f in (torch.nn.Module.__getattr__, torch.nn.Module.__setattr__)}
 
 
 class Stops:
-    """Calls `step(code, offset)` in the user's functions, and in those of PyTorch's layers.
+    """Calls `step(code, offset)` in the user's code, and in library code that uses its objects.
 
     `step` may switch an instruction's call off until `renew`, by listing the code in `skipped` and
     returning `sys.monitoring.DISABLE`. That holds for all threads, so it must not do so for code in
@@ -88,4 +86,4 @@ class Stops:
 
 
 def _has_stops(code: types.CodeType) -> bool:
-    return is_user_file(code.co_filename) or code.co_name == "forward" or id(code) in _ACCESSORS
+    return is_user_file(code.co_filename) or code.co_name == "forward" or walks_objects(code)
