@@ -100,7 +100,7 @@ def compiled(tracing: Tracing) -> Analysis:
     probes.check_binaries(job, paths, kernels.alternatives)
     for trace in paths.traces:
         add_reached_tensors(trace, kernels)
-    later_calls.check(job, paths.traces, kernels.written, progress)
+    later_calls.check(job, paths.traces, kernels.written, kernels.alternatives, progress)
     # The guards of a jitted call leave it no leeway.
     demands = [] if job.call else leeway.demands(job, paths.traces, kernels.written, progress)
     return Analysis(job, paths, progress, tracing.gpus, kernels, demands)

@@ -4,7 +4,7 @@ A launch refers to its tensors by *slot*: an index into the list of tensors that
 description is therefore independent of which tensors those are.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -101,6 +101,16 @@ class Limit:
 
 
 @dataclass(frozen=True)
+class Patch:
+    """Elements of a buffer that are evenly spaced along some axes. All distances are in bytes."""
+
+    offset: Expr
+    bytes: int  # of one element
+    axes: tuple[tuple[Expr, Expr], ...]  # each a count and a stride
+    conditions: tuple[tuple[Expr, Expr], ...] = ()  # it is right only if a <= b for each (a, b)
+
+
+@dataclass(frozen=True)
 class Alternative:
     """One way to run a launch: a binary, its launch configuration and its parameters.
 
@@ -124,6 +134,8 @@ class Alternative:
     limits: tuple[Limit, ...] = ()
     # Finds the pairs of slots (a, b) such that the kernel stores the address of b in a.
     saved_addresses: Callable[[], Iterable[tuple[int, int]]] = field(default=tuple, compare=False)
+    # Finds the slots that the kernel cannot read, each with patches that it is sure to write.
+    sole_stores: Callable[[], Mapping[int, Sequence[Patch]]] = field(default=dict, compare=False)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,9 @@ does only if the cache has no entry that was made from other state, so the entri
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -14,9 +15,11 @@ import torch
 
 from .._native import SymbolKind
 from ..errors import Site, refusal, user_site
+from ..ir.events import Buffer, Event
 from ..support import trees
 from ..symbolic.functions import Expr, equal
 from .internals import SYMBOLIC, FakeTensor
+from .memory import Memory
 from .path import TracePath
 from .state import values
 from .state.lru_entries import calls_of
@@ -29,6 +32,17 @@ type _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 PLAIN_CLASSES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
+@dataclass(frozen=True)
+class CachedTensor:
+    """A tensor in a cached function's result, which the next plain call would get again."""
+
+    name: str  # of the function
+    number: int  # among the result's tensors
+    buffer: Buffer
+    made_at: int  # how many events the trace had by then
+    site: Site
+
+
 class CachedCalls:
     """Makes one trace's calls of cached functions. `watching` is that of `Shims`."""
 
@@ -36,9 +50,13 @@ class CachedCalls:
         self,
         path: TracePath,
         state: StateWatch,
+        memory: Memory,
+        events: Sequence[Event],
         watching: Callable[[bool], AbstractContextManager[None]],
     ) -> None:
         self._path, self._state, self._watching = path, state, watching
+        self._memory, self._events = memory, events
+        self.tensors: list[CachedTensor] = []
         self._caches = state.changes.lru_caches
         self._results: list[tuple[Any, object, list[object], Site]] = []  # each with its outline
 
@@ -85,7 +103,8 @@ class CachedCalls:
         given, parts = trees.leaves(arguments), [*outline(result)]
         snapshot = self._state.snapshot
         if any(isinstance(x, FakeTensor) for x in values.parts((given, result), snapshot.objects)):
-            return True  # a rerun leaves the tensor in the cache, and is judged for that
+            self._note_tensors(cached, result)
+            return True  # `ks.jit` refuses this once a rerun has left a tensor in the cache
         self._state.bypassed.add(id(cached))
         is_fixed = all(map(_is_immutable, (*given, *parts)))
         if (is_fixed and is_arithmetic(cached.__wrapped__)) or not self._caches.has(cached):
@@ -103,6 +122,15 @@ class CachedCalls:
         self._caches.add_use(use)
         self._results.append((cached, result, parts, user_site()))
         return True
+
+    def _note_tensors(self, cached: Any, result: object) -> None:
+        parts = values.parts(result, self._state.snapshot.objects)
+        buffers = (self._memory.view(x).buffer for x in parts if isinstance(x, FakeTensor))
+        self.tensors += (
+            CachedTensor(cached.__name__, number, buffer, len(self._events), user_site())
+            for number, buffer in enumerate(buffers)
+            if not buffer.source
+        )
 
     def _lasting(self, item: object) -> object:
         kind = PLAIN_CLASSES.get(type(item))

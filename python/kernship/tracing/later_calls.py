@@ -3,24 +3,25 @@
 An export runs no Python, so each of its calls acts like the first. That is right only if the later
 calls of the function do too. To find out, the function is called several times within one trace,
 with its writes left in place. Each call must do what the first did. It may skip only the making of
-tensors that never change, as code does that fills a cache on first use.
+tensors that never change, as code does that fills a cache on first use, and of workspaces.
 
 A written value that could be different in real calls is replaced by an `Unknown` between calls.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
-import torch
 
-from ..errors import Error, refusal
+from ..errors import Error, Site, refusal
 from ..frontends.seeds import SeedRequest
-from ..ir.events import Buffer, Compute, Copy, Event, JournalEntry, LaunchEvent, Trace, View
+from ..ir.events import Buffer, Compute, Event, JournalEntry, LaunchEvent, Trace, View
 from ..support.log import Progress
 from ..support.patching import MISSING
-from ..symbolic.functions import ZERO, Expr, equal, free_symbols
+from ..symbolic.functions import ZERO, Expr, equal
 from . import internals
 from .journal import END_OF_CALL, names_a_result
 from .probes import scratch_job
@@ -29,19 +30,36 @@ from .state.places import Contents, Holder, StatePlace, Write
 from .state.settings import Setting
 from .state.unknown import Unknown
 from .tracer import TraceJob, Tracer
+from .workspaces import Alternatives, is_workspace
 
 _MAX_CALLS = 8
-_INDEX_DTYPES = (torch.int32, torch.int64)
 
 type _Written = Callable[[Event], set[Buffer]]
 
 
-def check(job: TraceJob, traces: Sequence[Trace], written: _Written, progress: Progress) -> None:
+@dataclass(frozen=True)
+class _Kept:
+    """A buffer that outlives the call, and the `events` that each call on its path has."""
+
+    trace: Trace
+    buffer: Buffer
+    events: Sequence[Event]
+    error: Error  # for if it carries something to the next call
+
+
+def check(
+    job: TraceJob,
+    traces: Sequence[Trace],
+    written: _Written,
+    compiled: Alternatives,
+    progress: Progress,
+) -> None:
     """Raise unless later calls do what first ones do. `written` gives what an event may write."""
     for trace in filter(job.edits.__contains__, traces):
         _check_edits(job, trace, job.edits[trace])
     writes = {trace: {w.slot: w for w in job.writes.get(trace, ())} for trace in traces}
     made_once: dict[Hashable, object] = {}
+    kept = collections.defaultdict[Hashable, list[_Kept]](list)  # what each path has of one buffer
     for trace in traces if any(writes.values()) else ():
         progress("checking that later calls do what the first does")
         own = writes[trace]
@@ -54,7 +72,7 @@ def check(job: TraceJob, traces: Sequence[Trace], written: _Written, progress: P
         }
         calls = _RepeatedCalls(job, trace, [*own.values()], [*others.values()])
         skipped = calls.run()
-        if not _is_constant_work(job, trace, skipped, written):
+        if (work := _made_once(job, trace, skipped, written)) is None:
             raise calls.refusal()
         # Whichever path runs first fills the cache, so all must fill it alike.
         recipe = [
@@ -64,6 +82,30 @@ def check(job: TraceJob, traces: Sequence[Trace], written: _Written, progress: P
         for slot, write in own.items():
             if skipped and _holds_traced(write) and made_once.setdefault(slot, recipe) != recipe:
                 raise calls.refusal(write)
+        for number, buffer in enumerate(work[0]):
+            kept[repr(recipe), number].append(_Kept(trace, buffer, work[1], calls.refusal()))
+    for trace in traces:
+        for tensor in job.cached.get(trace, ()):
+            events = trace.events[len(_seeds(trace)) + tensor.made_at :]
+            error = _dependence(f"a tensor in the cache of {tensor.name}", tensor.site)
+            kept[tensor.name, tensor.number].append(_Kept(trace, tensor.buffer, events, error))
+    # A buffer that any path writes again must be a workspace on all of them.
+    for uses in kept.values():
+        if any(use.buffer in written(event) for use in uses for event in use.events):
+            for use in uses:
+                domain = job.signature.domain
+                if not is_workspace(use.buffer, use.events, use.trace, domain, compiled):
+                    raise use.error
+
+
+def _dependence(label: str, site: Site) -> Error:
+    return refusal(
+        f"this changes {label}, and a later call depends on that. An export runs no "
+        "Python, so it would repeat the first call. Keep such state in a buffer that is "
+        "updated in place, or pass it in and return it; if it is only set up once, call the "
+        "model before exporting it",
+        site,
+    )
 
 
 def _check_edits(job: TraceJob, trace: Trace, edits: Sequence[Write]) -> None:
@@ -131,13 +173,7 @@ class _RepeatedCalls:
 
     def refusal(self, write: Write | None = None) -> Error:
         write = write or self._read or self._suspects[0]
-        return refusal(
-            f"this changes {write.label}, and a later call depends on that. An export runs no "
-            "Python, so it would repeat the first call. Keep such state in a buffer that is "
-            "updated in place, or pass it in and return it; if it is only set up once, call the "
-            "model before exporting it",
-            write.site or self._job.site,
-        )
+        return _dependence(write.label, write.site or self._job.site)
 
     def run(self) -> list[int]:
         """Returns the positions in the first call's journal of what later calls skip."""
@@ -293,62 +329,43 @@ def _dtypes(entry: JournalEntry) -> list[object]:
     return [view.dtype for _, view in entry.results]
 
 
-def _is_constant_work(
+def _made_once(
     job: TraceJob, trace: Trace, skipped: Sequence[int], written: _Written
-) -> bool:
-    """Whether these entries only make tensors that are the same in all calls, and stay so."""
-    seeds = [
-        e for e in trace.events if isinstance(e, LaunchEvent) and isinstance(e.request, SeedRequest)
-    ]
+) -> tuple[list[Buffer], list[Event]] | None:
+    """The buffers that the skipped entries make, and the events of all other entries.
+
+    None unless the skipped ones would give the same tensors in any call.
+    """
+    seeds = _seeds(trace)
     events = trace.events[len(seeds) :]
     changing = {buffer for event in trace.events for buffer in written(event)}
     varying = {view.buffer for seed in seeds for view in seed.views}
-    constant, made, start = set[Buffer](), set[Buffer](), 0
+    made, repeated, start = list[Buffer](), list[Event](), 0
     for position, entry in enumerate(trace.journal if skipped else ()):
         own, start = events[start : entry.events], entry.events
         views = [view for _, view in entry.results]
         if position not in skipped:
-            writes = {buffer for event in own for buffer in written(event)}
-            if writes & constant:
-                return False
-            varying |= writes
+            repeated += own
+            varying.update(buffer for event in own for buffer in written(event))
             continue
         views += [view for event in own for view in _views_of(event)]
         numbers = [*_numbers_in(entry.operands.values())]
         numbers += [n for view in views for n in (view.offset, *view.sizes, *view.strides)]
         if not all(_is_fixed(job, trace, number) for number in numbers):
-            return False
+            return None
         for buffer in (view.buffer for view in views):
             if buffer in varying or (
                 buffer.source and (buffer.source.is_input or buffer in changing)
             ):
-                return False
-        constant.update(buffer for event in own for buffer in written(event))
-        made.update(view.buffer for _, view in entry.results if not view.buffer.source)
-    return all(_is_workspace(job, buffer, events) for buffer in (made - constant) & changing)
+                return None
+        made += (view.buffer for view in views if not view.buffer.source)
+    return [*dict.fromkeys(made)], repeated
 
 
-def _is_workspace(job: TraceJob, buffer: Buffer, events: Sequence[Event]) -> bool:
-    """Whether a buffer that is only allocated can be taken to carry nothing from call to call.
-
-    Its first use must write it, at a place that no position or index of the call's picks.
-    """
-    first = next(event for event in events if any(view.buffer is buffer for view in event.views))
-    if isinstance(first, Compute) or (isinstance(first, Copy) and first.source.buffer is buffer):
-        return False
-    if any(view.offset.free_symbols for view in first.views if view.buffer is buffer):
-        return False
-    if not isinstance(first, LaunchEvent):
-        return True
-    others = [view for view in first.views if view.buffer is not buffer]
-    sizes = free_symbols([n for view in first.views for n in (*view.sizes, *view.strides)])
-    numbers = [*_numbers_in(first.request.operands().values())]
-    positions = {
-        symbol
-        for symbol in free_symbols(numbers) - sizes
-        if symbol in job.signature.domain.integers()
-    }
-    return not positions and all(view.dtype not in _INDEX_DTYPES for view in others)
+def _seeds(trace: Trace) -> list[LaunchEvent]:
+    """The launches that are put before the code's own events."""
+    launches = (event for event in trace.events if isinstance(event, LaunchEvent))
+    return [launch for launch in launches if isinstance(launch.request, SeedRequest)]
 
 
 def _views_of(event: Event) -> list[View]:

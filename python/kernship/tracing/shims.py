@@ -12,12 +12,13 @@ import functools
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ..errors import is_user_file, refusal
+from ..ir.events import Event
 from ..support.patching import Patches
 from ..symbolic.functions import BitLength, Expr
 from . import internals, undefined
@@ -25,6 +26,7 @@ from .arithmetic import Arithmetic
 from .cached_calls import PLAIN_CLASSES, CachedCalls
 from .comparisons import Comparisons
 from .internals import SYMBOLIC
+from .memory import Memory
 from .objects import Objects
 from .path import TracePath
 from .state.code import facts_of
@@ -176,6 +178,8 @@ class Shims:
         state: StateWatch,
         objects: Objects,
         plain_comparisons: set[str],
+        memory: Memory,
+        events: Sequence[Event],
     ) -> None:
         self._path, self._patches, self._state, self._objects = path, patches, state, objects
         self._seen: dict[int, types.CodeType] = {}  # by id, since hashing code is slow
@@ -190,7 +194,7 @@ class Shims:
         # user has imported that function by name.
         self.aliases: dict[int, object] = {}
         self._comparisons = Comparisons(plain_comparisons)
-        self._cached_calls = CachedCalls(path, state, self.watching)
+        self.cached_calls = CachedCalls(path, state, memory, events, self.watching)
         self._arithmetic = Arithmetic(path, self._comparisons)
         if path.symbolic:
             internals.keep_float_order(patches)
@@ -289,7 +293,7 @@ class Shims:
 
     def check_untouched(self) -> None:
         """Refuse code that changes something which we have replaced, since that would be lost."""
-        self._cached_calls.check_results_kept()
+        self.cached_calls.check_results_kept()
         for scope, name, value in self._globals:
             if scope.get(name) is not value:
                 raise refusal(f"the call assigns to the global {name}, which a trace replaces")
@@ -301,7 +305,7 @@ class Shims:
             if id(value) in self.aliases:
                 self._set(scope, name, self.aliases[id(value)])
             elif isinstance(value, functools._lru_cache_wrapper):
-                self._set(scope, name, self._cached_calls.replacement(value))
+                self._set(scope, name, self.cached_calls.replacement(value))
             elif self._path.symbolic and is_table(value) and name not in facts_of(code).stores:
                 self._set(scope, name, stand_in(value, self._path))
             elif value is math or isinstance(value, types.BuiltinFunctionType):

@@ -27,6 +27,7 @@ from ..support.patching import Patches
 from ..symbolic.domain import Point
 from ..symbolic.functions import ZERO, Expr, at_most, equal
 from . import assignments, autocast, device, hints, imports, internals, user_code
+from .cached_calls import CachedTensor
 from .functions import TracedCalls
 from .journal import END_OF_CALL, Journal
 from .memory import Constants, Memory
@@ -68,6 +69,7 @@ class TraceJob:
     askers: set[types.CodeType] = field(default_factory=set)
     writes: dict[Trace, list[Write]] = field(default_factory=dict)  # to Python state, by each path
     edits: dict[Trace, list[Write]] = field(default_factory=dict)  # the same, to arguments
+    cached: dict[Trace, list[CachedTensor]] = field(default_factory=dict)  # by each path
     respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
 
     @property
@@ -158,6 +160,7 @@ class Tracer:
         if self.path.symbolic:
             others = (*self.state.changes.lru_caches.writes, *self.state.settings.writes)
             job.writes[self.trace] = [*self.writes, *others]
+            job.cached[self.trace] = self._shims.cached_calls.tensors
         elif self._reference and not job.writes.get(self._reference) and not self._answers:
             # The first run may have written to an object that it had only just put in a cache.
             job.writes[self._reference] = self.writes
@@ -217,7 +220,15 @@ class Tracer:
         job, memory = self._job, self._memory
         internals.quieten_fakes(patches)
         hints.ignore(patches)
-        self._shims = Shims(self.path, patches, self.state, self._objects, job.plain_comparisons)
+        self._shims = Shims(
+            self.path,
+            patches,
+            self.state,
+            self._objects,
+            job.plain_comparisons,
+            memory,
+            self.trace.events,
+        )
         self._operators = Operators(
             self.path,
             memory,

@@ -28,6 +28,7 @@ from .binaries import TritonBinary
 from .call import Constexpr, Role, TritonArgument, TritonCall
 from .parameters import Treatment, parameters
 from .rounding import divides_alike
+from .stores import sole_stores
 from .wrapping import mixes_wider_bits
 
 # Each value of a constexpr that depends on a size costs a set of compilations.
@@ -289,7 +290,8 @@ def _outcome(call: TritonCall, job: _Job, arch: int) -> Alternative | str:
         pdl=bool(metadata.launch_pdl),
     )
     scratch_bytes = metadata.global_scratch_size * product(grid)
-    return pack(launch, label=job.label, guard=(job.guard,), scratch_bytes=scratch_bytes)
+    packed = pack(launch, label=job.label, guard=(job.guard,), scratch_bytes=scratch_bytes)
+    return dataclasses.replace(packed, sole_stores=functools.partial(sole_stores, call, compiled))
 
 
 def _diagnostic(error: BaseException) -> str:

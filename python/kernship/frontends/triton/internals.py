@@ -61,6 +61,11 @@ type Globals = Mapping[tuple[str, int], Any]  # by name and the id of the module
 type ArgumentPath = tuple[int, ...]  # a parameter's position, then positions within tuples
 
 
+# Operations whose attributes we need. Triton's bindings give those only as text.
+_DESCRIBED: tuple[str, ...] = ("arith.constant", "arith.cmpi", "tt.make_range", "tt.expand_dims")
+_DESCRIBED += ("tt.get_program_id", "tt.get_num_programs")
+
+
 @dataclass(frozen=True)
 class Operation:
     """One operation of Triton's IR. Values and regions are given by their numeric ids."""
@@ -73,6 +78,7 @@ class Operation:
     block_args: tuple[int, ...]  # the arguments of the block that holds this operation
     integer: int | None  # the value of a scalar integer constant
     symbol: str | None  # the function that it defines or calls
+    text: str  # what follows its name in the IR, if it is one of `_DESCRIBED`
 
 
 def element_type(dtype: object) -> str:
@@ -197,7 +203,8 @@ def operations(compiled: CompiledKernel) -> list[Operation]:
     make_backend(compiled.metadata.target).load_dialects(context)
     module = ir.parse_mlir_module(path, context)
     found = []
-    literals = iter(re.findall(r"= arith\.constant (?:\{.*?\} )?(\S+)", str(module.str_nodebug())))
+    source = str(module.str_nodebug())
+    texts = {name: iter(re.findall(rf"= {re.escape(name)} (.*)", source)) for name in _DESCRIBED}
 
     def visit(op: Any) -> None:
         name = op.get_name()
@@ -206,7 +213,10 @@ def operations(compiled: CompiledKernel) -> list[Operation]:
         block = op.get_block()
         results = [op.get_result(i) for i in range(op.get_num_results())]
         symbol = op.get_flat_symbol_ref_attr("callee") if name == "tt.call" else None
-        literal = next(literals) if name == "arith.constant" else ""
+        text = next(texts[name]) if name in texts else ""
+        if name == "arith.constant":
+            text = re.sub(r"^\{.*?\} ", "", text)
+        literal = text.partition(" ")[0] if name == "arith.constant" else ""
         found.append(
             Operation(
                 name,
@@ -217,6 +227,7 @@ def operations(compiled: CompiledKernel) -> list[Operation]:
                 tuple(block.get_argument(i).id() for i in range(block.get_num_arguments())),
                 int(literal) if re.fullmatch(r"-?\d+", literal) else None,
                 op.get_str_attr("sym_name") if name == "tt.func" else symbol,
+                text,
             )
         )
 

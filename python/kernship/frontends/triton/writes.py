@@ -47,6 +47,7 @@ class _Flow:
     def __init__(self, operations: Sequence[Operation]) -> None:
         self.sources: dict[int, set[int]] = defaultdict(set)
         self.written: set[int] = set()
+        self.read: set[int] = set()  # the values that are used for more than a store's address
         self.regions: dict[int, list[Operation]] = defaultdict(list)
         for op in operations:
             self.regions[op.region].append(op)
@@ -71,6 +72,7 @@ class _Flow:
     def _follow(self, op: Operation) -> None:
         if op.name in _WRITES:
             self.written.update(op.operands)  # a pointer that is stored has escaped, too
+            self.read.update(op.operands[op.name == "tt.store" :])
         elif op.name == "scf.for":
             carried = self.args(op.regions[0])[1:]
             for targets in (carried, op.results):
@@ -92,8 +94,10 @@ class _Flow:
             if op.name != "arith.cmpi":
                 for result in op.results:
                     self.sources[result].update(op.operands)
-        elif op.name not in _READS and op.name not in _ENDS:
-            self.written.update(op.operands)
+        elif op.name not in _ENDS:
+            self.read.update(op.operands)
+            if op.name not in _READS:
+                self.written.update(op.operands)
 
     def origins(self, values: Iterable[int]) -> set[int]:
         """`values`, and every value that they are derived from, directly or not."""
@@ -103,6 +107,12 @@ class _Flow:
             found |= fresh
             pending += fresh
         return found
+
+
+def read_values(operations: Sequence[Operation]) -> set[int]:
+    """The values that an address which is read may come from."""
+    flow = _Flow(operations)
+    return flow.origins(flow.read)
 
 
 def written_params(operations: Sequence[Operation], entry: str) -> tuple[tuple[int, ...], set[int]]:
