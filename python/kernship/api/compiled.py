@@ -195,6 +195,7 @@ class Compiled:
                 given[name].detach().copy_(bound[name])
             outputs[manifest.state[name]] = given[name]
         torch.autograd.graph.increment_version(held[name] for name in manifest.state)
+        callee.check_updates(tensors, self._convention.updated)
         separate, used = [outputs[name] for name in manifest.outputs], [bound[n] for n in given]
         shared = self._convention.sharing.restore(
             separate, [*given.values()], used, scalars, buffers

@@ -64,6 +64,11 @@ class Analysis(Tracing):
             for region in regions if len(regions) < len(traces) else [()]:
                 yield Gap((*region, limit.beyond), limit.site, limit.reason)
 
+    def call_rules(self) -> dict[str, Any]:
+        """The entries of the metadata that say what a call from Python must check."""
+        updated = sorted({index for trace in self.paths.traces for index in trace.updated})
+        return {"demands": [demand.stored() for demand in self.demands], "updated": updated}
+
     def notes(self) -> list[str]:
         """What the user should know about this export."""
         text = self.job.signature.domain.text

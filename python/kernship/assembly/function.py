@@ -93,7 +93,7 @@ class _FunctionAssembler:
                 TracedVariant(trace.region, trace.point, self._events[trace], self._places[trace])
             )
         stored = {"arguments": signature.trees, "result": result, "sharing": sharing}
-        metadata = json.dumps(stored | {"demands": [d.stored() for d in analysis.demands]})
+        metadata = json.dumps(stored | analysis.call_rules())
         return Op(assembly.finish(metadata=metadata).serialize())
 
     def _merged(self, exprs: Sequence[Sizes]) -> Sizes:

@@ -182,6 +182,10 @@ class Returned:
     containers: list[Any] = field(default_factory=list, compare=False)
 
 
+# For a run-time float, the least and greatest magnitude of an int that some line can take for it.
+type IntegerLimits = dict[tuple[Expr, tuple[int, int]], Site]
+
+
 @dataclass
 class Asked:
     """What an export's code asked about its arguments, and on which line it first did.
@@ -201,6 +205,7 @@ class Asked:
     scalar_classes: Site | None = None  # whether some number or string is of a subclass
     # The path of a scalar, and a class of NumPy's for which a question has another answer.
     numpy_classes: dict[tuple[KeyPath, type], Site] = field(default_factory=dict)
+    numbers: bool = False  # the class of any number, which may be computed from a scalar
     text: Site | None = None  # str() of any tensor
     autocast: bool = False  # whether it is on; an operator with a rule for it asks that too
 
@@ -217,6 +222,7 @@ class Trace:
     result: Returned = field(default_factory=Returned)
     journal: list[JournalEntry] = field(default_factory=list)
     float_limits: list[FloatLimit] = field(default_factory=list)
+    integer_limits: IntegerLimits = field(default_factory=dict)
     # Free choices made while tracing, such as autotuning picks, which a rerun must repeat.
     settled: list[Any] = field(default_factory=list)
     # Where the code depends on an input's layout: the input, and the buffer that is the input in
@@ -228,6 +234,8 @@ class Trace:
     strides_minded: set[Buffer] = field(default_factory=set)
     # What the code was told that may be different where it runs: the value and who asked, by name.
     estimates: dict[str, tuple[int | str, Site]] = field(default_factory=dict)
+    # The inputs that PyTorch's operators write, unless the code itself turns inference mode on.
+    updated: set[int] = field(default_factory=set)
     asked: Asked = field(default_factory=Asked)
     asks_gradient_flags: bool = False  # the code reads some tensor's requires_grad
     sets_tf32: bool = False  # the code changes PyTorch's TF32 settings around some operator

@@ -354,8 +354,7 @@ class ModelBuilder:
         launches = (e for trace in self._traces for e in trace.events if isinstance(e, LaunchEvent))
         if any(view.buffer.alignment > 1 for launch in launches for view in launch.views):
             aligned = [value.name for value in model.graph.inputs]
-        demands = [demand.stored() for demand in self._analysis.demands]
-        metadata = json.dumps({"sharing": self._sharing(inputs), "demands": demands})
+        metadata = json.dumps({"sharing": self._sharing(inputs)} | self._analysis.call_rules())
         manifest = Manifest(
             name=self._name,
             archs=[f"sm_{arch}" for arch in self._signature.archs],

@@ -38,6 +38,16 @@ def written_inputs(data: _native.OpData) -> list[int]:
     return [i for i, item in enumerate(data.inputs) if item.access == _native.Access.Write]
 
 
+def check_updates(tensors: Sequence[torch.Tensor], updated: Sequence[int]) -> None:
+    """Raise as eager does after an operator has written an inference tensor outside that mode.
+
+    `updated` are the indices of the tensors that the traced code wrote with PyTorch's operators.
+    """
+    for index in updated:
+        if tensors[index].is_inference() and not torch.is_inference_mode_enabled():
+            tensors[index].as_strided((0,), (1,)).zero_()  # PyTorch's own error, for no element
+
+
 def make_callee(
     op: _native.Op,
     device: torch.device,
@@ -48,6 +58,7 @@ def make_callee(
     *,
     flat: bool = False,
     inference: bool | None = None,
+    updated: Sequence[int] = (),
 ) -> _native.Callee:
     """Prepare `op` to be called on `device`.
 
@@ -58,6 +69,7 @@ def make_callee(
     - `flat`: return a list of the op's outputs, in place of the function's result. So does an op
       whose outputs must be rearranged to share memory.
     - `inference`: make the results with inference mode on or off, whatever the caller's is.
+    - `updated`: those of `versioned` that each call gives to `check_updates`.
     """
     data, on_gpu = op.data(), device.type == "cuda"
     convention, outputs = Convention.of(data), range(len(data.outputs))
@@ -67,6 +79,12 @@ def make_callee(
 
     def anywhere(sizes: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+    checked = [place for place, index in enumerate(versioned) if index in updated]
+
+    def bump_and_check(written: list[torch.Tensor]) -> None:
+        internals.bump_versions(written)
+        check_updates(written, checked)
 
     makers = [anywhere, internals.bare_allocator(device)]
     if inference is not None:
@@ -85,7 +103,7 @@ def make_callee(
         dtypes=[*output_dtypes(data), torch.uint8],
         view=view_of,
         versioned=versioned,
-        bump_versions=internals.bump_versions,
+        bump_versions=bump_and_check if checked else internals.bump_versions,
         avoids_autocast=avoids_autocast,
         gradient_flags=gradient_flags,
         same_objects=same_objects,

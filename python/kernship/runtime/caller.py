@@ -13,8 +13,9 @@ from .internals import any_autocast_enabled, in_dual_level
 from .tensors import device_of
 
 _LEAVES = {SymbolKind.IntScalar: Leaf.Int, SymbolKind.FloatScalar: Leaf.Float}
-# Keywords are checked as they are put in order, and NumPy's scalars always take the slow path.
-_SEEN_ANYWAY = (Topic.BY_POSITION, Topic.NOT_NUMPY)
+# Keywords are checked as they are put in order. NumPy's scalars, and ints that are given for
+# floats, always take the slow path.
+_SEEN_ANYWAY = (Topic.BY_POSITION, Topic.NOT_NUMPY, Topic.FLOAT)
 
 
 class Caller:
@@ -68,7 +69,9 @@ class Caller:
         callee.admit(tensors)
         key = (device, emulation.active_arch())
         if key not in self._callees:
-            self._callees[key] = callee.make_callee(self._op, device, self._written)
+            self._callees[key] = callee.make_callee(
+                self._op, device, self._written, updated=self._convention.updated
+            )
             if not self._convention.sharing.rearranges:
                 self._dispatcher.add_callee(self._form, self._callees[key])
         plain = [float(n) if isinstance(n, float) else int(n) for n in scalars]

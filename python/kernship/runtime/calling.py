@@ -125,6 +125,11 @@ class Convention:
         self._nodes = [*trees.walk(self.arguments)][1:]
         places = {path: getattr(node, "kind", "container") for path, node in self._nodes}
         self.demands = demands.read(metadata.get("demands", []), places)
+        self.updated = metadata.get("updated", [])  # see `callee.check_updates`
+        if not isinstance(self.updated, list) or not all(
+            type(index) is int and 0 <= index < len(signature.inputs) for index in self.updated
+        ):
+            raise ValueError("the inputs that it updates cannot be read")
         self._takes_subclasses = "demands" not in metadata  # as a bare launch does
 
     @classmethod

@@ -27,7 +27,7 @@ class Topic(enum.StrEnum):
     """What a `Demand` is about, and so what its `values` are."""
 
     CLASS = "class"  # the example's class, and then the others that will do
-    FLOAT = "float"  # none: the number must not be an int
+    FLOAT = "float"  # none, or the least and greatest magnitude of an int that will do instead
     NOT_NUMPY = "not numpy"  # the classes of NumPy's scalars that it must not have
     BY_POSITION = "by position"  # none: the argument must not be given by keyword
     GRADIENT_FLAG = "requires_grad"  # the example's flag
@@ -64,7 +64,8 @@ class Demand:
                     f" and not {got.__qualname__}"
                 )
             case Topic.FLOAT if not isinstance(spellings.plain(value), float):
-                return f"be a float, such as {float(value)}"
+                if not self.values or not self.values[0] <= abs(int(value)) <= self.values[1]:
+                    return f"be a float, such as {float(value)}"
             case Topic.NOT_NUMPY if f"numpy:{type(value).__name__}" in self.values:
                 if (plain := spellings.plain(value)) is not value:
                     return f"be Python's {type(plain).__name__} and not NumPy's"
@@ -156,7 +157,7 @@ def _fits(demand: Demand, kinds: Mapping[trees.KeyPath, str]) -> bool:
         case Topic.BY_POSITION:
             return len(demand.path) == 1
         case Topic.FLOAT:
-            return kind == "scalar"
+            return kind == "scalar" and types in ([], [int, int])
         case Topic.NO_OFFSET | Topic.NO_VIEW:
             return kind == "tensor"
         case Topic.ALIGNED:

@@ -12,12 +12,12 @@ from ..support import trees
 def rebuilt(
     value: Any,
     path: trees.KeyPath,
-    replace: Callable[[Any], Any],
+    replace: Callable[[Any, trees.KeyPath], Any],
     classes: Mapping[trees.KeyPath, type],
 ) -> Any:
     """The argument at `path` with each leaf replaced, and with some containers of `classes`."""
     if (old := trees.children(value)) is None:
-        return replace(value)
+        return replace(value, path)
     items = {key: rebuilt(item, (*path, key), replace, classes) for key, item in old.items()}
     if path in classes:
         return _of_class(classes[path], value, items)

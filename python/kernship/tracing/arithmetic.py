@@ -73,6 +73,8 @@ class Arithmetic:
                 self._replace(patches, cls, name, f"r{name}", name)
         for name in ("__trunc__", "__floor__", "__ceil__", "__round__"):
             patches.set(torch.SymFloat, name, self._rounding(getattr(torch.SymFloat, name)))
+        for name in ("neg", "pos", "abs"):
+            patches.set(torch.SymFloat, f"__{name}__", self._unary(name))
         patches.set(torch.SymInt, "__round__", self._rounded_integer())
         patches.set(torch.SymInt, "__divmod__", self._divmod(swapped=False))
         patches.set(torch.SymInt, "__rdivmod__", self._divmod(swapped=True))
@@ -113,11 +115,27 @@ class Arithmetic:
                 return self._fixed(plainly, a, b)
             undefined.before(name, a, b)
             result = original(number, other)
+            self._follow(name, result, a, b)
             if name == "pow":
                 undefined.after_power(result)
             return self._comparisons.given(result, caller) if name in _COMPARISONS else result
 
         patches.set(cls, f"__{own}__", method)
+
+    def _unary(self, name: str) -> Callable[[Any], Any]:
+        original = getattr(torch.SymFloat, f"__{name}__")
+
+        def method(number: Any) -> Any:
+            result = original(number)
+            if internals.path_of(number) is self._path and _is_callers_own(sys._getframe(1)):
+                self._follow(name, result, number)
+            return result
+
+        return method
+
+    def _follow(self, name: str, result: Any, *operands: Any) -> None:
+        if isinstance(result, torch.SymFloat):
+            self._path.whole_numbers.note(name, *map(self._path.expr, (result, *operands)))
 
     def _fixed(self, function: Callable[..., Any], *operands: Any) -> Any:
         return function(*map(self._path.plain, operands))

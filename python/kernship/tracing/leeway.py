@@ -12,6 +12,7 @@ import string
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 
@@ -37,13 +38,15 @@ from ..symbolic.functions import ONE, equal, free_symbols
 from . import arguments
 from .probes import alignments_fixed, free_strides_fixed, scratch_job
 from .questions import TEXT_MATTERS
-from .respelling import STRANGERS, Respelling, named_stranger
+from .respelling import NUMPY_CLASSES, STRANGERS, Respelling, named_stranger
 from .signature import TensorSpec
 from .tracer import TraceJob, Tracer
 
 type _Written = Callable[[Event], set[Buffer]]
 
 _INTEGER = 3  # in place of a float; 0, 1 and 2 more often make a divisor zero
+# A longdouble stands for the floats that are not Python's, since it rounds nothing away.
+_NUMPY_PROBES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.longdouble}
 _TEXTS = ("", f"tensor([nan, -inf, True, {string.digits}])")
 _OTHER_KIND: dict[type, type] = {list: tuple, tuple: list, dict: Mapping, Mapping: dict}
 
@@ -186,6 +189,11 @@ class _DemandFinder:
         paths = {trees.name_of(path): path for path in self._nodes}
         for symbol in filter(found.__contains__, floats):
             yield Demand(Topic.FLOAT, paths[self._signature.optional[symbol]], found[symbol].short)
+        limits = collections.ChainMap(*(trace.integer_limits for trace in self._traces))
+        for (symbol, magnitudes), site in sorted(limits.items(), key=str):
+            if symbol not in found:
+                path = paths[self._signature.optional[symbol]]
+                yield Demand(Topic.FLOAT, path, site.short, [*magnitudes])
 
     def scalar_classes(self) -> Iterator[Demand]:
         site = _first(trace.asked.scalar_classes for trace in self._traces)
@@ -200,10 +208,26 @@ class _DemandFinder:
         for trace in self._traces:
             for (path, kind), site in trace.asked.numpy_classes.items():
                 found[path].setdefault(kind, site)
+        if any(trace.asked.numbers for trace in self._traces):
+            for path, kind, site in self._numpy_classes_passed_on():
+                found[path].setdefault(kind, site)
         for path, sites in found.items():
             for site in dict.fromkeys(sites.values()):
                 kinds = [names.name_of_class(kind) for kind, at in sites.items() if at == site]
                 yield Demand(Topic.NOT_NUMPY, path, site.short, kinds)
+
+    def _numpy_classes_passed_on(self) -> Iterator[tuple[trees.KeyPath, type, Site]]:
+        """Those that the code can tell by the class of a number which it computes from them."""
+        plain = {path: type(spellings.plain(node)) for path, node in self._nodes.items()}
+        probed = {path: _NUMPY_PROBES[k] for path, k in plain.items() if k in _NUMPY_PROBES}
+        told = self._culprits(
+            [*probed], lambda some: self._differs(Respelling(numpy={p: probed[p] for p in some}))
+        )
+        for path, site in told.items():
+            for kind in NUMPY_CLASSES[plain[path]]:
+                # A float64 is also one of Python's floats, so fewer tests tell it.
+                if kind is not np.float64 or self._differs(Respelling(numpy={path: kind})):
+                    yield path, kind, site
 
     def keywords(self) -> Iterator[Demand]:
         if not _may_see_keywords(self._job.function):

@@ -73,7 +73,9 @@ class Operators:
         events: list[Event],
         target: OperatorSet,
         as_user: Callable[[], contextlib.AbstractContextManager[None]],
+        on_write: Callable[[Buffer], None],
     ) -> None:
+        self._on_write = on_write
         self._path, self._memory, self._constants = path, memory, constants
         self._events, self._target, self._as_user = events, target, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
@@ -98,6 +100,8 @@ class Operators:
             self._literals.pop(view.buffer, None)
             if (storage := view.buffer.storage) is not None:  # other inputs may share its memory
                 self._literals = {b: n for b, n in self._literals.items() if b.storage != storage}
+        if isinstance(event, Copy | Fill):
+            self._on_write(event.target.buffer)
         self.complex.notice(event)
         self._events.append(event)
 

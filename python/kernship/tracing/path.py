@@ -16,6 +16,7 @@ from ..ir.events import FloatLimit
 from ..symbolic.domain import Domain, Point, has_value, is_condition
 from ..symbolic.functions import FALSE, TRUE, Expr, at_most, hazards, real
 from . import internals
+from .whole_numbers import WholeNumbers
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class TracePath:
         self.observer: PathObserver | None = None
         self.environment = internals.Environment(self, self._decide, self._known, self._value)
         self.floats = set(domain.of_kind(SymbolKind.FloatScalar))
+        self.whole_numbers = WholeNumbers(self.floats)
         self._generic = [
             at_most(2, symbol)
             for symbol in domain.of_kind(SymbolKind.Size)

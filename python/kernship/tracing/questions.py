@@ -10,7 +10,6 @@ import types
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from ..errors import Site, is_user_file, refusal, user_site
@@ -21,7 +20,7 @@ from . import internals
 from .identity import UNKNOWN, IdentityWatch
 from .memory import Memory
 from .objects import PLACES, Objects, flag_set_by, listed_classes, offset_given_to
-from .respelling import Respelling, Stranger
+from .respelling import NUMPY_CLASSES, Respelling, Stranger
 from .signature import Signature, TensorSpec
 from .state.snapshot import Snapshot
 from .state.watch import StateWatch
@@ -38,14 +37,6 @@ _GRAD = vars(torch.Tensor.__base__)["grad"].__get__
 _SHIFT = 2**20 + 1  # in elements; it is odd, so that a test of alignment fails
 _CONTAINERS = (list, tuple, dict, Mapping)
 _SCALARS = (int, float, str)
-_NUMPY_INTEGERS = [np.dtype(code).type for code in "bBhHiIlLqQ"]
-# The classes of NumPy's scalars that a call takes for each of Python's.
-_NUMPY: dict[type, Sequence[type]] = {
-    bool: [np.bool_],
-    int: _NUMPY_INTEGERS,
-    float: [np.float16, np.float32, np.float64, np.longdouble, *_NUMPY_INTEGERS],
-    str: [np.str_],
-}
 
 
 class Questions(Objects):
@@ -89,7 +80,9 @@ class Questions(Objects):
                 for path, part in reversed(parts.items())
                 if torch.is_tensor(part) or trees.children(part) is not None
             }
-            self._scalars = {path: x for path, x in parts.items() if _plain_class(x) in _NUMPY}
+            self._scalars = {
+                path: x for path, x in parts.items() if _plain_class(x) in NUMPY_CLASSES
+            }
 
     def _note_numpy(self, value: object, classes: Any, site: Site) -> None:
         """If `value` is an argument, note which of NumPy's scalars would get another answer.
@@ -97,12 +90,15 @@ class Questions(Objects):
         The question is whether it is of these classes, or with None what it is exactly.
         """
         plain = _plain_class(value)
-        for path in (path for path, scalar in self._scalars.items() if scalar is value):
-            for kind in _NUMPY[plain]:
-                if classes is None or isinstance(kind(), classes) != isinstance(plain(), classes):
+        paths = [path for path, scalar in self._scalars.items() if scalar is value]
+        for kind in NUMPY_CLASSES.get(plain, ()):
+            if classes is None or isinstance(kind(), classes) != isinstance(plain(), classes):
+                self._asked.numbers |= plain is not str
+                for path in paths:
                     self._asked.numpy_classes.setdefault((path, kind), site)
 
     def _compared(self, left: object, right: object, site: Site) -> None:
+        self._asked.numbers |= type(right) is bool
         if left is right and type(left) is bool:
             self._note_numpy(left, None, site)
         indices = [self._indices[id(x)] for x in (left, right) if id(x) in self._indices]
@@ -229,8 +225,8 @@ class Questions(Objects):
 
 
 def _plain_class(value: object) -> type:
-    kind = type(value)
-    return int if kind is torch.SymInt else float if kind is torch.SymFloat else kind
+    plain: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return plain.get(type(value), type(value))
 
 
 def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:

@@ -3,10 +3,11 @@
 import collections
 import functools
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
 import sympy
 import torch
 
@@ -14,6 +15,15 @@ from ..errors import is_user_file, refusal
 from ..ir.events import Source
 from ..support.trees import KeyPath
 from .journal import DivergenceError
+
+_NUMPY_INTEGERS = [np.dtype(code).type for code in "bBhHiIlLqQ"]
+# The classes of NumPy's scalars that a call takes for each of Python's.
+NUMPY_CLASSES: dict[type, Sequence[type]] = {
+    bool: [np.bool_],
+    int: _NUMPY_INTEGERS,
+    float: [np.float16, np.float32, np.float64, np.longdouble, *_NUMPY_INTEGERS],
+    str: [np.str_],
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class Respelling:
     # The classes to make containers of, by their paths.
     containers: Mapping[KeyPath, type] = field(default_factory=dict)
     integers: Collection[sympy.Symbol] = ()  # run-time floats that are given as ints
+    numpy: Mapping[KeyPath, type] = field(default_factory=dict)  # NumPy's classes for scalars
     same_as: Mapping[int, int] = field(default_factory=dict)  # tensors that are an earlier one
     other_flags: Collection[int] = ()  # tensors with the opposite requires_grad
     classes: Mapping[int, type] = field(default_factory=dict)  # of tensors

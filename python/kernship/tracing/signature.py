@@ -104,18 +104,21 @@ class Signature:
         tensors: Sequence[Any],
         scalar: Callable[[sympy.Symbol], Any],
         classes: Mapping[trees.KeyPath, type] | None = None,
+        numpy: Mapping[trees.KeyPath, type] | None = None,
     ) -> Any:
         """The example's arguments with its tensors and run-time scalars replaced.
 
-        `classes` has other classes for some of its containers, by their paths.
+        `classes` has other classes for some of its containers by their paths, and `numpy` for
+        some of its scalars.
         """
         leaves, remaining = iter(self._leaves), iter(tensors)
 
-        def replace(value: Any) -> Any:
+        def replace(value: Any, path: trees.KeyPath) -> Any:
             leaf = next(leaves)
             if isinstance(leaf, TensorSpec):
                 return next(remaining)
-            return spellings.plain(value) if leaf is None else scalar(leaf)
+            value = spellings.plain(value) if leaf is None else scalar(leaf)
+            return numpy[path](value) if numpy and path in numpy else value
 
         named = zip(self.trees, self.inputs, strict=True)
         return tuple(rebuilt(value, (name,), replace, classes or {}) for name, value in named)

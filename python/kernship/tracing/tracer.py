@@ -21,7 +21,7 @@ from ..frontends.data_pointer import DataPointer
 from ..frontends.launches import Launch
 from ..frontends.recorder import recording
 from ..frontends.requests import LaunchRequest
-from ..ir.events import LaunchEvent, Trace
+from ..ir.events import Buffer, LaunchEvent, Trace
 from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
@@ -236,6 +236,7 @@ class Tracer:
             self.trace.events,
             job.options.operators,
             self._as_user,
+            self._note_update,
         )
         self._functions = TracedCalls(
             memory,
@@ -271,8 +272,8 @@ class Tracer:
     def _call(self, inputs: list[torch.Tensor]) -> Any:
         job = self._job
         if not (self.reuses_arguments and self._arguments):
-            containers = job.respelling.containers
-            self._arguments = job.signature.arguments(inputs, self._scalar, containers)
+            containers, numpy = job.respelling.containers, job.respelling.numpy
+            self._arguments = job.signature.arguments(inputs, self._scalar, containers, numpy)
         arguments = self._arguments
         self._objects.note_arguments(arguments)
         if call := job.call:
@@ -290,6 +291,11 @@ class Tracer:
             job.edits.setdefault(self.trace, edits)
         return result
 
+    def _note_update(self, buffer: Buffer) -> None:
+        source = buffer.source
+        if source and source.is_input and self.state.inference[-1:] != [True]:
+            self.trace.updated.add(source.index)
+
     def _scalar(self, symbol: sympy.Symbol) -> Any:
         number = self.path.number(symbol)
         return int(number) if symbol in self._job.respelling.integers else number
@@ -302,6 +308,7 @@ class Tracer:
         assignments.check_borrowed(self.state, self._operators.borrowed, trace.events)
         trace.events[:0] = self._operators.draws.seeds.launches()
         trace.float_limits = self.path.float_limits
+        trace.integer_limits = self.path.whole_numbers.limits
         trace.sets_tf32 = len(self._operators.tf32_settings) > 1
         trace.layout_uses = self._objects.layout_uses
         trace.layout_questions = self._objects.layout_questions

@@ -40,6 +40,7 @@ class Specialised:
     guard: StateGuard
     fixed: frozenset[int]  # positions in `Arguments.leaves` of numbers that the op holds constant
     versioned: list[int]  # inputs written by a fill or copy, whose version counters must advance
+    updated: list[int]  # those of them that must not be inference tensors outside that mode
     reads_autocast: bool
     gradient_flags: list[bool]  # the requires_grad each input must have; empty if never read
     same_objects: list[int]  # for each input, the index of the first input that is the same object
@@ -152,6 +153,7 @@ def _describe(
         guard,
         frozenset(i for i, tree in enumerate(job.signature.trees.values()) if "constant" in tree),
         sorted({source.index for source in targets if source}),
+        sorted(trace.updated),
         real.reads_autocast(),
         [x.requires_grad for x in job.signature.examples] if trace.asks_gradient_flags else [],
         [i if t.same_as < 0 else t.same_as for i, t in enumerate(job.signature.tensors)],

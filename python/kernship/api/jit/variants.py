@@ -239,6 +239,7 @@ class Variants:
             made.gradient_flags,
             made.same_objects,
             inference=real.result_mode(),
+            updated=made.updated,
         )
         # The new op may refuse the very call that it was captured for, for example one that breaks
         # a kernel's assumption. Raise without keeping the variant.
