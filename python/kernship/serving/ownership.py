@@ -12,6 +12,7 @@ from ..support import disk
 from ..support.installation import ONNXRUNTIME_LIBRARY
 
 _MANIFEST_KEYS = {"archs", "arguments", "scalars", "aligned", "signature", "kernship"}
+_MODEL_START = onnx.ModelProto(ir_version=10, producer_name="kernship").SerializeToString()
 
 
 def check_manifest(path: Path) -> None:
@@ -46,6 +47,8 @@ def _is_our_manifest(data: bytes) -> bool:
 
 
 def _is_our_model(data: bytes) -> bool:
+    if data.startswith(_MODEL_START):  # this spares parsing the weights
+        return True
     model = onnx.ModelProto.FromString(data)
     if not model.HasField("graph"):
         raise ValueError("it is not a whole model")

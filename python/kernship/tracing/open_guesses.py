@@ -22,7 +22,7 @@ from ..support.patching import Patches
 from ..symbolic.domain import Point, Region, Variable, is_condition
 from ..symbolic.functions import ZERO, Expr, at_most, equal
 from .path import Guard
-from .resemblance import Outcome
+from .resemblance import ProbeOutcome
 from .tracer import TraceJob, Tracer
 
 _MAX_PROBES = 24  # guesses that need more are taken to matter
@@ -84,7 +84,7 @@ class OpenGuesses:
 
     def that_matter(
         self,
-        probe: Callable[[Point, Mapping[sympy.Symbol, int]], Outcome],
+        probe: Callable[[Point, Mapping[sympy.Symbol, int]], ProbeOutcome],
         computed: Callable[[Trace], Iterable[Expr]],
     ) -> set[sympy.Symbol]:
         """The symbols for which another value changes what the code does, or may.
@@ -103,15 +103,15 @@ class OpenGuesses:
             if (tested and tested <= found) or not self._domain.possible(*region):
                 continue
             point = self._point_in(region, tested) if tested else self._filled({}, ())
-            outcome = Outcome.SAME
+            outcome = ProbeOutcome.SAME
             if point and tested and (probes := probes + 1) <= _MAX_PROBES:
                 values = {symbol: int(point[symbol]) for symbol in self._guessed}
                 outcome = probe({s: point[s] for s in self._point}, values)
-            if not point or probes > _MAX_PROBES or outcome is Outcome.DIFFERENT:
+            if not point or probes > _MAX_PROBES or outcome is ProbeOutcome.DIFFERENT:
                 found |= tested
                 continue
             guards, trace = self._run(point)
-            if trace is None and outcome is not Outcome.RAISES:  # the code needs plain numbers
+            if trace is None and outcome is not ProbeOutcome.RAISES:  # the code needs plain numbers
                 return {*self._guessed}
             # A lookup by value may single out any number.
             found |= self._symbols(*(g.condition for g in guards if g.pinned is not None))

@@ -23,7 +23,7 @@ from . import other_answers, resemblance
 from .device import CAPABILITY, MULTIPROCESSORS
 from .explore import Gap, Paths
 from .open_guesses import OpenGuesses
-from .resemblance import Outcome
+from .resemblance import ProbeOutcome
 from .tracer import TraceJob, Tracer, shift_of
 
 type _Place = tuple[int, int]  # the index of an input, and one of its dimensions
@@ -133,7 +133,7 @@ def _free_strides_that_matter(
             values = {
                 (i, d): other(value(signature.tensors[i].strides[d], point)) for i, d in chosen
             }
-            if _probe(job, trace, {}, _strides_with(job, values), point) is Outcome.DIFFERENT:
+            if _probe(job, trace, {}, _strides_with(job, values), point) is ProbeOutcome.DIFFERENT:
                 return True
         return False
 
@@ -156,7 +156,7 @@ def _tested_strides(job: TraceJob, trace: Trace, places: Mapping[_Place, Expr]) 
     guesses = OpenGuesses(scratch_job(job, {}), trace)
     symbols = {guesses.stride(*place, where): place for place, where in places.items()}
 
-    def probe(point: Point, values: Mapping[sympy.Symbol, int]) -> Outcome:
+    def probe(point: Point, values: Mapping[sympy.Symbol, int]) -> ProbeOutcome:
         strides = _strides_with(job, {symbols[symbol]: n for symbol, n in values.items()})
         return _probe(job, trace, {}, strides, point)
 
@@ -171,13 +171,13 @@ def _strides_with(job: TraceJob, values: Mapping[_Place, int]) -> dict[int, Size
 
 
 def _estimate_matters(job: TraceJob, trace: Trace, what: str, value: int | str) -> bool:
-    def probe(answer: int | str, point: Point | None = None) -> Outcome:
+    def probe(answer: int | str, point: Point | None = None) -> ProbeOutcome:
         return _probe(job, trace, {what: answer}, {}, point)
 
     if isinstance(value, str):
-        return Outcome.DIFFERENT in map(probe, other_answers.names(value, job.footprint))
+        return ProbeOutcome.DIFFERENT in map(probe, other_answers.names(value, job.footprint))
     ends = other_answers.ends(what, value)
-    if Outcome.DIFFERENT in map(probe, ends):
+    if ProbeOutcome.DIFFERENT in map(probe, ends):
         return True
     guesses = OpenGuesses(scratch_job(job, {}), trace)
     symbol = guesses.estimate(what, value, *ends)
@@ -194,7 +194,7 @@ def alignments_fixed(job: TraceJob, trace: Trace, written: Collection[Buffer]) -
         symbol = guesses.estimate(what, 0, 0, MAX_ALIGNMENT // buffer.dtype.itemsize - 1)
         copies = () if buffer in written else ("clone", "contiguous")
 
-        def probe(point: Point, given: Mapping[sympy.Symbol, int]) -> Outcome:
+        def probe(point: Point, given: Mapping[sympy.Symbol, int]) -> ProbeOutcome:
             return _probe(job, trace, {what: given[symbol]}, {}, point, copies)
 
         return bool(guesses.that_matter(probe, resemblance.beyond_schedule))
@@ -239,7 +239,7 @@ def _later_gpus(job: TraceJob, trace: Trace, arch: int, site: Site) -> list[Gap]
     for later in sorted(other for other in ARCHS if other > arch):
         if later in job.signature.archs:
             break
-        if _probe(job, trace, {CAPABILITY: later}, {}) is Outcome.DIFFERENT:
+        if _probe(job, trace, {CAPABILITY: later}, {}) is ProbeOutcome.DIFFERENT:
             reason = f"the result depends on {CAPABILITY}; export again with this GPU in archs"
             return [Gap((*trace.region, at_most(later, job.signature.device_arch())), site, reason)]
     return []
@@ -254,17 +254,17 @@ def _laid_out(job: TraceJob, trace: Trace) -> set[int]:
         groups.setdefault(sites, []).append(index)
     specs, found = job.signature.tensors, set[int]()
 
-    def probe(arrange: other_answers.Arrangement, indices: Collection[int]) -> Outcome:
+    def probe(arrange: other_answers.Arrangement, indices: Collection[int]) -> ProbeOutcome:
         moved = {i: new for i in indices if (new := arrange(i, specs[i])) != specs[i].strides}
-        return _probe(job, trace, {}, moved) if moved else Outcome.UNSEEN
+        return _probe(job, trace, {}, moved) if moved else ProbeOutcome.UNSEEN
 
     def is_seen(arrange: other_answers.Arrangement) -> bool:
         left = {i for i, spec in enumerate(specs) if spec.sizes} - found
-        if (whole := probe(arrange, left)) in (Outcome.UNSEEN, Outcome.SAME):
-            return whole is Outcome.SAME
+        if (whole := probe(arrange, left)) in (ProbeOutcome.UNSEEN, ProbeOutcome.SAME):
+            return whole is ProbeOutcome.SAME
         parts = [part for group in groups.values() if (part := left.intersection(group))]
-        parts = [p for p in parts if len(parts) > 1 and probe(arrange, p) is Outcome.DIFFERENT]
-        found.update(*parts or [left if whole is Outcome.DIFFERENT else set()])
+        parts = [p for p in parts if len(parts) > 1 and probe(arrange, p) is ProbeOutcome.DIFFERENT]
+        found.update(*parts or [left if whole is ProbeOutcome.DIFFERENT else set()])
         return True
 
     # Most code asks only about tensors that it has made dense, and then the first few will do.
@@ -283,7 +283,7 @@ def _probe(
     strides: Mapping[int, Sizes],
     at: Point | None = None,
     copies: Collection[str] = (),
-) -> Outcome:
+) -> ProbeOutcome:
     """Run the code with other estimates or other strides, by default at the trace's sizes.
 
     With other estimates, it may also differ in its calls of the functions named in `copies`.
@@ -293,15 +293,15 @@ def _probe(
     try:
         tracer.run()
     except UnsupportedError:
-        return Outcome.DIFFERENT
+        return ProbeOutcome.DIFFERENT
     except Exception:
         finished = False
     pair = resemblance.TracePair(job.signature.domain, point, trace, tracer.trace, finished)
     if not (pair.differ_only_in_strides() if strides else pair.differ_only_in_schedule(copies)):
-        return Outcome.DIFFERENT
+        return ProbeOutcome.DIFFERENT
     if not finished:
-        return Outcome.RAISES
-    return Outcome.UNSEEN if pair.ask_about_equal_strides() else Outcome.SAME
+        return ProbeOutcome.RAISES
+    return ProbeOutcome.UNSEEN if pair.ask_about_equal_strides() else ProbeOutcome.SAME
 
 
 def scratch_job(job: TraceJob, strides: Mapping[int, Sizes]) -> TraceJob:

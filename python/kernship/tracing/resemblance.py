@@ -19,7 +19,7 @@ _ASSUMED = "what it assumes"  # where this operand of a launch is false, eager r
 type _Ratios = Sequence[tuple[int, int]]
 
 
-class Outcome(enum.Enum):
+class ProbeOutcome(enum.Enum):
     """What a probe shows."""
 
     UNSEEN = enum.auto()  # the same, and no tensor that the code asks about has other strides
