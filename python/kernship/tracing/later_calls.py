@@ -10,6 +10,7 @@ A written value that could be different in real calls is replaced by an `Unknown
 
 import collections
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -207,11 +208,14 @@ class _RepeatedCalls:
         changes.forget_compiled()
         # An argument that is stored is another object in each real call.
         older = {key for key, read in changes.snapshot.objects.items() if not read.argument}
+        held, renewed = {id(item) for items in self._seen.values() for item in items}, False
         for write in changes.writes():
             if write.place.read.argument:
                 continue
             contents, earlier = values.flattened(write.new), self._seen.get(write.slot)
             again = self._calls > 1 and not _same_items(contents, earlier)
+            if again and self._is_renewed(contents, earlier, held):
+                again, renewed = False, True
             if again or any(map(self._varies, values.parts(write.new, older))):
                 self._hide(write.place, write, again and len(contents) != len(earlier or ()))
         snapshot = changes.snapshot
@@ -227,7 +231,28 @@ class _RepeatedCalls:
         self._seen = {write.slot: values.flattened(write.new) for write in changes.writes()}
         if self._calls == _MAX_CALLS:
             raise self.refusal()
-        return self._calls == 1 or len(self._unknown) > known
+        # The third call is the first to find renewed tensors that a later call has left.
+        return self._calls < 2 + renewed or len(self._unknown) > known
+
+    def _is_renewed(self, now: list[object], earlier: list[object] | None, held: set[int]) -> bool:
+        """Whether only tensors that this call has made are new, each in the place of another.
+
+        They need no hiding, since a use of one shows in the journal. `held` has the ids of all
+        that the earlier call left.
+        """
+
+        def is_alike(new: Any, old: object) -> bool:
+            if values.same(new, old):
+                return True
+            if type(new) is not type(old) or id(new) in held:
+                return False
+            made = new() if type(new) is weakref.ref else new
+            if not isinstance(made, internals.FakeTensor):
+                return type(new) is list
+            has_attributes = not self._tracer.state.snapshot.user_names.isdisjoint(vars(made))
+            return not (has_attributes or id(made) in held or self._varies(made))
+
+        return earlier is not None and len(now) == len(earlier) and all(map(is_alike, now, earlier))
 
     def _is_input(self, value: object) -> bool:
         return isinstance(value, internals.FakeTensor) and self._tracer.is_input(value)
