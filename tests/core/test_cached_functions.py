@@ -129,6 +129,13 @@ def test_a_result_that_cannot_be_compared():
     assert [first(fast, n) for n in (4, 6)] == [4, 60]
 
 
+def test_tensors_as_keys():
+    weights, width = [torch.ones(2), torch.ones(3)], functools.lru_cache(lambda w: w.shape[0])
+    assert [*map(width, weights)] == [2, 3]
+    fast = ks.jit(lambda x: affine(x, 1.0 * width(weights[0]) * width(weights[1]), 0), strict=True)
+    assert [first(fast, n) for n in (4, 4, 5)] == [6] * 3
+
+
 def test_arithmetic_on_sizes_costs_a_call_nothing():
     fast = ks.jit(lambda x: affine_into(x, torch.empty_like(x), 2.0, 0.0, block(len(x))))
     assert [first(fast, n) for n in (5, 6)] == [2, 2]

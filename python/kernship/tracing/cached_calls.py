@@ -22,12 +22,10 @@ from .internals import SYMBOLIC, FakeTensor
 from .memory import Memory
 from .path import TracePath
 from .state import values
-from .state.lru_entries import calls_of
+from .state.lru_entries import CallArguments, calls_of, same_key
 from .state.lru_uses import CacheUse, Varying, fits, is_arithmetic, outline, value_at
 from .state.steps import require_identity
 from .state.watch import StateWatch
-
-type _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 PLAIN_CLASSES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
@@ -71,7 +69,10 @@ class CachedCalls:
                 return cached(*args, **kwargs)
             # A rerun has sizes that no real call had, and must leave the cache as it is.
             with self._watching(False):
-                found = [result for given, result in calls_of(cached) if given == (args, kwargs)]
+                hash((args, *kwargs.values()))  # raises where the cache would
+                found = [
+                    result for key, result in calls_of(cached) if same_key(key, (args, kwargs))
+                ]
             return found[0] if found else cached.__wrapped__(*args, **kwargs)
 
         vars(call).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
@@ -84,7 +85,7 @@ class CachedCalls:
                 message = f"the code changes what this gets from the cache of {cached.__name__}"
                 raise refusal(f"{message}; change a copy", site)
 
-    def _call_symbolic(self, cached: Any, arguments: _Arguments) -> Any:
+    def _call_symbolic(self, cached: Any, arguments: CallArguments) -> Any:
         try:
             with self._caches.uses_dropped():
                 result = cached.__wrapped__(*arguments[0], **arguments[1])
@@ -94,11 +95,11 @@ class CachedCalls:
             stands = self._stands_for_cache(cached, arguments, result)
         return result if stands else self._call_plain(cached, arguments)
 
-    def _call_plain(self, cached: Any, arguments: _Arguments) -> Any:
+    def _call_plain(self, cached: Any, arguments: CallArguments) -> Any:
         args, kwargs = trees.map_leaves(arguments, self._path.plain)
         return cached(*args, **kwargs)
 
-    def _stands_for_cache(self, cached: Any, arguments: _Arguments, result: object) -> bool:
+    def _stands_for_cache(self, cached: Any, arguments: CallArguments, result: object) -> bool:
         """Whether the function's own result is what its cache gives on this path."""
         given, parts = trees.leaves(arguments), [*outline(result)]
         snapshot = self._state.snapshot
@@ -148,10 +149,11 @@ class CachedCalls:
         here = trees.map_leaves(use.arguments, functools.partial(value_at, domain, path.point))
         for arguments, result in calls_of(use.cached):
             # A jitted call asks the cache itself, so only this call's entry matters.
-            if self._state.repeatable and arguments != here:
+            is_here = same_key(arguments, here)
+            if self._state.repeatable and not is_here:
                 continue
             meets = self._meeting(use.arguments, arguments)
-            if arguments == here:
+            if is_here:
                 point = path.point
             elif meets is sympy.false or meets.free_symbols & path.floats:
                 point = None
@@ -162,7 +164,7 @@ class CachedCalls:
                 return True
         return False
 
-    def _meeting(self, ours: _Arguments, theirs: _Arguments) -> Expr:
+    def _meeting(self, ours: CallArguments, theirs: CallArguments) -> Expr:
         """The condition that our arguments equal those of an entry."""
         mine, others = dict(trees.walk(ours)), dict(trees.walk(theirs))
         conditions = [sympy.sympify([*mine] == [*others])]
@@ -173,8 +175,8 @@ class CachedCalls:
                     conditions.append(item.expr if other else sympy.Not(item.expr))
                 else:
                     conditions.append(equal(item.expr, self._path.expr(other + 0)))
-            elif not trees.children(item):
-                conditions.append(sympy.sympify(item is other or (item == other) is True))
+            elif trees.children(item) is None:
+                conditions.append(sympy.sympify(item in {other}))
         return sympy.And(*conditions)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import Site, lines_of
 from ...support.patching import MISSING
-from .lru_entries import Entries, calls_of, entries_of, set_entries, table_of, without
+from .lru_entries import Entries, calls_of, entries_of, same_key, set_entries, table_of, without
 from .lru_uses import CacheUse, is_arithmetic
 from .places import Holder, Read, Write
 from .snapshot import Snapshot
@@ -48,7 +48,7 @@ class LruCaches:
 
     def add_use(self, use: CacheUse) -> None:
         last = next((other for other in reversed(self.uses) if other.cached is use.cached), None)
-        if last is None or last.arguments != use.arguments:
+        if last is None or not same_key(last.arguments, use.arguments):
             self.uses.append(use)
 
     @contextlib.contextmanager

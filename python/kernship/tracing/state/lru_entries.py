@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 type Entries = list[tuple[Any, Any]]  # keys and results, the least recently used first
+type CallArguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional, and by keyword
 
 
 def table_of(cached: Any) -> dict[Any, Any]:
@@ -20,10 +21,15 @@ def entries_of(cached: Any) -> Entries:
     return _parts(cached)[1]
 
 
-def calls_of(cached: Any) -> list[tuple[tuple[tuple[Any, ...], dict[str, Any]], Any]]:
+def calls_of(cached: Any) -> list[tuple[CallArguments, Any]]:
     """Like `entries_of`, with the positional and keyword arguments in place of each key."""
     typed = cached.cache_parameters()["typed"]
     return [(_arguments_of(key, typed), result) for key, result in entries_of(cached)]
+
+
+def same_key(a: CallArguments, b: CallArguments) -> bool:
+    """Whether a cache takes these for one call. Like a cache, it never compares two tensors."""
+    return (a[0], *a[1].items()) in {(b[0], *b[1].items())}
 
 
 def entries_test(cached: Any, entries: Entries) -> Callable[[], bool]:
@@ -87,7 +93,7 @@ def _code_calling(target: Callable[..., Any], free_names: tuple[str, ...]) -> ty
     return made
 
 
-def _arguments_of(key: Any, typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments_of(key: Any, typed: bool) -> CallArguments:
     """Take apart a key: the arguments, a mark, each keyword and its value, and then any types."""
     if type(key) is not tuple:  # a lone int or str is its own key
         return (key,), {}

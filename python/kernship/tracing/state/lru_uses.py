@@ -14,6 +14,7 @@ from ...symbolic.domain import Domain, Point
 from ...symbolic.functions import Expr
 from . import values
 from .code import nested_codes
+from .lru_entries import CallArguments
 
 _MAX_DEPTH = 8
 _ARITHMETIC = {name for name in dir(math) if not name.startswith("_")}
@@ -35,7 +36,7 @@ class CacheUse:
     """A call of `cached`, and the `outline` of its result. Both may hold `Varying` numbers."""
 
     cached: Any
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    arguments: CallArguments
     result: Sequence[object]
 
 
