@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support import ROWS
 from torch import nn
 
 import kernship as ks
@@ -48,3 +49,21 @@ def test_a_tensor_that_a_later_call_uses(emulated, step):
     line = []
     with pytest.raises(ks.Error, match="changes line, and a later call depends on that"):
         ks.capture(lambda x: step(x, line), (torch.ones(2),))
+
+
+@pytest.mark.parametrize("count", [2, 4, 100])
+@pytest.mark.parametrize("keep", [lambda x: x, lambda x: x * 2, lambda x: (x, 1), len])
+def test_a_list_that_is_used_once_it_is_long_enough(emulated, keep, count):
+    def step(x):
+        line.append(keep(x))
+        return x * (2 if len(line) > count else 3)
+
+    line = []
+    with pytest.raises(ks.Error, match="changes line, and a later call depends on that"):
+        ks.capture(step, (torch.ones(2),), ROWS)
+
+
+def test_a_list_that_is_only_added_to(emulated):
+    line = []
+    op = ks.capture(lambda x: line.append(x) or x * 2, (torch.ones(2),), ROWS)
+    assert (op(torch.ones(3)).tolist(), line) == ([2] * 3, [])

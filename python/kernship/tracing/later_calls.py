@@ -167,6 +167,7 @@ class _RepeatedCalls:
         self._suspects = [*sorted(own, key=lambda write: not _holds_traced(write)), *others]
         self._tracer = Tracer(job, trace.point, symbolic=True)
         self._seen: dict[Hashable, list[object]] = {}  # each slot's contents after the last call
+        # What has been hidden, and how far. Only a further call shows whether the code reads it.
         self._unknown: set[Hashable] = set()
         self._changed: dict[Hashable, list[bool]] = {}  # the items of each list, when first hidden
         self._calls = 0
@@ -217,7 +218,7 @@ class _RepeatedCalls:
             if again and self._is_renewed(contents, earlier, held):
                 again, renewed = False, True
             if again or any(map(self._varies, values.parts(write.new, older))):
-                self._hide(write.place, write, again and len(contents) != len(earlier or ()))
+                self._hide(write.place, write, again and self._is_resized(write))
         snapshot = changes.snapshot
         if any(map(self._is_input, changes.lru_caches.new_parts())):
             raise self.refusal()
@@ -253,6 +254,11 @@ class _RepeatedCalls:
             return not (has_attributes or id(made) in held or self._varies(made))
 
         return earlier is not None and len(now) == len(earlier) and all(map(is_alike, now, earlier))
+
+    def _is_resized(self, write: Write) -> bool:
+        """Whether a list or the like has another length than the call before left it with."""
+        earlier: Any = self._seen.get(write.slot, [write.old])[0]
+        return isinstance(write.place, Contents) and len(write.new) != len(earlier)
 
     def _is_input(self, value: object) -> bool:
         return isinstance(value, internals.FakeTensor) and self._tracer.is_input(value)
@@ -295,6 +301,7 @@ class _RepeatedCalls:
         elif not place.read.holders:
             raise self.refusal(write)
         else:
+            self._unknown.add((write.slot, "the container"))
             for holder, key in place.read.holders:
                 put(holder, key, Unknown(on_read, place.read.value))
 
