@@ -6,7 +6,7 @@ from support import dim, export
 
 import kernship as ks
 from kernship.errors import GuardError
-from kernship.testing.conformance.kernels import affine, row_sum
+from kernship.testing.conformance.kernels import affine, row_sum, row_sum_kernel
 
 ROW = torch.arange(4.0)
 SCALES = {114: 2.0}
@@ -60,6 +60,35 @@ def test_an_export_checks_a_stride_that_reaches_no_element(emulated, kind, funct
         run(rows(1, 5004))
 
 
+@pytest.mark.parametrize(
+    "copy",
+    [
+        torch.empty_like,
+        lambda x: x.half().clone(),
+        lambda x: x.new_empty_strided(x.shape, x.stride()),
+    ],
+)
+def test_a_copy_keeps_a_stride_that_reaches_no_element(emulated, copy):
+    def function(x):
+        return x * copy(x).stride(0)
+
+    jitted, op = ks.jit(function, strict=True), ks.capture(function, (rows(1, 4),))
+    for x in (rows(1, 4), rows(1, 10)):
+        assert torch.equal(jitted(x), x * x.stride(0))
+    with pytest.raises(GuardError, match="x must have the strides"):
+        op(rows(1, 10))
+
+
+def test_a_copy_with_such_a_stride_is_computed_with(emulated, kind):
+    def function(x):
+        last = x[:, -1:].clone().add_(1)
+        return last, row_sum(torch.ones_like(last[0]).mul_(last[0]))
+
+    x = torch.arange(12.0).view(1, 3, 4)
+    for run in (export(kind, function, x), ks.jit(function, strict=True)):
+        assert [y.tolist() for y in run(x)] == [[[[9, 10, 11, 12]]], [42]]
+
+
 def test_strides_that_follow_a_dynamic_size_are_checked(emulated, kind):
     run = export(kind, lambda x: x * x.stride(0), ROW[None], dynamic_shapes=({1: dim("n")},))
     assert run(torch.ones(1, 6)).tolist() == [[6.0] * 6]
@@ -79,6 +108,15 @@ def test_a_stride_that_is_checked_and_passed_on_may_be_any(emulated, kind):
 
     run = export(kind, total, rows(3, 4), dynamic_shapes=({0: dim("n")},))
     assert run(rows(1, 77)).tolist() == [6.0]
+
+
+def test_a_stride_may_go_to_a_kernel_with_a_view_that_lacks_it(emulated, kind):
+    def total(x):
+        y = x.new_empty(1)
+        row_sum_kernel[(1,)](x[0], y, 4, *x.stride(), BLOCK=32)
+        return y
+
+    assert export(kind, total, rows(1, 4))(rows(1, 77)).tolist() == [6.0]
 
 
 def properties():

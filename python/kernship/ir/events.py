@@ -37,6 +37,7 @@ class Buffer:
     alignment: int = 1
     # Inputs with the same number here may overlap even if one is written. None for other buffers.
     storage: int | None = None
+    made_like: "Buffer | None" = None  # the one whose strides it copies, as by `empty_like`
 
     @property
     def bytes(self) -> Expr:

@@ -198,6 +198,20 @@ class Memory:
         internals.set_lazy_bits(tensor, False, False)
         return self._keep(tensor, root_view(Buffer(view.dtype, view.sizes, order)))
 
+    def with_free_strides(self, tensor: Any, strides: Sizes) -> Any:
+        """A new tensor with these strides, if they differ from its own only at sizes of 1.
+
+        Eager keeps such strides in a copy, although they reach no element.
+        """
+        view = self.view(tensor)
+        dims = zip(view.sizes, view.strides, strides, strict=True)
+        changed = {size for size, own, wanted in dims if own != wanted}
+        if changed != {ONE} or view.dtype.is_complex:
+            return tensor
+        numbers = ([*map(self._path.number, exprs)] for exprs in (view.sizes, strides))
+        other = self.run(torch.as_strided, (tensor, *numbers), {})
+        return self.derived(other, Derivation("reshape", view))
+
     def derived(self, tensor: Any, derivation: Derivation) -> Any:
         """Register a tensor as a view of `derivation.parent`, and return it."""
         view = self._measure(tensor, derivation.parent.buffer, derivation)

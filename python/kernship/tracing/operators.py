@@ -249,7 +249,11 @@ class Operators:
             self.complex.copy(result, args[0])
         elif name not in _ALLOCATIONS:
             self.record(Copy(view, self._memory.view(args[0]), user_site()))
-        return result
+        is_alike = name.endswith("_like") or name in ("clone", "_to_copy")
+        if is_alike and kwargs.get("memory_format") in (None, torch.preserve_format):
+            source = self._memory.view(args[0])
+            view.buffer.made_like, asked = source.buffer.made_like or source.buffer, source.strides
+        return self._memory.with_free_strides(result, asked) if asked else result
 
     def _literal(self, tensor: torch.Tensor) -> Any:
         """Record a tensor whose values are written in the code, as in torch.tensor([1, 2])."""

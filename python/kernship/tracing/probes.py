@@ -86,17 +86,9 @@ def free_strides_fixed(job: TraceJob, trace: Trace) -> dict[int, Site]:
     dims: dict[int, set[_Place]] = {}
     for index, dim in _free_strides(job, trace):
         dims.setdefault(index, set()).add((index, dim))
-    return {
-        index: min(
-            (
-                at
-                for view, at in trace.layout_questions
-                if view.buffer is trace.inputs[index].buffer
-            ),
-            key=str,
-        )
-        for index in _free_strides_that_matter(job, trace, dims)
-    }
+    questions = sorted(trace.layout_questions, key=lambda question: str(question[1]))
+    sites = {view.buffer.made_like or view.buffer: site for view, site in questions}
+    return {i: sites[trace.inputs[i].buffer] for i in _free_strides_that_matter(job, trace, dims)}
 
 
 def _free_strides(job: TraceJob, trace: Trace) -> list[_Place]:
@@ -112,7 +104,7 @@ def _is_free(job: TraceJob, place: _Place) -> Expr:
 
 
 def _read_strides(job: TraceJob, trace: Trace) -> list[_Place]:
-    asked = _asked_buffers(trace) & trace.strides_minded
+    asked = {b.made_like or b for b in _asked_buffers(trace) & trace.strides_minded}
     inputs = ((i, view) for i, view in enumerate(trace.inputs) if view.buffer in asked)
     return [(index, dim) for index, view in inputs for dim in range(len(view.sizes))]
 

@@ -109,8 +109,14 @@ class TracePair:
         return {repr(value) for value in map(self._plain, given) if isinstance(value, float)}
 
     def _stride_pairs(self, a: LaunchEvent, b: LaunchEvent) -> Iterator[tuple[int, int]]:
-        """Each offset and stride of a launch's tensors, as it is in the trace and in the probe."""
-        for views in zip(a.views, b.views, strict=False):
+        """Each offset and stride of a launch's tensors, as it is in the trace and in the probe.
+
+        So are those of the inputs that they are views of.
+        """
+        pairs = [*zip(a.views, b.views, strict=False)]
+        viewed = {x.buffer.source for x, y in pairs if x.buffer.source == y.buffer.source}
+        inputs = zip(*(trace.inputs for trace in self._traces), strict=False)
+        for views in (*pairs, *(pair for pair in inputs if pair[0].buffer.source in viewed)):
             yield from zip(*(self._plain((v.offset, *v.strides)) for v in views), strict=False)
 
     def _plain(self, operand: Any) -> Any:
@@ -144,7 +150,8 @@ class TracePair:
             return len(a) == len(b) and all(self._same(x, y, ratios) for x, y in pairs)
         a, b = self._plain(a), self._plain(b)
         integers = type(a) is int and type(b) is int
-        return repr(a) == repr(b) or (integers and any(s and a * t == b * s for s, t in ratios))
+        scaled = (a * t == b * s if s else (a, b) == (s, t) for s, t in ratios)
+        return repr(a) == repr(b) or (integers and any(scaled))
 
 
 def _renamed(
