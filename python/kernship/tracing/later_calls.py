@@ -25,7 +25,7 @@ from ..support.patching import MISSING
 from ..symbolic.functions import ZERO, Expr, equal
 from . import internals
 from .journal import END_OF_CALL, names_a_result
-from .probes import scratch_job
+from .probe_run import scratch_job
 from .state import values
 from .state.places import Contents, Holder, StatePlace, Write
 from .state.settings import Setting

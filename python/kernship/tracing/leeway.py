@@ -36,10 +36,12 @@ from ..support import spellings, trees
 from ..support.log import Progress
 from ..symbolic.functions import ONE, equal, free_symbols
 from . import arguments
-from .probes import alignments_fixed, free_strides_fixed, scratch_job
+from .probe_run import scratch_job
+from .probes import alignments_fixed
 from .questions import TEXT_MATTERS
 from .respelling import NUMPY_CLASSES, STRANGERS, Respelling, named_stranger
 from .signature import TensorSpec
+from .stride_probes import free_strides_fixed
 from .tracer import TraceJob, Tracer
 
 type _Written = Callable[[Event], set[Buffer]]

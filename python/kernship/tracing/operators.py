@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -345,6 +345,12 @@ class Operators:
             return self._decompose(aten.batch_norm.default, args, {})
         inference = aten._native_batch_norm_legit_no_training.default
         return self.call(inference, x, *vectors, momentum, eps)[0]
+
+    def _aten__nested_tensor_from_mask_left_aligned(self, *_: Any) -> NoReturn:
+        raise refusal(
+            "nn.TransformerEncoder reads its padding mask's values here, to choose nested tensors, "
+            "which cannot be exported; make it with enable_nested_tensor=False"
+        )
 
     def _aten__assert_async(self, condition: Any, assert_msg: str = "an assertion failed") -> None:
         # The message becomes a string in a kernel's source.

@@ -17,7 +17,7 @@ from ...ir.events import Copy, Fill
 from ...runtime.op import Op
 from ...support import log
 from ...symbolic.domain import Point
-from ...tracing import probes, rerun
+from ...tracing import rerun, stride_probes
 from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
 from ...tracing.real_call import RealCall
@@ -107,7 +107,7 @@ def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             rerun.check_at(job, trace, job.signature.example, tracing.progress)
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
-            if not (minded := probes.free_strides_minded(job, trace)):
+            if not (minded := stride_probes.free_strides_minded(job, trace)):
                 return _describe(_op_of(tracing, name, device), tracing, guard, call, real)
         log.detail(f"{name}: tracing again, since the stride of a dimension of size 1 matters")
         exact = around.exact_strides | minded
