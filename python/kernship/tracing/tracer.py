@@ -9,7 +9,7 @@ import traceback
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -440,9 +440,10 @@ class Tracer:
             running = (frame.f_code for frame, _ in traceback.walk_stack(None))
             inner = itertools.takewhile(lambda code: code is not Tracer.run.__code__, running)
             self._job.askers.update(code for code in inner if is_user_file(code.co_filename))
-        given = self._answers.get(what, value)
-        answer: T = self.path.number(given) if isinstance(given, sympy.Symbol) else given
-        return answer
+        answer: Any = self._answers.get(what, value)
+        if isinstance(answer, sympy.Symbol):  # a compiler that runs aside needs a plain number
+            answer = self.path.number(answer) if self.state.is_on else self.path.point[answer]
+        return cast(T, answer)
 
     def multiprocessor_symbol(self) -> Any:
         if self.one_path:
