@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..errors import is_library_file, is_user_file
-from .state.code import Operand, facts_of
+from .state.code import Instructions, facts_of
 
 _IDENTITY_FUNCTIONS = {"is_", "is_not", "id"}
 
@@ -24,7 +24,7 @@ def _may_tell_bools(code: types.CodeType, scope: dict[str, Any]) -> bool:
     )
 
 
-def _may_be_bool(operand: Operand, scope: dict[str, Any]) -> bool:
+def _may_be_bool(operand: Instructions, scope: dict[str, Any]) -> bool:
     if not operand or any(op.opname != "LOAD_ATTR" for op in operand[1:]):
         return True
     first = operand[0]

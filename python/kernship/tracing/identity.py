@@ -14,7 +14,7 @@ import torch
 
 from ..errors import Site
 from ..support.interrupts import running
-from .state.code import LOCALS, Operand, facts_of
+from .state.code import LOCALS, Instructions, facts_of
 from .state.watch import StateWatch
 
 UNKNOWN = object()
@@ -40,7 +40,7 @@ class IdentityWatch:
             self._report(_value(left, frame), _value(right, frame), Site(code.co_filename, line))
 
 
-def _value(operand: Operand, frame: types.FrameType) -> object:
+def _value(operand: Instructions, frame: types.FrameType) -> object:
     stack: list[Any] = []
     for op in operand:
         if op.opname == "LOAD_CONST":

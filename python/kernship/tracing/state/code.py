@@ -26,7 +26,7 @@ OWN_FIELDS |= {"__defaults__", "__kwdefaults__"}
 # The attributes in a path such as "a.b", and in the fields of a format string such as "{0.a}".
 _DOTTED = re.compile(r"^[\w.]+$|\{\w*\.[\w.]+")
 
-type Operand = Sequence[dis.Instruction]  # pushes one value; empty if that takes a branch
+type Instructions = Sequence[dis.Instruction]  # pushes one value; empty if that takes a branch
 
 
 @dataclass
@@ -53,7 +53,7 @@ class CodeFacts:
     literal_calls: set[int] = field(default_factory=set)
     dict_owners: set[str] = field(default_factory=set)  # the x of each x.__dict__
     # The left and right operands of each `is`, by line.
-    identity_tests: dict[int, list[tuple[Operand, Operand]]] = field(default_factory=dict)
+    identity_tests: dict[int, list[tuple[Instructions, Instructions]]] = field(default_factory=dict)
     compares_identity: bool = False  # one of them has no literal on its right
     compares_with_bool: bool = False  # one of them is `is True` or `is False`
     # It may get attributes by computed names in native code, as in reduce(getattr, path, x).
@@ -127,7 +127,7 @@ def _line_of(op: dis.Instruction) -> int:
     return (op.positions and op.positions.lineno) or 0
 
 
-def _operands(ops: Sequence[dis.Instruction], at: int) -> tuple[Operand, Operand]:
+def _operands(ops: Sequence[dis.Instruction], at: int) -> tuple[Instructions, Instructions]:
     """The operands of the instruction at `at`. One that its own line assigns is left empty."""
     same_line = (op for op in ops if _line_of(op) == _line_of(ops[at]))
     stored = {op.argval for op in same_line if op.opname.startswith("STORE_")}
@@ -140,7 +140,7 @@ def _operands(ops: Sequence[dis.Instruction], at: int) -> tuple[Operand, Operand
     return left, right
 
 
-def _last_operand(ops: Sequence[dis.Instruction], end: int) -> Operand:
+def _last_operand(ops: Sequence[dis.Instruction], end: int) -> Instructions:
     pushed = 0
     for start in reversed(range(end)):
         if ops[start + 1].is_jump_target or ops[start].opcode in dis.hasjrel:
