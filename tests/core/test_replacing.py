@@ -93,12 +93,14 @@ def test_a_file_of_the_user_is_not_overwritten(tmp_path, name, data):
     made = export(layers())
     (folder := tmp_path / "Sequential" / "1").mkdir(parents=True)
     (folder / name).write_bytes(data)
-    for write in (lambda: export(layers(), out_dir=folder), lambda: ks.extract_libs(made, folder)):
+    for write in (
+        lambda: export(layers(), out_dir=folder),
+        lambda: export(layers(), name="Sequential", out_dir=folder),
+        lambda: ks.extract_libs(made, folder),
+        lambda: ks.model_repository(export(layers(), name="Sequential"), tmp_path),
+    ):
         with pytest.raises(FileError, match=f"{name}, which kernship did not write"):
             write()
-    if name == "manifest.json":
-        with pytest.raises(FileError, match="did not write"):
-            ks.model_repository(export(layers(), name="Sequential"), tmp_path)
     assert [*folder.parent.iterdir()] == [folder]
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == {name: data}
 

@@ -11,7 +11,7 @@ from ..assembly.analysis import Analysis, analyse
 from ..errors import ArgumentError, FileError, refusal
 from ..onnx.model import Exported, ModelBuilder, onnx_options
 from ..onnx.tactics import add_tactics
-from ..serving import bundle, tf32
+from ..serving import bundle, ownership, tf32
 from ..support import interrupts, log, settings, spellings
 from ..support.archs import ArchNames
 from ..tracing.declared import DeclaredSizes
@@ -67,7 +67,7 @@ def compile(
         place = contextlib.nullcontext(spellings.path(out_dir, "out_dir"))
     with interrupts.deferred(), place as folder, log.verbosely(verbose):
         bundle.check_folder(folder)
-        bundle.check_replaceable(folder, name, is_named)
+        ownership.check_replaceable(folder / f"{name}.onnx", folder / bundle.MANIFEST)
         tensorrt = TensorRTExport(named, plugin_api)
         options = onnx_options(DeclaredSizes(dynamic_shapes, dynamic_max), archs)
 

@@ -140,13 +140,6 @@ def check_folder(folder: Path) -> None:
         )
 
 
-def check_replaceable(folder: Path, name: str, is_named: bool) -> None:
-    """Check that an export would overwrite no file of the user's, unless they chose its name."""
-    ownership.check_manifest(folder / MANIFEST)
-    if not is_named:
-        ownership.check_model(folder / f"{name}.onnx")
-
-
 @contextlib.contextmanager
 def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
     """Yield a temporary path for the .onnx file; its data files go beside it.
@@ -157,8 +150,8 @@ def _publishing(folder: Path, manifest: Manifest) -> Iterator[Path]:
     with disk.refusing_os_errors(f"export to {folder}"):
         disk.make_folder(folder)
         with disk.locked(folder) as alone:
-            check_replaceable(folder, manifest.name, manifest.is_named)
             model = folder / f"{manifest.name}.onnx"
+            ownership.check_replaceable(model, folder / MANIFEST)
             with staging_folder(model, manifest.id, lambda p: read(p)[1].id, alone) as staging:
                 yield (staged := staging / model.name)
                 shutil.copy(ONNXRUNTIME_LIBRARY, staging)

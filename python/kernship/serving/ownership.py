@@ -15,12 +15,10 @@ _MANIFEST_KEYS = {"archs", "arguments", "scalars", "aligned", "signature", "kern
 _MODEL_START = onnx.ModelProto(ir_version=10, producer_name="kernship").SerializeToString()
 
 
-def check_manifest(path: Path) -> None:
-    _check(path, _is_our_manifest, "move it, or export to another folder")
-
-
-def check_model(path: Path) -> None:
-    _check(path, _is_our_model, "move it, or give the export a name or another folder")
+def check_replaceable(model: Path, manifest: Path) -> None:
+    """Check that an export would overwrite no file of the user's at these two paths."""
+    _check(manifest, _is_our_manifest, "move it, or export to another folder")
+    _check(model, _is_our_model, "move it, or give the export another name or folder")
 
 
 def _check(path: Path, is_ours: Callable[[bytes], bool], advice: str) -> None:
