@@ -45,6 +45,11 @@ _FUNCTIONS = ("function", "method", "nb_func")  # how the names of functions' cl
 _CONFIGURING = {
     "warnings": ("filterwarnings", "simplefilter", "resetwarnings"),
     "numpy": ("seterr", "set_printoptions"),
+    # The setters that `ProcessSettings` knows no getter for.
+    "torch": (
+        *("set_printoptions", "set_flush_denormal", "set_default_tensor_type"),
+        *("set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled"),
+    ),
     "weakref": ("finalize",),
     "functools": ("cache_clear",),
     "gc": ("collect", "enable", "disable"),

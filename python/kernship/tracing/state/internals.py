@@ -56,8 +56,22 @@ PRECISIONS = (
 )
 
 
-def native_function(name: str) -> Callable[..., Any] | None:
-    return getattr(torch._C, name, None)
+def getters_for(setter: str) -> list[Callable[..., Any]]:
+    """PyTorch's native getters that have the same words in their names as this setter."""
+    return _getters().get(_words(setter), [])
+
+
+@functools.cache
+def _getters() -> dict[frozenset[str], list[Callable[..., Any]]]:
+    found: dict[frozenset[str], list[Callable[..., Any]]] = {}
+    for name, function in vars(torch._C).items():
+        if {"get", "is"} & {*name.split("_")[:3]}:
+            found.setdefault(_words(name), []).append(function)
+    return found
+
+
+def _words(name: str) -> frozenset[str]:
+    return frozenset(name.split("_")) - {"", "get", "is", "set", "use", "enabled"}
 
 
 @functools.lru_cache(maxsize=8)

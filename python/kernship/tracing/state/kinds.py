@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import operator
 import types
 from typing import Any
 
@@ -48,6 +49,9 @@ _PARTS: dict[type, tuple[str, ...]] = {
 # The attributes in which kernels, tuners and other wrappers keep what decides a launch.
 _KERNEL_PARTS = {"fn", "func", "__wrapped__", "configs", "values", "kwargs", "pre_run_hooks"}
 _KERNEL_PARTS |= {"num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", "_orig_mod"}
+_OPERATORS = {
+    name for name in dir(operator) if name.startswith("__") and name[2:-2] in dir(operator)
+}
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__")
 
 
@@ -106,6 +110,9 @@ def _class(snapshot: Snapshot, read: Read) -> None:
     read.library = is_library(cls.__module__)
     inner = is_framework(cls.__module__) and not issubclass(cls, torch.nn.Module)
     _attributes(snapshot, read, snapshot.user_names if inner else snapshot.names)
+    for table in snapshot.attributes[id(cls)] if cls is torch.Tensor else ():
+        for name in sorted(_OPERATORS):  # `x - y` names no method
+            snapshot.follow(table, name)
     for table in () if read.library else snapshot.attributes[id(cls)]:
         for name, value in table.before.items():  # Python calls these without any code naming them
             if type(value) is types.FunctionType and name.startswith("__"):

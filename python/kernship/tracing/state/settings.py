@@ -3,7 +3,6 @@
 import contextlib
 import decimal
 import functools
-import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -20,7 +19,7 @@ from .values import is_constant, same
 type Getter = Callable[[], Any]
 
 _GETTER = re.compile(r"_?(get|is)_")
-_SETTER = re.compile(r"(_?)set_(.*)")
+_SETTER = re.compile(r"(?:_|_cuda_|_cudnn_)?set_(.*)")
 
 
 class Setting(Holder):
@@ -80,9 +79,8 @@ class ProcessSettings:
         elif _GETTER.match(name):
             self.depend_on(name, function)
         elif (setter := _SETTER.match(name)) and "autocast" not in name:
-            for mark, verb in itertools.product(("_", ""), ("get", "is")):
-                if twin := internals.native_function(f"{mark}{verb}_{setter[2]}"):
-                    self._on_set(setter[2], twin, functools.partial(_set, function))
+            for getter in internals.getters_for(name):
+                self._on_set(setter[1], getter, functools.partial(_set, function))
             if "tf32" in name or "precision" in name:  # the older names for the same settings
                 self._on_set_precisions()
 

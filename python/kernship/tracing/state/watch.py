@@ -310,8 +310,11 @@ class StateWatch:
             self.settings.depend_on("what is registered with abstract classes", abc.get_cache_token)
 
     def _set_grad_enabled(self, frame: types.FrameType) -> None:
-        if self._is_watched(frame.f_back) and frame.f_locals["mode"]:
-            self.on_enable_grad()
+        if self._is_watched(frame.f_back):
+            # If it changes nothing now, it would in the other mode.
+            self.settings.depend_on("is_grad_enabled", torch.is_grad_enabled)
+            if frame.f_locals["mode"]:
+                self.on_enable_grad()
 
     def _enter_inference(self, frame: types.FrameType) -> None:
         if self._is_watched(frame.f_back):
