@@ -141,6 +141,19 @@ class Lazy(nn.Module):
         return affine(x, self.scale.item(), 0) + self.table[: len(x)]
 
 
+def test_a_list_of_a_buffers_values(emulated):
+    class Splits(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sizes", torch.tensor([[2, 2], [1, 3]]))
+
+        def forward(self, x):
+            return (x * 2).split(self.sizes.tolist()[1])[1] + 1
+
+    x = torch.randn(4)
+    agree(export("model", Splits(), x), Splits(), x)
+
+
 def test_export_leaves_the_model_as_it_was(emulated):
     model = Lazy()
     compiled = export("model", model, torch.randn(4), dynamic_shapes=ROWS)

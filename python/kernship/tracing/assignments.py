@@ -1,14 +1,12 @@
 """Judges what one run of the user's code wrote to Python state."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from .._native import Fetch
 from ..errors import Site, refusal
-from ..ir.events import Buffer, Copy, Event, Fill
 from ..support import trees
 from ..support.patching import MISSING
 from .memory import Constants, Memory
@@ -100,19 +98,3 @@ def argument_edits(state: StateWatch, result: Any, site: Site) -> list[Write]:
                 write.site or site,
             )
     return edits
-
-
-def check_borrowed(
-    state: StateWatch, borrowed: Mapping[Buffer, tuple[torch.Tensor, int]], events: Sequence[Event]
-) -> None:
-    """Refuse to write to a tensor that shares the memory of a lasting NumPy array."""
-    for position, event in enumerate(events if borrowed else ()):
-        if not isinstance(event, Fill | Copy) or event.target.buffer not in borrowed:
-            continue
-        tensor, made_at = borrowed[event.target.buffer]
-        for read in state.snapshot.objects.values() if position >= made_at else ():
-            if type(read.value) is np.ndarray:
-                low, high = np.lib.array_utils.byte_bounds(read.value)
-                if low <= tensor.data_ptr() < high:
-                    message = f"this changes the array {read.label}; keep the values in a buffer"
-                    raise refusal(message, event.site)

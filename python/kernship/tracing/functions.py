@@ -32,10 +32,24 @@ def _tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return make(data, *args, **kwargs)
 
 
+def _to_list(tensor: torch.Tensor) -> Any:
+    """Replaces Tensor.tolist, so that it works wherever `item` does."""
+    return [*map(_to_list, tensor.unbind())] if tensor.dim() else tensor.item()
+
+
 def _is_users(value: object) -> bool:
     if type(value) is slice:
         return any(map(_is_users, (value.start, value.stop, value.step)))
     return not (isinstance(value, _ORDINARY) or is_library(type(value).__module__))
+
+
+def _moves_to_gpu(func: Any, args: Any, kwargs: Any) -> bool:
+    """Whether this call would copy a tensor that is on the CPU. In a trace it returns the same."""
+    if func in (torch.Tensor.cuda, torch.Tensor.type_as):
+        return True
+    place = args[1] if func is torch.Tensor.to and len(args) > 1 else kwargs.get("device")
+    is_named = isinstance(place, torch.device | str | int)
+    return torch.is_tensor(place) or (is_named and not str(place).startswith("cpu"))
 
 
 class TracedCalls(device.PretendCuda):
@@ -55,7 +69,7 @@ class TracedCalls(device.PretendCuda):
     ) -> None:
         super().__init__(gpu)
         self._memory, self._shims, self._journal = memory, shims, journal
-        self._objects = objects
+        self._objects, self._borrowed = objects, operators.borrowed
         self._autocast = operators.autocast if probes_autocast else None
         # PyTorch would handle these calls without consulting the trace. For contiguity it would
         # read a cached flag.
@@ -63,6 +77,7 @@ class TracedCalls(device.PretendCuda):
             torch.Tensor.is_contiguous: operators.is_contiguous,
             torch.Tensor.contiguous: operators.contiguous,
             torch.Tensor.data_ptr: address,
+            torch.Tensor.tolist: _to_list,
             torch.tensor: _tensor,
         }
 
@@ -81,10 +96,15 @@ class TracedCalls(device.PretendCuda):
                 args = (self.call(torch.clone, args[:1], {}), *args[1:])
             run = functools.partial(self._objects.call_with_offsets, run, func)
         result = run(args, kwargs or {})
+        if self._borrowed and _moves_to_gpu(func, args, kwargs or {}) and self._is_borrowed(result):
+            result = self.call(torch.clone, (result,), {})
         self._objects.pass_on_flag(func, args, result)
         self._objects.note_layout_use(func, args, result)
         self._objects.note_origin(func, args, kwargs or {}, result)
         return result
+
+    def _is_borrowed(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and self._memory.view(value).buffer in self._borrowed
 
     def call_under_autocast(self, func: Any, args: Any, kwargs: Any) -> Any:
         if self._autocast is None:

@@ -17,6 +17,7 @@ from .autocast import AutocastCheck
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .complex_transforms import transform_to_pairs
 from .draws import Draws
+from .host_memory import BorrowedMemory, contents
 from .internals import Operator
 from .memory import Constants, Memory, is_packed
 from .options import OperatorSet
@@ -79,8 +80,7 @@ class Operators:
         self._path, self._memory, self._constants = path, memory, constants
         self._events, self._target, self._as_user = events, target, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
-        # Buffers that copy a real tensor, as from torch.from_numpy, and the events before each.
-        self.borrowed: dict[Buffer, tuple[torch.Tensor, int]] = {}
+        self.borrowed = BorrowedMemory()
         self._views = Views(path, memory)
         self.stored = StoredNumbers(path)
         self.autocast = AutocastCheck(memory)
@@ -100,6 +100,8 @@ class Operators:
             self._literals.pop(view.buffer, None)
             if (storage := view.buffer.storage) is not None:  # other inputs may share its memory
                 self._literals = {b: n for b, n in self._literals.items() if b.storage != storage}
+        if self.borrowed:
+            self.borrowed.check(event)
         if isinstance(event, Copy | Fill):
             self._on_write(event.target.buffer)
         self.complex.notice(event)
@@ -112,9 +114,12 @@ class Operators:
             )
         if operator is aten.lift_fresh.default and not isinstance(args[0], internals.FakeTensor):
             made = self._literal(args[0])
-            self.borrowed[self._memory.view(made).buffer] = args[0], len(self._events)
+            self.borrowed.add(self._memory.view(made).buffer, args[0])
             return made
         args, kwargs = trees.map_leaves((args, kwargs), self._memory.own)
+        if self.borrowed and operator.namespace != "prim" and operator not in _PLAIN_SIZES:
+            tensors = filter(torch.is_tensor, trees.leaves((args, kwargs)))
+            self.borrowed.check_reads(map(self._memory.view, tensors))
         if operator in _PLAIN_SIZES and self._can_avoid_fixing:
             raise RuntimeError(f"{self._outermost} needs plain sizes")
         if operator.namespace == "prim" or operator in _PLAIN_SIZES:
@@ -259,7 +264,8 @@ class Operators:
         """Record a tensor whose values are written in the code, as in torch.tensor([1, 2])."""
         with internals.unobserved():
             shape, dtype, count = tensor.shape, tensor.dtype, tensor.numel()
-            key = (dtype, shape, tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+            tensor = tensor.clone()  # its memory may be an array's, which the code changes later
+            key = (dtype, shape, contents(tensor))
             values = tensor.reshape(-1).tolist() if count <= rewrites.MAX_SPELLED_OUT else None
         if values is None or (count > 1 and self._target.holds_data):
             return self.call(aten.clone.default, self._memory.constant(tensor, key))

@@ -26,7 +26,7 @@ from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
 from ..symbolic.functions import ZERO, Expr, at_most, equal
-from . import assignments, autocast, device, hints, imports, internals, user_code
+from . import assignments, autocast, device, hints, host_memory, imports, internals, user_code
 from .cached_calls import CachedTensor
 from .functions import TracedCalls
 from .journal import END_OF_CALL, Journal
@@ -148,6 +148,13 @@ class Tracer:
         settled = False
         try:
             contextvars.copy_context().run(self._run, again)
+            host_memory.check_lasting_arrays(
+                self.state,
+                self.trace.events,
+                job.signature.examples,
+                job.constants.tensors,
+                job.site,
+            )
             self.writes = assignments.lasting(self.state, self._memory, job.constants, job.site)
             if settled := bool(self.writes) and is_first and self._settles():
                 self.writes = []
@@ -305,7 +312,8 @@ class Tracer:
         job, trace = self._job, self.trace
         leaves = self._read_result(result, inputs)
         self._journal.call(END_OF_CALL, leaves, None)
-        assignments.check_borrowed(self.state, self._operators.borrowed, trace.events)
+        returned = (self._memory.view(leaf) for leaf in leaves if torch.is_tensor(leaf))
+        self._operators.borrowed.check_reads(returned, job.site)
         trace.events[:0] = self._operators.draws.seeds.launches()
         trace.float_limits = self.path.float_limits
         trace.integer_limits = self.path.whole_numbers.limits
