@@ -246,6 +246,16 @@ def test_wide_ranges_that_start_at_zero(name, kind):
         agree(run, wrapper, torch.randn(*sizes, 4))
 
 
+def test_the_stride_of_an_empty_tensor_that_the_code_uses(kind):
+    def wrapper(x, y):
+        return affine(y, float(x.stride(0)), 0)
+
+    shapes = ({1: dim("t", 64, low=0)}, None)
+    run = export(kind, wrapper, torch.randn(2, 3), torch.ones(4), dynamic_shapes=shapes)
+    with pytest.raises(ks.Error, match=r"x must have the strides \(0, 1\)"):
+        run(torch.empty(2, 0), torch.ones(4))
+
+
 @pytest.mark.parametrize("length", [lambda n: min(n, 1), lambda n: 1 + 1 // max(n, 1)])
 def test_a_size_that_is_1_except_at_small_sizes_does_not_broadcast_there(length):
     def model(x):

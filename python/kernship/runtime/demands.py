@@ -35,6 +35,7 @@ class Topic(enum.StrEnum):
     NO_OFFSET = "no offset"  # none: the tensor must start its storage
     NO_VIEW = "no view"  # none: the tensor must be all of its storage, and have no base
     STRIDES = "strides"  # for each dimension from the innermost: its index, and its stride
+    EMPTY_STRIDES = "empty strides"  # the same, for a tensor with no elements
     ALIGNED = "aligned"  # the number of bytes that its address must be a multiple of
     SAME = "same"  # the path of the argument that this one must be
     DISTINCT = "distinct"  # the paths of the arguments that it must not be
@@ -75,8 +76,9 @@ class Demand:
                 return f"have no attribute .{self.values[0]}, as in the example"
             case Topic.NO_OFFSET | Topic.NO_VIEW if not lies_as_traced(value, self.topic):
                 return "be no view of another tensor (pass a clone)"
-            case Topic.STRIDES if wanted_strides := other_strides(value, self.values):
-                return f"have the strides {wanted_strides} and not {value.stride()}"
+            case Topic.STRIDES | Topic.EMPTY_STRIDES if self.topic is strides_topic(value):
+                if wanted_strides := other_strides(value, self.values):
+                    return f"have the strides {wanted_strides} and not {value.stride()}"
             case Topic.ALIGNED if value.data_ptr() % self.values[0]:
                 return f"have an address that is a multiple of {self.values[0]} (pass a clone)"
             case Topic.NO_AUTOCAST if torch.is_autocast_enabled("cuda"):
@@ -109,6 +111,10 @@ def lies_as_traced(tensor: torch.Tensor, topic: Topic) -> bool:
         return not tensor.storage_offset()
     is_whole = tensor.untyped_storage().nbytes() == tensor.nbytes
     return is_whole and internals.base_of(tensor) is tensor
+
+
+def strides_topic(tensor: torch.Tensor) -> Topic:
+    return Topic.STRIDES if tensor.numel() else Topic.EMPTY_STRIDES
 
 
 def other_strides(tensor: torch.Tensor, rules: Sequence[Any]) -> tuple[int, ...] | None:
@@ -162,7 +168,7 @@ def _fits(demand: Demand, kinds: Mapping[trees.KeyPath, str]) -> bool:
             return kind == "tensor"
         case Topic.ALIGNED:
             return kind == "tensor" and types == [int] and demand.values[0] > 0
-        case Topic.STRIDES:
+        case Topic.STRIDES | Topic.EMPTY_STRIDES:
             rules = dict(demand.values)
             known = all(type(rule) is int or rule in (PACKED, AS_GIVEN) for rule in rules.values())
             dims = sorted(dim for dim in rules if type(dim) is int)

@@ -30,6 +30,7 @@ from ..runtime.demands import (
     lies_as_traced,
     other_strides,
     plain_class,
+    strides_topic,
 )
 from ..runtime.internals import has_forward_hooks
 from ..support import spellings, trees
@@ -41,7 +42,7 @@ from .probes import alignments_fixed
 from .questions import TEXT_MATTERS
 from .respelling import NUMPY_CLASSES, STRANGERS, Respelling, named_stranger
 from .signature import TensorSpec
-from .stride_probes import free_strides_fixed
+from .stride_probes import free_strides_fixed, may_be_empty
 from .tracer import TraceJob, Tracer
 
 type _Written = Callable[[Event], set[Buffer]]
@@ -285,18 +286,23 @@ class _DemandFinder:
 
     def strides(self) -> Iterator[Demand]:
         """A call may have any stride where it reaches no element, and the code is not told it."""
-        sites = collections.ChainMap(*(free_strides_fixed(self._job, t) for t in self._traces))
-        for index, site in sorted(sites.items()):
-            spec = self._signature.tensors[index]
+        sites: dict[tuple[int, Topic], Site] = {}
+        for trace in self._traces:
+            for index, site in free_strides_fixed(self._job, trace).items():
+                sites.setdefault((index, Topic.STRIDES), site)
+                if may_be_empty(self._job, trace, index):
+                    sites.setdefault((index, Topic.EMPTY_STRIDES), site)
+        for (index, topic), site in sorted(sites.items()):
+            spec, example = self._signature.tensors[index], self._signature.examples[index]
             rules = [*_stride_rules(spec)]
-            if other_strides(self._signature.examples[index], rules):
+            if topic is strides_topic(example) and other_strides(example, rules):
                 raise refusal(
                     f"this depends on the strides of {spec.name}, which an export takes to be "
                     "dense in dimensions of size 1; use "
                     f"{spec.name}.clone(memory_format=torch.contiguous_format) as the example",
                     site,
                 )
-            yield Demand(Topic.STRIDES, self._tensors[index], site.short, rules)
+            yield Demand(topic, self._tensors[index], site.short, rules)
 
     def alignments(self, written: _Written) -> Iterator[Demand]:
         """A model's trace takes each input to have any alignment that the code tests for."""

@@ -72,6 +72,12 @@ def free_strides_fixed(job: TraceJob, trace: Trace) -> dict[int, Site]:
     return {i: sites[trace.inputs[i].buffer] for i in _free_strides_that_matter(job, trace, dims)}
 
 
+def may_be_empty(job: TraceJob, trace: Trace, index: int) -> bool:
+    """Whether this input has no elements in some call that takes the trace's path."""
+    empty = sympy.Or(*(equal(size, ZERO) for size in job.signature.tensors[index].sizes))
+    return job.signature.domain.possible(*trace.region, empty)
+
+
 def _free_strides(job: TraceJob, trace: Trace) -> list[_Place]:
     """The strides that the code may read, and through which some call reaches no element."""
     possible = job.signature.domain.possible
