@@ -79,13 +79,19 @@ def test_a_write_that_the_other_would_see_is_refused(emulated):
         view[:] = 2  # refused
         return x * lasting
 
+    def puts_it_back(x):
+        view[:] = 2
+        y = x * lasting  # refused
+        view[:] = 0
+        return y
+
     def writes_a_lasting_tensor(x):
         lasting.add_(1)  # refused
         return x * float(view[0])
 
     for function in (
         *(uses_it_later, returns_it_later, writes_the_tensor),
-        *(writes_a_lasting_array, writes_a_lasting_tensor),
+        *(writes_a_lasting_array, puts_it_back, writes_a_lasting_tensor),
     ):
         with refused_at(function, "array"):
             ks.compile(function, (X,), backends=["onnx"])

@@ -3,14 +3,16 @@
 A trace runs NumPy for real and PyTorch on fake tensors, so neither sees the other's writes.
 """
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
 
-from ..errors import Site, refusal
+from ..errors import Error, Site, refusal
 from ..ir.events import Buffer, Copy, Event, Fill, View
 from . import internals
+from .state.places import Read
 from .state.watch import StateWatch
 
 _ADVICE = "make the tensor a copy, as with torch.tensor(array)"
@@ -57,32 +59,54 @@ class BorrowedMemory:
         self.check_reads(event.views)
 
 
-def check_lasting_arrays(
-    state: StateWatch,
-    events: Sequence[Event],
-    inputs: Sequence[torch.Tensor],
-    constants: Sequence[torch.Tensor],
-    site: Site,
-) -> None:
-    """Refuse a run that uses an array and a tensor that shared memory before it, and writes one."""
-    arrays = [read for read in state.snapshot.objects.values() if type(read.value) is np.ndarray]
-    if not arrays:
-        return
-    changed = {id(write.place.read.value): write.site for write in state.writes}
-    written: dict[int, Site] = {}
-    for event in events:
-        if isinstance(event, Fill | Copy) and (source := event.target.buffer.source):
-            tensor = (inputs if source.is_input else constants)[source.index]
-            written.setdefault(id(tensor), event.site)
-    for read in arrays:
-        is_changed = id(read.value) in changed
-        for tensor in (*inputs, *constants):
-            if (is_changed or id(tensor) in written) and _overlap(read.value, tensor):
-                raise refusal(
-                    f"this changes memory that the array {read.label} shares with a tensor, and "
-                    "the code uses both; keep the values in only one of them",
-                    written.get(id(tensor)) or changed[id(read.value)] or site,
-                )
+class LastingArrays:
+    """The arrays that shared their memory with `inputs` or `constants` before a run began."""
+
+    def __init__(
+        self, state: StateWatch, inputs: Sequence[torch.Tensor], constants: Sequence[torch.Tensor]
+    ) -> None:
+        self._state, self._inputs, self._constants = state, inputs, constants
+        self._arrays: list[Read] = []
+        self._looked_at = 0  # how many of the snapshot's objects
+        self._written: dict[int, Site] = {}  # by the ids of tensors
+        self._used: list[tuple[torch.Tensor, Read, bytes, Site]] = []  # each with its contents then
+
+    def _sharing(self, tensor: torch.Tensor) -> Iterator[Read]:
+        objects = self._state.snapshot.objects
+        if len(objects) != self._looked_at:
+            new = itertools.islice(objects.values(), self._looked_at, None)
+            self._arrays += [read for read in new if type(read.value) is np.ndarray]
+            self._looked_at = len(objects)
+        return (read for read in self._arrays if _overlap(read.value, tensor))
+
+    def note(self, event: Event) -> None:
+        for view in event.views:
+            if source := view.buffer.source:
+                tensor = (self._inputs if source.is_input else self._constants)[source.index]
+                if isinstance(event, Fill | Copy) and view is event.target:
+                    self._written.setdefault(id(tensor), event.site)
+                for read in self._sharing(tensor):
+                    self._used.append((tensor, read, contents(tensor), event.site))
+
+    def check(self, site: Site) -> None:
+        """Once the run's writes are undone, refuse it if it has used both and written to either."""
+        changed = {id(write.place.read.value): write.site or site for write in self._state.writes}
+        for tensor in (*self._inputs, *self._constants):
+            for read in self._sharing(tensor):
+                if written_at := self._written.get(id(tensor)) or changed.get(id(read.value)):
+                    raise _shared(read, written_at)
+        # An array may end as it began, after holding other values.
+        for tensor, read, then, used_at in self._used:
+            if contents(tensor) != then:
+                raise _shared(read, used_at)
+
+
+def _shared(array: Read, site: Site) -> Error:
+    return refusal(
+        f"the array {array.label} shares its memory with a tensor, and the code changes one and "
+        "uses the other; keep the values in only one of them",
+        site,
+    )
 
 
 def _overlap(array: np.ndarray, tensor: torch.Tensor) -> bool:

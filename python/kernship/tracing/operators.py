@@ -74,9 +74,9 @@ class Operators:
         events: list[Event],
         target: OperatorSet,
         as_user: Callable[[], contextlib.AbstractContextManager[None]],
-        on_write: Callable[[Buffer], None],
+        on_event: Callable[[Event], None],
     ) -> None:
-        self._on_write = on_write
+        self._on_event = on_event
         self._path, self._memory, self._constants = path, memory, constants
         self._events, self._target, self._as_user = events, target, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
@@ -102,8 +102,7 @@ class Operators:
                 self._literals = {b: n for b, n in self._literals.items() if b.storage != storage}
         if self.borrowed:
             self.borrowed.check(event)
-        if isinstance(event, Copy | Fill):
-            self._on_write(event.target.buffer)
+        self._on_event(event)
         self.complex.notice(event)
         self._events.append(event)
 

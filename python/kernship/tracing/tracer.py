@@ -21,14 +21,15 @@ from ..frontends.data_pointer import DataPointer
 from ..frontends.launches import Launch
 from ..frontends.recorder import recording
 from ..frontends.requests import LaunchRequest
-from ..ir.events import Buffer, LaunchEvent, Trace
+from ..ir.events import Copy, Event, Fill, LaunchEvent, Trace
 from ..support.archs import ARCHS
 from ..support.patching import Patches
 from ..symbolic.domain import Point
 from ..symbolic.functions import ZERO, Expr, at_most, equal
-from . import assignments, autocast, device, hints, host_memory, imports, internals, user_code
+from . import assignments, autocast, device, hints, imports, internals, user_code
 from .cached_calls import CachedTensor
 from .functions import TracedCalls
+from .host_memory import LastingArrays
 from .journal import END_OF_CALL, Journal
 from .memory import Constants, Memory
 from .objects import Objects
@@ -148,13 +149,7 @@ class Tracer:
         settled = False
         try:
             contextvars.copy_context().run(self._run, again)
-            host_memory.check_lasting_arrays(
-                self.state,
-                self.trace.events,
-                job.signature.examples,
-                job.constants.tensors,
-                job.site,
-            )
+            self._arrays.check(job.site)
             self.writes = assignments.lasting(self.state, self._memory, job.constants, job.site)
             if settled := bool(self.writes) and is_first and self._settles():
                 self.writes = []
@@ -236,6 +231,7 @@ class Tracer:
             memory,
             self.trace.events,
         )
+        self._arrays = LastingArrays(self.state, job.signature.examples, job.constants.tensors)
         self._operators = Operators(
             self.path,
             memory,
@@ -243,7 +239,7 @@ class Tracer:
             self.trace.events,
             job.options.operators,
             self._as_user,
-            self._note_update,
+            self._note_event,
         )
         self._functions = TracedCalls(
             memory,
@@ -298,8 +294,9 @@ class Tracer:
             job.edits.setdefault(self.trace, edits)
         return result
 
-    def _note_update(self, buffer: Buffer) -> None:
-        source = buffer.source
+    def _note_event(self, event: Event) -> None:
+        self._arrays.note(event)
+        source = event.target.buffer.source if isinstance(event, Copy | Fill) else None
         if source and source.is_input and self.state.inference[-1:] != [True]:
             self.trace.updated.add(source.index)
 
