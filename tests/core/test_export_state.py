@@ -369,6 +369,41 @@ def test_state_in_a_stream_an_array_or_a_cached_object(emulated):
     assert (stream.tell(), array.any()) == (0, False)
 
 
+def in_a_list_by_step(self, x):
+    self.past[len(x)] = x[:1] * 2  # refused
+    return x * 1 if self.past[len(x) - 1] is None else x + self.past[len(x) - 1]
+
+
+def in_a_dict_by_parity(self, x):
+    self.table[len(x) % 2] = x[:1] * 2  # refused
+    return x + self.table.get(1 - len(x) % 2, 0)
+
+
+def in_a_dict_by_pair(self, x):
+    self.table["step", len(x)] = True  # refused
+    return x * (2 if ("step", len(x) - 1) in self.table else 3)
+
+
+@pytest.mark.parametrize("step", [in_a_list_by_step, in_a_dict_by_parity, in_a_dict_by_pair])
+def test_a_place_that_another_size_reads(emulated, step):
+    model, shapes = Model(step), ({0: torch.export.Dim("n", min=2, max=4)},)
+    model.past = [None] * 5
+    with refused_at(step, "a later call depends on that"):
+        ks.compile(model, (torch.ones(2),), backends=["onnx"], dynamic_shapes=shapes)
+    assert (model.past, model.table) == ([None] * 5, {})
+
+
+def test_a_table_for_each_size(emulated):
+    def step(self, x):
+        if len(x) not in self.table:
+            self.table[len(x)] = torch.arange(len(x)) * 2
+        return x + self.table[len(x)]
+
+    shapes = ({0: torch.export.Dim("n", min=2, max=4)},)
+    made = ks.compile(Model(step), (torch.ones(2),), backends=["onnx"], dynamic_shapes=shapes)
+    assert [made(torch.ones(n)).tolist() for n in (3, 2)] == [[1, 3, 5], [1, 3]]
+
+
 def test_a_scratch_list_with_fixed_sizes(emulated):
     op = ks.capture(Model(uses_a_scratch_list), (torch.ones(2),))
     assert op(torch.ones(2)).tolist() == [3, 3]

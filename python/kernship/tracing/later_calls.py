@@ -12,14 +12,16 @@ import collections
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sympy
+import torch
 
 from ..errors import Error, Site, refusal
 from ..frontends.seeds import SeedRequest
 from ..ir.events import Buffer, Compute, Event, JournalEntry, LaunchEvent, Trace, View
+from ..support import trees
 from ..support.log import Progress
 from ..support.patching import MISSING
 from ..symbolic.functions import ZERO, Expr, equal
@@ -58,7 +60,7 @@ def check(
     """Raise unless later calls do what first ones do. `written` gives what an event may write."""
     for trace in filter(job.edits.__contains__, traces):
         _check_edits(job, trace, job.edits[trace])
-    writes = {trace: {w.slot: w for w in job.writes.get(trace, ())} for trace in traces}
+    writes = {trace: {w.slot: w for w in _writes_of(job, trace)} for trace in traces}
     made_once: dict[Hashable, object] = {}
     kept = collections.defaultdict[Hashable, list[_Kept]](list)  # what each path has of one buffer
     for trace in traces if any(writes.values()) else ():
@@ -97,6 +99,19 @@ def check(
                 domain = job.signature.domain
                 if not is_workspace(use.buffer, use.events, use.trace, domain, compiled):
                     raise use.error
+
+
+def _writes_of(job: TraceJob, trace: Trace) -> Iterator[Write]:
+    """A path's writes, with plain numbers in their keys. Hashing a size has fixed its value."""
+
+    def plain(item: object) -> object:
+        if type(item) is not torch.SymInt:
+            return item
+        return job.signature.domain.value(internals.expr_of(item), trace.point)
+
+    for write in job.writes.get(trace, ()):
+        has_size = any(type(item) is torch.SymInt for item in trees.leaves(write.key))
+        yield replace(write, key=trees.map_leaves(write.key, plain)) if has_size else write
 
 
 def _dependence(label: str, site: Site) -> Error:
@@ -150,8 +165,6 @@ def _differs(theirs: Write, ours: Write | None) -> bool:
         return False
     if ours is None:
         return True
-    if _holds_traced(theirs) and _holds_traced(ours):
-        return False
     a, b = values.flattened(theirs.new), values.flattened(ours.new)
     plain = [
         (x, y) for x, y in zip(a, b, strict=False) if values.is_constant(x) or values.is_constant(y)
@@ -170,6 +183,7 @@ class _RepeatedCalls:
         # What has been hidden, and how far. Only a further call shows whether the code reads it.
         self._unknown: set[Hashable] = set()
         self._changed: dict[Hashable, list[bool]] = {}  # the items of each list, when first hidden
+        self._stand_ins: list[Unknown] = []
         self._calls = 0
         self._read: Write | None = None
 
@@ -209,6 +223,7 @@ class _RepeatedCalls:
         changes.forget_compiled()
         # An argument that is stored is another object in each real call.
         older = {key for key, read in changes.snapshot.objects.items() if not read.argument}
+        older |= {*map(id, self._stand_ins)}  # they refer to the values of other traces
         held, renewed = {id(item) for items in self._seen.values() for item in items}, False
         for write in changes.writes():
             if write.place.read.argument:
@@ -278,15 +293,18 @@ class _RepeatedCalls:
             self._read = self._read or write
             return self.refusal()
 
+        def unknown(real: object) -> Unknown:
+            self._stand_ins.append(Unknown(on_read, real))
+            return self._stand_ins[-1]
+
         def put(target: StatePlace, key: object, value: object) -> None:
             if isinstance(target, Holder):  # or the change would be taken for another thread's
                 target.touched_at = target.touched_at or write.site or self._job.site
             target.put(key, value)
 
         self._unknown.add(write.slot)
-        unknown = Unknown(on_read, write.old)
         if not isinstance(place, Contents):
-            put(place, write.key, unknown)
+            put(place, write.key, unknown(write.old))
             return
         now = place.get()
         if isinstance(place.read.value, list) and not resized:
@@ -297,13 +315,13 @@ class _RepeatedCalls:
                 self._unknown.add((write.slot, "all items"))
                 changed = [True] * len(now)
             items = zip(now, olds, changed, strict=False)
-            put(place, None, [Unknown(on_read, old) if new else x for x, old, new in items])
+            put(place, None, [unknown(old) if new else x for x, old, new in items])
         elif not place.read.holders:
             raise self.refusal(write)
         else:
             self._unknown.add((write.slot, "the container"))
             for holder, key in place.read.holders:
-                put(holder, key, Unknown(on_read, place.read.value))
+                put(holder, key, unknown(place.read.value))
 
 
 def _same_items(a: Sequence[object], b: Sequence[object] | None) -> bool:
