@@ -21,7 +21,7 @@ from ..errors import is_user_file, refusal
 from ..ir.events import Event
 from ..support.patching import Patches
 from ..symbolic.functions import BitLength, Expr
-from . import internals, undefined
+from . import internals, size_keys, undefined
 from .arithmetic import Arithmetic
 from .cached_calls import PLAIN_CLASSES, CachedCalls
 from .comparisons import Comparisons
@@ -200,7 +200,7 @@ class Shims:
             internals.keep_float_order(patches)
             patches.set(torch.SymInt, "bit_length", lambda n: self._apply(BitLength, n))
             self._arithmetic.install(patches)
-            patches.set(torch.SymInt, "__hash__", self._hash(torch.SymInt.__hash__))
+            size_keys.allow(patches)
             self._pin_in_text(torch.SymBool)
 
     def pin_where_cheap(self) -> None:
@@ -228,23 +228,6 @@ class Shims:
 
     def _apply(self, function: Callable[[Expr], Expr], number: Any) -> Any:
         return self._path.number(function(self._path.expr(number)))
-
-    @staticmethod
-    def _hash(original: Callable[[Any], int]) -> Callable[[Any], int]:
-        """Make a size hashable in the user's code, as for a dict key, by fixing its value.
-
-        From then on any code may hash that very object, as it must to move the dict's entry.
-        """
-        hashed: dict[int, tuple[Any, int]] = {}  # each size and its hash, by its id
-
-        def size_hash(number: Any) -> int:
-            if id(number) not in hashed:
-                if not is_user_file(sys._getframe(1).f_code.co_filename):
-                    return original(number)
-                hashed[id(number)] = number, hash(int(number))
-            return hashed[id(number)][1]
-
-        return size_hash
 
     @contextlib.contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:

@@ -176,8 +176,7 @@ class Changes:
     def lift(self) -> Callable[[], None]:
         """Take the changes out for other threads. The result puts them back, on the run's own."""
         writes = self._private()
-        for write in writes:
-            write.place.put(write.key, write.old)
+        _revert(writes)
         self.lru_caches.forget_traced()
 
         def put_back() -> None:
@@ -209,8 +208,7 @@ class Changes:
         ours = [*{w.slot: w for w in (*self.covered, *filter(self._is_users, undone))}.values()]
         movable = [*self._movable_tables()]
         self.reordered = [table for table in movable if not table.hidden and table.is_reordered()]
-        for write in undone:
-            write.place.put(write.key, write.old)
+        _revert(undone)
         for table in movable:
             table.restore_order()
         self.lru_caches.forget_traced()
@@ -233,6 +231,12 @@ class Changes:
                     return f"another thread has changed {read.label}"
         grown = self.lru_caches.grown
         return f"the cache of {grown[-1].__name__} has grown" if grown else None
+
+
+def _revert(writes: Iterable[Write]) -> None:
+    """New keys go first, since a symbolic size may have taken the place of an equal key."""
+    for write in sorted(writes, key=lambda write: write.old is not MISSING):
+        write.place.put(write.key, write.old)
 
 
 def _is_source(file: str) -> bool:

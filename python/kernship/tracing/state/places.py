@@ -192,7 +192,7 @@ class Table:
         elif value is not MISSING:
             self._kind.__setitem__(self.table, key, value)
         elif any(map(is_traced, parts(key))):
-            # After its trace a symbolic size cannot be hashed, so all such keys go at once.
+            # While a compiler runs, a symbolic size cannot be hashed, so all such keys go at once.
             items = self._kind.items(self.table)
             self._refill([item for item in items if not any(map(is_traced, parts(item[0])))])
         else:
