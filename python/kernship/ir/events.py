@@ -224,6 +224,8 @@ class Trace:
     journal: list[JournalEntry] = field(default_factory=list)
     float_limits: list[FloatLimit] = field(default_factory=list)
     integer_limits: IntegerLimits = field(default_factory=dict)
+    # The integers that the user's code computes from its run-time integer arguments, and where.
+    integer_results: dict[Expr, Site] = field(default_factory=dict)
     # Free choices made while tracing, such as autotuning picks, which a rerun must repeat.
     settled: list[Any] = field(default_factory=list)
     # Where the code depends on an input's layout: the input, and the buffer that is the input in

@@ -15,7 +15,7 @@ from .tensors import device_of
 _LEAVES = {SymbolKind.IntScalar: Leaf.Int, SymbolKind.FloatScalar: Leaf.Float}
 # Keywords are checked as they are put in order. NumPy's scalars, and ints that are given for
 # floats, always take the slow path.
-_SEEN_ANYWAY = (Topic.BY_POSITION, Topic.NOT_NUMPY, Topic.FLOAT)
+_SEEN_ANYWAY = (Topic.BY_POSITION, Topic.NOT_NUMPY, Topic.NO_WRAPPING, Topic.FLOAT)
 
 
 class Caller:

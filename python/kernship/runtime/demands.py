@@ -29,6 +29,7 @@ class Topic(enum.StrEnum):
     CLASS = "class"  # the example's class, and then the others that will do
     FLOAT = "float"  # none, or the least and greatest magnitude of an int that will do instead
     NOT_NUMPY = "not numpy"  # the classes of NumPy's scalars that it must not have
+    NO_WRAPPING = "no wrapping"  # a NumPy dtype, and the magnitude from which it may wrap around
     BY_POSITION = "by position"  # none: the argument must not be given by keyword
     GRADIENT_FLAG = "requires_grad"  # the example's flag
     LACKS = "lacks"  # an attribute that the tensor must not have
@@ -70,6 +71,9 @@ class Demand:
             case Topic.NOT_NUMPY if f"numpy:{type(value).__name__}" in self.values:
                 if (plain := spellings.plain(value)) is not value:
                     return f"be Python's {type(plain).__name__} and not NumPy's"
+            case Topic.NO_WRAPPING if str(getattr(value, "dtype", "")) == self.values[0]:
+                if abs(int(value)) >= self.values[1]:
+                    return f"be Python's int and not a {self.values[0]}, which may wrap around"
             case Topic.GRADIENT_FLAG if value.requires_grad != self.values[0]:
                 return f"have requires_grad={self.values[0]}, as in the example"
             case Topic.LACKS if hasattr(value, self.values[0]):
@@ -160,6 +164,8 @@ def _fits(demand: Demand, kinds: Mapping[trees.KeyPath, str]) -> bool:
             return {*types} == {str} and (kind == "container" or SUBCLASS not in demand.values)
         case Topic.NOT_NUMPY:
             return kind in ("scalar", "constant") and {*types} == {str}
+        case Topic.NO_WRAPPING:
+            return kind in ("scalar", "constant") and types == [str, int]
         case Topic.BY_POSITION:
             return len(demand.path) == 1
         case Topic.FLOAT:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import is_user_file
+from ..errors import is_user_file, user_site
 from ..support.patching import Patches
 from . import internals, undefined
 from .comparisons import Comparisons
@@ -74,7 +74,8 @@ class Arithmetic:
         for name in ("__trunc__", "__floor__", "__ceil__", "__round__"):
             patches.set(torch.SymFloat, name, self._rounding(getattr(torch.SymFloat, name)))
         for name in ("neg", "pos", "abs"):
-            patches.set(torch.SymFloat, f"__{name}__", self._unary(name))
+            for cls in (torch.SymInt, torch.SymFloat):
+                patches.set(cls, f"__{name}__", self._unary(cls, name))
         patches.set(torch.SymInt, "__round__", self._rounded_integer())
         patches.set(torch.SymInt, "__divmod__", self._divmod(swapped=False))
         patches.set(torch.SymInt, "__rdivmod__", self._divmod(swapped=True))
@@ -122,8 +123,8 @@ class Arithmetic:
 
         patches.set(cls, f"__{own}__", method)
 
-    def _unary(self, name: str) -> Callable[[Any], Any]:
-        original = getattr(torch.SymFloat, f"__{name}__")
+    def _unary(self, cls: type, name: str) -> Callable[[Any], Any]:
+        original = getattr(cls, f"__{name}__")
 
         def method(number: Any) -> Any:
             result = original(number)
@@ -136,6 +137,10 @@ class Arithmetic:
     def _follow(self, name: str, result: Any, *operands: Any) -> None:
         if isinstance(result, torch.SymFloat):
             self._path.whole_numbers.note(name, *map(self._path.expr, (result, *operands)))
+        elif isinstance(result, torch.SymInt):
+            expr = self._path.expr(result)
+            if expr.free_symbols & self._path.integer_scalars:
+                self._path.integer_results.setdefault(expr, user_site())
 
     def _fixed(self, function: Callable[..., Any], *operands: Any) -> Any:
         return function(*map(self._path.plain, operands))

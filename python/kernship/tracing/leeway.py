@@ -36,7 +36,7 @@ from ..runtime.internals import has_forward_hooks
 from ..support import spellings, trees
 from ..support.log import Progress
 from ..symbolic.functions import ONE, equal, free_symbols
-from . import arguments
+from . import arguments, numpy_integers
 from .probe_run import scratch_job
 from .probes import alignments_fixed
 from .questions import TEXT_MATTERS
@@ -66,6 +66,7 @@ def demands(
         *finder.floats(written),
         *finder.scalar_classes(),
         *finder.numpy_classes(),
+        *numpy_integers.demands(job, traces),
         *finder.keywords(),
         *finder.tensor_properties(),
         *finder.places(),
@@ -189,14 +190,13 @@ class _DemandFinder:
             [symbol for symbol in floats if symbol not in found],
             lambda symbols: self._differs(Respelling(integers=symbols), may_raise=False),
         )
-        paths = {trees.name_of(path): path for path in self._nodes}
+        paths = self._signature.scalar_paths()
         for symbol in filter(found.__contains__, floats):
-            yield Demand(Topic.FLOAT, paths[self._signature.optional[symbol]], found[symbol].short)
+            yield Demand(Topic.FLOAT, paths[symbol], found[symbol].short)
         limits = collections.ChainMap(*(trace.integer_limits for trace in self._traces))
         for (symbol, magnitudes), site in sorted(limits.items(), key=str):
             if symbol not in found:
-                path = paths[self._signature.optional[symbol]]
-                yield Demand(Topic.FLOAT, path, site.short, [*magnitudes])
+                yield Demand(Topic.FLOAT, paths[symbol], site.short, [*magnitudes])
 
     def scalar_classes(self) -> Iterator[Demand]:
         site = _first(trace.asked.scalar_classes for trace in self._traces)

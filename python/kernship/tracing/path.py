@@ -55,6 +55,8 @@ class TracePath:
         self.environment = internals.Environment(self, self._decide, self._known, self._value)
         self.floats = set(domain.of_kind(SymbolKind.FloatScalar))
         self.whole_numbers = WholeNumbers(self.floats)
+        self.integer_scalars = set(domain.of_kind(SymbolKind.IntScalar))
+        self.integer_results: dict[Expr, Site] = {}  # see `Trace`
         self._generic = [
             at_most(2, symbol)
             for symbol in domain.of_kind(SymbolKind.Size)

@@ -136,6 +136,24 @@ class Signature:
         other.domain.constraints += self.domain.constraints
         return other
 
+    def with_integer_symbols(self) -> "Signature":
+        """A copy in which each constant int is a symbol that has only that value."""
+        other = self.with_own_symbols()
+        values = map(spellings.plain, trees.leaves(self.inputs))
+        other._leaves = [
+            other._add(Variable("constant", SymbolKind.IntScalar, value, value), value)
+            if leaf is None and type(value) is int and abs(value) < 2**63
+            else leaf
+            for leaf, value in zip(self._leaves, values, strict=True)
+        ]
+        return other
+
+    def scalar_paths(self) -> dict[sympy.Symbol, trees.KeyPath]:
+        """Where each run-time scalar is among the arguments."""
+        paths = (path for path, x in self.parts(self.inputs).items() if trees.children(x) is None)
+        placed = zip(self._leaves, paths, strict=True)
+        return {leaf: path for leaf, path in placed if isinstance(leaf, sympy.Symbol)}
+
     def parts(self, arguments: Sequence[Any]) -> dict[trees.KeyPath, Any]:
         """Each container and leaf of a call's arguments, by a path that starts with a name."""
         return dict([*trees.walk(dict(zip(self.trees, arguments, strict=True)))][1:])

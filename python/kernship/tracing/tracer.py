@@ -314,6 +314,7 @@ class Tracer:
         trace.events[:0] = self._operators.draws.seeds.launches()
         trace.float_limits = self.path.float_limits
         trace.integer_limits = self.path.whole_numbers.limits
+        trace.integer_results = self.path.integer_results
         trace.sets_tf32 = len(self._operators.tf32_settings) > 1
         trace.layout_uses = self._objects.layout_uses
         trace.layout_questions = self._objects.layout_questions

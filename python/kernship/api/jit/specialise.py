@@ -17,7 +17,7 @@ from ...ir.events import Copy, Fill
 from ...runtime.op import Op
 from ...support import log
 from ...symbolic.domain import Point
-from ...tracing import rerun, stride_probes
+from ...tracing import numpy_integers, rerun, stride_probes
 from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
 from ...tracing.real_call import RealCall
@@ -104,6 +104,7 @@ def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             if unsteady:
                 log.detail(f"{name}: tracing again, since {unsteady}")
                 continue
+            numpy_integers.guard(job, trace, call.numpy_classes)
             rerun.check_at(job, trace, job.signature.example, tracing.progress)
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
