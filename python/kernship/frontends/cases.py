@@ -67,6 +67,9 @@ class Case(Hashable, Protocol):
     def operands(self) -> dict[str, object]:
         """What the launch passes, by name. A rerun of the trace must pass the same."""
 
+    def computed_with(self, if_unsure: bool) -> list[object]:
+        """See `ir.launches.Request`."""
+
     def obstacle(self, arch: int) -> str | None:
         """Why the case can never run on this architecture, or None if it can."""
 

@@ -43,6 +43,9 @@ class LaunchRequest:
             passed |= {f"{key} in case {index}" if index else key: v for key, v in own.items()}
         return passed
 
+    def computed_with(self, if_unsure: bool) -> list[object]:
+        return [value for case in self.cases for value in case.computed_with(if_unsure)]
+
     def build(self, domain: Domain, region: Region, arch: int) -> Callable[[], Built]:
         """Start compiling for every call in `region`, and return a function that waits for it."""
         usable = [case for case in self.cases if case.obstacle(arch) is None]
@@ -143,6 +146,10 @@ class _CompiledCase:
                 value = value.offset
             passed[f"parameter {index} ({param.name})"] = value
         return passed
+
+    def computed_with(self, if_unsure: bool) -> list[object]:
+        """These languages take the strides from the tensors themselves."""
+        return []
 
     def obstacle(self, arch: int) -> str | None:
         return (

@@ -31,6 +31,9 @@ class SeedRequest:
     def operands(self) -> dict[str, object]:
         return {"batch": self.batch}
 
+    def computed_with(self, if_unsure: bool) -> list[object]:
+        return []
+
     def build(self, domain: Domain, region: Region, arch: int) -> Callable[[], Built]:
         wait = self._as_triton().build(domain, region, arch)
 

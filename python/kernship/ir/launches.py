@@ -173,3 +173,9 @@ class Request(Hashable, Protocol):
 
     def operands(self) -> dict[str, object]:
         """The numbers, expressions and strings that the launch passes, by name."""
+
+    def computed_with(self, if_unsure: bool) -> list[object]:
+        """The operands that the kernel uses for more than stepping through memory.
+
+        With `if_unsure`, these include all those of a kernel whose source cannot be followed.
+        """

@@ -34,7 +34,11 @@ def run_probe(
     except Exception:
         finished = False
     pair = resemblance.TracePair(job.signature.domain, point, trace, tracer.trace, finished)
-    if not (pair.differ_only_in_strides() if strides else pair.differ_only_in_schedule(copies)):
+    # A difference costs `ks.jit` only a variant, where an export would refuse calls.
+    cautious = job.call is not None
+    if not (
+        pair.differ_only_in_strides(cautious) if strides else pair.differ_only_in_schedule(copies)
+    ):
         return ProbeOutcome.DIFFERENT
     if not finished:
         return ProbeOutcome.RAISES

@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 
+from ..errors import is_library_file
 from ..ir.events import JournalEntry, LaunchEvent, Source, Trace
 from ..support import trees
 from ..symbolic.domain import Domain, Point, is_condition
@@ -33,6 +34,14 @@ def beyond_strides(trace: Trace) -> Iterator[Expr]:
     for entry in trace.journal:
         if entry.name not in _TAKE_STRIDES:
             yield from (n for n in _numbers(entry) if not (_is_launch(entry) and _is_product(n)))
+    yield from (n for n in _computed_with(trace, False) if isinstance(n, sympy.Basic))
+
+
+def _computed_with(trace: Trace, if_unsure: bool) -> list[object]:
+    """What the user's kernels compute with. The library's are right for every layout."""
+    launches = (event for event in trace.events if isinstance(event, LaunchEvent))
+    own = (event.request for event in launches if not is_library_file(event.site.file))
+    return [value for request in own for value in request.computed_with(if_unsure)]
 
 
 def beyond_schedule(trace: Trace) -> Iterator[Expr]:
@@ -74,8 +83,14 @@ class TracePair:
         self._traces = (trace, probe)
         self._twins: set[tuple[object, object]] = set()  # names of tensors with the same values
 
-    def differ_only_in_strides(self) -> bool:
-        """Whether both make the same calls, apart from copies and the strides told to kernels."""
+    def differ_only_in_strides(self, cautious: bool) -> bool:
+        """Whether both make the same calls, apart from copies and the strides that kernels step by.
+
+        With `cautious`, a kernel that may do more with a stride counts as one that does.
+        """
+        computed = (_computed_with(trace, cautious) for trace in self._traces)
+        if not all(self._same(a, b, ()) for a, b in zip(*computed, strict=False)):
+            return False
         ours, theirs = (_renamed(trace, ["contiguous"], lambda _: False) for trace in self._traces)
         events = ([e for e in t.events if isinstance(e, LaunchEvent)] for t in self._traces)
         ratios = [*{r for a, b in zip(*events, strict=False) for r in self._stride_pairs(a, b)}]

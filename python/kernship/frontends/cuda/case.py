@@ -62,6 +62,9 @@ class CudaCase:
             **{f"template argument {i}": _value(a) for i, a in enumerate(self.template)},
         }
 
+    def computed_with(self, if_unsure: bool) -> list[object]:
+        return [*self.operands().values()] if if_unsure else []
+
     def obstacle(self, arch: int) -> str | None:
         return self.outline.kernel.program.obstacle(arch)
 

@@ -116,6 +116,13 @@ def scope_of(function: JITCallable, frozen: Globals) -> dict[str, Any]:
     return {**module, **earlier, **inspect.getclosurevars(function.fn).nonlocals}
 
 
+def named_by(node: ast.AST, scope: Mapping[str, Any]) -> object:
+    """What a name such as `tl.load` stands for in `scope`. None for any other expression."""
+    if isinstance(node, ast.Attribute):
+        return getattr(named_by(node.value, scope), node.attr, None)
+    return scope.get(node.id) if isinstance(node, ast.Name) else None
+
+
 def fingerprint(value: object) -> str | None:
     """Text that identifies a compile-time value in any process, or None if there is none."""
     if isinstance(value, triton.language.constexpr):
@@ -145,13 +152,7 @@ def _values_read(function: JITCallable) -> list[str | None]:
     Triton's own key leaves out globals that are not constexprs, and all those of other modules.
     """
     scope = scope_of(function, {})
-
-    def value(node: ast.AST) -> object:
-        if isinstance(node, ast.Attribute):
-            return getattr(value(node.value), node.attr, None)
-        return scope.get(node.id) if isinstance(node, ast.Name) else None
-
-    found = map(value, ast.walk(function.parse()))
+    found = (named_by(node, scope) for node in ast.walk(function.parse()))
     return [fingerprint(v) for v in found if v is not None and not isinstance(v, JITCallable)]
 
 

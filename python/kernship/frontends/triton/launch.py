@@ -8,7 +8,7 @@ import torch
 from ...symbolic.domain import Domain, Region
 from ...symbolic.functions import TRUE, Expr
 from ..cases import Assumption, Pending, Slots
-from . import alternatives
+from . import alternatives, integer_uses
 from .call import TritonCall
 
 
@@ -25,6 +25,11 @@ class TritonCase:
 
     def operands(self) -> dict[str, object]:
         return self.call.operands()
+
+    def computed_with(self, if_unsure: bool) -> list[object]:
+        names, passed = integer_uses.computed_with(self.call.kernel), self.operands()
+        # A parameter may be a tuple, whose items have names such as "strides.0".
+        return [value for key, value in passed.items() if key.partition(".")[0] in names]
 
     def obstacle(self, arch: int) -> None:
         """Triton compiles for every architecture."""
