@@ -81,6 +81,11 @@ class View:
         step = self.derivation
         return step is None or (step.kind in ("reshape", "permute") and step.parent.is_whole)
 
+    def comes_from(self, other: "View") -> bool:
+        """Whether this is the very object `other`, or was derived from it."""
+        step = self.derivation
+        return self is other or (step is not None and step.parent.comes_from(other))
+
 
 @dataclass(frozen=True)
 class LaunchEvent:
@@ -239,6 +244,8 @@ class Trace:
     estimates: dict[str, tuple[int | str, Site]] = field(default_factory=dict)
     # The inputs that PyTorch's operators write, unless the code itself turns inference mode on.
     updated: set[int] = field(default_factory=set)
+    # Under `ks.jit`, the results of `.data`. Each has a version counter of its own.
+    data_views: list[View] = field(default_factory=list)
     asked: Asked = field(default_factory=Asked)
     asks_gradient_flags: bool = False  # the code reads some tensor's requires_grad
     sets_tf32: bool = False  # the code changes PyTorch's TF32 settings around some operator

@@ -23,6 +23,10 @@ from .results import literal as literal
 from .sharing import Sharing
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
+_WHAT_VARIES = {
+    int: "An integer can vary if it is declared in dynamic_shapes",
+    float: "A float can vary unless the code branches on it or an operator needs a constant",
+}
 
 
 def check_nesting(value: object, name: str) -> None:
@@ -184,7 +188,7 @@ def _check_leaf(expected: StoredLeaf, value: object, path: trees.KeyPath) -> Non
             given = repr(value) if isinstance(value, CONSTANTS) else type(value).__name__
             raise refusal(
                 f"{trees.name_of(path)} was fixed to {expected.content} at capture, got {given}. "
-                "An integer can vary if it is declared in dynamic_shapes",
+                + _WHAT_VARIES.get(type(value), "Only tensors and numbers can vary"),
                 kind=GuardError,
             )
     elif expected.kind == "tensor":

@@ -57,6 +57,15 @@ def _floors_exactly(divisor: Any) -> bool:
     return not isinstance(divisor, torch.SymFloat)
 
 
+def _is_whole(value: Any) -> bool:
+    return type(value) in (int, float) and value.is_integer()
+
+
+def _square_root(number: Any) -> Any:
+    undefined.before("sqrt", number)
+    return internals.float_function("sqrt", torch.sym_float(number))
+
+
 class Arithmetic:
     """Replaces the operators of SymInt, SymFloat and SymBool for one trace."""
 
@@ -73,8 +82,9 @@ class Arithmetic:
                 self._replace(patches, cls, name, f"r{name}", name)
         for name in ("__trunc__", "__floor__", "__ceil__", "__round__"):
             patches.set(torch.SymFloat, name, self._rounding(getattr(torch.SymFloat, name)))
-        for name in ("neg", "pos", "abs"):
-            for cls in (torch.SymInt, torch.SymFloat):
+        for cls in (torch.SymInt, torch.SymFloat):
+            patches.set(cls, "sqrt", _square_root)  # which np.sqrt calls on an unknown object
+            for name in ("neg", "pos", "abs"):
                 patches.set(cls, f"__{name}__", self._unary(cls, name))
         patches.set(torch.SymInt, "__round__", self._rounded_integer())
         patches.set(torch.SymInt, "__divmod__", self._divmod(swapped=False))
@@ -115,7 +125,10 @@ class Arithmetic:
             if name == "floordiv" and not _floors_exactly(b):
                 return self._fixed(plainly, a, b)
             undefined.before(name, a, b)
-            result = original(number, other)
+            if name == "pow" and type(a) is torch.SymFloat and _is_whole(b):
+                result = internals.float_power(a, b)  # PyTorch's would branch on the base's sign
+            else:
+                result = original(number, other)
             self._follow(name, result, a, b)
             if name == "pow":
                 undefined.after_power(result)

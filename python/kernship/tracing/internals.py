@@ -449,3 +449,8 @@ def float_function(name: str, number: Any) -> Any:
     function = getattr(sympy_functions, f"OpaqueUnaryFn_{name}", None)
     expr = (function or sympy.Function(f"OpaqueUnaryFn_{name}", real=True))(expr_of(number))
     return environment_of(number).number(expr, getattr(math, name)(hint_of(number)))
+
+
+def float_power(base: Any, exponent: float) -> Any:
+    """`base ** exponent` for a symbolic float of either sign."""
+    return base.__float_pow__(float(exponent))

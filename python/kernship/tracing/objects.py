@@ -76,6 +76,7 @@ class Objects:
         self.layout_uses: list[tuple[Buffer, Buffer | None]] = []  # see `Trace`
         self.layout_questions: set[tuple[View, Site]] = set()  # see `Trace`
         self.strides_minded: set[Buffer] = set()  # see `Trace`
+        self.data_views: list[View] = []  # see `Trace`
         self.absent: set[tuple[int, str]] = set()  # attributes that inputs were found to lack
         self.uses_default_dtype = False
         self.inference: list[bool] = []  # see `StateWatch`
@@ -121,6 +122,8 @@ class Objects:
         name, leaves = _name_of(func), trees.leaves((args, kwargs))
         given = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.uses_default_dtype |= name == "result_type" or not (given or kwargs.get("dtype"))
+        if func == _TENSOR.data.__get__:
+            self.data_views.append(self._memory.view(result))
         for made in filter(torch.is_tensor, trees.leaves(result)):
             self._modes.setdefault(self._memory.view(made).buffer, [None, *self.inference][-1])
         place = "cuda" if name == "cuda" else kwargs.get("device")

@@ -318,6 +318,7 @@ class Tracer:
         trace.sets_tf32 = len(self._operators.tf32_settings) > 1
         trace.layout_uses = self._objects.layout_uses
         trace.layout_questions = self._objects.layout_questions
+        trace.data_views = self._objects.data_views
         trace.strides_minded = self._objects.strides_minded
         trace.asked.autocast = (
             self._operators.autocast.has_rules or self.state.settings.asks_autocast

@@ -147,7 +147,8 @@ def _describe(
     op: Op, tracing: Tracing, guard: StateGuard, call: Arguments, real: RealCall
 ) -> Specialised:
     job, (trace,) = tracing.job, tracing.paths.traces
-    targets = (e.target.buffer.source for e in trace.events if isinstance(e, Fill | Copy))
+    written = (event.target for event in trace.events if isinstance(event, Fill | Copy))
+    targets = (v.buffer.source for v in written if not any(map(v.comes_from, trace.data_views)))
     uses = real.cache_uses()
     return Specialised(
         op,
