@@ -173,3 +173,151 @@ def test_a_change_to_a_cached_result():
         ks.capture(changes_the_result, (torch.ones(4),), ROWS)
     fast = ks.jit(changes_the_result)
     assert [first(fast, 4) for _ in range(3)] == [5, 6, 7]
+
+
+def takes_from_the_result(x):
+    return x * settings(len(x)).pop("scale", 1)
+
+
+def flips_a_flag(x):
+    chosen = settings(3)
+    factor, chosen["scale"] = chosen["scale"], 1
+    return x * factor
+
+
+def changes_the_result_for_a_while(x):
+    chosen = settings(len(x))
+    old, chosen["scale"] = chosen["scale"], 9
+    factor, chosen["scale"] = settings(len(x))["scale"], old
+    return x * factor
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (takes_from_the_result, [2, 1, 3]),
+        (flips_a_flag, [3, 1, 1]),
+        (changes_the_result_for_a_while, [9, 9, 9]),
+    ],
+)
+def test_a_change_to_a_new_entry(function, expected):
+    fast = ks.jit(function)
+    assert [first(fast, n) for n in (2, 2, 3)] == expected
+
+
+@pytest.mark.runs_python
+def test_a_flag_in_a_cached_class():
+    single = functools.cache(type("Single", (), {"factor": 2}))
+
+    def function(x):
+        factor, single().factor = single().factor, 3
+        return x * factor
+
+    fast = ks.jit(function)
+    assert [first(fast, 2) for _ in range(3)] == [2, 3, 3]
+
+
+@pytest.mark.runs_python
+def test_a_call_that_pushes_out_an_entry_that_it_used():
+    recent(4)
+    STATE.factor = 10
+    fast = ks.jit(lambda x: x * (recent(len(x) + 2) + recent(1) + recent(2) + recent(3)))
+    assert [first(fast, 2) for _ in range(2)] == [64, 100]
+
+
+def up_to_a_limit(n):
+    if n > 6 // STATE.factor:
+        raise ValueError
+    return STATE.factor * n
+
+
+def catching(cached):
+    def function(x):
+        try:
+            return x * cached(len(x))
+        except ValueError:
+            return x * 0
+
+    return function
+
+
+@pytest.mark.runs_python
+def test_a_function_that_raises_where_it_has_no_entry():
+    function = catching(functools.cache(up_to_a_limit))
+    fast = ks.jit(function)
+    assert [first(fast, n) for STATE.factor, n in [(1, 5), (2, 7), (2, 5)]] == [5, 0, 5]
+    op = ks.capture(function, (torch.ones(4),), ROWS)
+    assert [first(op, n) for n in (3, 4, 5, 6)] == [6, 0, 5, 0]
+
+
+def two_sizes(cached):
+    return lambda x: x * (cached(len(x) + 1) + 100 * cached(len(x)))
+
+
+def a_size_between_constants(cached):
+    return lambda x: x * (cached(2) + 100 * cached(len(x)) + 10000 * cached(3))
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("seed", range(12, 18))
+def test_random_histories_of_small_caches(seed):
+    def history(wrap):
+        rng, seen = random.Random(seed), []
+        STATE.factor = 1
+        make = (two_sizes, a_size_between_constants, catching)[seed % 3]
+        body = up_to_a_limit if make is catching else scale.__wrapped__
+        cached = functools.lru_cache(rng.choice([1, 2, 3, 4, 5, None]))(body)
+        call = wrap(make(cached))
+        for _ in range(24):
+            n, action = rng.randint(2, 5), rng.random()
+            if action < 0.2:
+                STATE.factor = 3 - STATE.factor
+            elif action < 0.25:
+                cached.cache_clear()
+            else:
+                seen.append(first(call if action < 0.7 else catching(cached), n))
+        return seen
+
+    assert history(ks.jit) == history(lambda function: function)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attribute = functools.cache(lambda n: n * 4)
+        enclosed = functools.cache(lambda n: n * 5)
+        self.closure = lambda n: enclosed(n)
+
+    @staticmethod
+    @functools.cache
+    def static(n):
+        return n
+
+    @classmethod
+    @functools.cache
+    def of_class(cls, n):
+        return n * 2
+
+    @functools.cache  # noqa: B019
+    def method(self, n):
+        return n * 3
+
+    def forward(self, x):
+        n = len(x)
+        total = self.static(n) + self.of_class(n) + self.method(n)
+        return x * (total + self.attribute(n) + self.closure(n))
+
+
+def test_sizes_vary_wherever_the_function_is_kept():
+    layer, before = Layer(), dict(vars(Layer))
+    fast, op = ks.jit(layer, strict=True), ks.capture(layer, (torch.ones(4),), ROWS)
+    assert [first(call, n) for call in (fast, op) for n in (3, 5)] == [45, 75] * 2
+    assert len(fast.ops) == 1 and vars(Layer) == before
+    assert type(layer.attribute) is type(layer.closure.__closure__[0].cell_contents) is type(scale)
+
+
+def test_a_function_in_a_list_gets_plain_sizes():
+    functions = [scale]
+    fast = ks.jit(lambda x: x * functions[0](len(x)), strict=True)
+    assert [first(fast, n) for n in (3, 5)] == [3, 5]

@@ -13,6 +13,7 @@ from .memory import Constants, Memory
 from .state.changes import is_module_state
 from .state.errors import SideEffectError
 from .state.places import Write
+from .state.values import parts
 from .state.watch import StateWatch
 
 
@@ -66,7 +67,11 @@ def refuse_any(writes: Sequence[Write], state: StateWatch, site: Site) -> None:
     for write in (*writes, *state.settings.writes):
         raise refusal(f"this changes {write.label}", write.site or site, kind=SideEffectError)
     for write in state.changes.lru_caches.writes:
-        raise refusal(f"this keeps a tensor in {write.label}", write.site, kind=SideEffectError)
+        if any(isinstance(part, torch.Tensor) for part in parts(write.new)):
+            raise refusal(f"this keeps a tensor in {write.label}", write.site, kind=SideEffectError)
+        raise refusal(f"this keeps a size in {write.label}", write.site)  # plain sizes will do
+    if objection := state.changes.lru_caches.objection:
+        raise refusal(objection, site, kind=SideEffectError)
 
 
 def add_arguments(state: StateWatch, names: Iterable[str], arguments: Sequence[Any]) -> None:

@@ -13,10 +13,11 @@ from typing import Any
 import sympy
 import torch
 
-from .._native import SymbolKind
-from ..errors import Site, refusal, user_site
+from .._native import Fetch, SymbolKind
+from ..errors import Error, Site, refusal, user_site
 from ..ir.events import Buffer, Event
 from ..support import trees
+from ..support.patching import MISSING, Patches
 from ..symbolic.functions import Expr, equal
 from .internals import SYMBOLIC, FakeTensor
 from .memory import Memory
@@ -24,6 +25,7 @@ from .path import TracePath
 from .state import values
 from .state.lru_entries import CallArguments, calls_of, same_key
 from .state.lru_uses import CacheUse, Varying, fits, is_arithmetic, outline, value_at
+from .state.places import Read, Table
 from .state.steps import require_identity
 from .state.watch import StateWatch
 
@@ -78,6 +80,13 @@ class CachedCalls:
         vars(call).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
         return call
 
+    def replace_held(self, patches: Patches) -> None:
+        """Replace the cached functions that the code can reach as attributes or from closures."""
+        snapshot = self._state.snapshot
+        for cached, _ in snapshot.caches:
+            read = snapshot.objects[id(cached)]
+            _replace(patches, read, functools.partial(self.replacement, cached))
+
     def check_results_kept(self) -> None:
         """Refuse code that changes a result, since a plain call would change the cache's entry."""
         for cached, result, before, site in self._results:
@@ -86,10 +95,19 @@ class CachedCalls:
                 raise refusal(f"{message}; change a copy", site)
 
     def _call_symbolic(self, cached: Any, arguments: CallArguments) -> Any:
+        with self._watching(False):
+            self.check_results_kept()  # the cache might give a changed one again
         try:
             with self._caches.uses_dropped():
                 result = cached.__wrapped__(*arguments[0], **arguments[1])
         except (TypeError, AssertionError):  # it needs plain numbers, as to define a kernel
+            return self._call_plain(cached, arguments)
+        except Error:
+            raise
+        except Exception:
+            with self._watching(False):
+                if not self._may_have_entry(cached, arguments):
+                    raise
             return self._call_plain(cached, arguments)
         with self._watching(False):
             stands = self._stands_for_cache(cached, arguments, result)
@@ -98,6 +116,13 @@ class CachedCalls:
     def _call_plain(self, cached: Any, arguments: CallArguments) -> Any:
         args, kwargs = trees.map_leaves(arguments, self._path.plain)
         return cached(*args, **kwargs)
+
+    def _may_have_entry(self, cached: Any, arguments: CallArguments) -> bool:
+        """Whether the cache may give a result where the function itself has raised."""
+        if is_arithmetic(cached.__wrapped__) or not self._caches.has(cached):
+            return False
+        use = CacheUse(cached, trees.map_leaves(arguments, self._lasting), [MISSING])
+        return self._state.repeatable or self._meets_other_entry(use)
 
     def _stands_for_cache(self, cached: Any, arguments: CallArguments, result: object) -> bool:
         """Whether the function's own result is what its cache gives on this path."""
@@ -121,6 +146,7 @@ class CachedCalls:
             if read := snapshot.objects.get(id(item)):
                 require_identity(snapshot, read)
         self._caches.add_use(use)
+        self._caches.note_bypass(use)
         self._results.append((cached, result, parts, user_site()))
         return True
 
@@ -178,6 +204,21 @@ class CachedCalls:
             elif trees.children(item) is None:
                 conditions.append(sympy.sympify(item in {other}))
         return sympy.And(*conditions)
+
+
+def _replace(patches: Patches, read: Read, make: Callable[[], Any]) -> None:
+    """Put `make()` in the attributes and closure variables that still hold the value of `read`."""
+    if read.parent and (kind := type(read.parent.value)) in (staticmethod, classmethod):
+        _replace(patches, read.parent, lambda: kind(make()))
+    for place, key in read.holders:
+        if not place.holds(key, read.value):
+            continue
+        if isinstance(place, Table):
+            owner = place.read.parent if place.read.fetch is Fetch.ClassDict else place.read
+            if owner and not place.is_data:
+                patches.set(owner.value, key, make())
+        elif place.read.fetch is Fetch.Cell:
+            patches.enter(place.standing_in(make()))
 
 
 def _is_immutable(item: object) -> bool:

@@ -251,6 +251,7 @@ class Shims:
 
     def _install(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         self._replace(scope, code)
+        self.cached_calls.replace_held(self._patches)
         self._objects.on_code(code)
         if self._path.symbolic:
             self._comparisons.on_code(code, scope)

@@ -34,7 +34,11 @@ class _Question:
     known: object = MISSING  # a result that fits, and cannot change
 
     def holds(self) -> bool:
-        if (result := self.ask()) is not self.known:
+        try:
+            result = self.ask()
+        except Exception:  # the function's own code may catch this
+            return False
+        if result is not self.known:
             if not fits(result, self.expected):
                 return False
             self.known = result if is_constant(result) else MISSING

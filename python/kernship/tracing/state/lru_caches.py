@@ -1,5 +1,6 @@
 """Notes what a run gets from `functools.lru_cache` functions, and takes out what it has left."""
 
+import collections
 import contextlib
 import dataclasses
 import inspect
@@ -8,12 +9,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ...errors import Site, lines_of
+from ...support import trees
 from ...support.patching import MISSING
-from .lru_entries import Entries, calls_of, entries_of, same_key, set_entries, table_of, without
-from .lru_uses import CacheUse, is_arithmetic
+from .lru_entries import (
+    CallArguments,
+    Entries,
+    calls_of,
+    entries_of,
+    same_key,
+    set_entries,
+    table_of,
+    without,
+)
+from .lru_uses import CacheUse, Varying, is_arithmetic
 from .places import Holder, Read, Write
 from .snapshot import Snapshot
-from .values import parts
+from .values import is_constant, parts
 
 
 class LruCaches:
@@ -26,6 +37,9 @@ class LruCaches:
         self.uses: list[CacheUse] = []  # the calls that a jitted call has to repeat, in order
         self._hits: dict[Any, int] = {}  # so far, of each cache in which the order matters
         self._sorted = 0  # how many of the snapshot's caches have been considered for `_hits`
+        self._made = collections.Counter[Any]()  # how many misses of each cache have returned
+        self._bypasses = collections.defaultdict[Any, set[str]](set)  # their symbolic arguments
+        self.objection: str | None = None  # why a jitted call could not repeat the run's calls
 
     def has(self, cached: Any) -> bool:
         """Whether this is one of the user's caches, and not a library's."""
@@ -45,6 +59,48 @@ class LruCaches:
             self._hits[cached] = hits = cached.cache_info().hits
             for arguments, result in calls_of(cached)[earlier - hits :] if hits > earlier else ():
                 self.add_use(CacheUse(cached, arguments, [result]))
+
+    def on_return(self, code: types.CodeType, result: object) -> None:
+        """If a function returns a cache's new result, add it to the snapshot. It is state now."""
+        for cached, _ in self._snapshot.caches:
+            body = getattr(cached.__wrapped__, "__code__", None)
+            if (body and body is not code) or self._made[cached] >= self._counts(cached)[1]:
+                continue
+            # A class has no such body, so its result is seen when the cache's caller returns it.
+            if body or any(result is other for _, other in entries_of(cached)):
+                self._made[cached] += 1
+                if not self._holds_traced(result):
+                    self._snapshot.root(result, f"{self._snapshot.objects[id(cached)].label}(...)")
+                    self._snapshot.finish()
+                return
+
+    def _counts(self, cached: Any) -> tuple[int, int]:
+        """The run's hits and misses."""
+        now, before = cached.cache_info(), self._snapshot.cache_counts[id(cached)]
+        return now.hits - before.hits, now.misses - before.misses
+
+    def note_bypass(self, use: CacheUse) -> None:
+        """The run has called the function without its cache."""
+        self._bypasses[use.cached].add(_spelling(use.arguments))
+
+    def check_repeatable(self) -> None:
+        """Under `ks.jit`, set `objection` if need be, and then put the cache back as it was.
+
+        A capture makes a call's requests several times, and not all of them to the cache. That is
+        harmless unless one request can push out the entry that another one gets.
+        """
+        for cached, older in self._snapshot.caches:
+            function, limit = cached.__wrapped__, cached.cache_info().maxsize
+            (hits, misses), bypasses = self._counts(cached), len(self._bypasses[cached])
+            if limit == 0 or not (misses or bypasses) or is_arithmetic(function):
+                continue
+            label, new = self._snapshot.objects[id(cached)].label, misses + bypasses
+            if limit and hits + new > 1 and len(older) + new > limit and _may_lose_state(function):
+                self.objection = f"this calls {label} more than once, and its cache is too full"
+                if (hits or misses) and type(function) is types.FunctionType:
+                    set_entries(cached, older)
+            elif misses > len(without(entries_of(cached), older)):
+                self.objection = f"{label} raises here, which it would not once its cache is filled"
 
     def add_use(self, use: CacheUse) -> None:
         last = next((other for other in reversed(self.uses) if other.cached is use.cached), None)
@@ -119,6 +175,12 @@ def forget_written(gains: Iterable[tuple[Any, Entries]], writes: Sequence[Write]
     for cached, new in gains:
         if changed := [e for e in new if not written.isdisjoint(map(id, parts(e[1])))]:
             set_entries(cached, without(entries_of(cached), changed))
+
+
+def _spelling(arguments: CallArguments) -> str:
+    """Equal for arguments that are equal at all sizes. It runs none of the user's code."""
+    leaves = trees.leaves(arguments)
+    return repr([x if type(x) is Varying or is_constant(x) else id(x) for x in leaves])
 
 
 def _may_lose_state(function: Any) -> bool:

@@ -1,6 +1,7 @@
 """The places where Python state lives. Each remembers its contents, to find and undo writes."""
 
 import collections
+import contextlib
 import operator
 import os
 from collections.abc import Callable, Hashable, Iterator
@@ -81,6 +82,19 @@ class Holder:
 
     def is_same(self, a: Any, b: Any) -> bool:
         return same(a, b)
+
+    @contextlib.contextmanager
+    def standing_in(self, value: Any) -> Iterator[None]:
+        """Hold another value within the block, which does not count as a write."""
+        real, self.before = self.before, value
+        self._put(value)
+        try:
+            yield
+        finally:
+            if self.before is value:
+                self.before = real
+            if self.get() is value:
+                self._put(real)
 
     def rebase(self) -> None:
         """The present value is the work of other threads, and is what an undo must go back to."""

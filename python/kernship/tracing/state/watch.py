@@ -96,6 +96,8 @@ class StateWatch:
     def _end(self) -> None:
         with self._monitor.closing():
             self.judge.release_locks()
+            if self.repeatable:
+                self.changes.lru_caches.check_repeatable()
             self.changes.lru_caches.drop_unused()
             self.writes = self.changes.undo()
             self.settings.undo()
@@ -126,7 +128,7 @@ class StateWatch:
             code = frame.f_code
             if self._started.get(id(code)) is not frame.f_globals:
                 self._special.get(id(code), self._start)(frame)
-        elif event == "return" and self.snapshot.has_threads and self._is_watched(frame.f_back):
+        elif event == "return":
             self._on_return(frame, argument)
         elif event == "c_call" and argument is os.fork:  # it runs libraries' handlers
             self._hush(frame, "c_return")
@@ -135,7 +137,10 @@ class StateWatch:
         turns.step()
 
     def _on_return(self, frame: types.FrameType, result: object) -> None:
+        self.changes.lru_caches.on_return(frame.f_code, result)
         caller: Any = frame.f_back
+        if not (self.snapshot.has_threads and self._is_watched(caller)):
+            return
         if caller.f_lineno in facts_of(caller.f_code).assigns:
             self.changes.note_aliases([result], Site(caller.f_code.co_filename, caller.f_lineno))
 
