@@ -105,12 +105,12 @@ def _writes_of(job: TraceJob, trace: Trace) -> Iterator[Write]:
     """A path's writes, with plain numbers in their keys. Hashing a size has fixed its value."""
 
     def plain(item: object) -> object:
-        if type(item) is not torch.SymInt:
+        if not isinstance(item, torch.SymInt):
             return item
         return job.signature.domain.value(internals.expr_of(item), trace.point)
 
     for write in job.writes.get(trace, ()):
-        has_size = any(type(item) is torch.SymInt for item in trees.leaves(write.key))
+        has_size = any(isinstance(item, torch.SymInt) for item in trees.leaves(write.key))
         yield replace(write, key=trees.map_leaves(write.key, plain)) if has_size else write
 
 
