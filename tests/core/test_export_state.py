@@ -384,7 +384,26 @@ def in_a_dict_by_pair(self, x):
     return x * (2 if ("step", len(x) - 1) in self.table else 3)
 
 
-@pytest.mark.parametrize("step", [in_a_list_by_step, in_a_dict_by_parity, in_a_dict_by_pair])
+def in_a_dict_by_text(self, x):
+    self.table[f"step {len(x)}"] = x[:1] * 2  # refused
+    return x + self.table.get(f"step {len(x) - 1}", 0)
+
+
+def in_attributes_by_text(self, x):
+    setattr(self, f"step_{len(x)}", x[:1] * 2)  # refused
+    return x + getattr(self, f"step_{len(x) - 1}", 0)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        in_a_list_by_step,
+        in_a_dict_by_parity,
+        in_a_dict_by_pair,
+        in_a_dict_by_text,
+        in_attributes_by_text,
+    ],
+)
 def test_a_place_that_another_size_reads(emulated, step):
     model, shapes = Model(step), ({0: torch.export.Dim("n", min=2, max=4)},)
     model.past = [None] * 5
@@ -402,6 +421,17 @@ def test_a_table_for_each_size(emulated):
     shapes = ({0: torch.export.Dim("n", min=2, max=4)},)
     made = ks.compile(Model(step), (torch.ones(2),), backends=["onnx"], dynamic_shapes=shapes)
     assert [made(torch.ones(n)).tolist() for n in (3, 2)] == [[1, 3, 5], [1, 3]]
+
+
+def test_a_setting_that_is_kept_under_the_text_of_a_size(emulated):
+    def step(self, x):
+        if f"{len(x)}" not in self.table:
+            self.table[f"{len(x)}"] = 2
+        return x * self.table[f"{len(x)}"] * self.table.get(f"{len(x)}")
+
+    shapes = ({0: torch.export.Dim("n", min=2, max=4000)},)
+    made = ks.compile(Model(step), (torch.ones(2),), backends=["onnx"], dynamic_shapes=shapes)
+    assert made(torch.ones(3)).tolist() == [4] * 3
 
 
 def test_a_scratch_list_with_fixed_sizes(emulated):

@@ -1,6 +1,6 @@
 """Judges what one run of the user's code wrote to Python state."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -103,3 +103,14 @@ def argument_edits(state: StateWatch, result: Any, site: Site) -> list[Write]:
                 write.site or site,
             )
     return edits
+
+
+def keyed_by_text(symbolic: Sequence[Write], plain: Sequence[Write]) -> set[Hashable]:
+    """The dicts in which a run with plain sizes wrote under other strings than a symbolic one."""
+
+    def texts(writes: Sequence[Write]) -> set[tuple[Hashable, str]]:
+        keys = ((w.place.identity, part) for w in writes for part in trees.leaves(w.key))
+        return {(table, part) for table, part in keys if type(part) is str}
+
+    ours, theirs = texts(symbolic), texts(plain)
+    return {table for table, _ in ours - theirs} & {table for table, _ in theirs - ours}

@@ -9,9 +9,10 @@ A written value that could be different in real calls is replaced by an `Unknown
 """
 
 import collections
+import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +30,7 @@ from . import internals
 from .journal import END_OF_CALL, names_a_result
 from .probe_run import scratch_job
 from .state import values
-from .state.places import Contents, Holder, StatePlace, Write
+from .state.places import Contents, Holder, StatePlace, Table, Write
 from .state.settings import Setting
 from .state.unknown import Unknown
 from .tracer import TraceJob, Tracer
@@ -234,6 +235,8 @@ class _RepeatedCalls:
                 again, renewed = False, True
             if again or any(map(self._varies, values.parts(write.new, older))):
                 self._hide(write.place, write, again and self._is_resized(write))
+        if self._calls == 1:
+            self._hide_other_keys(changes.writes())
         snapshot = changes.snapshot
         if any(map(self._is_input, changes.lru_caches.new_parts())):
             raise self.refusal()
@@ -288,20 +291,31 @@ class _RepeatedCalls:
         is_number = isinstance(value, internals.SYMBOLIC)
         return is_number and not _is_fixed(self._job, self._trace, internals.expr_of(value))
 
-    def _hide(self, place: StatePlace, write: Write, resized: bool) -> None:
+    def _stand_in(self, write: Write, real: object, known: Collection[object] = ()) -> Unknown:
         def on_read() -> Error:
             self._read = self._read or write
             return self.refusal()
 
-        def unknown(real: object) -> Unknown:
-            self._stand_ins.append(Unknown(on_read, real))
-            return self._stand_ins[-1]
+        self._stand_ins.append(Unknown(on_read, real, known))
+        return self._stand_ins[-1]
 
-        def put(target: StatePlace, key: object, value: object) -> None:
-            if isinstance(target, Holder):  # or the change would be taken for another thread's
-                target.touched_at = target.touched_at or write.site or self._job.site
-            target.put(key, value)
+    def _put(self, write: Write, target: StatePlace, key: object, value: object) -> None:
+        if isinstance(target, Holder):  # or the change would be taken for another thread's
+            target.touched_at = target.touched_at or write.site or self._job.site
+        target.put(key, value)
 
+    def _hide_other_keys(self, writes: Sequence[Write]) -> None:
+        """Where a key is made from the text of a size, calls with other sizes leave other keys."""
+        tables = {w.place: w for w in writes if w.place.identity in self._job.keyed_by_text}
+        for place, write in tables.items():
+            if not (isinstance(place, Table) and place.is_data and place.read.holders):
+                raise self.refusal(write)
+            known = [other.key for other in writes if other.place is place]
+            for holder, key in place.read.holders:
+                self._put(write, holder, key, self._stand_in(write, place.table, known))
+
+    def _hide(self, place: StatePlace, write: Write, resized: bool) -> None:
+        unknown, put = functools.partial(self._stand_in, write), functools.partial(self._put, write)
         self._unknown.add(write.slot)
         if not isinstance(place, Contents):
             put(place, write.key, unknown(write.old))

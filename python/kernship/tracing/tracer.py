@@ -70,6 +70,8 @@ class TraceJob:
     askers: set[types.CodeType] = field(default_factory=set)
     writes: dict[Trace, list[Write]] = field(default_factory=dict)  # to Python state, by each path
     edits: dict[Trace, list[Write]] = field(default_factory=dict)  # the same, to arguments
+    # The ids of the dicts that get keys made from the text of a size, such as f"step {t}".
+    keyed_by_text: set[Hashable] = field(default_factory=set)
     cached: dict[Trace, list[CachedTensor]] = field(default_factory=dict)  # by each path
     respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
 
@@ -166,6 +168,9 @@ class Tracer:
         elif self._reference and not job.writes.get(self._reference) and not self._answers:
             # The first run may have written to an object that it had only just put in a cache.
             job.writes[self._reference] = self.writes
+        elif self._reference and not self._answers:
+            earlier = job.writes[self._reference]
+            job.keyed_by_text.update(assignments.keyed_by_text(earlier, self.writes))
         return self.trace
 
     def _settles(self) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from ...symbolic.numbers import SYMBOLIC
@@ -10,7 +10,7 @@ from ...symbolic.numbers import SYMBOLIC
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _READS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (bool, int, float, len, iter, hash, format, str, abs, pow)},
-    **{n: getattr(operator, n) for n in ("index", "contains", "call", "neg")},
+    **{n: getattr(operator, n) for n in ("index", "call", "neg")},
     **{n: getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 _WRITES = {"append", "appendleft", "extend", "add", "update"}
@@ -20,10 +20,14 @@ class Unknown:
     """Raises `on_read()` when it is used in any way other than counting on, or being added to.
 
     That is on the thread that made it. To any other, which may be using the model, it is `real`.
+    If that is a dict, its `known` keys may be used.
     """
 
-    def __init__(self, on_read: Callable[[], Exception], real: Any) -> None:
+    def __init__(
+        self, on_read: Callable[[], Exception], real: Any, known: Collection[object] = ()
+    ) -> None:
         self._on_read, self._real, self._thread = on_read, real, threading.get_ident()
+        self._known = known
         self._appended: list[Any] = []
 
     def _is_traced(self) -> bool:
@@ -38,10 +42,16 @@ class Unknown:
         """What the call itself has appended is known, counted from the end."""
         if type(key) is int and -len(self._appended) <= key < 0 and self._is_traced():
             return self._appended[key]
-        return self._read()[key]
+        return self._read_at(key)[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._read_at(key)
+
+    def _read_at(self, key: object) -> Any:
+        return self._real if key in self._known else self._read()
 
     def __setitem__(self, key: object, value: object) -> None:
-        if not self._is_traced():
+        if key in self._known or not self._is_traced():
             self._real[key] = value
 
     def __getattr__(self, name: str) -> Any:
@@ -51,6 +61,8 @@ class Unknown:
             if name == "append":
                 return self._appended.append
             return lambda *_, **__: self._appended.clear()
+        if name in ("get", "setdefault") and self._known:
+            return lambda key, *default: getattr(self._read_at(key), name)(key, *default)
         return getattr(self._read(), name)
 
     @classmethod
