@@ -321,3 +321,16 @@ def test_a_function_in_a_list_gets_plain_sizes():
     functions = [scale]
     fast = ks.jit(lambda x: x * functions[0](len(x)), strict=True)
     assert [first(fast, n) for n in (3, 5)] == [3, 5]
+
+
+def test_code_that_stores_a_cached_function():
+    chosen = {}
+
+    def function(x):
+        return x * chosen.setdefault("scale", scale)(len(x))
+
+    op = ks.capture(function, (torch.ones(4),))
+    assert chosen.pop("scale") is scale
+    fast = ks.jit(function, strict=True)
+    assert [first(call, 4) for call in (op, fast, fast)] == [4] * 3
+    assert chosen["scale"] is scale

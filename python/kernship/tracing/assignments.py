@@ -1,5 +1,6 @@
 """Judges what one run of the user's code wrote to Python state."""
 
+import dataclasses
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from .._native import Fetch
 from ..errors import Site, refusal
 from ..support import trees
 from ..support.patching import MISSING
+from .cached_calls import is_replacement, original_of
 from .memory import Constants, Memory
 from .state.changes import is_module_state
 from .state.errors import SideEffectError
@@ -39,7 +41,7 @@ def lasting(state: StateWatch, memory: Memory, constants: Constants, site: Site)
     read, writes = {id(tensor) for tensor in constants.tensors}, []
     for write in state.writes:
         if not (isinstance(write.old, torch.Tensor) and id(write.old) in read):
-            writes.append(write)
+            writes.append(dataclasses.replace(write, new=original_of(write.new)))
         elif write.new is not memory.own(write.old):
             name = write.label.removeprefix("self.")
             raise refusal(
@@ -58,6 +60,9 @@ def _is_exports_argument(write: Write, state: StateWatch) -> bool:
 def may_stay(writes: Sequence[Write], state: StateWatch) -> bool:
     """Whether the writes could be left in place. An export leaves the model itself as it was."""
     if state.changes.covered or any(map(state.changes.holds_traced, writes)):
+        return False
+    stored = parts([write.new for write in writes], state.snapshot.objects, frameworks=False)
+    if any(map(is_replacement, stored)):
         return False
     return state.repeatable or not any(map(is_module_state, writes))
 

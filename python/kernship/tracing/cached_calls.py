@@ -5,6 +5,7 @@ does only if the cache has no entry that was made from other state, so the entri
 """
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -204,6 +205,18 @@ class CachedCalls:
             elif trees.children(item) is None:
                 conditions.append(sympy.sympify(item in {other}))
         return sympy.And(*conditions)
+
+
+def is_replacement(value: object) -> bool:
+    """Whether this stands for a cached function in some trace."""
+    return type(value) is types.FunctionType and value.__globals__ is globals()
+
+
+def original_of(value: Any) -> Any:
+    """The value, or what it stands for if it is a replacement or a method made of one."""
+    if type(value) is types.MethodType and is_replacement(value.__func__):
+        return types.MethodType(original_of(value.__func__), value.__self__)
+    return value.__wrapped__ if is_replacement(value) else value
 
 
 def _replace(patches: Patches, read: Read, make: Callable[[], Any]) -> None:
