@@ -4,6 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from cuda_support import driver  # noqa: F401
 from support import ROWS, export
 
 import kernship as ks
@@ -73,6 +74,16 @@ def test_jit_gives_the_kernel_the_true_stride(first):
     for x in (PADDED[:first, :6].clone(), *rows):
         assert torch.equal(fast(x), by_halves(x))
     assert len(fast.ops) == first
+
+
+def test_jit_gives_a_cuda_kernel_the_true_stride(driver):  # noqa: F811
+    kernel = ks.cuda("__global__ void k(float* x, int stride) {}", "k")
+    fast = ks.jit(lambda x: kernel[1, 1](x, x.stride(0)), strict=True)
+    driver.expect("Q i")
+    for width in (8, 16):
+        fast(PADDED.view(-1, width)[:1, :6])
+        assert driver.values[1] == width
+    assert len(fast.ops) == 1
 
 
 def test_a_kernel_that_only_steps_keeps_one_variant():
