@@ -1,5 +1,7 @@
 """An int for a float, or one of NumPy's scalars, gives eager's result or is refused."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -58,3 +60,31 @@ def test_a_numpy_scalar_is_told_by_what_is_computed_from_it(kind, test, plain, t
     assert torch.equal(run(X, plain, np.int64(7)), function(X, plain, 7))
     with pytest.raises(GuardError, match=r"k must be Python's .*test_number_spellings"):
         run(X, told(plain), 7)
+
+
+@pytest.mark.parametrize(
+    ("number", "told"),
+    [
+        (lambda k: int(k * 10), np.float32(0.7)),
+        (lambda k: math.floor(k * 10), np.float32(0.7)),
+        (lambda k: k * 10 // 1, np.float32(0.7)),
+        (lambda k: 2 if k > 0.1 else 3, np.float32(0.1)),
+        (lambda k: k * 0.1, np.float16(0.7)),
+    ],
+)
+def test_a_short_float_whose_rounding_shows_is_refused(kind, number, told):
+    def function(x, k):
+        return x * number(k)
+
+    run = export(kind, function, X, float(told))
+    assert not torch.equal(function(X, told), function(X, float(told)))
+    assert torch.equal(run(X, float(told)), function(X, float(told)))
+    with pytest.raises(GuardError, match=r"k must be Python's float.*test_number_spellings"):
+        run(X, told)
+
+
+def test_a_float32_will_do_for_plain_arithmetic(kind):
+    def function(x, k):
+        return x * (1 - k) if k > 0 else x
+
+    assert export(kind, function, X, 0.25)(X, np.float32(0.25)).tolist() == [0.75] * 2

@@ -148,7 +148,14 @@ class Arithmetic:
         return method
 
     def _follow(self, name: str, result: Any, *operands: Any) -> None:
+        short = self._path.short_floats
+        for number, other in (operands, operands[::-1]) if name in _COMPARISONS else ():
+            if isinstance(number, torch.SymFloat):
+                short.compared(self._path.expr(number), other)
         if isinstance(result, torch.SymFloat):
+            (short.rounded if name in ("floordiv", "mod") else short.computed)(
+                self._path.expr(result)
+            )
             self._path.whole_numbers.note(name, *map(self._path.expr, (result, *operands)))
         elif isinstance(result, torch.SymInt):
             expr = self._path.expr(result)

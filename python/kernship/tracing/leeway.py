@@ -214,10 +214,23 @@ class _DemandFinder:
         if any(trace.asked.numbers for trace in self._traces):
             for path, kind, site in self._numpy_classes_passed_on():
                 found[path].setdefault(kind, site)
+        for kind in (np.float32, np.float16):
+            for path, site in self._fixed_floats_told(kind).items():
+                found[path].setdefault(kind, site)
         for path, sites in found.items():
             for site in dict.fromkeys(sites.values()):
                 kinds = [names.name_of_class(kind) for kind, at in sites.items() if at == site]
                 yield Demand(Topic.NOT_NUMPY, path, site.short, kinds)
+
+    def _fixed_floats_told(self, kind: type) -> Mapping[trees.KeyPath, Site]:
+        """The constant floats with which the code computes otherwise in this class's precision."""
+        varying = self._signature.scalar_paths().values()
+        plain = {p: spellings.plain(node) for p, node in self._nodes.items() if p not in varying}
+        with np.errstate(over="ignore"):
+            exact = [p for p, x in plain.items() if type(x) is float and float(kind(x)) == x]
+        return self._culprits(
+            exact, lambda some: self._differs(Respelling(numpy=dict.fromkeys(some, kind)))
+        )
 
     def _numpy_classes_passed_on(self) -> Iterator[tuple[trees.KeyPath, type, Site]]:
         """Those that the code can tell by the class of a number which it computes from them."""

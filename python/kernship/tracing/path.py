@@ -16,6 +16,7 @@ from ..ir.events import FloatLimit
 from ..symbolic.domain import Domain, Point, has_value, is_condition
 from ..symbolic.functions import FALSE, TRUE, Expr, at_most, hazards, real
 from . import internals
+from .short_floats import ShortFloats
 from .whole_numbers import WholeNumbers
 
 
@@ -55,6 +56,7 @@ class TracePath:
         self.environment = internals.Environment(self, self._decide, self._known, self._value)
         self.floats = set(domain.of_kind(SymbolKind.FloatScalar))
         self.whole_numbers = WholeNumbers(self.floats)
+        self.short_floats = ShortFloats(self.floats)
         self.integer_scalars = set(domain.of_kind(SymbolKind.IntScalar))
         self.integer_results: dict[Expr, Site] = {}  # see `Trace`
         self._generic = [

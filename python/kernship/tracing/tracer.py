@@ -317,6 +317,9 @@ class Tracer:
         returned = (self._memory.view(leaf) for leaf in leaves if torch.is_tensor(leaf))
         self._operators.borrowed.check_reads(returned, job.site)
         trace.events[:0] = self._operators.draws.seeds.launches()
+        paths = job.signature.scalar_paths()
+        for (symbol, kind), at in self.path.short_floats.refused.items():
+            trace.asked.numpy_classes.setdefault((paths[symbol], kind), at)
         trace.float_limits = self.path.float_limits
         trace.integer_limits = self.path.whole_numbers.limits
         trace.integer_results = self.path.integer_results

@@ -51,6 +51,8 @@ def after_power(result: Any) -> None:
 
 
 def before_rounding(number: Any) -> None:
+    if path := internals.path_of(number):
+        path.short_floats.rounded(path.expr(number))
     reason = "an infinity or a NaN cannot be converted to an integer"
     _fails_by_size(number, lambda value: floats.is_nan(FSub(value, value)), reason)
 
