@@ -16,6 +16,8 @@ __all__ = ["driver"]
 
 # ONNX Runtime's wheels report to Microsoft unless this is set before they start.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# FLA reads this when it is imported, which Liger may do before the tests of FLA are collected.
+os.environ["FLA_USE_TMA"] = "1"
 
 SHARED_CACHE = ROOT / "build" / "test-cache"
 

@@ -1,6 +1,4 @@
 import contextlib
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -14,11 +12,8 @@ import kernship as ks
 if Version(triton.__version__) >= Version("3.9"):
     pytest.skip("fla-core 0.5.2 does not import with this Triton", allow_module_level=True)
 
-# The library reads its settings and asks about the GPU when it is imported.
-with (
-    mock.patch.dict(os.environ, FLA_USE_TMA="1"),
-    contextlib.nullcontext() if torch.cuda.is_available() else ks.target("sm_90"),
-):
+# The library asks about the GPU when it is imported.
+with contextlib.nullcontext() if torch.cuda.is_available() else ks.target("sm_90"):
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
     from fla.ops.utils.solve_tril import solve_tril
 
