@@ -13,9 +13,11 @@ type LeafTest = Callable[[Any], bool] | None
 
 def children(value: Any, is_leaf: LeafTest = None) -> Mapping[Any, Any] | None:
     """A container's items by key or index, or None for a leaf."""
-    if not isinstance(value, (tuple, list, Mapping)) or (is_leaf and is_leaf(value)):
+    # Asking an abstract class runs Python code, which is slow while a trace watches.
+    is_mapping = hasattr(type(value), "keys") and isinstance(value, Mapping)
+    if not (is_mapping or isinstance(value, (tuple, list))) or (is_leaf and is_leaf(value)):
         return None
-    return value if isinstance(value, Mapping) else dict(enumerate(value))
+    return value if is_mapping else dict(enumerate(value))
 
 
 def is_custom(container: Any) -> bool:
@@ -69,9 +71,10 @@ def map_leaves(value: Any, replace: Callable[[Any], Any], is_leaf: LeafTest = No
 
 
 def leaves(value: Any, is_leaf: LeafTest = None) -> list[Any]:
-    found: list[Any] = []
-    fold(value, lambda leaf, _: found.append(leaf), lambda *_: None, is_leaf)
-    return found
+    items = children(value, is_leaf)
+    if items is None:
+        return [value]
+    return [leaf for _, item in items.items() for leaf in leaves(item, is_leaf)]
 
 
 def name_of(path: KeyPath, separator: str = ".") -> str:

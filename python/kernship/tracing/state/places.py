@@ -160,8 +160,13 @@ class Table:
 
     def writes(self, now: list[tuple[Any, Any]]) -> Iterator[Write]:
         """The traced code's changes, given the table's items."""
-        before = {token(key): (key, value) for key, value in self.before.items()}
-        after = {token(key): (key, value) for key, value in now}
+        # Most items are untouched, and a table such as sys.modules has thousands.
+        get = self.before.get
+        kept = {k for k, v in now if type(k) is str and get(k, MISSING) is v} - self.foreign.keys()
+        before, after = (
+            {token(k): (k, v) for k, v in items if type(k) is not str or k not in kept}
+            for items in (self.before.items(), now)
+        )
         for which, (key, _) in (before | after).items():
             old, new = (side.get(which, (key, MISSING))[1] for side in (before, after))
             old = self.foreign.get(which, old)
