@@ -71,7 +71,7 @@ def test_the_parameters_that_a_kernel_computes_with():
 def test_jit_gives_the_kernel_the_true_stride(first):
     fast = ks.jit(by_halves, strict=True)
     rows = [PADDED.view(-1, width)[:1, :6] for width in (8, 16, 32)]
-    for x in (PADDED[:first, :6].clone(), *rows):
+    for x in (PADDED[:first, :6].clone(memory_format=torch.contiguous_format), *rows):
         assert torch.equal(fast(x), by_halves(x))
     assert len(fast.ops) == first
 
