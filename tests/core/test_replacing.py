@@ -105,6 +105,15 @@ def test_a_file_of_the_user_is_not_overwritten(tmp_path, name, data):
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == {name: data}
 
 
+@pytest.mark.parametrize("earlier", ["Sequential", "other"])
+def test_a_file_that_is_no_model_is_kept_beside_an_export(tmp_path, earlier):
+    export(layers(), name=earlier, out_dir=tmp_path)
+    (tmp_path / "Sequential.onnx").write_bytes(b"my notes")
+    with pytest.raises(FileError, match="which kernship did not write"):
+        export(layers(), out_dir=tmp_path)
+    assert (tmp_path / "Sequential.onnx").read_bytes() == b"my notes"
+
+
 def test_a_damaged_export_is_replaced(tmp_path):
     model, folder = layers(), tmp_path / "out"
     export(layers(), out_dir=folder)

@@ -47,6 +47,9 @@ def _is_our_manifest(data: bytes) -> bool:
 def _is_our_model(data: bytes) -> bool:
     if data.startswith(_MODEL_START):  # this spares parsing the weights
         return True
+    # A damaged file of ours still has our name in it, or starts with zeros.
+    if b"kernship" not in data and not data.startswith(b"\0"):
+        return False
     model = onnx.ModelProto.FromString(data)
     if not model.HasField("graph"):
         raise ValueError("it is not a whole model")
