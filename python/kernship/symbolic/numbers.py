@@ -3,3 +3,4 @@
 import torch
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+PLAIN_CLASSES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}

@@ -153,10 +153,12 @@ class Arithmetic:
             if isinstance(number, torch.SymFloat):
                 short.compared(self._path.expr(number), other)
         if isinstance(result, torch.SymFloat):
-            (short.rounded if name in ("floordiv", "mod") else short.computed)(
-                self._path.expr(result)
-            )
-            self._path.whole_numbers.note(name, *map(self._path.expr, (result, *operands)))
+            expr = self._path.expr(result)
+            if name in ("floordiv", "mod"):
+                short.rounded(expr)
+            else:
+                short.computed(expr)
+            self._path.whole_numbers.note(name, expr, *map(self._path.expr, operands))
         elif isinstance(result, torch.SymInt):
             expr = self._path.expr(result)
             if expr.free_symbols & self._path.integer_scalars:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import sympy
-import torch
 
 from .._native import Fetch, SymbolKind
 from ..errors import Error, Site, refusal, user_site
@@ -20,6 +19,7 @@ from ..ir.events import Buffer, Event
 from ..support import trees
 from ..support.patching import MISSING, Patches
 from ..symbolic.functions import Expr, equal
+from ..symbolic.numbers import PLAIN_CLASSES
 from .internals import SYMBOLIC, FakeTensor
 from .memory import Memory
 from .path import TracePath
@@ -29,8 +29,6 @@ from .state.lru_uses import CacheUse, Varying, fits, is_arithmetic, outline, val
 from .state.places import Read, Table
 from .state.steps import require_identity
 from .state.watch import StateWatch
-
-PLAIN_CLASSES = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 @dataclass(frozen=True)

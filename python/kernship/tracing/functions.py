@@ -117,7 +117,7 @@ class TracedCalls(device.PretendCuda):
             self._autocast.dtype = None
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves = [*trees.leaves((args, kwargs))]
+        leaves = trees.leaves((args, kwargs))
         # PyTorch may call the methods of the user's objects, such as __index__.
         with self._shims.watching(any(map(_is_users, leaves))):
             if func in _NEEDS_DATA:

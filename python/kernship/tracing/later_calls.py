@@ -86,8 +86,9 @@ def check(
         for slot, write in own.items():
             if skipped and _holds_traced(write) and made_once.setdefault(slot, recipe) != recipe:
                 raise calls.refusal(write)
-        for number, buffer in enumerate(work[0]):
-            kept[repr(recipe), number].append(_Kept(trace, buffer, work[1], calls.refusal()))
+        buffers, repeated = work
+        for number, buffer in enumerate(buffers):
+            kept[repr(recipe), number].append(_Kept(trace, buffer, repeated, calls.refusal()))
     for trace in traces:
         for tensor in job.cached.get(trace, ()):
             events = trace.events[len(_seeds(trace)) + tensor.made_at :]
@@ -235,7 +236,7 @@ class _RepeatedCalls:
                 again, renewed = False, True
             if again or any(map(self._varies, values.parts(write.new, older))):
                 self._hide(write.place, write, again and self._is_resized(write))
-        if self._calls == 1:
+        if self._calls == 1 and self._job.keyed_by_text:
             self._hide_other_keys(changes.writes())
         snapshot = changes.snapshot
         if any(map(self._is_input, changes.lru_caches.new_parts())):

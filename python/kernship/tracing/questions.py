@@ -16,6 +16,7 @@ from ..errors import Site, is_user_file, refusal, user_site
 from ..ir.events import Asked
 from ..support import trees
 from ..support.patching import Patches
+from ..symbolic.numbers import PLAIN_CLASSES
 from . import internals
 from .identity import UNKNOWN, IdentityWatch
 from .memory import Memory
@@ -225,8 +226,7 @@ class Questions(Objects):
 
 
 def _plain_class(value: object) -> type:
-    plain: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-    return plain.get(type(value), type(value))
+    return PLAIN_CLASSES.get(type(value), type(value))
 
 
 def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:

@@ -21,9 +21,10 @@ from ..errors import is_user_file, refusal
 from ..ir.events import Event
 from ..support.patching import Patches
 from ..symbolic.functions import BitLength, Expr
+from ..symbolic.numbers import PLAIN_CLASSES
 from . import internals, size_keys, undefined
 from .arithmetic import Arithmetic
-from .cached_calls import PLAIN_CLASSES, CachedCalls
+from .cached_calls import CachedCalls
 from .comparisons import Comparisons
 from .internals import SYMBOLIC
 from .memory import Memory

@@ -165,12 +165,12 @@ class Tracer:
             others = (*self.state.changes.lru_caches.writes, *self.state.settings.writes)
             job.writes[self.trace] = [*self.writes, *others]
             job.cached[self.trace] = self._shims.cached_calls.tensors
-        elif self._reference and not job.writes.get(self._reference) and not self._answers:
-            # The first run may have written to an object that it had only just put in a cache.
-            job.writes[self._reference] = self.writes
         elif self._reference and not self._answers:
-            earlier = job.writes[self._reference]
-            job.keyed_by_text.update(assignments.keyed_by_text(earlier, self.writes))
+            if earlier := job.writes.get(self._reference):
+                job.keyed_by_text.update(assignments.keyed_by_text(earlier, self.writes))
+            else:
+                # The first run may have written to an object that it had only just put in a cache.
+                job.writes[self._reference] = self.writes
         return self.trace
 
     def _settles(self) -> bool:

@@ -214,10 +214,10 @@ def operations(compiled: CompiledKernel) -> list[Operation]:
         block = op.get_block()
         results = [op.get_result(i) for i in range(op.get_num_results())]
         symbol = op.get_flat_symbol_ref_attr("callee") if name == "tt.call" else None
-        text = next(texts[name]) if name in texts else ""
+        text, literal = next(texts[name]) if name in texts else "", ""
         if name == "arith.constant":
             text = re.sub(r"^\{.*?\} ", "", text)
-        literal = text.partition(" ")[0] if name == "arith.constant" else ""
+            literal = text.partition(" ")[0]
         found.append(
             Operation(
                 name,
