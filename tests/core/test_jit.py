@@ -270,15 +270,6 @@ def test_tuning_changes_no_tensor_and_goes_by_powers_of_four(device):
         assert (total.item(), len(add_up.ops)) == (length + 7, variants)
 
 
-def test_a_product_is_refused_by_line(device):
-    def wrapper(x):
-        y = affine(x, 2.0, 0.0)
-        return y[None] @ y[:, None]  # refused
-
-    with refused_at(wrapper, "matmul.* is a matrix product"):
-        ks.jit(wrapper, strict=True)(torch.ones(3, device=device))
-
-
 @pytest.fixture(params=["unwrapped", "exchange table"])
 def reader(request):
     """Both ways in which the extension reads a tensor."""

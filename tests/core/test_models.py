@@ -222,14 +222,6 @@ def test_what_cannot_be_exported_is_refused_by_line(emulated, model, cause):
         ks.compile(model, (torch.randn(4),))
 
 
-def test_a_product_in_an_op_is_refused_by_line(emulated):
-    def wrapper(x):
-        return add_one(x) @ x  # refused
-
-    with refused_at(wrapper, "is a matrix product or a convolution"):
-        ks.capture(wrapper, (torch.randn(4, 4),))
-
-
 def test_a_nodes_chain_of_launches_goes_through_a_graph(emulated, monkeypatch):
     run = ks.compile(lambda x: affine(affine(x, 2.0, 0.0), 3.0, 0.0), (torch.ones(4),))
     handle, in_graph = emulation.handle_launch, []

@@ -285,16 +285,9 @@ def factorises(x):
     return torch.linalg.qr(x * 2)[0]  # refused
 
 
-def multiplies(x):
-    return (x * 2) @ x  # refused
-
-
-@pytest.mark.parametrize(
-    ("function", "reason"), [(factorises, "linalg_qr.* no kernel"), (multiplies, "matrix product")]
-)
-def test_a_refusal_names_the_line(function, reason):
-    with refused_at(function, reason):
-        ks.capture(function, (torch.ones(4, 4),), archs="sm_90")
+def test_a_refusal_names_the_line():
+    with refused_at(factorises, "linalg_qr.* no kernel"):
+        ks.capture(factorises, (torch.ones(4, 4),), archs="sm_90")
 
 
 def test_a_size_at_which_eager_fails_is_refused(device):

@@ -16,10 +16,6 @@ _WHOLE |= {
     for rank in (1, 2, 3)
 }
 _TORCHVISION = {f"torchvision::{name}" for name in ("roi_align", "roi_pool", "deform_conv2d")}
-_PRODUCTS = {
-    *(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.addbmm, aten._addmm_activation),
-    *(aten._int_mm, aten._scaled_mm, aten._grouped_mm, aten.convolution, aten._convolution),
-}
 # Operators that take a tensor wherever they take a number, with the overload that does so.
 TENSOR_OVERLOADS = {
     **{
@@ -35,10 +31,6 @@ TENSOR_OVERLOADS = {
     aten.xlogy: aten.xlogy.Tensor,
     aten.floor_divide: aten.floor_divide.default,
 }
-
-
-def _is_product(operator: Operator) -> bool:
-    return operator.overloadpacket in _PRODUCTS or operator.name() == "torchvision::deform_conv2d"
 
 
 class LoweredOperators:
@@ -60,17 +52,6 @@ class LoweredOperators:
 
 
 class OpOperators(LoweredOperators):
-    """For a standalone op, which has no fast matrix products or convolutions."""
+    """For a standalone op, whose code makes its own literals."""
 
     holds_data = False
-
-    def supports(self, operator: Operator) -> bool:
-        return not _is_product(operator) and super().supports(operator)
-
-    def why_not(self, called: Operator, operator: Operator) -> str:
-        if not _is_product(operator):
-            return super().why_not(called, operator)
-        return (
-            f"{called} is a matrix product or a convolution, so it cannot be part of one op; "
-            "export the function as a model with kernship.compile"
-        )
