@@ -59,6 +59,7 @@ std::shared_ptr<const Op> read_node_op(std::string_view text) {
   if (!op) {
     op = Op::parse(decode_base64(text));
     require_separate_outputs(op->data());
+    require_nothing_held(op->data());
     check_written_inputs(op->data());
     known[digest] = op;
   }

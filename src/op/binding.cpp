@@ -33,6 +33,7 @@ std::string numbers_text(std::span<const int64_t> numbers) {
 Binding::Binding(std::shared_ptr<const Op> op)
     : op_(std::move(op)),
       num_inputs_(op_->data().inputs.size()),
+      num_passed_(first_held(op_->data())),
       values_(op_->data().exprs, op_->data().symbols.size()) {
   const OpData& data = op_->data();
   const auto declare = [&](const auto& tensor) {
@@ -47,6 +48,7 @@ Binding::Binding(std::shared_ptr<const Op> op)
   };
   std::ranges::for_each(data.inputs, declare);
   std::ranges::for_each(data.outputs, declare);
+  for (const Held& held : data.held) held_bytes_.push_back(held_bytes(held));
 
   std::vector<Source> mentions(data.symbols.size());
   // Backwards, so that the first mention of a symbol wins, and a size wins over a stride.

@@ -55,8 +55,11 @@ class Binding {
   // The same, but throws if there is no such variant or if it refuses the call.
   [[nodiscard]] size_t variant() const;
   [[nodiscard]] ks_layout output_layout(size_t index) const;
-  // From a tensor's first element to the end of its last; `buffer` is an input or an output.
-  [[nodiscard]] int64_t extent(size_t buffer) const { return tensors_[buffer].extent; }
+  // From a tensor's first element to the end of its last; `buffer` is no temporary.
+  [[nodiscard]] int64_t extent(size_t buffer) const {
+    return buffer < num_passed_ ? tensors_[buffer].extent : held_bytes_[buffer - num_passed_];
+  }
+  [[nodiscard]] int64_t symbol(size_t index) const { return values_.symbol(index); }
 
   [[nodiscard]] bool varies(uint32_t expr) const { return values_.varies(expr); }
   [[nodiscard]] std::optional<int64_t> constant(uint32_t expr) const {
@@ -147,8 +150,10 @@ class Binding {
 
   std::shared_ptr<const Op> op_;
   size_t num_inputs_;
+  size_t num_passed_;  // inputs and outputs
   Evaluator values_;
   std::vector<Tensor> tensors_;
+  std::vector<int64_t> held_bytes_;
   std::vector<Source> sizes_;
   std::vector<Source> addresses_;
   std::vector<uint32_t> scalars_;  // their symbols

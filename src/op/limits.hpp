@@ -14,6 +14,7 @@ inline constexpr size_t kMaxVariants = 16384;
 inline constexpr size_t kMaxBinaries = 65536;
 inline constexpr size_t kMaxSymbols = 8192;
 inline constexpr size_t kMaxTensors = 4096;
+inline constexpr size_t kMaxHeld = size_t{1} << 18;
 inline constexpr size_t kMaxArchs = 64;
 inline constexpr size_t kMaxNameBytes = 65536;   // a template's mangled name can be very long
 inline constexpr size_t kMaxParamBytes = 32764;  // of one launch; CUDA's limit

@@ -121,6 +121,9 @@ void add_signature(Page& page, const OpData& op) {
     page.add("  output ", tensor_text(op, output),
              output.input < 0 ? "" : ", a view of " + tensor_name(op, output.input), "\n");
   });
+  page.each(op.held, [&](const Held& held, size_t) {
+    page.add(held.written ? "  state  " : "  weight ", held_text(held), "\n");
+  });
   page.each(op.symbols, [&](const Symbol& symbol, size_t) {
     if (symbol.kind == SymbolKind::FloatScalar) page.add("  scalar ", symbol.name, ": float\n");
     if (symbol.kind == SymbolKind::IntScalar || symbol.kind == SymbolKind::Size) {
@@ -133,9 +136,14 @@ void add_signature(Page& page, const OpData& op) {
 }  // namespace
 
 std::string buffer_name(const OpData& op, size_t buffer) {
-  if (buffer < op.inputs.size()) return op.inputs[buffer].name;
-  if (buffer < first_temporary(op)) return op.outputs[buffer - op.inputs.size()].name;
+  if (buffer < first_temporary(op)) return tensor_name(op, buffer);
   return cat("tmp", buffer - first_temporary(op));
+}
+
+std::string held_text(const Held& held) {
+  return cat(held.name, ": ", dtype_name(held.dtype_code, held.dtype_bits), "[",
+             join(held.sizes, ", ", std::identity{}), "] strides [",
+             join(held.strides, ", ", std::identity{}), "], aligned to ", held.alignment);
 }
 
 std::string shape_text(const OpData& op, const std::vector<uint32_t>& exprs) {

@@ -11,6 +11,7 @@ std::string listing(const OpData& op);
 
 std::string buffer_name(const OpData& op, size_t buffer);
 
+std::string held_text(const Held& held);
 std::string shape_text(const OpData& op, const std::vector<uint32_t>& exprs);
 
 }  // namespace kernship::core

@@ -37,7 +37,8 @@ void check_size(size_t bytes) {
 uint32_t version_needed(const OpData& data) {
   const bool reads_device_arch = std::ranges::any_of(
       data.symbols, [](const Symbol& symbol) { return symbol.kind == SymbolKind::DeviceArch; });
-  return is_random(data) || views_outputs(data) || reads_device_arch ? 2 : 1;
+  const bool holds_tensors = !data.held.empty() || !data.weights_file.empty();
+  return is_random(data) || views_outputs(data) || reads_device_arch || holds_tensors ? 2 : 1;
 }
 
 std::vector<uint8_t> pack(const OpData& data) {
@@ -138,6 +139,27 @@ void require_separate_outputs(const OpData& op) {
          " comes from kernship.jit and returns views of its own tensors, so it runs only in "
          "Python; make it with kernship.capture instead");
   }
+}
+
+void require_nothing_held(const OpData& op) {
+  if (!op.held.empty()) {
+    fail(KS_UNSUPPORTED, op.name, " has weights or state of its own, so it cannot be an ONNX node");
+  }
+}
+
+int64_t held_bytes(const Held& held) {
+  if (std::ranges::any_of(held.sizes, [](int64_t size) { return size < 0; })) return -1;
+  if (std::ranges::count(held.sizes, 0) > 0) return 0;
+  std::vector<std::pair<int64_t, int64_t>> by_stride;
+  for (size_t dim = 0; dim < held.sizes.size(); ++dim) {
+    if (held.sizes[dim] > 1) by_stride.emplace_back(held.strides[dim], held.sizes[dim]);
+  }
+  std::ranges::sort(by_stride);
+  int64_t count = 1;
+  for (const auto& [stride, size] : by_stride) {
+    if (stride != count || __builtin_mul_overflow(count, size, &count)) return -1;
+  }
+  return __builtin_mul_overflow(count, held.dtype_bits / 8, &count) ? -1 : count;
 }
 
 std::string dtype_name(uint8_t code, uint8_t bits) {

@@ -24,6 +24,7 @@ using fb::StepKind;
 using fb::SymbolKind;
 using Alternative = fb::AlternativeT;
 using Binary = fb::BinaryT;
+using Held = fb::HeldT;
 using Input = fb::InputT;
 using OpData = fb::OpT;
 using Output = fb::OutputT;
@@ -69,17 +70,18 @@ void verify(const OpData& op);
 // Whether any launch takes the random state.
 bool is_random(const OpData& op);
 
-// Whether any output is a view of another. Only ops of kernship.jit have such outputs.
+// Whether any output is a view of another or of a held tensor. Only ops of kernship.jit have such
+// outputs.
 bool views_outputs(const OpData& op);
 
 // Throws KS_UNSUPPORTED for such an op, in a host whose outputs are separate buffers.
 void require_separate_outputs(const OpData& op);
 
-// The name of an input, or of an output if `buffer` is past the inputs.
-inline const std::string& tensor_name(const OpData& op, size_t buffer) {
-  const size_t inputs = op.inputs.size();
-  return buffer < inputs ? op.inputs[buffer].name : op.outputs[buffer - inputs].name;
-}
+// Throws KS_UNSUPPORTED for an op with weights or state, in a host that cannot bind them.
+void require_nothing_held(const OpData& op);
+
+// The bytes of a held tensor, or -1 if it is not dense or its size overflows.
+int64_t held_bytes(const Held& held);
 
 std::string dtype_name(uint8_t code, uint8_t bits);
 
@@ -94,6 +96,14 @@ inline bool is_scalar(const Symbol& symbol) {
   return symbol.kind == SymbolKind::IntScalar || symbol.kind == SymbolKind::FloatScalar;
 }
 
-inline size_t first_temporary(const OpData& op) { return op.inputs.size() + op.outputs.size(); }
+inline size_t first_held(const OpData& op) { return op.inputs.size() + op.outputs.size(); }
+inline size_t first_temporary(const OpData& op) { return first_held(op) + op.held.size(); }
+
+// The name of an input, an output or a held tensor.
+inline const std::string& tensor_name(const OpData& op, size_t buffer) {
+  const size_t inputs = op.inputs.size();
+  if (buffer >= first_held(op)) return op.held[buffer - first_held(op)].name;
+  return buffer < inputs ? op.inputs[buffer].name : op.outputs[buffer - inputs].name;
+}
 
 }  // namespace kernship::core

@@ -58,7 +58,8 @@ class Verifier {
   }
 
   void check_counts() const {
-    at_most(kMaxTensors, first_temporary(op_), "tensors");
+    at_most(kMaxTensors, first_held(op_), "tensors");
+    at_most(kMaxHeld, op_.held.size(), "weights and states");
     at_most(kMaxSymbols, op_.symbols.size(), "symbols");
     at_most(kMaxExprs, op_.exprs.size(), "expressions");
     at_most(kMaxArchs, op_.archs.size(), "architectures");
@@ -95,7 +96,7 @@ class Verifier {
       require(symbol.min <= symbol.max, "symbol ", symbol.name, " has an empty range");
       require(symbol.kind != SymbolKind::Size || symbol.min >= 0, "size ", symbol.name,
               " may be negative");
-      require(symbol.kind != SymbolKind::Address || symbol.buffer < first_temporary(op_), "symbol ",
+      require(symbol.kind != SymbolKind::Address || symbol.buffer < first_held(op_), "symbol ",
               symbol.name, " names a tensor that does not exist");
       // No call checks an address against its range, and bounds on the workspace rely on that.
       require(
@@ -115,7 +116,7 @@ class Verifier {
   }
 
   template <typename Tensor>
-  void check_tensor(const Tensor& tensor) const {
+  void check_type(const Tensor& tensor) const {
     check_name(tensor.name);
     require(tensor.dtype_bits >= 8 && std::has_single_bit(tensor.dtype_bits), tensor.name,
             " has elements of ", +tensor.dtype_bits, " bits");
@@ -123,11 +124,26 @@ class Verifier {
             " dimensions");
     require(tensor.sizes.size() == tensor.strides.size(), tensor.name,
             " does not have one stride per size");
+  }
+
+  template <typename Tensor>
+  void check_tensor(const Tensor& tensor) const {
+    check_type(tensor);
     for (const uint32_t size : tensor.sizes) integer(size, Known::FromShapes);
     for (const uint32_t stride : tensor.strides) integer(stride, Known::FromShapes);
   }
 
+  void check_held(const Held& held) const {
+    check_type(held);
+    require(held_bytes(held) >= 0, held.name, " is too large or is not dense");
+    require(std::has_single_bit(held.alignment) && held.alignment <= kAlignment &&
+                held.alignment >= held.dtype_bits / 8U,
+            held.name, " has an alignment of ", held.alignment, " bytes");
+  }
+
   void check_signature() const {
+    check_name(op_.weights_file);
+    for (const Held& held : op_.held) check_held(held);
     std::vector<bool> bound(op_.symbols.size());
     for (size_t i = 0; i < op_.inputs.size(); ++i) {
       const Input& input = op_.inputs[i];
@@ -149,9 +165,9 @@ class Verifier {
       if (output.input >= 0) {
         const auto base = static_cast<size_t>(output.input);
         const size_t inputs = op_.inputs.size();
-        require(
-            base < inputs || (base < first_temporary(op_) && op_.outputs[base - inputs].input < 0),
-            output.name, " is a view of an input that does not exist");
+        const bool of_output = base >= inputs && base < first_held(op_);
+        require(of_output ? op_.outputs[base - inputs].input < 0 : base < first_temporary(op_),
+                output.name, " is a view of an input that does not exist");
         integer(output.offset, Known::FromShapes);
         check_buffer(output.input, false);
       }
@@ -174,9 +190,12 @@ class Verifier {
       const Input& input = op_.inputs[buffer];
       require(input.access == Access::Write || (input.access == Access::Read && !written),
               input.name, " is used in a way that the signature does not declare");
-    } else if (buffer < first_temporary(op_)) {
+    } else if (buffer < first_held(op_)) {
       require(op_.outputs[buffer - op_.inputs.size()].input < 0,
               "a step addresses an output that is only a view");
+    } else if (buffer < first_temporary(op_)) {
+      const Held& held = op_.held[buffer - first_held(op_)];
+      require(held.written || !written, held.name, " is written, and is not declared as state");
     } else {
       require(buffer < buffers_, "buffer ", buffer, " does not exist");
     }

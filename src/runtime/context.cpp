@@ -38,11 +38,13 @@ Context::Context(std::shared_ptr<const Op> op, int device)
       plan_(binding_, device_, modules_),
       random_(binding_.op(), device_),
       tensor_device_{device_.driver->emulated ? kDLCPU : kDLCUDA, device_.ordinal},
+      held_(binding_, tensor_device_),
+      holds_tensors_(!binding_.op().held.empty()),
       num_outputs_(binding_.op().outputs.size()) {
   binding_.set_device(modules_.arch, device_.arch, device_.multiprocessors);
   const OpData& data = binding_.op();
   const size_t inputs = data.inputs.size();
-  for (uint32_t buffer = 0; buffer < first_temporary(data); ++buffer) {
+  for (uint32_t buffer = 0; buffer < first_held(data); ++buffer) {
     if (buffer < inputs ? data.inputs[buffer].access == Access::ShapeOnly
                         : data.outputs[buffer - inputs].input >= 0) {
       continue;
@@ -63,7 +65,34 @@ size_t Context::bind(const Arguments& arguments) {
   return plan_.workspace_bytes();
 }
 
+bool Context::bind_held(std::span<const DLTensor> tensors, bool loud) {
+  const uint64_t before = held_.generation();
+  if (!held_.bind(tensors, loud)) return false;
+  if (held_.generation() != before) plan_.hold(held_.addresses());
+  return true;
+}
+
+bool Context::check_against_held(size_t buffers, bool loud) {
+  const OpData& op = binding_.op();
+  if (!held_.is_bound()) {
+    if (!loud) return false;
+    fail(KS_BAD_ARGUMENT, op.name, ": its weights and state are not bound");
+  }
+  for (const uint32_t buffer : accessed_) {
+    if (buffer >= buffers) break;
+    const bool written = buffer >= op.inputs.size() || op.inputs[buffer].access == Access::Write;
+    if (const auto held =
+            held_.clash(plan_.addresses()[buffer], binding_.extent(buffer), written)) {
+      if (!loud) return false;
+      binding_.refuse(buffer_name(op, buffer), " and ", op.held[*held].name,
+                      " overlap in memory and one is written");
+    }
+  }
+  return true;
+}
+
 inline bool Context::check_overlaps(size_t buffers, bool loud) {
+  if (holds_tensors_ && !check_against_held(buffers, loud)) return false;
   const std::span<CUdeviceptr> at = plan_.addresses();
   for (const auto& [a, b] : disjoint_) {
     if (b < buffers && overlap(at[a], binding_.extent(a), at[b], binding_.extent(b))) {
@@ -130,6 +159,9 @@ void Context::check_workspace(CUdeviceptr workspace, size_t bytes) {
                 static_cast<int64_t>(needed))) {
       binding_.refuse(buffer_name(binding_.op(), buffer), " overlaps the workspace");
     }
+  }
+  if (const auto held = held_.clash(workspace, static_cast<int64_t>(needed), true)) {
+    binding_.refuse(binding_.op().held[*held].name, " overlaps the workspace");
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "op/binding.hpp"
 #include "runtime/driver.hpp"
+#include "runtime/held.hpp"
 #include "runtime/modules.hpp"
 #include "runtime/plan.hpp"
 #include "runtime/random.hpp"
@@ -20,6 +21,13 @@ class Context {
   Context(std::shared_ptr<const Op> op, int device);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
+
+  // Binds the op's weights and state for later calls. It is cheap if they are where they were.
+  void hold(std::span<const DLTensor> tensors) { bind_held(tensors, true); }
+  // The same, but gives false where `hold` would throw. Nothing is bound then.
+  [[nodiscard]] bool try_hold(std::span<const DLTensor> tensors) {
+    return bind_held(tensors, false);
+  }
 
   // Accepts or refuses the arguments, and returns the workspace that a run with them needs.
   size_t bind(const Arguments& arguments);
@@ -56,6 +64,8 @@ class Context {
   // Among the first `buffers`. A fault throws if `loud`, and otherwise gives false.
   bool check_overlaps(size_t buffers, bool loud);
   bool check_input_overlaps(std::span<const DLTensor> inputs, bool loud);
+  bool bind_held(std::span<const DLTensor> tensors, bool loud);
+  bool check_against_held(size_t buffers, bool loud);
   void poison(void* workspace);
 
   Binding binding_;
@@ -64,6 +74,8 @@ class Context {
   Plan plan_;
   RandomSource random_;
   DLDevice tensor_device_;
+  HeldTensors held_;
+  bool holds_tensors_;
   size_t num_outputs_;
   std::vector<uint32_t> accessed_;  // inputs and outputs that steps can reach
   std::vector<Pair> disjoint_;      // pairs of them that must not overlap

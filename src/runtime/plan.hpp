@@ -1,6 +1,7 @@
 // A variant's steps with every expression resolved, so that only addresses remain to fill in.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <optional>
@@ -31,6 +32,10 @@ class Plan {
 
   // The addresses of the inputs and outputs, for the caller to set before `enqueue`.
   [[nodiscard]] std::span<CUdeviceptr> addresses() { return addresses_; }
+
+  void hold(std::span<const uint64_t> held) {
+    std::ranges::copy(held, &addresses_[first_held(binding_.op())]);
+  }
 
   void enqueue(CUdeviceptr workspace, CUdeviceptr random_state, CUstream stream);
 

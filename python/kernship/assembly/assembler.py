@@ -1,7 +1,8 @@
 """Gathers the steps of several traces into the variants of one op."""
 
 import bisect
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import sympy
@@ -11,7 +12,7 @@ from .._native import SymbolKind
 from ..errors import refusal
 from ..ir import writer
 from ..ir.events import Buffer, Event, LaunchEvent
-from ..ir.ops import OpSpec, Place, Port, Variant
+from ..ir.ops import HeldTensor, OpSpec, Place, Port, Variant
 from ..lowering.steps import Step
 from ..symbolic.domain import Point, Region
 from ..symbolic.functions import Expr, at_most, free_symbols, maximum
@@ -24,8 +25,8 @@ from .variants import Body, Placed, VariantBuilder
 class TracedVariant:
     """The events of one trace that are to become a variant, which runs for calls in `region`.
 
-    `point` is a typical such call. `places` maps buffers to the op's inputs and outputs, and all
-    other buffers become temporaries.
+    `point` is a typical such call. `places` maps buffers to the op's inputs, outputs and held
+    tensors, and all other buffers become temporaries.
     """
 
     region: Region
@@ -49,10 +50,12 @@ class Assembly:
     gaps: Sequence[Gap] = ()
     # Run-time scalars are passed as one list, so an op takes either all of them or none.
     takes_scalars: bool = False
+    held: Sequence[HeldTensor] = ()
     _bodies: dict[object, tuple[Body, list[Region]]] = field(default_factory=dict)
 
     def add(self, variant: TracedVariant) -> None:
         kernels, lowering = self.analysis.kernels, self.analysis.lowering
+        domain = self.analysis.job.signature.domain
         for lowered in lowering.lower(
             variant.events, variant.places, variant.region, variant.point
         ):
@@ -65,7 +68,9 @@ class Assembly:
                 if compiled_for and isinstance(step, LaunchEvent):
                     kernels.start(step.request, compiled_for, step.site)
             steps = [step for step, _ in lowered.steps]
-            places, temporaries = _share_temporaries(steps, variant.places)
+            places, temporaries = _share_temporaries(
+                steps, variant.places, lambda size: domain.value(size, variant.point) or 0
+            )
             placed = [
                 Placed(step, compiled_for, tuple(places[v.buffer] for v in step.views))
                 for step, compiled_for in lowered.steps
@@ -73,7 +78,9 @@ class Assembly:
             key = (*(step.key() for step in placed), *temporaries)
             self._bodies.setdefault(key, (Body(placed, temporaries), []))[1].append(region)
 
-    def finish(self, carriers: Sequence[Port] = (), metadata: str = "") -> _native.Op:
+    def finish(
+        self, carriers: Sequence[Port] = (), metadata: str = "", weights_file: str = ""
+    ) -> _native.Op:
         """Write the op.
 
         An op learns its sizes from its inputs' shapes. `carriers` are spare inputs that can be
@@ -83,6 +90,7 @@ class Assembly:
         signature = self.analysis.job.signature
         domain = signature.domain
         self._check_ports()
+        builder = VariantBuilder(domain, self.analysis.kernels, self.held)
         spec = OpSpec(
             self.name,
             signature.archs,
@@ -90,8 +98,10 @@ class Assembly:
             (),
             self.inputs,
             self.outputs,
-            self._variants(),
+            self._variants(builder),
             metadata,
+            [replace(t, alignment=n) for t, n in zip(self.held, builder.relied_on, strict=True)],
+            weights_file,
         )
         used = writer.symbols_used(spec)
         while missing := used.intersection(domain.of_kind(SymbolKind.Size)) - self._bound_sizes():
@@ -107,7 +117,7 @@ class Assembly:
         variants = [*too_many, *spec.variants]
         return writer.write(replace(spec, inputs=self.inputs, scalars=scalars, variants=variants))
 
-    def _variants(self) -> list[Variant]:
+    def _variants(self, builder: VariantBuilder) -> list[Variant]:
         """The op's variants. Refusals of gaps come first, so later guards need not exclude gaps."""
         domain = self.analysis.job.signature.domain
         gaps = [
@@ -119,7 +129,7 @@ class Assembly:
         bodies = [
             (body, domain.simplified(regions, allowed)) for body, regions in self._bodies.values()
         ]
-        return [*gaps, *VariantBuilder(domain, self.analysis.kernels).variants(bodies)]
+        return [*gaps, *builder.variants(bodies)]
 
     def _bound_sizes(self) -> set[Expr]:
         """The sizes and strides that the op can read from its inputs."""
@@ -138,19 +148,25 @@ class Assembly:
 
 
 def _share_temporaries(
-    steps: Sequence[Step], given: Mapping[Buffer, Place]
+    steps: Sequence[Step], given: Mapping[Buffer, Place], typical: Callable[[Expr], int]
 ) -> tuple[dict[Buffer, Place], list[Expr]]:
     """Assign a temporary to each buffer not in `given`, reusing it once the buffer is dead.
 
-    Returns the place of every buffer, and the size in bytes of each temporary.
+    A buffer takes the free temporary that is closest to it in `typical` size, or rather one that is
+    large enough. Returns the place of every buffer, and the size in bytes of each temporary.
     """
+    typical = functools.cache(typical)
+
+    def misfit(needed: Expr, slot: int) -> tuple[bool, bool, int]:
+        spare = typical(sizes[slot]) - typical(needed)
+        return sizes[slot] != needed, spare < 0, abs(spare)
+
     last = {view.buffer: i for i, step in enumerate(steps) for view in step.views}
     places, sizes, free = dict(given), list[Expr](), list[int]()
     for i, step in enumerate(steps):
         buffers = dict.fromkeys(v.buffer for v in step.views if v.buffer not in given)
         for buffer in (buffer for buffer in buffers if buffer not in places):
-            fitting = (slot for slot in free if sizes[slot] == buffer.bytes)
-            slot = next(fitting, free[0] if free else len(sizes))
+            slot = min(free, key=functools.partial(misfit, buffer.bytes), default=len(sizes))
             if free:
                 free.remove(slot)
                 sizes[slot] = maximum(sizes[slot], buffer.bytes)

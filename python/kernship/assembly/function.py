@@ -7,7 +7,7 @@ from typing import Any
 
 from .._native import Access, SymbolKind
 from ..errors import refusal
-from ..ir.events import Buffer, Copy, Event, Source, Trace, View
+from ..ir.events import Buffer, Copy, Source, Trace, View
 from ..ir.ops import Place, Port
 from ..lowering.supported import OpOperators
 from ..runtime.op import Op
@@ -18,6 +18,7 @@ from ..tracing.memory import strides_in
 from ..tracing.options import AS_GIVEN, SizeRule, TraceOptions
 from .analysis import Analysis
 from .assembler import Assembly, TracedVariant
+from .held import held_buffers, held_tensors, used_constants
 from .merging import common_result, merge_sizes
 from .sharing import SharedOutputs, fills_buffer, memory_order, stored_sharing
 
@@ -27,8 +28,34 @@ def op_options(sizes: SizeRule, archs: Any = None) -> TraceOptions:
     return TraceOptions(OpOperators(), sizes, AS_GIVEN, archs)
 
 
-def assemble(analysis: Analysis, name: str) -> Op:
-    return _FunctionAssembler(analysis, name).op()
+def assemble(
+    analysis: Analysis,
+    name: str,
+    *,
+    holds: bool = False,
+    held_names: Sequence[str] = (),
+    weights_file: str = "",
+) -> Op:
+    """The op of a traced function.
+
+    With `holds`, the tensors of `held.used_constants` become its weights and state, under
+    `held_names` if there are any. Otherwise a function that uses such tensors is refused.
+    """
+    if not holds:
+        _refuse_held(analysis)
+    return _FunctionAssembler(analysis, name).op(held_names, weights_file)
+
+
+def _refuse_held(analysis: Analysis) -> None:
+    for trace in analysis.paths.traces:
+        uses = [(view, event.site) for event in trace.events for view in event.views]
+        for view, site in (*uses, *((view, analysis.job.site) for view in trace.outputs)):
+            if view.buffer.source and not view.buffer.source.is_input:
+                raise refusal(
+                    "this uses a tensor that is not among the inputs, and an op holds no data; "
+                    "pass it as an input, or export a model with kernship.compile",
+                    site,
+                )
 
 
 class _FunctionAssembler:
@@ -38,27 +65,19 @@ class _FunctionAssembler:
         self._analysis, self._name = analysis, name
         self._signature, self._traces = analysis.job.signature, analysis.paths.traces
         self._domain: Domain = self._signature.domain
-        self._events = {trace: self._events_of(trace) for trace in self._traces}
+        self._events = {trace: [*trace.events] for trace in self._traces}
         self._places: dict[Trace, dict[Buffer, Place]] = {
             trace: {
                 view.buffer: Place("input", i) for i, view in reversed([*enumerate(trace.inputs)])
             }
             for trace in self._traces
         }
+        self._held = {index: n for n, index in enumerate(used_constants(analysis))}
+        for trace, places in self._places.items():
+            for index, buffer in held_buffers(trace).items():
+                places[buffer] = Place("held", self._held[index])
 
-    def _events_of(self, trace: Trace) -> list[Event]:
-        """A copy of the trace's events. Refuses a trace that uses tensors held by the model."""
-        uses = [(view, event.site) for event in trace.events for view in event.views]
-        for view, site in (*uses, *((view, self._analysis.job.site) for view in trace.outputs)):
-            if view.buffer.source and not view.buffer.source.is_input:
-                raise refusal(
-                    "this uses a tensor that is not among the inputs, and an op holds no data; "
-                    "pass it as an input, or export a model with kernship.compile",
-                    site,
-                )
-        return [*trace.events]
-
-    def op(self) -> Op:
+    def op(self, held_names: Sequence[str], weights_file: str) -> Op:
         analysis, signature = self._analysis, self._signature
         result = common_result(self._traces, self._domain, analysis.job.site)
         written = {
@@ -66,7 +85,7 @@ class _FunctionAssembler:
             for events in self._events.values()
             for event in events
             for buffer in analysis.kernels.written(event)
-            if buffer.source
+            if buffer.source and buffer.source.is_input
         }
         inputs = [
             Port(t.name, t.dtype, t.sizes, t.strides, storage=t.storage, same_as=t.same_as)
@@ -79,14 +98,21 @@ class _FunctionAssembler:
         if analysis.job.options.sizes.one_path:
             # Only Python calls a jitted op, so its outputs can be views just as the results were.
             (trace,) = self._traces
-            shared = SharedOutputs([trace], self._domain, sources, len(inputs), indices)
+            held = [Source(False, index) for index in self._held]
+            shared = SharedOutputs([trace], self._domain, sources, len(inputs), indices, held)
             self._places[trace] |= shared.places
             outputs, sharing = shared.ports, [{"objects": trace.result.objects}]
         else:
             outputs = [*map(self._output, indices)]
             sharing = stored_sharing(analysis, self._name, inputs, sources, views_inputs=True)
         assembly = Assembly(
-            analysis, self._name, inputs, outputs, analysis.refusals(), takes_scalars=True
+            analysis,
+            self._name,
+            inputs,
+            outputs,
+            analysis.refusals(),
+            takes_scalars=True,
+            held=held_tensors(analysis, held_names),
         )
         for trace in self._traces:
             assembly.add(
@@ -94,7 +120,7 @@ class _FunctionAssembler:
             )
         stored = {"arguments": signature.trees, "result": result, "sharing": sharing}
         metadata = json.dumps(stored | analysis.call_rules())
-        return Op(assembly.finish(metadata=metadata).serialize())
+        return Op(assembly.finish(metadata=metadata, weights_file=weights_file).serialize())
 
     def _merged(self, exprs: Sequence[Sizes]) -> Sizes:
         """Merge one tuple of sizes per trace into one tuple that is right for every trace."""
@@ -114,10 +140,10 @@ class _FunctionAssembler:
         views = [trace.outputs[index] for trace in self._traces]
         lead, name = views[0], f"out{index}"
         sizes = self._merged([view.sizes for view in views])
-        if lead.buffer.source and all(view.buffer.source == lead.buffer.source for view in views):
+        source = lead.buffer.source
+        if source and source.is_input and all(view.buffer.source == source for view in views):
             layout = self._merged([(view.offset, *view.strides) for view in views])
-            source = lead.buffer.source.index
-            return Port(name, lead.dtype, sizes, layout[1:], view_of=source, offset=layout[0])
+            return Port(name, lead.dtype, sizes, layout[1:], view_of=source.index, offset=layout[0])
         # A new output is dense, with its dimensions in the same memory order as in the first, most
         # typical trace.
         order = memory_order(lead, self._domain, self._traces[0])

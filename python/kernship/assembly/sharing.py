@@ -44,6 +44,7 @@ class SharedOutputs:
 
     `sources` has the input for each tensor that results may be views of, and there are `inputs`
     inputs. `wanted` are the results to describe. Any other gets a port that has no elements.
+    `held` are the op's held tensors, if results may be views of those too.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class SharedOutputs:
         sources: Mapping[Source, int],
         inputs: int,
         wanted: Sequence[int],
+        held: Sequence[Source] = (),
     ) -> None:
         self._traces, self._domain = traces, domain
         views = traces[0].outputs
@@ -61,9 +63,12 @@ class SharedOutputs:
         viewers: dict[Buffer, list[int]] = collections.defaultdict(list)
         for index in wanted:
             viewers[views[index].buffer].append(index)
-        for buffer, indices in viewers.items():
+        # Held tensors come last, since their numbers follow those of all outputs.
+        for buffer, indices in sorted(viewers.items(), key=lambda item: item[0].source in held):
             if buffer.source and buffer.source in sources:
                 base = sources[buffer.source]
+            elif buffer.source and buffer.source in held:
+                base = inputs + len(self.ports) + held.index(buffer.source)
             else:
                 owner = next(filter(self._fills, indices), len(self.ports))
                 if owner == len(self.ports):

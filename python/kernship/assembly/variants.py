@@ -7,7 +7,7 @@ import sympy
 
 from ..ir.events import LaunchEvent
 from ..ir.launches import Aligned, Alternative
-from ..ir.ops import LaunchStep, MemoryStep, Place, SlotPlaces, Variant
+from ..ir.ops import HeldTensor, LaunchStep, MemoryStep, Place, SlotPlaces, Variant
 from ..lowering.steps import Step
 from ..lowering.transfers import DenseTransfer
 from ..symbolic.domain import Domain, Region
@@ -43,8 +43,10 @@ class Body:
 class VariantBuilder:
     """Makes a `Variant` of each `Body`, with the alternatives that its launches can reach."""
 
-    def __init__(self, domain: Domain, kernels: Kernels) -> None:
-        self._domain, self._kernels = domain, kernels
+    def __init__(self, domain: Domain, kernels: Kernels, held: Sequence[HeldTensor]) -> None:
+        self._domain, self._kernels, self._held = domain, kernels, held
+        # For each held tensor, as much of its alignment as some alternative relies on.
+        self.relied_on = [tensor.dtype.itemsize for tensor in held]
         self._float_limits: dict[tuple[Expr, str], list[Region]] = {}
 
     def variants(self, bodies: Sequence[tuple[Body, Expr]]) -> list[Variant]:
@@ -106,7 +108,7 @@ class VariantBuilder:
                     regions.append((*given, sizes))
             aligned = (self._aligned(a, places, sizes) for a in (*alternative.aligned, *tested))
             guard = sympy.And(sizes, *aligned)
-            if arch not in complete:
+            if arch not in complete and guard is not sympy.false:
                 yield guard, alternative
             if guard is TRUE:
                 complete.add(arch)
@@ -116,5 +118,9 @@ class VariantBuilder:
         place, offset = places[aligned.slot], aligned.offset
         if self._domain.proves(divisible(offset, aligned.multiple), [given]):
             offset = ZERO
-        base = ZERO if place.kind == "temporary" else place.address
+        if place.kind == "held":
+            if aligned.multiple > self._held[place.number].alignment:
+                return sympy.false
+            self.relied_on[place.number] = max(self.relied_on[place.number], aligned.multiple)
+        base = ZERO if place.kind in ("held", "temporary") else place.address
         return divisible(base + offset, aligned.multiple)

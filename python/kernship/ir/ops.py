@@ -16,7 +16,7 @@ from .launches import Alternative
 class Place(NamedTuple):
     """Identifies one of an op's buffers. Each kind of buffer is numbered from zero."""
 
-    kind: Literal["input", "output", "temporary"]
+    kind: Literal["input", "output", "held", "temporary"]
     number: int
 
     @property
@@ -40,9 +40,22 @@ class Port:
     access: Access = Access.Read
     storage: int = 0  # a written input may overlap only inputs with the same number here
     same_as: int = -1  # the index of an earlier input that must be the same tensor, or -1
-    # For an output, the tensor that it is a view of, or -1. Inputs count first, then outputs.
+    # For an output, the tensor that it is a view of, or -1. Inputs count first, then outputs,
+    # then held tensors.
     view_of: int = -1
     offset: Expr = ZERO  # of such a view, in bytes from that tensor's first element
+
+
+@dataclass(frozen=True)
+class HeldTensor:
+    """A weight, or state if it is written. It is bound to a context, and is no part of a call."""
+
+    name: str
+    dtype: torch.dtype
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    written: bool
+    alignment: int  # of its address, in bytes
 
 
 @dataclass(frozen=True)
@@ -92,3 +105,5 @@ class OpSpec:
     outputs: Sequence[Port]
     variants: Sequence[Variant]
     metadata: str = ""  # JSON for calls from Python (see `calling.Convention`)
+    held: Sequence[HeldTensor] = ()
+    weights_file: str = ""  # of an export: the file beside the op that has the values of `held`

@@ -9,7 +9,7 @@ from ..symbolic.encoding import Encoder
 from ..symbolic.functions import ZERO, Expr
 from .dtypes import dtype_code
 from .launches import Alternative, Binary, Pointer, TensorMap
-from .ops import LaunchStep, MemoryStep, OpSpec, Place, Port, SlotPlaces, Variant
+from .ops import HeldTensor, LaunchStep, MemoryStep, OpSpec, Place, Port, SlotPlaces, Variant
 
 
 def write(spec: OpSpec) -> _native.Op:
@@ -25,6 +25,19 @@ def symbols_used(spec: OpSpec) -> set[sympy.Symbol]:
     writer = _Writer(spec)
     writer.tables()
     return writer.declared
+
+
+def _held(tensor: HeldTensor) -> _native.Held:
+    code, bits = dtype_code(tensor.dtype)
+    return _native.Held(
+        name=tensor.name,
+        dtype_code=code,
+        dtype_bits=bits,
+        sizes=tensor.sizes,
+        strides=tensor.strides,
+        written=tensor.written,
+        alignment=tensor.alignment,
+    )
 
 
 class _Writer:
@@ -74,6 +87,8 @@ class _Writer:
                 for b in self._binaries
             ],
             metadata=spec.metadata,
+            held=[*map(_held, spec.held)],
+            weights_file=spec.weights_file,
         )
 
     def _declare(self, symbol: sympy.Symbol) -> _native.Symbol:
@@ -85,9 +100,11 @@ class _Writer:
         return _native.Symbol(name=name, kind=SymbolKind.Address, max=255, buffer=buffer)
 
     def _buffer(self, place: Place) -> int:
-        """The format numbers all buffers in one sequence: inputs, outputs, then temporaries."""
-        inputs, outputs = len(self._spec.inputs), len(self._spec.outputs)
-        first = {"input": 0, "output": inputs, "temporary": inputs + outputs}
+        """The format numbers all buffers in one sequence, with the kinds in this order."""
+        spec = self._spec
+        first = {"input": 0, "output": len(spec.inputs)}
+        first["held"] = first["output"] + len(spec.outputs)
+        first["temporary"] = first["held"] + len(spec.held)
         return first[place.kind] + place.number
 
     def _pointer(self, place: Place, offset: Expr) -> _native.Pointer:

@@ -62,7 +62,8 @@ def make_callee(
 ) -> _native.Callee:
     """Prepare `op` to be called on `device`.
 
-    - `versioned`: the inputs whose version counter each call bumps, so autograd sees the write.
+    - `versioned`: the inputs and held tensors whose version counter each call bumps, so autograd
+      sees the write. They are numbered as the op's buffers: held tensors follow the outputs.
     - `avoids_autocast`: the dispatcher skips this callee while autocast is enabled.
     - `gradient_flags`: the `requires_grad` that each input must have; empty allows any.
     - `same_objects`: for each input, the first input that must be the same Python object.
@@ -112,8 +113,13 @@ def make_callee(
     )
 
 
-def call(callee: _native.Callee, tensors: list[torch.Tensor], scalars: list[Any]) -> Any:
+def call(
+    callee: _native.Callee,
+    tensors: list[torch.Tensor],
+    scalars: list[Any],
+    held: Sequence[torch.Tensor] = (),
+) -> Any:
     try:
-        return callee.call(tensors, scalars)
+        return callee.call(tensors, scalars, held)
     except Error as error:
         raise located(error) from None

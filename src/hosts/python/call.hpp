@@ -39,6 +39,7 @@ struct Call {
   Scratch<PyObject*> objects;
   Scratch<DLTensor> tensors;
   Scratch<ks_scalar> scalars;
+  std::span<PyObject* const> held;  // the op's weights and state, which the caller keeps alive
 };
 
 // False for anything but a float or an int of 64 bits.

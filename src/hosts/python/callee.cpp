@@ -20,8 +20,11 @@ nb::object tuple_of(const int64_t* numbers, int32_t count) {
 
 template <typename Body>
 auto with_call(const Framework& framework, const nb::list& tensors, const nb::list& scalars,
-               Body body) {
-  const Call call(tensors.size(), scalars.size());
+               const nb::tuple& held, Body body) {
+  Call call(tensors.size(), scalars.size());
+  const Scratch<PyObject*> held_objects(held.size());
+  std::ranges::transform(held, held_objects.all().begin(), &nb::handle::ptr);
+  call.held = held_objects.all();
   for (size_t i = 0; i < tensors.size(); ++i) {
     call.objects[i] = nb::handle(tensors[i]).ptr();
     if (!framework.read(call.objects[i], call.tensors[i])) {
@@ -43,6 +46,8 @@ Callee::Callee(std::shared_ptr<const Op> op, std::shared_ptr<const Framework> fr
     : framework_(std::move(framework)),
       setup_(std::move(setup)),
       num_outputs_(op->data().outputs.size()),
+      first_held_(first_held(op->data())),
+      num_held_(op->data().held.size()),
       views_outputs_(views_outputs(op->data())),
       contexts_(std::move(op)) {
   if (setup_.result.num_tensors() != num_outputs_ || setup_.dtypes.size() != num_outputs_ + 1) {
@@ -64,8 +69,32 @@ nb::object Callee::allocate(const ks_layout& layout, nb::handle dtype, bool curr
   return made;
 }
 
+bool Callee::hold(Context& context, const Call& call, bool loud) const {
+  if (num_held_ == 0) return true;
+  // Each is read on every call, since `tensor.data = other` moves it and tells nobody.
+  const Scratch<DLTensor, 512> tensors(call.held.size());
+  for (size_t i = 0; i < call.held.size(); ++i) {
+    if (framework_->read(call.held[i], tensors[i])) continue;
+    if (!loud) return false;
+    fail(KS_BAD_ARGUMENT, "held tensor ", i, " has no plain data that a kernel could read");
+  }
+  if (!loud) return context.try_hold(tensors.all());
+  context.hold(tensors.all());
+  return true;
+}
+
+PyObject* Callee::object_of(const Call& call, size_t buffer) const {
+  return buffer < first_held_ ? call.objects[buffer] : call.held[buffer - first_held_];
+}
+
 nb::object Callee::view(const Call& call, const ks_layout& layout, size_t index) const {
-  const DLTensor& input = call.tensors[layout.input];
+  const nb::handle base = object_of(call, layout.input);
+  DLTensor input = kNoTensor;
+  if (std::cmp_less(layout.input, first_held_)) {
+    input = call.tensors[layout.input];
+  } else if (!framework_->read(base.ptr(), input)) {
+    fail(KS_BAD_ARGUMENT, "a held tensor has no plain data any more");
+  }
   const bool is_new = index < setup_.new_views.size() && setup_.new_views[index];
   bool whole = !is_new && layout.byte_offset == 0 && input.ndim == layout.ndim &&
                std::bit_cast<uint32_t>(input.dtype) == std::bit_cast<uint32_t>(layout.dtype);
@@ -73,7 +102,6 @@ nb::object Callee::view(const Call& call, const ks_layout& layout, size_t index)
     whole = input.shape[dim] == layout.shape[dim] &&
             (input.strides[dim] == layout.strides[dim] || layout.shape[dim] == 1);
   }
-  const nb::handle base = call.objects[layout.input];
   return whole ? nb::borrow(base) : view_of(base, layout, index);
 }
 
@@ -97,7 +125,8 @@ nb::object Callee::run(Context& context, const Call& call, size_t workspace_byte
     outputs[i] = kNoTensor;
     if (layout.input < 0) {
       results[i] = fresh(layout, i, outputs[i]);
-    } else if (std::cmp_less(layout.input, num_inputs)) {
+    } else if (std::cmp_less(layout.input, num_inputs) ||
+               std::cmp_greater_equal(layout.input, first_held_)) {
       results[i] = view(call, layout, i);
     }
   }
@@ -135,7 +164,9 @@ nb::object Callee::run(Context& context, const Call& call, size_t workspace_byte
   }
   if (!setup_.versioned.empty()) {
     nb::list written;
-    for (const size_t input : setup_.versioned) written.append(nb::handle(call.objects[input]));
+    for (const size_t buffer : setup_.versioned) {
+      written.append(nb::handle(object_of(call, buffer)));
+    }
     setup_.bump_versions(written);
   }
   return setup_.result.build(results.all());
@@ -174,6 +205,7 @@ nb::object Callee::try_call(const Call& call) {
   void* stream = framework_->stream(device);
   try {
     const ContextPool::Lease context = contexts_.claim(device.device_id, stream);
+    if (!hold(*context, call, false)) return {};
     const std::optional<size_t> workspace_bytes = context->try_bind(call.arguments());
     return workspace_bytes ? run(*context, call, *workspace_bytes, stream) : nb::object();
   } catch (const Failure& failure) {
@@ -187,6 +219,7 @@ nb::object Callee::call(const Call& call) {
   const DLDevice device = setup_.allocator.device;
   void* stream = framework_->stream(device);
   const ContextPool::Lease context = contexts_.claim(device.device_id, stream);
+  hold(*context, call, true);
   return run(*context, call, context->bind(call.arguments()), stream);
 }
 
@@ -200,7 +233,9 @@ void Callee::check(const Call& call) {
   if (!has_gradient_flags(call)) {
     fail(KS_BAD_ARGUMENT, "the code reads requires_grad, and other inputs had it at capture");
   }
-  contexts_.claim(device.device_id, framework_->stream(device))->check(call.arguments());
+  const ContextPool::Lease context = contexts_.claim(device.device_id, framework_->stream(device));
+  hold(*context, call, true);
+  context->check(call.arguments());
 }
 
 void bind_callee(nb::module_& module) {
@@ -251,24 +286,30 @@ void bind_callee(nb::module_& module) {
           "op"_a, "framework"_a, "allocator"_a, "result"_a, "dtypes"_a, "view"_a, "versioned"_a,
           "bump_versions"_a, "avoids_autocast"_a, "same_objects"_a, "new_views"_a,
           "gradient_flags"_a, "new_random_state"_a.none() = nb::none())
-      .def("call",
-           [](Callee& callee, const nb::list& tensors, const nb::list& scalars) {
-             return with_call(callee.framework(), tensors, scalars,
-                              [&](const Call& call) { return callee.call(call); });
-           })
+      .def(
+          "call",
+          [](Callee& callee, const nb::list& tensors, const nb::list& scalars, nb::handle held) {
+            return with_call(callee.framework(), tensors, scalars, nb::tuple(held),
+                             [&](const Call& call) { return callee.call(call); });
+          },
+          "tensors"_a, "scalars"_a, "held"_a = nb::tuple())
       .def(
           "attempt",
-          [](Callee& callee, const nb::list& tensors, const nb::list& scalars) {
+          [](Callee& callee, const nb::list& tensors, const nb::list& scalars, nb::handle held) {
             const nb::object result =
-                with_call(callee.framework(), tensors, scalars,
+                with_call(callee.framework(), tensors, scalars, nb::tuple(held),
                           [&](const Call& call) { return callee.try_call(call); });
             return result.is_valid() ? result : nb::not_implemented();
           },
+          "tensors"_a, "scalars"_a, "held"_a = nb::tuple(),
           "NotImplemented if the op does not accept the call.")
-      .def("check", [](Callee& callee, const nb::list& tensors, const nb::list& scalars) {
-        with_call(callee.framework(), tensors, scalars,
-                  [&](const Call& call) { callee.check(call); });
-      });
+      .def(
+          "check",
+          [](Callee& callee, const nb::list& tensors, const nb::list& scalars, nb::handle held) {
+            with_call(callee.framework(), tensors, scalars, nb::tuple(held),
+                      [&](const Call& call) { callee.check(call); });
+          },
+          "tensors"_a, "scalars"_a, "held"_a = nb::tuple());
 }
 
 }  // namespace kernship::core

@@ -17,7 +17,7 @@ class Callee {
     Result result;
     std::vector<nb::object> dtypes;  // of each output, then of the workspace
     nb::object view;                 // (base, dtype, sizes, strides, offset in bytes) -> tensor
-    std::vector<size_t> versioned;   // inputs whose change autograd is to know of
+    std::vector<size_t> versioned;   // buffers whose change autograd is to know of
     nb::object bump_versions;        // takes a tuple of those
     bool avoids_autocast;
     std::vector<size_t> same_objects;  // for each input, the first that is that object; or empty
@@ -40,6 +40,9 @@ class Callee {
   [[nodiscard]] bool is_on_its_device(const Call& call) const;
   [[nodiscard]] bool has_gradient_flags(const Call& call) const;
   [[nodiscard]] bool has_same_objects(const Call& call) const;
+  // If `loud`, throws in place of giving false.
+  bool hold(Context& context, const Call& call, bool loud) const;
+  [[nodiscard]] PyObject* object_of(const Call& call, size_t buffer) const;
   nb::object run(Context& context, const Call& call, size_t workspace_bytes, void* stream) const;
   [[nodiscard]] nb::object allocate(const ks_layout& layout, nb::handle dtype, bool current,
                                     DLTensor& tensor) const;
@@ -49,6 +52,8 @@ class Callee {
   std::shared_ptr<const Framework> framework_;
   Setup setup_;
   size_t num_outputs_;
+  size_t first_held_;
+  size_t num_held_;
   bool views_outputs_;
   uint32_t emulated_arch_ = emulated_arch;
   ContextPool contexts_;

@@ -60,6 +60,9 @@ void bind_signature(nb::module_& module) {
   tensor_table<Output>(module, "Output")
       .def_rw("input", &Output::input)
       .def_rw("offset", &Output::offset);
+  tensor_table<Held>(module, "Held")
+      .def_rw("written", &Held::written)
+      .def_rw("alignment", &Held::alignment);
 }
 
 void bind_steps(nb::module_& module) {
@@ -129,6 +132,8 @@ void bind_op(nb::module_& module) {
       .def_rw("exprs", &OpData::exprs)
       .def_rw("inputs", &OpData::inputs)
       .def_rw("outputs", &OpData::outputs)
+      .def_rw("held", &OpData::held)
+      .def_rw("weights_file", &OpData::weights_file)
       .def_rw("variants", &OpData::variants)
       .def_rw("archs", &OpData::archs)
       .def_rw("binaries", &OpData::binaries)
@@ -138,6 +143,8 @@ void bind_op(nb::module_& module) {
       .def_static("load", [](const nb::bytes& path) { return load_op(path.c_str()); })
       .def_static("build", &Op::build)
       .def("serialize", [](const Op& op) { return bytes_of(op.serialize()); })
+      .def_prop_ro("held", [](const Op& op) { return op.data().held; })
+      .def_prop_ro("weights_file", [](const Op& op) { return op.data().weights_file; })
       .def("is_random", [](const Op& op) { return is_random(op.data()); })
       .def("listing", [](const Op& op) { return listing(op.data()); })
       .def("text",

@@ -1,0 +1,58 @@
+"""The weights and state of an op: tensors that the traced code uses besides its arguments."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..ir.events import Buffer, Trace
+from ..ir.launches import MAX_ALIGNMENT
+from ..ir.ops import HeldTensor
+from ..tracing.memory import strides_in
+from .analysis import Analysis
+
+
+def held_buffers(trace: Trace) -> dict[int, Buffer]:
+    """The buffers of the held tensors that a trace uses, by their indices in `job.constants`."""
+    views = (*(view for event in trace.events for view in event.views), *trace.outputs)
+    sourced = ((view.buffer.source, view.buffer) for view in views)
+    return {source.index: buffer for source, buffer in sourced if source and not source.is_input}
+
+
+def used_constants(analysis: Analysis) -> list[int]:
+    """For each held tensor of the op, its index in `job.constants.tensors`."""
+    return sorted({index for trace in analysis.paths.traces for index in held_buffers(trace)})
+
+
+def alignment_of(tensor: torch.Tensor) -> int:
+    """The largest power of two that divides the address, up to the most that an op can check."""
+    address = tensor.data_ptr() | MAX_ALIGNMENT
+    return address & -address
+
+
+def held_tensors(analysis: Analysis, names: Sequence[str] = ()) -> list[HeldTensor]:
+    """Describe the tensors of `used_constants`.
+
+    A jitted op runs on those very tensors. Any other gets copies, which are fully aligned.
+    """
+    job, traces = analysis.job, analysis.paths.traces
+    buffers = {index: buffer for trace in traces for index, buffer in held_buffers(trace).items()}
+    written = {
+        buffer.source
+        for trace in traces
+        for event in trace.events
+        for buffer in analysis.kernels.written(event)
+    }
+    described = []
+    for number, index in enumerate(sorted(buffers)):
+        buffer = buffers[index]
+        described.append(
+            HeldTensor(
+                names[number] if names else f"held{number}",
+                buffer.dtype,
+                tuple(map(int, buffer.sizes)),
+                tuple(map(int, strides_in(buffer.order, buffer.sizes))),
+                buffer.source in written,
+                alignment_of(job.constants.tensors[index]) if job.call else MAX_ALIGNMENT,
+            )
+        )
+    return described
