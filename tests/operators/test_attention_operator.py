@@ -30,9 +30,12 @@ def assert_right(actual, q, k, v, mask=None, **options):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-@pytest.fixture
-def attend(device, monkeypatch):
+@pytest.fixture(params=["as small", "as large"])
+def attend(request, device, monkeypatch):
     """Runs the decomposition directly, which takes far less time than capturing an op."""
+    if request.param == "as large":
+        monkeypatch.setattr(attention_flash, "_UNSPLIT_KEYS", 0)
+        monkeypatch.setattr(attention_flash, "_UNPREPARED_SCORES", 0)
     if device == "cpu":
         properties = type("Properties", (), {"multi_processor_count": 132})
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))

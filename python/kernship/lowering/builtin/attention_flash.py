@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..primitives import launch, primitive, settled, typical
+from ..primitives import ONE_PATH, launch, primitive, settled, typical
 from . import attention_hopper, attention_tiles
 from .attention_kernels import kernship_attention, kernship_attention_merge
 from .attention_mask_kernels import CHECKS, kernship_attention_check, kernship_attention_mask
@@ -17,6 +17,9 @@ _WHOLE_HEAD_BYTES = 512  # a larger head is read in chunks
 _MAX_SPLITS = 32
 # With fewer rows or keys, checking the keys costs more than skipping hidden ones would save.
 _SKIP_ROWS, _SKIP_KEYS = 2048, 768
+# A second launch costs more than it saves: to merge splits of up to this many keys, and to prepare
+# a mask for up to this many scores.
+_UNSPLIT_KEYS, _UNPREPARED_SCORES = 512, 2**22
 _FLOAT32_PRODUCTS = "bf16x6"  # six products of bfloat16 parts are as accurate as one of float32
 
 
@@ -40,13 +43,17 @@ def flash_attention(
     call = _AttentionCall(q, k, v, mask, causal, scale)
     major, minor = torch.cuda.get_device_capability()
     arch, few = 10 * major + minor, bool(call.rows <= _FEW_ROWS)
-    if mask is not None and not few and _is_worth_copying(mask, q.shape[1]):
+    multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
+    scores = typical(call.pairs * call.rows * call.keys)
+    prepared = not few and scores > _UNPREPARED_SCORES
+    if mask is not None and prepared and _is_worth_copying(mask, q.shape[1]):
         long = typical(call.rows) >= _SKIP_ROWS and typical(call.keys) >= _SKIP_KEYS
         call.copy_mask(skip=long and not call.chunked and not call.additive)
     width, masks = max(call.block_d, call.block_v), (mask is not None, call.mask_tile_itemsize())
-    form = AttentionForm(few, width, call.chunked, q.itemsize, causal, *masks)
+    programs = typical(call.pairs) * blocks(typical(call.rows), 64)
+    brief = programs <= multiprocessors and typical(call.keys) <= _UNSPLIT_KEYS
+    form = AttentionForm(few, brief, width, call.chunked, q.itemsize, causal, *masks)
     tiles = attention_tiles.choose(form, arch)
-    multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
     middle = (call.heads, call.queries) if heads_first else (call.queries, call.heads)
     out = q.new_empty(call.batch, *middle, v.shape[3])
     call.run(out, heads_first, tiles, multiprocessors, hopper=arch == 90 and not few)
@@ -150,7 +157,8 @@ class _AttentionCall:
         """Into how many parts to split the keys. It is computed for each call, with no guard."""
         if self.chunked:
             return 1
-        most = torch.sym_min(self.keys // tiles.split_keys, _MAX_SPLITS)
+        long = torch.sym_min(self.keys // (_UNSPLIT_KEYS + 1), 1)
+        most = torch.sym_min(self.keys // tiles.split_keys, long * _MAX_SPLITS)
         return torch.sym_max(torch.sym_min(most_programs // torch.sym_max(programs, 1), most), 1)
 
     def _alignment(self) -> int:
@@ -186,6 +194,9 @@ class _AttentionCall:
             assert self.scale is not None
             worth = attention_hopper.worth_offering(q, k, self.size, self.causal)
             offered = torch.sym_min(worth, 1 // splits)  # never with splits, which are merged later
+            # Compiling that kernel takes seconds, which `ks.jit` can spend when a call needs it.
+            if ONE_PATH.get() and typical(offered) == 0:
+                offered = int(offered)
             if not known(offered == 0):
                 status = attention_hopper.offer(
                     q, k, v, out, heads_first, self.size, self.causal, self.scale, offered
@@ -208,6 +219,7 @@ class _AttentionCall:
             ONE_MASK_ROW=self.mask_tile_itemsize() == 0,
             HEADS_FIRST=heads_first,
             CHUNKED=self.chunked,
+            ONE_LOOP=tiles.one_loop,
             ALIGN=self._alignment(),
             BLOCK_M=tiles.rows,
             BLOCK_N=tiles.keys,

@@ -134,7 +134,7 @@ def kernship_attention(
     mask_width: tl.int64, queries: tl.int64, keys: tl.int64, kv_heads, group, size, value_size,
     tiles: tl.int32, pairs: tl.int32, splits: tl.int32, offered: tl.int32,
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, ONE_MASK_ROW: tl.constexpr,
-    HEADS_FIRST: tl.constexpr, CHUNKED: tl.constexpr, ALIGN: tl.constexpr,
+    HEADS_FIRST: tl.constexpr, CHUNKED: tl.constexpr, ONE_LOOP: tl.constexpr, ALIGN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -195,7 +195,9 @@ def kernship_attention(
         share = tl.cdiv(last - first, splits)
         first = tl.minimum(first + tl.program_id(1) * share, last)
         last = tl.minimum(first + share, last)
-    whole = tl.minimum(tl.maximum((seen_by_all // BLOCK_N).to(tl.int32), first), last)
+    whole = first
+    if not ONE_LOOP:
+        whole = tl.minimum(tl.maximum((seen_by_all // BLOCK_N).to(tl.int32), first), last)
 
     top = tl.full([BLOCK_M], HIDDEN, tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
@@ -204,7 +206,7 @@ def kernship_attention(
     v_tile = tl.cast(v_token, tl.int64) * BLOCK_N
     # Without these tests, ptxas may see the sums set on the path that skips a loop, and then waits
     # for every wgmma instruction on its own (its note C7515).
-    if first < whole:
+    if not ONE_LOOP and first < whole:
         for at in tl.range(first, whole, num_stages=STAGES):
             scores = _scores(at, q, k, mask, layout, scale, False, ADDITIVE, CHUNKED, PRECISION)
             weights, decay, top, total = _weigh(scores, top, total, rate)

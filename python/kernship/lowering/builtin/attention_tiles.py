@@ -1,6 +1,7 @@
 """Chooses how the attention kernel divides its work.
 
-The choices were timed on an H100. A GPU with less shared memory gets them cut down to fit.
+The choices were timed on an H100, except those for brief calls. A GPU with less shared memory gets
+them cut down to fit.
 """
 
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ class AttentionForm(NamedTuple):
     """What the choice of tiles depends on."""
 
     few_rows: bool
+    brief: bool  # all programs run at once and have few keys, so that only latency counts
     width: int  # the larger head size, after padding
     chunked: bool  # the head is read in pieces
     itemsize: int
@@ -31,6 +33,7 @@ class AttentionTiles(NamedTuple):
     registers: int | None = None  # a limit per thread, so that more programs run at once
     occupancy: int = 1  # programs per multiprocessor, up to which the keys are split
     split_keys: int = 512  # the fewest keys that are worth a split of their own
+    one_loop: bool = False  # all tiles of keys are treated as edges, so one pipeline loads them all
 
 
 def choose(form: AttentionForm, arch: int) -> AttentionTiles:
@@ -47,6 +50,10 @@ def choose(form: AttentionForm, arch: int) -> AttentionTiles:
 
 
 def _fastest(form: AttentionForm) -> AttentionTiles:
+    if form.brief and form.itemsize == 2 and form.width <= 64 and not form.chunked:
+        if form.few_rows:
+            return AttentionTiles(16, 128, 4, 3, occupancy=2, split_keys=128, one_loop=True)
+        return AttentionTiles(64, 128, 4, 3, one_loop=True)
     if form.few_rows:
         return AttentionTiles(16, 256 // form.itemsize, 4, 2, occupancy=2, split_keys=128)
     if form.itemsize == 4:

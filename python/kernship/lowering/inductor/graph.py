@@ -12,7 +12,7 @@ from ...ir.events import Operand
 from ...support import trees
 from ...symbolic.functions import Expr
 from ...tracing import internals
-from ..builtin import casts
+from ..builtin import casts, needless_copies
 from ..primitives import DECOMPOSITIONS, NAMED_DECOMPOSITIONS, STORED_STRIDES, CannotLowerError
 from ..runs import OperatorRun, RunValue
 from ..supported import TENSOR_OVERLOADS
@@ -77,6 +77,7 @@ def trace(
         inputs = [*shapes.numbers(symbols), *scalars, *tensors]
         module = make_fx(function, decompositions, tracing_mode="symbolic")(*inputs)
     casts.cancel_bit_casts(module.graph)
+    needless_copies.drop(module.graph)
     module.graph.eliminate_dead_code()
     _update_in_place(module.graph)
     for cast in module.graph.find_nodes(
