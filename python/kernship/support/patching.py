@@ -129,6 +129,10 @@ class Patches:
         """Call `undo` when the patches end, after the attributes have been restored."""
         self._contexts.callback(undo)
 
+    def count(self) -> int:
+        """How many changes are in force."""
+        return len(self._changes)
+
     def replaced(self, start: int = 0) -> list[tuple[Any, str, Any]]:
         """The owner, name and earlier value of each change in force, from number `start` on."""
         return [(change.owner, change.name, change.old) for change in self._changes[start:]]

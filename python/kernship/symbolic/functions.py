@@ -74,6 +74,7 @@ def floor_div(value: Expr, divisor: Expr) -> Expr:
     return FloorDiv(sympy.sympify(value), sympy.sympify(divisor))
 
 
+@functools.lru_cache(maxsize=4096)
 def cancelled(expr: Expr) -> Expr:
     """`expr` without the divisions that leave no remainder for any values of its symbols."""
     return expr.replace(
@@ -99,7 +100,9 @@ def equal(a: Expr, b: Expr) -> Expr:
 
 def at_most(a: Expr, b: Expr) -> Expr:
     a, b = sympy.sympify(a), sympy.sympify(b)
-    return sympy.Le(a, b, evaluate=a.is_Integer and b.is_Integer)
+    if a.is_Integer and b.is_Integer:
+        return TRUE if a.p <= b.p else FALSE
+    return sympy.Le(a, b, evaluate=False)
 
 
 def maximum(*values: Expr) -> Expr:

@@ -16,7 +16,7 @@ from ..support import trees
 from ..support.archs import ARCHS
 from ..support.patching import Patches
 
-CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
+CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 MULTIPROCESSORS = "the number of multiprocessors"
 CAPABILITY = "the GPU's compute capability"
 
@@ -48,13 +48,13 @@ class PretendCuda(TorchFunctionMode):
     def _call_on_cpu(self, func: Any, args: Any, kwargs: Any) -> Any:
         kwargs = dict(kwargs or {})
         if kwargs.get("device") is not None:
-            kwargs["device"] = _CPU
+            kwargs["device"] = CPU
         if (
             func is torch.Tensor.to
             and len(args) > 1
             and isinstance(args[1], torch.device | str | int)
         ):
-            args = (args[0], _CPU, *args[2:])
+            args = (args[0], CPU, *args[2:])
         return self.call(func, args, kwargs)
 
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

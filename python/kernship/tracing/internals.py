@@ -8,8 +8,8 @@ import logging
 import math
 import re
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -20,6 +20,7 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    in_kernel_invocation_manager,
 )
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -38,6 +39,11 @@ __all__ = ["SYMBOLIC", "FakeTensor"]
 type Operator = Any  # an overload such as torch.ops.aten.add.Tensor
 
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+# The methods of SymNode that record no guard. `wrap_int` makes a node of the other operand.
+_REMEMBERED = (
+    *("add", "sub", "mul", "int_floordiv", "mod", "sym_max", "sym_min", "wrap_int"),
+    *("eq", "ne", "lt", "le", "gt", "ge"),
+)
 
 
 # ShapeEnv's methods are typed as cache objects, which a type checker lets no subclass override.
@@ -143,6 +149,34 @@ def keep_float_order(patches: Patches) -> None:
         patches.set(SymNode, name, comparing(name))
 
 
+def remember_arithmetic(patches: Patches, environment: Environment) -> None:
+    """Compute each sum, product or comparison of a trace's integers only once.
+
+    Equal layers repeat them thousands of times, and PyTorch spends far longer on one than sympy.
+    """
+
+    def remembering(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        known: dict[object, Any] = {}
+
+        def method(self: Any, other: Any) -> Any:
+            if self.shape_env is not environment or self.pytype is not int:
+                return original(self, other)
+            if type(other) is int:
+                key: object = other
+            elif type(other) is SymNode and other.shape_env is environment and other.pytype is int:
+                key = self._expr, other._expr
+            else:
+                return original(self, other)
+            if (result := known.get(key)) is None:
+                result = known[key] = original(self, other)
+            return result
+
+        return method
+
+    for name in _REMEMBERED:
+        patches.set(SymNode, name, remembering(getattr(SymNode, name)))
+
+
 def fake_mode(environment: Environment) -> FakeTensorMode:
     mode = FakeTensorMode(shape_env=environment, allow_fallback_kernels=False)
     mode.cache_enabled = False
@@ -166,6 +200,53 @@ def unobserved() -> Iterator[None]:
     """Run operators on real tensors without the trace recording them."""
     with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
         yield
+
+
+# Enough to read a fake tensor's layout unobserved, since that dispatches no operator.
+without_function_modes = torch._C.DisableTorchFunction
+
+
+class Layout(NamedTuple):
+    """All that there is to know about a fake tensor but its storage. Numbers may be symbolic."""
+
+    dtype: torch.dtype
+    device: torch.device
+    sizes: Sequence[Any]
+    strides: Sequence[Any]
+    offset: Any
+
+
+def plain_layout(tensor: FakeTensor) -> Layout | None:
+    """The tensor's layout, or None if it has further properties, such as a known value."""
+    if tensor.constant is not None or tensor.requires_grad or tensor.layout != torch.strided:
+        return None
+    if tensor.is_conj() or tensor.is_neg():
+        return None
+    sizes, strides = tensor.shape, tensor.stride()
+    return Layout(tensor.dtype, tensor.fake_device, sizes, strides, tensor.storage_offset())
+
+
+def fake_with(mode: FakeTensorMode, layout: Layout, base: FakeTensor | None) -> FakeTensor:
+    """A fake tensor in the storage of `base`, or else in a new one. No operator is faked for it."""
+    dtype, device, sizes, strides, offset = layout
+    with torch._C.DisableTorchFunction(), in_kernel_invocation_manager(mode):
+        if base is None:
+            meta = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+        else:
+            meta = torch.as_strided(base, sizes, strides, offset)
+        return FakeTensor(mode, meta, device)
+
+
+def layout_settings() -> tuple[object, ...]:
+    """PyTorch's settings on which the dtype or the strides of an operator's result may depend."""
+    return (
+        torch.get_default_dtype(),
+        torch.is_inference_mode_enabled(),
+        torch._C._is_any_autocast_enabled(),
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_math_sdp_enabled(),
+    )
 
 
 def report_device(patches: Patches, device: torch.device) -> None:
@@ -344,6 +425,12 @@ def returns_tensors(operator: Operator) -> bool:
 
 def is_overload(operator: object) -> bool:
     return isinstance(operator, torch._ops.OpOverload)
+
+
+def is_pure_aten(operator: object) -> bool:
+    """Whether this is one of PyTorch's own operators, and changes none of its arguments."""
+    overload: Operator = operator
+    return is_overload(overload) and overload.namespace == "aten" and not is_mutating(overload)
 
 
 def is_composite(operator: Operator) -> bool:

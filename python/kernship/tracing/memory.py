@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +26,9 @@ from ..symbolic.functions import (
 )
 from . import internals
 from .complex_views import on_pairs
+from .device import CPU, CUDA
 from .path import TracePath
+from .shape_memo import KnownResults, ShapeMemo
 from .signature import MAX_RANK, TensorSpec
 
 
@@ -76,9 +79,10 @@ def is_packed(sizes: Sizes, strides: Sizes, order: Sequence[int]) -> Expr:
 class Memory:
     """Creates the fake tensors of one trace, and maps each to its `View` of a `Buffer`."""
 
-    def __init__(self, path: TracePath, constants: Constants) -> None:
+    def __init__(self, path: TracePath, constants: Constants, results: KnownResults) -> None:
         self._path, self._constants = path, constants
         self.mode = internals.fake_mode(path.environment)
+        self._memo = ShapeMemo(path, self.mode, results)
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
         self._held: dict[int, torch.Tensor] = {}
         self._sources: set[int] = set()  # the ids of the fakes for inputs and for `_held`
@@ -92,6 +96,10 @@ class Memory:
 
     def run(self, operator: Any, args: Any, kwargs: Any, oblivious: bool = True) -> Any:
         """Like `fake`, but with `oblivious` first try it under `TracePath.oblivious`."""
+        run = functools.partial(self._run, operator, args, kwargs, oblivious)
+        return self._memo.call(operator, args, kwargs, oblivious, run)
+
+    def _run(self, operator: Any, args: Any, kwargs: Any, oblivious: bool) -> Any:
         if oblivious and self._path.symbolic:
             # If this fails, retry below with the true sizes. The code may be on a path that works
             # only at size 0 or 1, or PyTorch may have divided by a size that it was told is not 0.
@@ -104,20 +112,23 @@ class Memory:
     def run_as_on_gpu(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Like `run`, for an operator whose results have other dtypes or shapes on the CPU."""
 
-        def moved(value: Any, device: str) -> Any:
+        def moved(value: Any, device: torch.device) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            with internals.faking(self.mode), self._path.oblivious():
-                layout = value.shape, value.stride()
-                return torch.empty_strided(*layout, dtype=value.dtype, device=device)
+            with internals.without_function_modes():
+                return self._fresh(value.dtype, device, value.shape, value.stride())
 
-        given = trees.map_leaves((args, kwargs), lambda value: moved(value, "cuda:0"))
-        return trees.map_leaves(self.run(operator, *given), lambda value: moved(value, "cpu"))
+        given = trees.map_leaves((args, kwargs), lambda value: moved(value, CUDA))
+        return trees.map_leaves(self.run(operator, *given), lambda value: moved(value, CPU))
 
     def _empty(self, dtype: torch.dtype, sizes: Sizes, strides: Sizes) -> Any:
         numbers = ([*map(self._path.number, exprs)] for exprs in (sizes, strides))
+        return self._fresh(dtype, CPU, *numbers)
+
+    def _fresh(self, dtype: torch.dtype, device: torch.device, sizes: Any, strides: Any) -> Any:
         with self._path.oblivious():
-            return self.fake(torch.empty_strided, *numbers, dtype=dtype)
+            layout = internals.Layout(dtype, device, sizes, strides, 0)
+            return internals.fake_with(self.mode, layout, None)
 
     def _source(self, buffer: Buffer, strides: Sizes) -> torch.Tensor:
         tensor: torch.Tensor = self._empty(buffer.dtype, buffer.sizes, strides)
@@ -171,7 +182,7 @@ class Memory:
     def _measure(self, tensor: Any, buffer: Buffer, derivation: Derivation | None) -> View:
         """Read a fake tensor's offset, sizes and strides into a `View` of `buffer`."""
         expr = self._path.expr
-        with internals.unobserved():
+        with internals.without_function_modes():
             dtype = tensor.dtype
             offset = expr(tensor.storage_offset()) * dtype.itemsize
             sizes, strides = tuple(map(expr, tensor.shape)), tuple(map(expr, tensor.stride()))

@@ -65,6 +65,8 @@ class TracePath:
             if domain.variables[symbol].low < 2 <= domain.variables[symbol].high
         ]
         self._oblivious = False
+        # Asking again gives the same answer, and records no further guard.
+        self._decided: dict[tuple[Expr, bool], Expr] = {}
 
     def number(self, expr: Expr) -> Any:
         """The Python value that stands for an expression in this trace."""
@@ -164,6 +166,12 @@ class TracePath:
         return expr.replace(is_whole, lambda part: part.args[0])
 
     def _decide(self, expr: Expr) -> Expr:
+        key = expr, self._oblivious
+        if (answer := self._decided.get(key)) is None:
+            answer = self._decided[key] = self._decide_anew(expr)
+        return answer
+
+    def _decide_anew(self, expr: Expr) -> Expr:
         for hazard in hazards(expr):
             self._decide(hazard)
         generic = self._oblivious and self._generic and not self._asks_about_a_small_size(expr)

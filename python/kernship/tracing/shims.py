@@ -199,6 +199,7 @@ class Shims:
         self._arithmetic = Arithmetic(path, self._comparisons)
         if path.symbolic:
             internals.keep_float_order(patches)
+            internals.remember_arithmetic(patches, path.environment)
             patches.set(torch.SymInt, "bit_length", lambda n: self._apply(BitLength, n))
             self._arithmetic.install(patches)
             size_keys.allow(patches)

@@ -40,6 +40,7 @@ from .questions import Questions
 from .real_call import RealCall
 from .respelling import Respelling
 from .results import ResultClasses, ResultReader
+from .shape_memo import KnownResults
 from .shims import Shims
 from .signature import Signature
 from .state.errors import SideEffectError
@@ -74,6 +75,7 @@ class TraceJob:
     keyed_by_text: set[Hashable] = field(default_factory=set)
     cached: dict[Trace, list[CachedTensor]] = field(default_factory=dict)  # by each path
     respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
+    known_results: KnownResults = field(default_factory=dict)  # of operators; see `ShapeMemo`
 
     @property
     def site(self) -> Site:
@@ -127,7 +129,7 @@ class Tracer:
         self.trace = Trace(point)
         self.path = TracePath(self.domain, point, symbolic)
         self._job, self._reference = job, reference
-        self._memory = Memory(self.path, job.constants)
+        self._memory = Memory(self.path, job.constants, job.known_results)
         self._objects = (
             Objects(self._memory)
             if job.call

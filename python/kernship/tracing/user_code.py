@@ -1,6 +1,7 @@
 """Calls the user's code during a capture, such that it can be interrupted, and can fork."""
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -17,6 +18,8 @@ from ..frontends.recorder import recording
 from ..support import interrupts
 from ..support.patching import LOCK, Patches
 from . import internals, mode_internals
+
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 @dataclass
@@ -48,6 +51,7 @@ def capturing() -> Iterator[None]:
     """
     with LOCK, Patches() as patches:
         patches.on_exit(mode_internals.flag_restorer())
+        _collect_seldom(patches)
         outer, was_capturing = _capturing.outside, _native.set_capturing(True)
         # The frame keeps this alive in a child, where collecting it would close `left`.
         _capturing.outside = _kept = outer or _Outside()
@@ -56,6 +60,17 @@ def capturing() -> Iterator[None]:
         finally:
             _capturing.outside = outer
             _native.set_capturing(was_capturing)
+
+
+def _collect_seldom(patches: Patches) -> None:
+    """Space out garbage collections, of which a full one takes half a second with PyTorch loaded.
+
+    A trace makes so many objects that there would otherwise be one for almost every trace.
+    """
+    young, *older = gc.get_threshold()
+    if 0 < young < _OBJECTS_PER_COLLECTION:
+        patches.on_exit(lambda: gc.set_threshold(young, *older))
+        gc.set_threshold(_OBJECTS_PER_COLLECTION, *older)
 
 
 def call[T](function: Callable[..., T], /, *args: Any) -> T:

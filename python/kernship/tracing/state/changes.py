@@ -61,16 +61,20 @@ class Changes:
         self._log.add(table)
         return dict(self._items(table))
 
-    def _items(self, table: dict[Any, Any]) -> list[tuple[Any, Any]]:
-        """A dict's items as they would be without our patches."""
-        patched = self._patches.replaced()
-        if len(patched) != self._patched[0]:
+    def _originals(self) -> dict[int, dict[str, Any]]:
+        """The values that our patches replace in each dict, by its id."""
+        if self._patches.count() != self._patched[0]:
+            patched = self._patches.replaced()
             by_dict: dict[int, dict[str, Any]] = {}
             for owner, name, old in reversed(patched):
                 address = id(owner if isinstance(owner, dict) else values.own_dict(owner))
                 by_dict.setdefault(address, {})[name] = old
             self._patched = len(patched), by_dict
-        items, originals = [*dict.items(table)], self._patched[1].get(id(table))
+        return self._patched[1]
+
+    def _items(self, table: dict[Any, Any]) -> list[tuple[Any, Any]]:
+        """A dict's items as they would be without our patches."""
+        originals, items = self._originals().get(id(table)), [*dict.items(table)]
         if not originals:
             return items
         seen = ((key, originals.get(key, value)) for key, value in items)

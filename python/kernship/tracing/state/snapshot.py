@@ -64,6 +64,12 @@ class Snapshot:
         # Attributes of the user's objects are followed if any running code names them. Those of
         # modules and of frameworks' objects are followed only if the user's code does.
         self.names, self.user_names = set(_IMPLIED), set[str]()
+        # For each of those two sets, by its id: the tables that have a key which it lacks so far.
+        self._unnamed = {
+            id(names): collections.defaultdict[str, list[Table]](list)
+            for names in (self.names, self.user_names)
+        }
+        self._positions: dict[Table, int] = {}  # in `tables`
         self._whole_classes: set[type] = set()
         self.compares_identity = False  # the user's code has an `is` between two variables
         self._used_whole: set[str] = set()
@@ -119,8 +125,11 @@ class Snapshot:
         for known in (self.names, self.user_names)[: 1 + by_user]:
             if new := names - known:
                 known |= new
-                for table in [t for t in self.tables.values() if t.names is known]:
-                    self._follow_all(table, new & table.before.keys())
+                unnamed = self._unnamed[id(known)]
+                found = {table for name in new for table in unnamed.pop(name, ())}
+                for table in sorted(found, key=self._positions.__getitem__):
+                    if table.names is known:
+                        self._follow_all(table, new & table.before.keys())
         if by_user:
             self.use_fields(names - OWN_FIELDS)
 
@@ -277,12 +286,16 @@ class Snapshot:
     def table(self, read: Read, prefix: str | None) -> Table:
         read = self.objects[id(read.value)]
         if id(read.value) not in self.tables:
-            self.tables[id(read.value)] = Table(read, self._copy(read.value), prefix)
+            table = self.tables[id(read.value)] = Table(read, self._copy(read.value), prefix)
+            self._positions[table] = len(self._positions)
         return self.tables[id(read.value)]
 
     def use_names(self, table: Table, names: set[str]) -> None:
         if table.names is not names and table.names is not self.names:
-            table.names = names
+            table.names, unnamed = names, self._unnamed[id(names)]
+            for key in table.before:
+                if issubclass(type(key), str) and key not in names:
+                    unnamed[key].append(table)
             self._follow_all(table, names & table.before.keys())
 
     def _follow_all(self, table: Table, keys: Iterable[Any]) -> None:
