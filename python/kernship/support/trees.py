@@ -4,7 +4,7 @@ A tree is a leaf, or a mapping, tuple or list of trees. A path is the keys and i
 from the root to a node. Most functions take `is_leaf`, a test for containers to treat as leaves.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 type KeyPath = tuple[Any, ...]
@@ -14,7 +14,8 @@ type LeafTest = Callable[[Any], bool] | None
 def children(value: Any, is_leaf: LeafTest = None) -> Mapping[Any, Any] | None:
     """A container's items by key or index, or None for a leaf."""
     # Asking an abstract class runs Python code, which is slow while a trace watches.
-    is_mapping = hasattr(type(value), "keys") and isinstance(value, Mapping)
+    kind = type(value)
+    is_mapping = kind is dict or (hasattr(kind, "keys") and isinstance(value, Mapping))
     if not (is_mapping or isinstance(value, (tuple, list))) or (is_leaf and is_leaf(value)):
         return None
     return value if is_mapping else dict(enumerate(value))
@@ -71,10 +72,19 @@ def map_leaves(value: Any, replace: Callable[[Any], Any], is_leaf: LeafTest = No
 
 
 def leaves(value: Any, is_leaf: LeafTest = None) -> list[Any]:
-    items = children(value, is_leaf)
-    if items is None:
-        return [value]
-    return [leaf for _, item in items.items() for leaf in leaves(item, is_leaf)]
+    found: list[Any] = []
+    _add_leaves((value,), is_leaf, found)
+    return found
+
+
+def _add_leaves(nodes: Iterable[Any], is_leaf: LeafTest, found: list[Any]) -> None:
+    for node in nodes:
+        if is_leaf is None and type(node) in (tuple, list):  # a trace walks thousands of these
+            _add_leaves(node, None, found)
+        elif (items := children(node, is_leaf)) is None:
+            found.append(node)
+        else:
+            _add_leaves([item for _, item in items.items()], is_leaf, found)
 
 
 def name_of(path: KeyPath, separator: str = ".") -> str:

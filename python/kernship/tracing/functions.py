@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import CodeType, EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ..errors import is_user_file, refusal
 from ..frontends.data_pointer import DataPointer
 from ..support import trees
 from . import device
+from .internals import SYMBOLIC, FakeTensor
 from .journal import Journal
 from .memory import Memory
 from .objects import REQUIRES_GRAD, Objects
@@ -19,6 +21,8 @@ from .shims import Shims
 from .state.values import is_library
 
 _ORDINARY = (torch.Tensor, int, float, str, type(None), torch.SymInt)
+_PLAIN = {FakeTensor, torch.Tensor, torch.nn.Parameter, *SYMBOLIC, int, float, bool, str}
+_PLAIN |= {NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format}
 _NEEDS_DATA = (
     torch.Tensor.numpy,
     torch.Tensor.__dlpack__,
@@ -35,6 +39,19 @@ def _tensor(data: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
 def _to_list(tensor: torch.Tensor) -> Any:
     """Replaces Tensor.tolist, so that it works wherever `item` does."""
     return [*map(_to_list, tensor.unbind())] if tensor.dim() else tensor.item()
+
+
+def _are_plain(values: Iterable[Any]) -> bool:
+    """Whether none of the user's code can run when we look at these arguments."""
+    for value in values:
+        kind = type(value)
+        if kind is slice:
+            is_plain = _are_plain((value.start, value.stop, value.step))
+        else:
+            is_plain = kind in _PLAIN or (kind in (tuple, list, torch.Size) and _are_plain(value))
+        if not is_plain:
+            return False
+    return True
 
 
 def _is_users(value: object) -> bool:
@@ -82,10 +99,18 @@ class TracedCalls(device.PretendCuda):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        caller = sys._getframe(1).f_code
+        # Following our own code would take longer than all the rest of a trace.
+        with self._shims.watching(False):
+            if _are_plain(args) and _are_plain((kwargs or {}).values()):
+                return self._intercept(func, types, args, kwargs, caller)
+        return self._intercept(func, types, args, kwargs, caller)
+
+    def _intercept(self, func: Any, types: Any, args: Any, kwargs: Any, caller: CodeType) -> Any:
         self._objects.check_properties(func, args, kwargs or {})
         if func in (torch.Tensor.__repr__, torch.Tensor.__format__):
             return self._objects.text_of(lambda: self.call(torch.Tensor.__repr__, args[:1], {}))
-        by_user = is_user_file(sys._getframe(1).f_code.co_filename)
+        by_user = is_user_file(caller.co_filename)
         self._objects.note_layout_question(func, args, by_user)
         run = functools.partial(super().__torch_function__, func, types)
         if by_user:

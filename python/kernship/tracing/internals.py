@@ -476,11 +476,17 @@ def custom_body(operator: Operator) -> Callable[..., Any] | None:
 
 def named_arguments(operator: Operator, args: Any, kwargs: Any) -> dict[str, Any]:
     """Every argument of a call by name, defaults included."""
-    schema = operator._schema.arguments
-    given = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
-    return {a.name: given.get(a.name, a.default_value) for a in schema}
+    defaults = _defaults(operator)
+    given = dict(zip(defaults, args, strict=False)) | kwargs
+    return {name: given.get(name, default) for name, default in defaults.items()}
 
 
+@functools.cache
+def _defaults(operator: Operator) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+
+@functools.cache
 def functional_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
     """The functional form of an in-place or out= operator, and its written arguments' names."""
     schema = operator._schema

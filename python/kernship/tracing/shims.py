@@ -12,7 +12,7 @@ import functools
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -165,6 +165,22 @@ def _is_user_module(value: object) -> bool:
     return file is not None and is_user_file(file)
 
 
+class _Watching:
+    """Sets the profile hook within a block. It is a class, so that the hook sees few calls."""
+
+    def __init__(self, state: StateWatch, hook: Callable[..., None] | None) -> None:
+        self._state, self._hook = state, hook
+
+    def __enter__(self) -> None:
+        self._outer = sys.getprofile(), self._state.is_on
+        self._state.is_on = self._hook is not None
+        sys.setprofile(self._hook)
+
+    def __exit__(self, *_: object) -> None:
+        hook, self._state.is_on = self._outer
+        sys.setprofile(hook)
+
+
 class Shims:
     """Installs the shims for one trace.
 
@@ -231,16 +247,9 @@ class Shims:
     def _apply(self, function: Callable[[Expr], Expr], number: Any) -> Any:
         return self._path.number(function(self._path.expr(number)))
 
-    @contextlib.contextmanager
-    def watching(self, on: bool = True) -> Iterator[None]:
+    def watching(self, on: bool = True) -> contextlib.AbstractContextManager[None]:
         """Turn the profile hook on or off. It is off inside operators, which are not user code."""
-        outer, was_on, self._state.is_on = sys.getprofile(), self._state.is_on, on
-        sys.setprofile(self._on_event if on else None)
-        try:
-            yield
-        finally:
-            sys.setprofile(outer)
-            self._state.is_on = was_on
+        return _Watching(self._state, self._on_event if on else None)
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
         self._state.on_event(frame, event, argument)

@@ -1,0 +1,94 @@
+"""A capture does not repeat for each layer what it has worked out for the first."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import kernship as ks
+from kernship.tracing.memory import Memory
+from kernship.tracing.shims import Shims
+
+pytestmark = pytest.mark.usefixtures("emulated")
+
+
+def counted(monkeypatch, owner, name):
+    """A list that gets the arguments of each call of this method."""
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or original(*a, **k))
+    return calls
+
+
+def test_equal_layers_fake_no_further_operators(monkeypatch):
+    calls = counted(monkeypatch, Memory, "_run")
+
+    def faked(layers):
+        calls.clear()
+        model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers)))
+        ks.compile(model, (torch.randn(3, 8),), backends=["onnx"], dynamic_shapes=True)
+        return len(calls)
+
+    assert faked(2) == faked(6)
+
+
+def test_calls_that_differ_only_slightly_have_their_own_results():
+    def layouts(x):
+        whole = x.long()
+        made = [
+            whole + 1,
+            whole + 1.0,
+            whole + True,
+            x[1:],
+            x[1:][1:],
+            x[:-1][1:],
+            x.t() * 2,
+            x * 2,
+        ]
+        made += [x.sum(0), x.sum(0, keepdim=True), x.sum(0, dtype=torch.float64)]
+        return [(t.dtype, t.shape, t.stride(), t.storage_offset()) for t in made]
+
+    def function(x):
+        assert layouts(x + 0) == layouts(x + 0) == expected
+        return x + 1
+
+    x = torch.randn(4, 4)
+    expected = layouts(x)
+    torch.testing.assert_close(ks.capture(function, (x,))(x), x + 1)
+
+
+def test_a_remembered_result_is_a_view_only_where_the_first_was():
+    def function(x):
+        a, b = x + 1, x + 1
+        for tensor in (a, b):
+            functional.dropout(tensor, training=False)[1:].mul_(2)
+        a.add_(1)
+        return a, b
+
+    x = torch.randn(4, 4)
+    torch.testing.assert_close(ks.capture(function, (x,))(x), function(x))
+
+
+def test_the_profile_hook_sees_little_of_our_own_code(monkeypatch):
+    events = counted(monkeypatch, Shims, "_on_event")
+
+    def seen(steps):
+        def function(x):
+            for _ in range(steps):
+                x = x.t()
+            return x
+
+        events.clear()
+        ks.capture(function, (torch.randn(4, 4),))
+        ours = [frame.f_code.co_name for _, frame, event, _ in events if event == "call"]
+        return len(ours), ours.count("__torch_function__")
+
+    (few, few_steps), (many, many_steps) = seen(2), seen(12)
+    assert 0 < many - few <= 6 * (many_steps - few_steps)
+
+
+def test_a_capture_puts_the_garbage_collectors_settings_back():
+    before = gc.get_threshold()
+    ks.capture(lambda x: x.t(), (torch.randn(4, 4),))
+    assert gc.get_threshold() == before
