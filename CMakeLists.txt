@@ -51,7 +51,9 @@ function(kernship_host name)
     "-Wl,--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 endfunction()
 
-kernship_host(kernship src/hosts/c/c_api.cpp)
+file(GLOB c_host_sources CONFIGURE_DEPENDS src/hosts/c/*.cpp)
+kernship_host(kernship ${c_host_sources})
+target_include_directories(kernship SYSTEM PRIVATE "${KERNSHIP_JSON_INCLUDE}")
 add_library(kernship::kernship ALIAS kernship)
 target_include_directories(kernship INTERFACE
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" $<INSTALL_INTERFACE:include>)

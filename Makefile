@@ -4,7 +4,7 @@ PYTHON ?= $(firstword $(shell for p in python3.12 python3.13 python3.14 python3 
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$p; done))
 ORT ?= $(if $(shell nvidia-smi -L 2>/dev/null),onnxruntime-gpu,onnxruntime)==1.30.0
 JOBS ?= $(shell nproc)
-FUZZERS ?= cubin expr op
+FUZZERS ?= cubin expr op safetensors
 FUZZ_CXX ?= clang++-16
 FUZZ_SECONDS ?= 1200
 BIN := .venv/bin

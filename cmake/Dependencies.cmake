@@ -1,5 +1,6 @@
 # Finds third-party headers and flatc. They are fetched unless KERNSHIP_DEPS_PREFIX already has them.
-set(KERNSHIP_DEPS_PREFIX "" CACHE PATH "Prefix with DLPack, FlatBuffers, xxHash, cuda.h and ONNX Runtime")
+set(KERNSHIP_DEPS_PREFIX "" CACHE PATH
+  "Prefix with DLPack, FlatBuffers, nlohmann/json, xxHash, cuda.h and ONNX Runtime")
 set(deps "${KERNSHIP_DEPS_PREFIX}")
 if(NOT deps)
   set(deps "${CMAKE_BINARY_DIR}/deps")
@@ -15,6 +16,7 @@ endif()
 find_program(KERNSHIP_FLATC flatc HINTS "${deps}/bin" REQUIRED)
 find_path(KERNSHIP_FLATBUFFERS_INCLUDE flatbuffers/flatbuffers.h HINTS "${deps}/include" REQUIRED)
 find_path(KERNSHIP_DLPACK_INCLUDE dlpack/dlpack.h HINTS "${deps}/include" REQUIRED)
+find_path(KERNSHIP_JSON_INCLUDE nlohmann/json.hpp HINTS "${deps}/include" REQUIRED)
 find_path(KERNSHIP_XXHASH_INCLUDE xxhash.h HINTS "${deps}/include" REQUIRED)
 find_path(KERNSHIP_CUDA_INCLUDE cuda.h
   HINTS "${deps}/targets/x86_64-linux/include" "${deps}/include" REQUIRED)

@@ -19,6 +19,7 @@ PACKAGES = (
     "gtest ==1.14.0 h00ab1b0_1",
     "libgcc ==14.3.0",  # with libstdcxx, lets flatc run on older systems
     "libstdcxx ==14.3.0",
+    "nlohmann_json ==3.12.0",
     "onnxruntime-cpp ==1.24.2 *_cpu",
     "xxhash ==0.8.3",
 )

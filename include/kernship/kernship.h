@@ -1,4 +1,5 @@
-/* The C interface of the kernship runtime: load an op, prepare it for a device, run it on a stream.
+/* The C interface of the kernship runtime: load an op or an export, prepare it for a device, and
+ * run it on a stream.
  *
  * Every function that returns a ks_status leaves its reason in ks_last_error(). None throws or
  * aborts. An op holds GPU code: trust it as you would a shared library.
@@ -20,7 +21,7 @@ extern "C" {
 
 typedef enum ks_status {
   KS_OK = 0,
-  KS_BAD_OP = 1,       /* the bytes are not a whole, valid op of a known format version */
+  KS_BAD_OP = 1,       /* not a whole, valid op of a known format version, or not its weights */
   KS_BAD_ARGUMENT = 2, /* the call is outside what the op was built for; nothing was launched */
   KS_UNSUPPORTED = 3,  /* no driver, no such device, or the device cannot run this op */
   KS_DRIVER_ERROR = 4,
@@ -76,6 +77,10 @@ KS_API const char* ks_last_error(void);
 /* Loading needs no GPU. The bytes are copied. */
 KS_API ks_status ks_op_load(const void* data, size_t size, ks_op** op);
 KS_API ks_status ks_op_load_file(const char* path, ks_op** op);
+/* Loads an export's op, and maps and checks its weights. `path` is the export's folder or, where
+ * that has several ops, one's .ksop file. Replacing the export later does not affect the result. */
+KS_API ks_status ks_op_load_export(const char* path, ks_op** op);
+/* Writes the op alone, without an export's weights. */
 KS_API ks_status ks_op_save_file(const ks_op* op, const char* path);
 KS_API void ks_op_free(ks_op* op);
 
@@ -87,14 +92,38 @@ KS_API size_t ks_op_num_outputs(const ks_op* op);
 KS_API ks_status ks_op_input(const ks_op* op, size_t index, ks_tensor_info* info);
 KS_API ks_status ks_op_output(const ks_op* op, size_t index, ks_tensor_info* info);
 
+/* The op's weights and, where `written`, its state. They are no part of a call's arguments. */
+KS_API size_t ks_op_num_held(const ks_op* op);
+KS_API ks_status ks_op_held(const ks_op* op, size_t index, ks_tensor_info* info, ks_layout* layout);
+
 /* Reads only dtypes, shapes and strides, and needs no GPU. */
 KS_API ks_status ks_op_infer_outputs(const ks_op* op, const ks_arguments* arguments,
                                      ks_layout* outputs, size_t num_outputs);
 
-/* Loads the op's modules into the device's primary context, and builds CUDA graphs for its chains
- * of launches. Those serve the first stream that the context runs on, so prepare one per stream. */
+/* Loads the op's modules into the device's primary context. The context's CUDA graphs serve the
+ * first stream that it runs on, so prepare one per stream. For an op from ks_op_load_export, the
+ * contexts of one device share one copy of the weights, and each has its own state. */
 KS_API ks_status ks_prepare(const ks_op* op, int32_t device, ks_context** context);
+/* ks_op_load_export and ks_prepare in one call. */
+KS_API ks_status ks_open(const char* path, int32_t device, ks_context** context);
+/* A context of an export first waits for the device. Your own CUDA graphs must not replay its runs
+ * afterwards, since its state is freed, and the weights with their last context. */
 KS_API void ks_context_free(ks_context* context);
+
+/* A new handle of the context's op, to be freed with ks_op_free. Contexts that are prepared from it
+ * share this one's weights. */
+KS_API ks_status ks_context_op(const ks_context* context, ks_op** op);
+/* Where the tensors of a run must be. */
+KS_API DLDevice ks_context_device(const ks_context* context);
+
+/* Enqueues what gives an export's state the values that it was exported with. Like ks_run, it does
+ * not wait, and may be captured in a CUDA graph. */
+KS_API ks_status ks_reset_state(ks_context* context, void* stream);
+
+/* For an op that was loaded without its weights: binds tensors of yours, in the order of ks_op_held
+ * and aligned to 256 bytes. Their memory must last until other tensors are bound, or the last run.
+ */
+KS_API ks_status ks_hold(ks_context* context, const DLTensor* tensors, size_t num_tensors);
 
 KS_API ks_status ks_workspace_size(ks_context* context, const ks_arguments* arguments,
                                    size_t* bytes);

@@ -45,9 +45,31 @@ inline ks_arguments arguments(Tensors tensors, Scalars scalars) {
 
 }  // namespace detail
 
+class Op;
+
+// A weight or a piece of state.
+struct HeldTensor {
+  ks_tensor_info info;
+  ks_layout layout;
+};
+
 // An op prepared for one device. One thread may use it at a time.
 class Context {
  public:
+  // Opens an export's folder, with its weights and state on the device.
+  static Context open(const std::string& path, int device = 0) {
+    ks_context* handle = nullptr;
+    detail::check(ks_open(path.c_str(), device, &handle));
+    return Context(handle);
+  }
+
+  // It may outlive this context.
+  [[nodiscard]] Op op() const;
+  [[nodiscard]] DLDevice device() const { return ks_context_device(handle_.get()); }
+
+  void reset_state(void* stream) { detail::check(ks_reset_state(get(), stream)); }
+  void hold(Tensors tensors) { detail::check(ks_hold(get(), tensors.data(), tensors.size())); }
+
   size_t workspace_size(Tensors inputs, Scalars scalars = {}) {
     const ks_arguments arguments = detail::arguments(inputs, scalars);
     size_t bytes = 0;
@@ -79,6 +101,12 @@ class Op {
     return Op(handle);
   }
 
+  static Op load_export(const std::string& path) {
+    ks_op* handle = nullptr;
+    detail::check(ks_op_load_export(path.c_str(), &handle));
+    return Op(handle);
+  }
+
   static Op from_bytes(std::span<const std::byte> bytes) {
     ks_op* handle = nullptr;
     detail::check(ks_op_load(bytes.data(), bytes.size(), &handle));
@@ -101,6 +129,14 @@ class Op {
     return infos(ks_op_num_outputs(get()), ks_op_output);
   }
 
+  [[nodiscard]] std::vector<HeldTensor> held() const {
+    std::vector<HeldTensor> result(ks_op_num_held(get()));
+    for (size_t i = 0; i < result.size(); ++i) {
+      detail::check(ks_op_held(get(), i, &result[i].info, &result[i].layout));
+    }
+    return result;
+  }
+
   [[nodiscard]] std::vector<ks_layout> infer_outputs(Tensors inputs, Scalars scalars = {}) const {
     const ks_arguments arguments = detail::arguments(inputs, scalars);
     std::vector<ks_layout> layouts(ks_op_num_outputs(get()));
@@ -117,6 +153,7 @@ class Op {
   [[nodiscard]] const ks_op* get() const noexcept { return handle_.get(); }
 
  private:
+  friend class Context;
   explicit Op(ks_op* handle) : handle_(handle, ks_op_free) {}
 
   std::vector<ks_tensor_info> infos(size_t count, ks_status (*read)(const ks_op*, size_t,
@@ -128,5 +165,11 @@ class Op {
 
   std::shared_ptr<ks_op> handle_;
 };
+
+inline Op Context::op() const {
+  ks_op* handle = nullptr;
+  detail::check(ks_context_op(handle_.get(), &handle));
+  return Op(handle);
+}
 
 }  // namespace kernship

@@ -46,8 +46,8 @@ struct State {
   std::mutex mutex;
   std::shared_ptr<const Machine> machine;
   std::deque<Module> modules;
-  std::deque<std::vector<uint64_t>> allocations;  // the runtime frees none
-  std::set<void*> capturing;                      // streams
+  std::map<CUdeviceptr, std::vector<uint8_t>> allocations;  // each has room to be aligned
+  std::set<void*> capturing;                                // streams
   std::atomic<size_t> graphs = 0;
 };
 
@@ -321,8 +321,17 @@ CUresult allocate(CUdeviceptr* address, size_t bytes) {
   return call([&](const Machine&) {
     current_device();
     const std::scoped_lock lock(state().mutex);
-    *address = std::bit_cast<CUdeviceptr>(state().allocations.emplace_back((bytes + 7) / 8).data());
+    // New memory is not zero on a GPU either.
+    std::vector<uint8_t> block(bytes + kAlignment, 0xff);
+    *address = (std::bit_cast<CUdeviceptr>(block.data()) / kAlignment + 1) * kAlignment;
+    state().allocations[*address] = std::move(block);
   });
+}
+
+// It works after emulation has ended too.
+CUresult release(CUdeviceptr address) {
+  const std::scoped_lock lock(state().mutex);
+  return state().allocations.erase(address) == 1 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 Driver make_driver() {
@@ -337,6 +346,13 @@ Driver make_driver() {
     return call([&](const Machine& m) { launch_kernel(m, *config, function, params, false); });
   };
   driver.cuMemAlloc = allocate;
+  driver.cuMemFree = release;
+  driver.cuMemcpyHtoDAsync = [](CUdeviceptr to, const void* from, size_t bytes, CUstream) {
+    return call([&](const Machine&) {
+      current_device();
+      std::memcpy(std::bit_cast<void*>(to), from, bytes);
+    });
+  };
   driver.cuMemsetD8Async = fill<unsigned char>;
   driver.cuMemsetD16Async = fill<unsigned short>;
   driver.cuMemsetD32Async = fill<unsigned>;
@@ -372,6 +388,13 @@ Driver& emulated_driver() {
 size_t emulated_module_count() {
   const std::scoped_lock lock(state().mutex);
   return state().modules.size();
+}
+
+size_t emulated_memory_bytes() {
+  const std::scoped_lock lock(state().mutex);
+  size_t bytes = 0;
+  for (const auto& [address, block] : state().allocations) bytes += block.size() - kAlignment;
+  return bytes;
 }
 
 size_t emulated_graph_count() { return state().graphs; }

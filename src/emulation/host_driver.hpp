@@ -48,6 +48,9 @@ Driver& emulated_driver();
 // The number of modules loaded since the process began.
 size_t emulated_module_count();
 
+// The device memory that is allocated and not yet freed.
+size_t emulated_memory_bytes();
+
 // The number of graphs and executable graphs that are alive.
 size_t emulated_graph_count();
 

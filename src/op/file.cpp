@@ -12,6 +12,7 @@ namespace kernship::core {
 namespace {
 
 constexpr size_t kChunkBytes = size_t{1} << 20;
+constexpr size_t kChecksumChunkBytes = size_t{16} << 20;  // stored checksums depend on this
 
 struct Close {
   void operator()(std::FILE* file) const { std::fclose(file); }
@@ -61,6 +62,14 @@ void save_op(const Op& op, const std::string& path) {
     std::remove(partial.c_str());
     cannot("write", path, error);
   }
+}
+
+std::string file_checksum(std::span<const uint8_t> file) {
+  std::string digests;
+  for (size_t at = 0; at < file.size(); at += kChecksumChunkBytes) {
+    digests += Digest::of(file.subspan(at, std::min(kChecksumChunkBytes, file.size() - at))).hex();
+  }
+  return Digest::of({reinterpret_cast<const uint8_t*>(digests.data()), digests.size()}).hex();
 }
 
 }  // namespace kernship::core

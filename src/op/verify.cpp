@@ -143,6 +143,7 @@ class Verifier {
 
   void check_signature() const {
     check_name(op_.weights_file);
+    check_name(op_.weights_checksum);
     for (const Held& held : op_.held) check_held(held);
     std::vector<bool> bound(op_.symbols.size());
     for (size_t i = 0; i < op_.inputs.size(); ++i) {

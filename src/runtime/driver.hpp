@@ -27,6 +27,8 @@
   X(cuFuncSetAttribute)                \
   X(cuLaunchKernelEx)                  \
   X(cuMemAlloc)                        \
+  X(cuMemFree)                         \
+  X(cuMemcpyHtoDAsync)                 \
   X(cuMemsetD8Async)                   \
   X(cuMemsetD16Async)                  \
   X(cuMemsetD32Async)                  \

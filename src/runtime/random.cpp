@@ -6,22 +6,22 @@
 #include <mutex>
 #include <random>
 
+#include "runtime/side_stream.hpp"
+
 namespace kernship::core {
 namespace {
 
 constexpr size_t kStateBytes = 16;
 
-// On a stream of its own, because the default stream would break someone's stream capture.
-void fill_with_entropy(const Driver& driver, CUdeviceptr state) {
-  CUstream raw = nullptr;
-  driver.check(driver.cuStreamCreate(&raw, CU_STREAM_NON_BLOCKING), "creating a stream");
-  const std::unique_ptr<CUstream_st, decltype(driver.cuStreamDestroy)> stream(
-      raw, driver.cuStreamDestroy);
+void fill_with_entropy(const Device& device, CUdeviceptr state) {
+  const Driver& driver = *device.driver;
   std::random_device entropy;
-  for (size_t at = 0; at < kStateBytes; at += sizeof(uint32_t)) {
-    driver.check(driver.cuMemsetD32Async(state + at, entropy(), 1, raw), "seeding random numbers");
-  }
-  driver.check(driver.cuStreamSynchronize(raw), "seeding random numbers");
+  run_and_wait(device, "seeding random numbers", [&](CUstream stream) {
+    for (size_t at = 0; at < kStateBytes; at += sizeof(uint32_t)) {
+      driver.check(driver.cuMemsetD32Async(state + at, entropy(), 1, stream),
+                   "seeding random numbers");
+    }
+  });
 }
 
 // Like a module, it is never freed: a caller's CUDA graph may outlive the context that it captured.
@@ -36,14 +36,14 @@ CUdeviceptr shared_state(const Device& device) {
   Shared& state = states[device.context];
   if (state.seeded) return state.address;
   const Driver& driver = *device.driver;
-  const ContextScope scope(device);
-  const RelaxedCapture relaxed(driver);
   if (state.address == 0) {
+    const ContextScope scope(device);
+    const RelaxedCapture relaxed(driver);
     CUdeviceptr address = 0;
     driver.check(driver.cuMemAlloc(&address, kStateBytes), "allocating the random state");
     state.address = address;
   }
-  fill_with_entropy(driver, state.address);
+  fill_with_entropy(device, state.address);
   state.seeded = true;
   return state.address;
 }

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "busy_op.hpp"
+#include "export_files.hpp"
 #include "hosts/tensorrt/plugin/layer.hpp"
 #include "node_text.hpp"
 #include "op/cubin.hpp"
@@ -23,7 +24,7 @@ struct Faults {
 
 // What gives something back does so even where it reports an error. Nobody could do it again.
 bool gives_back(std::string_view name) {
-  return name.ends_with("Destroy") || name == "cuCtxPopCurrent" ||
+  return name.ends_with("Destroy") || name == "cuMemFree" || name == "cuCtxPopCurrent" ||
          (name.ends_with("CaptureMode") && faults.mode == CU_STREAM_CAPTURE_MODE_RELAXED);
 }
 
@@ -133,6 +134,19 @@ class DriverFaults : public testing::Test {
       }
     });
     serve_layer();
+    serve_export();
+  }
+
+  void serve_export() {
+    adopt(files.op);
+    files.op = op;
+    files.write();
+    ks_context* context = nullptr;
+    const size_t before = emulated_memory_bytes();
+    insist([&] { check(ks_open(files.folder.c_str(), 0, &context)); });
+    insist([&] { check(ks_reset_state(context, nullptr)); });
+    ks_context_free(context);
+    EXPECT_EQ(emulated_memory_bytes(), before);
   }
 
   void serve_layer() {
@@ -189,6 +203,7 @@ class DriverFaults : public testing::Test {
   const OpData busy = busy_op();
   const OpData graphed = struct_op();
   OpData op;
+  ExportFiles files;
   size_t binaries = 0;
   std::vector<std::string> launches;
   alignas(256) std::array<uint8_t, 16384> memory{};

@@ -12,14 +12,14 @@ target_include_directories(kernship_fuzz_sources PRIVATE ../cpp)
 set(CMAKE_EXPORT_COMPILE_COMMANDS OFF)
 
 find_package(GTest CONFIG REQUIRED HINTS "${deps}")
-set(host_sources emulation/host_driver.cpp emulation/host_graphs.cpp hosts/c/c_api.cpp
+set(host_sources emulation/host_driver.cpp emulation/host_graphs.cpp
   hosts/node.cpp hosts/tensorrt/layer.cpp hosts/tensorrt/shapes.cpp)
 list(TRANSFORM host_sources PREPEND "${PROJECT_SOURCE_DIR}/src/")
 
 function(sanitized_core name)
-  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${core_sources} ${host_sources})
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${core_sources} ${c_host_sources} ${host_sources})
   add_dependencies(${name} kernship_schema)
-  target_include_directories(${name} PUBLIC ../cpp
+  target_include_directories(${name} PUBLIC ../cpp "${KERNSHIP_JSON_INCLUDE}"
     $<TARGET_PROPERTY:kernship_core,INTERFACE_INCLUDE_DIRECTORIES>)
   target_compile_definitions(${name} PUBLIC _GLIBCXX_ASSERTIONS
     $<TARGET_PROPERTY:kernship_core,INTERFACE_COMPILE_DEFINITIONS>)
@@ -44,7 +44,7 @@ endfunction()
 
 if(KERNSHIP_LIBFUZZER)
   sanitized_core(core_asan -O2 -fsanitize=fuzzer,address,undefined)
-  foreach(name cubin expr op)
+  foreach(name cubin expr op safetensors)
     sanitized_program(${name}_fuzzer core_asan ${name}_fuzzer.cpp libfuzzer.cpp)
   endforeach()
   return()
@@ -53,8 +53,8 @@ endif()
 # Optimising would take longer than these runs do.
 add_custom_target(sanitize)
 sanitized_core(core_asan -O0 -fsanitize=address,undefined)
-set(fuzzers cubin expr op)
-set(counts 20000 2000 3000)
+set(fuzzers cubin expr op safetensors)
+set(counts 20000 2000 3000 2000)
 foreach(name count IN ZIP_LISTS fuzzers counts)
   sanitized_program(${name}_fuzzer core_asan ${name}_fuzzer.cpp seeded.cpp)
   sanitized_run(${name}_fuzzer ${name}_fuzzer ${count})

@@ -107,3 +107,4 @@ class OpSpec:
     metadata: str = ""  # JSON for calls from Python (see `calling.Convention`)
     held: Sequence[HeldTensor] = ()
     weights_file: str = ""  # of an export: the file beside the op that has the values of `held`
+    weights_checksum: str = ""  # of that file (see `serving.checksums`)

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <mutex>
+#include <optional>
 
+#include "hosts/c/export_folder.hpp"
+#include "hosts/c/weights.hpp"
 #include "op/binding.hpp"
 #include "op/file.hpp"
 #include "op/listing.hpp"
@@ -12,16 +15,26 @@ using namespace kernship::core;
 
 // NOLINTBEGIN(readability-identifier-naming): the C interface names these.
 struct ks_op {
-  explicit ks_op(std::shared_ptr<const Op> loaded) : op(std::move(loaded)) {
+  explicit ks_op(std::shared_ptr<const Op> loaded, std::shared_ptr<Weights> mapped = nullptr)
+      : op(std::move(loaded)), weights(std::move(mapped)) {
     require_separate_outputs(op->data());
   }
+  explicit ks_op(Export found) : ks_op(std::move(found.op)) {
+    if (found.weights) weights = std::make_shared<Weights>(op->data(), std::move(found.weights));
+  }
   std::shared_ptr<const Op> op;
+  std::shared_ptr<Weights> weights;  // null unless it is an export's, and holds tensors
   mutable std::once_flag described;
   mutable std::string description;
 };
 
 struct ks_context : Context {
-  using Context::Context;
+  ks_context(const ks_op& from, int device)
+      : Context(from.op, device), source(from.op, from.weights) {
+    if (source.weights) memory.emplace(*source.weights, *this);
+  }
+  ks_op source;
+  std::optional<ContextMemory> memory;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -68,12 +81,17 @@ Arguments unpack(const ks_arguments* arguments) {
 }
 
 template <typename Tensor>
-const Tensor& describe_tensor(const OpData& op, const std::vector<Tensor>& tensors, size_t index,
-                              ks_tensor_info& info) {
+const Tensor& tensor_at(const OpData& op, const std::vector<Tensor>& tensors, size_t index) {
   if (index >= tensors.size()) {
     fail(KS_BAD_ARGUMENT, op.name, ": index ", index, " is not below ", tensors.size());
   }
-  const Tensor& tensor = tensors[index];
+  return tensors[index];
+}
+
+template <typename Tensor>
+const Tensor& describe_tensor(const OpData& op, const std::vector<Tensor>& tensors, size_t index,
+                              ks_tensor_info& info) {
+  const Tensor& tensor = tensor_at(op, tensors, index);
   info = {tensor.name.c_str(),
           dlpack_dtype(tensor.dtype_code, tensor.dtype_bits),
           static_cast<int32_t>(tensor.sizes.size()),
@@ -84,6 +102,16 @@ const Tensor& describe_tensor(const OpData& op, const std::vector<Tensor>& tenso
     info.shape[dim] = size.kind() == ExprKind::Int ? size.value() : -1;
   }
   return tensor;
+}
+
+void describe_held(const Held& held, ks_tensor_info& info, ks_layout& layout) {
+  const DLDataType dtype = dlpack_dtype(held.dtype_code, held.dtype_bits);
+  const auto rank = static_cast<int32_t>(held.sizes.size());
+  info = {held.name.c_str(), dtype, rank, {}, held.written ? 1 : 0};
+  layout = {dtype, rank, {}, {}, static_cast<size_t>(held_bytes(held)), -1, 0};
+  std::ranges::copy(held.sizes, info.shape);
+  std::ranges::copy(held.sizes, layout.shape);
+  std::ranges::copy(held.strides, layout.strides);
 }
 
 }  // namespace
@@ -105,6 +133,13 @@ ks_status ks_op_load_file(const char* path, ks_op** op) {
   return guarded([&] {
     ks_op*& result = required(op, "op") = nullptr;
     result = new ks_op(load_op(&required(path, "path")));
+  });
+}
+
+ks_status ks_op_load_export(const char* path, ks_op** op) {
+  return guarded([&] {
+    ks_op*& result = required(op, "op") = nullptr;
+    result = new ks_op(load_export(&required(path, "path")));
   });
 }
 
@@ -149,6 +184,16 @@ ks_status ks_op_output(const ks_op* op, size_t index, ks_tensor_info* info) {
   });
 }
 
+size_t ks_op_num_held(const ks_op* op) { return op == nullptr ? 0 : op->op->data().held.size(); }
+
+ks_status ks_op_held(const ks_op* op, size_t index, ks_tensor_info* info, ks_layout* layout) {
+  return guarded([&] {
+    const OpData& data = required(op, "op").op->data();
+    describe_held(tensor_at(data, data.held, index), required(info, "info"),
+                  required(layout, "layout"));
+  });
+}
+
 ks_status ks_op_infer_outputs(const ks_op* op, const ks_arguments* arguments, ks_layout* outputs,
                               size_t num_outputs) {
   return guarded([&] {
@@ -166,11 +211,52 @@ ks_status ks_op_infer_outputs(const ks_op* op, const ks_arguments* arguments, ks
 ks_status ks_prepare(const ks_op* op, int32_t device, ks_context** context) {
   return guarded([&] {
     ks_context*& result = required(context, "context") = nullptr;
-    result = new ks_context(required(op, "op").op, device);
+    result = new ks_context(required(op, "op"), device);
+  });
+}
+
+ks_status ks_open(const char* path, int32_t device, ks_context** context) {
+  return guarded([&] {
+    ks_context*& result = required(context, "context") = nullptr;
+    result = new ks_context(ks_op(load_export(&required(path, "path"))), device);
   });
 }
 
 void ks_context_free(ks_context* context) { delete context; }
+
+ks_status ks_context_op(const ks_context* context, ks_op** op) {
+  return guarded([&] {
+    ks_op*& result = required(op, "op") = nullptr;
+    const ks_op& source = required(context, "context").source;
+    result = new ks_op(source.op, source.weights);
+  });
+}
+
+DLDevice ks_context_device(const ks_context* context) {
+  return context == nullptr ? DLDevice{kDLCUDA, -1} : context->tensor_device();
+}
+
+ks_status ks_reset_state(ks_context* context, void* stream) {
+  return guarded([&] {
+    const OpData& op = required(context, "context").binding().op();
+    if (context->memory) {
+      context->memory->reset_state(static_cast<CUstream>(stream));
+    } else if (std::ranges::any_of(op.held, &Held::written)) {
+      fail(KS_BAD_ARGUMENT, op.name,
+           ": its state has no first values, because it was not opened as an export");
+    }
+  });
+}
+
+ks_status ks_hold(ks_context* context, const DLTensor* tensors, size_t num_tensors) {
+  return guarded([&] {
+    if (required(context, "context").memory) {
+      fail(KS_BAD_ARGUMENT, context->binding().op().name,
+           ": it has its export's weights; to bind your own, load it with ks_op_load_file");
+    }
+    context->hold(list(tensors, num_tensors, "tensors"));
+  });
+}
 
 ks_status ks_workspace_size(ks_context* context, const ks_arguments* arguments, size_t* bytes) {
   return guarded(

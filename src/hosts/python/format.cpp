@@ -134,6 +134,7 @@ void bind_op(nb::module_& module) {
       .def_rw("outputs", &OpData::outputs)
       .def_rw("held", &OpData::held)
       .def_rw("weights_file", &OpData::weights_file)
+      .def_rw("weights_checksum", &OpData::weights_checksum)
       .def_rw("variants", &OpData::variants)
       .def_rw("archs", &OpData::archs)
       .def_rw("binaries", &OpData::binaries)
@@ -145,6 +146,7 @@ void bind_op(nb::module_& module) {
       .def("serialize", [](const Op& op) { return bytes_of(op.serialize()); })
       .def_prop_ro("held", [](const Op& op) { return op.data().held; })
       .def_prop_ro("weights_file", [](const Op& op) { return op.data().weights_file; })
+      .def_prop_ro("weights_checksum", [](const Op& op) { return op.data().weights_checksum; })
       .def("is_random", [](const Op& op) { return is_random(op.data()); })
       .def("listing", [](const Op& op) { return listing(op.data()); })
       .def("text",
