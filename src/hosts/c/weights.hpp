@@ -6,9 +6,9 @@
 #include <mutex>
 #include <vector>
 
-#include "hosts/c/device_memory.hpp"
 #include "hosts/c/weight_file.hpp"
 #include "runtime/context.hpp"
+#include "runtime/device_memory.hpp"
 
 namespace kernship::core {
 
