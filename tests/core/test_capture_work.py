@@ -8,8 +8,11 @@ from torch import nn
 from torch.nn import functional
 
 import kernship as ks
+from kernship.frontends.triton import binaries
+from kernship.testing.conformance.kernels import affine
 from kernship.tracing.memory import Memory
 from kernship.tracing.shims import Shims
+from kernship.tracing.tracer import Tracer
 
 pytestmark = pytest.mark.usefixtures("emulated")
 
@@ -92,3 +95,29 @@ def test_a_capture_puts_the_garbage_collectors_settings_back():
     before = gc.get_threshold()
     ks.capture(lambda x: x.t(), (torch.randn(4, 4),))
     assert gc.get_threshold() == before
+
+
+def test_a_launch_among_temporaries_is_not_compiled_for_misaligned_ones(monkeypatch):
+    def function(x):
+        inner = affine(x, 2, 1).sin()
+        return affine(inner, 3, 1).cos()
+
+    submitted = counted(monkeypatch, binaries.Compiler, "submit")
+    x = torch.randn(4097)
+    op = ks.capture(function, (x[:-1],))
+    names = [call.name for _, call, *_ in submitted]
+    assert [sum(name.endswith(end) for name in names) for end in ("sin", "cos")] == [1, 2]
+    for given in (x[:-1], x[1:]):
+        torch.testing.assert_close(op(given), function(given))
+
+
+def test_a_square_of_the_length_leaves_a_jitted_function_its_wide_range(monkeypatch):
+    def function(x):
+        return (x[:, None] * x[None, :]).sum(1)
+
+    fast = ks.jit(function, strict=True)
+    fast(torch.randn(8))
+    runs = counted(monkeypatch, Tracer, "run")
+    x = torch.randn(200)
+    torch.testing.assert_close(fast(x), function(x))
+    assert not runs

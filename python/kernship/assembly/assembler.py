@@ -10,6 +10,7 @@ import sympy
 from .. import _native
 from .._native import SymbolKind
 from ..errors import refusal
+from ..frontends.requests import LaunchRequest
 from ..ir import writer
 from ..ir.events import Buffer, Event, LaunchEvent
 from ..ir.ops import HeldTensor, OpSpec, Place, Port, Variant
@@ -63,9 +64,11 @@ class Assembly:
             if lowered.refusal:
                 self.gaps = [*self.gaps, Gap(region, *lowered.refusal)]
                 continue
-            for step, compiled_for in lowered.steps:
+            for position, (step, compiled_for) in enumerate(lowered.steps):
                 # The user's own launches are being compiled already.
                 if compiled_for and isinstance(step, LaunchEvent):
+                    step = self._with_known_alignment(step, variant.places)
+                    lowered.steps[position] = step, compiled_for
                     kernels.start(step.request, compiled_for, step.site)
             steps = [step for step, _ in lowered.steps]
             places, temporaries = _share_temporaries(
@@ -77,6 +80,22 @@ class Assembly:
             ]
             key = (*(step.key() for step in placed), *temporaries)
             self._bodies.setdefault(key, (Body(placed, temporaries), []))[1].append(region)
+
+    def _with_known_alignment(
+        self, step: LaunchEvent, given: Mapping[Buffer, Place]
+    ) -> LaunchEvent:
+        """The launch, with no binary for misaligned buffers if no call can give it one."""
+
+        def is_aligned(place: Place) -> bool:
+            if place.kind == "held":
+                return self.held[place.number].alignment >= 16
+            # Only Python calls a jitted op, and PyTorch allocates its outputs.
+            return place.kind == "output" and self.analysis.job.call is not None
+
+        places = (given[view.buffer] for view in step.views if view.buffer in given)
+        if isinstance(step.request, LaunchRequest) and all(map(is_aligned, places)):
+            return replace(step, request=step.request.on_aligned_buffers)
+        return step
 
     def finish(
         self, carriers: Sequence[Port] = (), metadata: str = "", weights_file: str = ""

@@ -73,8 +73,11 @@ class Case(Hashable, Protocol):
     def obstacle(self, arch: int) -> str | None:
         """Why the case can never run on this architecture, or None if it can."""
 
-    def start(self, domain: Domain, region: Region, arch: int) -> Iterable[Pending]:
-        """Start compiling for every call in `region`. The results' regions do not overlap."""
+    def start(self, domain: Domain, region: Region, arch: int, aligned: bool) -> Iterable[Pending]:
+        """Start compiling for every call in `region`. The results' regions do not overlap.
+
+        With `aligned`, no call has a buffer that does not start at a multiple of 16 bytes.
+        """
 
 
 class Deferred(Protocol):

@@ -1,6 +1,7 @@
 """The request that a trace keeps for one launch, in whichever language."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,19 @@ class LaunchRequest:
     """
 
     cases: tuple[Case, ...]
+    aligned: bool = False  # each tensor's buffer is known to start at a multiple of 16 bytes
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """A request is a key for each launch that repeats it, and has many parts to hash."""
+        return hash((self.cases, self.aligned))
+
+    @functools.cached_property
+    def on_aligned_buffers(self) -> "LaunchRequest":
+        return dataclasses.replace(self, aligned=True)
 
     @classmethod
     def of(cls, given: Sequence[Launch | Deferred], slots: Slots) -> "LaunchRequest":
@@ -53,7 +67,7 @@ class LaunchRequest:
             failure = Failure((), self.cases[-1].obstacle(arch) or "", UnsupportedError)
             return lambda: Built((), (failure,))
         started = [
-            (assumed, [*case.start(domain, (*region, *assumed), arch)])
+            (assumed, [*case.start(domain, (*region, *assumed), arch, self.aligned)])
             for case in usable
             if domain.possible(*region, *(assumed := _conditions(case)))
         ]
@@ -156,7 +170,7 @@ class _CompiledCase:
             None if arch == self.alternative.binary.arch else f"it was not compiled for sm_{arch}"
         )
 
-    def start(self, domain: Domain, region: Region, arch: int) -> Iterable[Pending]:
+    def start(self, domain: Domain, region: Region, arch: int, aligned: bool) -> Iterable[Pending]:
         return [Pending((), lambda: [self.alternative])]
 
 

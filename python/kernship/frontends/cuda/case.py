@@ -68,7 +68,7 @@ class CudaCase:
     def obstacle(self, arch: int) -> str | None:
         return self.outline.kernel.program.obstacle(arch)
 
-    def start(self, domain: Domain, region: Region, arch: int) -> Iterator[Pending]:
+    def start(self, domain: Domain, region: Region, arch: int, aligned: bool) -> Iterator[Pending]:
         """Start compiling an instance for each set of values of the template's arguments."""
         program = self.outline.kernel.program
         fed = [argument for argument in self.template if not isinstance(argument, str)]

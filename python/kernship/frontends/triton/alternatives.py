@@ -47,7 +47,9 @@ class _Job:
     result: Future[TritonBinary]
 
 
-def start(call: TritonCall, domain: Domain, region: Region, arch: int) -> Iterator[Pending]:
+def start(
+    call: TritonCall, domain: Domain, region: Region, arch: int, aligned: bool
+) -> Iterator[Pending]:
     """Start compiling a group of specialisations for each set of values of the constexprs."""
     fixed, split, promoted = _sort_constexprs(call, domain, region)
     exprs = [call.arguments[index].value for index in split]
@@ -55,8 +57,12 @@ def start(call: TritonCall, domain: Domain, region: Region, arch: int) -> Iterat
     if cases is None:
         raise UnsupportedError(_too_many_values(call, split, domain, region))
 
-    def finish(case: Expr, jobs: Sequence[_Job]) -> list[Alternative | Failure]:
+    def finish(case: Expr, planner: _Planner, jobs: Sequence[_Job]) -> list[Alternative | Failure]:
         outcomes = [_outcome(call, job, arch) for job in jobs]
+        if aligned and any(isinstance(outcome, str) for outcome in outcomes):
+            # Code for any alignment has no asynchronous copies, and so may need less shared memory.
+            jobs = [*planner.jobs()]
+            outcomes = [_outcome(call, job, arch) for job in jobs]
         usable = [outcome for outcome in outcomes if isinstance(outcome, Alternative)]
         if promoted and usable:
             compiled = next(j.result.result() for j in jobs if not j.result.exception())
@@ -79,8 +85,9 @@ def start(call: TritonCall, domain: Domain, region: Region, arch: int) -> Iterat
 
     for case, values in cases:
         chosen = {**fixed, **dict(zip(split, values, strict=True))}
-        jobs = [*_Planner(call, domain, (*region, case), chosen, arch).jobs()]
-        yield Pending(tuple(sympy.And.make_args(case)), functools.partial(finish, case, jobs))
+        planner = _Planner(call, domain, (*region, case), chosen, arch)
+        result = functools.partial(finish, case, planner, [*planner.jobs(aligned)])
+        yield Pending(tuple(sympy.And.make_args(case)), result)
 
 
 def _job_at(call: TritonCall, domain: Domain, point: Point, arch: int) -> _Job:
@@ -203,11 +210,14 @@ class _Planner:
         sets[self._implied()] = "aligned"
         return dict(sorted(sets.items(), key=lambda item: -len(item[0])))
 
-    def jobs(self) -> Iterator[_Job]:
-        """Start compiling each specialisation. Those with 64-bit integers come last."""
+    def jobs(self, aligned: bool = False) -> Iterator[_Job]:
+        """Start compiling each specialisation. Those with 64-bit integers come last.
+
+        With `aligned`, leave out those that only a misaligned buffer would need.
+        """
         proved = self._implied()
         arguments = self.call.arguments
-        general = frozenset(i for i in proved if arguments[i].role is Role.INT)
+        general = frozenset(i for i in proved if aligned or arguments[i].role is Role.INT)
         levels = self._fact_sets()
         levels.setdefault(general, "general")
         for wide in (False, True) if self.narrow_if else (False,):

@@ -42,6 +42,9 @@ class Compiler:
         self._jobs: dict[object, Future[TritonBinary]] = {}
         self._process, self._abandoned = os.getpid(), threading.Event()
 
+    def warm_up(self) -> None:
+        self._pool.submit(internals.hash_compiler)
+
     def submit(
         self, call: TritonCall, treatments: tuple[Treatment, ...], arch: int
     ) -> Future[TritonBinary]:
@@ -80,6 +83,11 @@ def compiling() -> Iterator[None]:
         _compilers.append(Compiler())
         patches.on_exit(lambda: _compilers.pop().close())
         yield
+
+
+def warm_up() -> None:
+    """Kernels are about to be compiled, so start on what the first one would have to wait for."""
+    _compilers[-1].warm_up()
 
 
 def submit(call: TritonCall, treatments: tuple[Treatment, ...], arch: int) -> Future[TritonBinary]:

@@ -25,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.cache import triton_key
 from triton.runtime.jit import JITCallable, JITFunction, MockTensor, TensorWrapper
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -56,6 +57,8 @@ _LAUNCH_OPTIONS = (
 
 # Whether this release's descriptors have a flag for rounding to tf32, which adds a parameter.
 DESCRIPTORS_ROUND = hasattr(TensorDescriptor, "round_f32_to_tf32")
+
+_HASHING = forks.lock()
 
 type Globals = Mapping[tuple[str, int], Any]  # by name and the id of the module's dict
 type ArgumentPath = tuple[int, ...]  # a parameter's position, then positions within tuples
@@ -156,6 +159,16 @@ def _values_read(function: JITCallable) -> list[str | None]:
     return [fingerprint(v) for v in found if v is not None and not isinstance(v, JITCallable)]
 
 
+@forks.postponed()
+def hash_compiler() -> None:
+    """Have Triton hash its own files, which takes a second before a process's first compilation.
+
+    Triton keeps the result, but would have each thread that asks meanwhile compute it too.
+    """
+    with _HASHING:
+        triton_key()
+
+
 def compile_kernel(
     kernel: JITFunction,
     signature: Mapping[str, Any],
@@ -164,6 +177,7 @@ def compile_kernel(
     options: Mapping[str, Any],
     arch: int,
 ) -> CompiledKernel:
+    hash_compiler()
     source_type = ASTSource
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore

@@ -34,8 +34,8 @@ class TritonCase:
     def obstacle(self, arch: int) -> None:
         """Triton compiles for every architecture."""
 
-    def start(self, domain: Domain, region: Region, arch: int) -> Iterable[Pending]:
-        return alternatives.start(self.call, domain, region, arch)
+    def start(self, domain: Domain, region: Region, arch: int, aligned: bool) -> Iterable[Pending]:
+        return alternatives.start(self.call, domain, region, arch, aligned)
 
 
 @dataclass(frozen=True)
