@@ -6,8 +6,10 @@ if(NOT TARGET kernship::kernship)
 endif()
 include(../examples/cpp/cuda_driver.cmake)
 
-add_executable(launch_overhead launch_overhead.cpp)
-target_link_libraries(launch_overhead PRIVATE kernship::kernship cuda_driver)
+foreach(name export_call launch_overhead)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE kernship::kernship cuda_driver)
+endforeach()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(COMMAND "${Python_EXECUTABLE}" -m tvm_ffi.config --cmakedir

@@ -1,4 +1,4 @@
-"""Write the files that the two C++ examples read: python examples/cpp/prepare.py FOLDER"""
+"""Write the files that run_op and run_model read: python examples/cpp/prepare.py FOLDER"""
 
 import contextlib
 import sys

@@ -1,42 +1,15 @@
 // Runs a captured RMSNorm through kernship's own interface, and checks it on the host.
 //
 //   run_op rmsnorm.ksop
-#include <cuda.h>
-
-#include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <iostream>
 #include <kernship/kernship.hpp>
 #include <vector>
 
+#include "cuda_helpers.hpp"
+
 namespace {
-
-void check(CUresult result) {
-  if (result != CUDA_SUCCESS) throw std::runtime_error("CUDA error " + std::to_string(result));
-}
-
-class DeviceBuffer {
- public:
-  explicit DeviceBuffer(size_t bytes) { check(cuMemAlloc(&address_, std::max<size_t>(bytes, 1))); }
-  explicit DeviceBuffer(const std::vector<float>& values) : DeviceBuffer(values.size() * 4) {
-    check(cuMemcpyHtoD(address_, values.data(), values.size() * 4));
-  }
-  ~DeviceBuffer() { cuMemFree(address_); }
-  DeviceBuffer(const DeviceBuffer&) = delete;
-  DeviceBuffer& operator=(const DeviceBuffer&) = delete;
-
-  [[nodiscard]] void* data() const { return std::bit_cast<void*>(address_); }
-  [[nodiscard]] std::vector<float> read(size_t count) const {
-    std::vector<float> values(count);
-    check(cuMemcpyDtoH(values.data(), address_, count * 4));
-    return values;
-  }
-
- private:
-  CUdeviceptr address_ = 0;
-};
 
 std::vector<float> wave(int64_t count) {
   std::vector<float> values(count);
@@ -53,7 +26,6 @@ bool is_right(const kernship::Op& op, kernship::Context& context, int64_t rows, 
   const std::vector<float> weight = wave(width);
   const DeviceBuffer device_x(x);
   const DeviceBuffer device_weight(weight);
-  check(cuCtxSynchronize());
 
   std::array<int64_t, 2> shape{rows, width};
   const std::array inputs{DLTensor{device_x.data(), kGpu, 2, kFloat, shape.data(), nullptr, 0},
@@ -65,9 +37,8 @@ bool is_right(const kernship::Op& op, kernship::Context& context, int64_t rows, 
   const size_t workspace_bytes = context.workspace_size(inputs, scalars);
   const DeviceBuffer workspace(workspace_bytes);
   context.run(inputs, outputs, workspace.data(), workspace_bytes, stream, scalars);
-  check(cuStreamSynchronize(stream));
 
-  const std::vector<float> y = result.read(x.size());
+  const std::vector<float> y = result.read<float>(x.size());
   bool right = true;
   for (int64_t first = 0; first < rows * width; first += width) {
     double squares = 0;
@@ -87,11 +58,7 @@ int main(int argc, char** argv) try {
   const kernship::Op op = kernship::Op::load(argv[1]);
   kernship::Context context = op.prepare(0);
 
-  CUcontext primary = nullptr;
-  CUstream stream = nullptr;
-  check(cuDevicePrimaryCtxRetain(&primary, 0));
-  check(cuCtxSetCurrent(primary));
-  check(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  CUstream stream = start_stream(0);
   bool all_right = true;
   for (const int64_t rows : {1, 17, 64, 1001}) {
     const bool right = is_right(op, context, rows, stream);

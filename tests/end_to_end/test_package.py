@@ -57,7 +57,7 @@ def examples(tmp_path):
 
 
 def test_the_cpp_examples_build(examples):
-    for name in ("run_op", "run_model"):
+    for name in ("generate", "run_op", "run_model"):
         assert "python" not in re.sub(r"path: .*", "", output_of("readelf", "-d", examples / name))
 
 
