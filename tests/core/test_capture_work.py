@@ -121,3 +121,9 @@ def test_a_square_of_the_length_leaves_a_jitted_function_its_wide_range(monkeypa
     x = torch.randn(200)
     torch.testing.assert_close(fast(x), function(x))
     assert not runs
+
+
+def test_a_jitted_function_is_rerun_once_at_each_point(monkeypatch):
+    runs = counted(monkeypatch, Tracer, "run")
+    ks.jit(lambda x: x.t(), strict=True)(torch.randn(1, 1))
+    assert [tracer.path.symbolic for (tracer,) in runs] == [True, False]

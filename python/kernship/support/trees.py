@@ -68,7 +68,12 @@ def fold(
 
 def map_leaves(value: Any, replace: Callable[[Any], Any], is_leaf: LeafTest = None) -> Any:
     """A copy of the tree with each leaf replaced, in order."""
-    return fold(value, lambda leaf, _: replace(leaf), rebuild, is_leaf)
+    if is_leaf is None and type(value) in (tuple, list):
+        return type(value)([map_leaves(item, replace) for item in value])
+    items = children(value, is_leaf)
+    if items is None:
+        return replace(value)
+    return rebuild(value, {key: map_leaves(item, replace, is_leaf) for key, item in items.items()})
 
 
 def leaves(value: Any, is_leaf: LeafTest = None) -> list[Any]:

@@ -97,7 +97,7 @@ class Domain:
     def value(self, expr: Expr, point: Point) -> int | float | None:
         """The expression's value at `point`, or None if it overflows or is undefined there."""
         if expr.is_Integer:
-            return int(expr)
+            return int(expr.p)
         values = [point.get(symbol, 0) for symbol in self.variables]
         raw = [bits_of(value) if isinstance(value, float) else value for value in values]
         return self._lower.pool.value(self._lower(expr), raw)

@@ -12,6 +12,7 @@ type Sizes = tuple[Expr, ...]
 
 ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
 TRUE, FALSE = sympy.true, sympy.false
+integer = functools.lru_cache(maxsize=4096)(sympy.Integer)  # sympy's own cache is in Python
 # The class names of the functions whose second argument is a divisor.
 DIVISIONS = {"FloorDiv", "CleanDiv", "Mod", "PythonMod", "IntTrueDiv", "FloatTrueDiv"}
 
@@ -116,6 +117,11 @@ def product(values: Iterable[Expr]) -> Expr:
 
 
 def contiguous_strides(sizes: Sequence[Expr]) -> Sizes:
+    return _contiguous_strides(tuple(sizes))
+
+
+@functools.lru_cache(maxsize=4096)
+def _contiguous_strides(sizes: Sizes) -> Sizes:
     return tuple(product(sizes[dim + 1 :]) for dim in range(len(sizes)))
 
 

@@ -242,7 +242,8 @@ def layout_settings() -> tuple[object, ...]:
     return (
         torch.get_default_dtype(),
         torch.is_inference_mode_enabled(),
-        torch._C._is_any_autocast_enabled(),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
         torch._C._get_mkldnn_enabled(),
         torch._C._get_flash_sdp_enabled(),
         torch._C._get_math_sdp_enabled(),
@@ -387,8 +388,8 @@ def class_has_dispatch(kind: Any) -> bool:
 
 def lazy_bits(tensor: torch.Tensor) -> tuple[bool, bool]:
     """Whether the tensor stands for the conjugate of its memory, and whether for the negative."""
-    keys, key = torch._C._dispatch_keys(tensor), torch._C.DispatchKey
-    return keys.has(key.Conjugate), keys.has(key.Negative)
+    with torch._C.DisableTorchFunction():
+        return tensor.is_conj(), tensor.is_neg()
 
 
 def added_to(tensor: torch.Tensor) -> str | None:
@@ -427,6 +428,7 @@ def is_overload(operator: object) -> bool:
     return isinstance(operator, torch._ops.OpOverload)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_pure_aten(operator: object) -> bool:
     """Whether this is one of PyTorch's own operators, and changes none of its arguments."""
     overload: Operator = operator

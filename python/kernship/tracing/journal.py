@@ -19,6 +19,7 @@ from .memory import Memory
 from .path import TracePath
 
 END_OF_CALL = "the end of the call"
+_NUMBERS = (int, *internals.SYMBOLIC, numbers.Real)  # the abstract class is slow to ask
 
 
 def names_a_result(operand: object) -> TypeGuard[tuple[int, int]]:
@@ -43,6 +44,7 @@ class Journal:
     ) -> None:
         self._path, self._memory, self._reference = path, memory, reference
         self._entries, self._events = trace.journal, trace.events
+        self._has_small_point = any(path.point.get(s, 2) < 2 for s in path.domain.integers())
         self._names: dict[int, object] = {}
         self._tensors: dict[object, torch.Tensor] = {}
 
@@ -69,7 +71,7 @@ class Journal:
             return (*map(self._operand, value),)
         if isinstance(value, slice):
             return (*map(self._operand, (value.start, value.stop, value.step)),)
-        if isinstance(value, (numbers.Real, *internals.SYMBOLIC)):
+        if isinstance(value, _NUMBERS):
             return self._path.expr(value)
         return value if isinstance(value, calling.CONSTANTS) else type(value).__name__
 
@@ -130,8 +132,7 @@ class Journal:
 
     def _has_small_size(self, operand: Any) -> bool:
         """Whether an operand is a tensor with a size of 0 or 1, at a point that has such a size."""
-        small = any(self._path.point[size] < 2 for size in self._path.domain.integers())
-        if not (small and isinstance(operand, torch.Tensor)):
+        if not (self._has_small_point and isinstance(operand, torch.Tensor)):
             return False
         return any(size < 2 for size in self._numbers(self._memory.view(operand).sizes))
 

@@ -68,7 +68,11 @@ def root_view(buffer: Buffer) -> View:
 
 def is_packed(sizes: Sizes, strides: Sizes, order: Sequence[int]) -> Expr:
     """The condition under which a view is dense in this order of dimensions."""
-    wanted = strides_in(order, sizes)
+    return _is_packed(tuple(sizes), tuple(strides), strides_in(order, sizes))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_packed(sizes: Sizes, strides: Sizes, wanted: Sizes) -> Expr:
     fits = (
         equal(size, ONE) | equal(stride, packed)
         for size, stride, packed in zip(sizes, strides, wanted, strict=True)
@@ -84,6 +88,7 @@ class Memory:
         self.mode = internals.fake_mode(path.environment)
         self._memo = ShapeMemo(path, self.mode, results)
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
+        self._dense: dict[tuple[Sizes, Sizes], tuple[Sizes, Sizes, tuple[int, ...]]] = {}
         self._held: dict[int, torch.Tensor] = {}
         self._sources: set[int] = set()  # the ids of the fakes for inputs and for `_held`
         # For those of them that were reshaped in place: the first view, and the first such line.
@@ -173,7 +178,7 @@ class Memory:
         return self.constant(value) if real else value
 
     def view(self, tensor: torch.Tensor) -> View:
-        if id(tensor := self.own(tensor)) not in self._views:
+        if id(tensor) not in self._views and id(tensor := self.own(tensor)) not in self._views:
             raise refusal(
                 "this uses a tensor that was kept from an earlier call or made unobserved"
             )
@@ -184,7 +189,8 @@ class Memory:
         expr = self._path.expr
         with internals.without_function_modes():
             dtype = tensor.dtype
-            offset = expr(tensor.storage_offset()) * dtype.itemsize
+            start = expr(tensor.storage_offset())
+            offset = start if start is ZERO else start * dtype.itemsize
             sizes, strides = tuple(map(expr, tensor.shape)), tuple(map(expr, tensor.stride()))
         return View(buffer, dtype, offset, sizes, strides, derivation)
 
@@ -198,16 +204,22 @@ class Memory:
         dtype_code(view.dtype)
         if len(view.sizes) > MAX_RANK:
             raise refusal(f"a tensor has more than {MAX_RANK} dimensions")
-        given = (view.sizes, view.strides, view.offset)
-        # PyTorch may write n as n * n // n, which would be undefined for an empty tensor.
-        sizes, strides = (tuple(map(cancelled, exprs)) for exprs in given[:2])
-        view = dataclasses.replace(view, sizes=sizes, strides=strides)
-        order = self._order(view)
-        strides = strides_in(order, view.sizes)
-        if (sizes, strides, ZERO) != given or id(tensor) in self._views:
-            tensor = self._empty(view.dtype, view.sizes, strides)
+        given = view.sizes, view.strides
+        sizes, strides, order = self._dense.get(given) or self._make_dense(view)
+        if (sizes, strides) != given or view.offset != ZERO or id(tensor) in self._views:
+            tensor = self._empty(view.dtype, sizes, strides)
         internals.set_lazy_bits(tensor, False, False)
-        return self._keep(tensor, root_view(Buffer(view.dtype, view.sizes, order)))
+        buffer = Buffer(view.dtype, sizes, order)
+        return self._keep(tensor, View(buffer, view.dtype, ZERO, sizes, strides))
+
+    def _make_dense(self, view: View) -> tuple[Sizes, Sizes, tuple[int, ...]]:
+        """The sizes, strides and order of dimensions of the buffer for such a result."""
+        given = view.sizes, view.strides
+        # PyTorch may write n as n * n // n, which would be undefined for an empty tensor.
+        sizes, strides = (tuple(map(cancelled, exprs)) for exprs in given)
+        order = self._order(dataclasses.replace(view, sizes=sizes, strides=strides))
+        self._dense[given] = sizes, strides_in(order, sizes), order
+        return self._dense[given]
 
     def with_free_strides(self, tensor: Any, strides: Sizes) -> Any:
         """A new tensor with these strides, if they differ from its own only at sizes of 1.

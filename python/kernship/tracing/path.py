@@ -14,7 +14,7 @@ from .._native import SymbolKind
 from ..errors import Site, refusal, user_site
 from ..ir.events import FloatLimit
 from ..symbolic.domain import Domain, Point, has_value, is_condition
-from ..symbolic.functions import FALSE, TRUE, Expr, at_most, hazards, real
+from ..symbolic.functions import FALSE, TRUE, Expr, at_most, hazards, integer, real
 from . import internals
 from .short_floats import ShortFloats
 from .whole_numbers import WholeNumbers
@@ -70,6 +70,8 @@ class TracePath:
 
     def number(self, expr: Expr) -> Any:
         """The Python value that stands for an expression in this trace."""
+        if expr.is_Integer:
+            return expr.p
         value = self.domain.value(expr, self.point)
         if value is None:
             raise ArithmeticError(f"{self.domain.text(expr)} is undefined")
@@ -77,6 +79,8 @@ class TracePath:
 
     def expr(self, number: Any) -> Expr:
         """The expression for a Python or symbolic number; the inverse of `number`."""
+        if type(number) is int:
+            return integer(number)
         if isinstance(number, internals.SYMBOLIC):
             if internals.environment_of(number) is not self.environment:
                 raise refusal("this uses a size that was kept from an earlier call")

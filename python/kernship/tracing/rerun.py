@@ -38,7 +38,8 @@ def edges(domain: Domain, region: Region) -> list[Point]:
 
 def check(job: TraceJob, trace: Trace, progress: Progress) -> None:
     for edge in edges(job.signature.domain, trace.region):
-        check_at(job, trace, {**trace.point, **edge}, progress)
+        if (point := {**trace.point, **edge}) not in job.rerun_at.get(trace, ()):
+            check_at(job, trace, point, progress)
 
 
 def check_at(job: TraceJob, trace: Trace, point: Point, progress: Progress) -> None:
@@ -48,6 +49,7 @@ def check_at(job: TraceJob, trace: Trace, point: Point, progress: Progress) -> N
     progress(f"checking the trace with plain integers at {at}")
     try:
         Tracer(job, point, symbolic=False, reference=trace).run()
+        job.rerun_at.setdefault(trace, []).append(point)
     except DivergenceError as error:
         raise DivergenceError(
             f"{error}, at {at}. The code treats a symbolic size differently from a plain "

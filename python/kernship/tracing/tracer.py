@@ -75,6 +75,7 @@ class TraceJob:
     keyed_by_text: set[Hashable] = field(default_factory=set)
     cached: dict[Trace, list[CachedTensor]] = field(default_factory=dict)  # by each path
     respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
+    rerun_at: dict[Trace, list[Point]] = field(default_factory=dict)  # where each has passed
     known_results: KnownResults = field(default_factory=dict)  # of operators; see `ShapeMemo`
 
     @property
