@@ -41,7 +41,8 @@ target_compile_options(kernship_core PUBLIC -Wall -Wextra -ffunction-sections -f
 target_link_libraries(kernship_core PUBLIC ${CMAKE_DL_LIBS})
 
 add_library(kernship_emulation OBJECT EXCLUDE_FROM_ALL
-  src/emulation/host_driver.cpp src/emulation/host_graphs.cpp)
+  src/emulation/host_driver.cpp src/emulation/host_graphs.cpp
+  src/emulation/host_cublas_lt.cpp src/emulation/host_matrices.cpp)
 target_link_libraries(kernship_emulation PUBLIC kernship_core)
 
 function(kernship_host name)

@@ -3,6 +3,7 @@
 #include "op/error.hpp"
 #include "op/expr.hpp"
 #include "op/limits.hpp"
+#include "op/product.hpp"
 #include "op/text.hpp"
 
 namespace kernship::core {
@@ -92,12 +93,32 @@ std::string alternative_text(const OpData& op, const Alternative& launch) {
              ")\n");
 }
 
+std::string matrix_text(const OpData& op, const Matrix& matrix) {
+  const std::string layout =
+      cat(matrix.by_columns ? ", columns " : ", rows ", expr_text(op, matrix.leading),
+          " apart, batches ", expr_text(op, matrix.batch_stride), " apart");
+  return cat("        ", fb::EnumNameMatrixRole(matrix.role), ": ",
+             dtype_name(matrix.dtype_code, matrix.dtype_bits), " at ",
+             pointer_text(op, matrix.start), matrix.role < MatrixRole::Bias ? layout : "", "\n");
+}
+
+std::string product_text(const OpData& op, const ProductData& product) {
+  return cat("      ", kCublasLt, ": ",
+             shape_text(op, {product.batches, product.rows, product.depth}), " by ",
+             shape_text(op, {product.batches, product.depth, product.columns}),
+             product.alpha == 1 ? "" : cat(", alpha ", product.alpha),
+             product.beta == 1 ? "" : cat(", beta ", product.beta), product.fast ? ", fast" : "",
+             product.scratch < 0 ? "" : ", scratch " + buffer_name(op, product.scratch), "\n",
+             join(product.matrices, "", [&](const Matrix& m) { return matrix_text(op, m); }));
+}
+
 void add_step(Page& page, const OpData& op, const Step& step) {
   const std::string site = step.site.empty() ? "\n" : "  # " + step.site + "\n";
-  if (step.kind == StepKind::Launch) {
-    page.add("    launch ", step.name, site);
+  if (step.kind == StepKind::Launch || step.kind == StepKind::Product) {
+    page.add(step.kind == StepKind::Launch ? "    launch " : "    product ", step.name, site);
     page.each(step.alternatives,
               [&](const Alternative& launch, size_t) { page.add(alternative_text(op, launch)); });
+    for (const ProductData& product : step.product) page.add(product_text(op, product));
     return;
   }
   const std::string span =
@@ -153,6 +174,7 @@ std::string shape_text(const OpData& op, const std::vector<uint32_t>& exprs) {
 std::string listing(const OpData& op) {
   Page page;
   page.add("op ", op.name, "\n");
+  if (has_products(op)) page.add("  needs  ", kCublasLt, "\n");
   add_signature(page, op);
   page.each(op.variants, [&](const Variant& variant, size_t v) {
     page.add("  variant ", v, ": ", guard_text(op, variant.guard), "\n");

@@ -12,6 +12,7 @@
 #include "op/error.hpp"
 #include "op/limits.hpp"
 #include "op/payload.hpp"
+#include "op/product.hpp"
 
 namespace kernship::core {
 namespace {
@@ -38,7 +39,8 @@ uint32_t version_needed(const OpData& data) {
   const bool reads_device_arch = std::ranges::any_of(
       data.symbols, [](const Symbol& symbol) { return symbol.kind == SymbolKind::DeviceArch; });
   const bool holds_tensors = !data.held.empty() || !data.weights_file.empty();
-  return is_random(data) || views_outputs(data) || reads_device_arch || holds_tensors ? 2 : 1;
+  const bool has_new_steps = is_random(data) || has_products(data);
+  return has_new_steps || views_outputs(data) || reads_device_arch || holds_tensors ? 2 : 1;
 }
 
 std::vector<uint8_t> pack(const OpData& data) {

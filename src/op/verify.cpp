@@ -7,6 +7,7 @@
 #include "op/expr.hpp"
 #include "op/limits.hpp"
 #include "op/op.hpp"
+#include "op/product.hpp"
 #include "op/text.hpp"
 
 namespace kernship::core {
@@ -211,15 +212,35 @@ class Verifier {
     check_name(step.name);
     check_name(step.site);
     require(step.kind <= StepKind::MAX, "a step is of an unknown kind");
-    require((step.kind == StepKind::Launch) != step.alternatives.empty(), "step ", step.name,
-            " must have alternatives exactly if it is a launch");
+    const bool multiplies = step.kind == StepKind::Product;
+    require(step.product.size() == (multiplies ? 1 : 0), "step ", step.name,
+            " must describe one product exactly if it is one");
+    require(multiplies || (step.kind == StepKind::Launch) != step.alternatives.empty(), "step ",
+            step.name, " must have alternatives exactly if it is a launch");
     for (const Alternative& alternative : step.alternatives) check_alternative(alternative);
-    if (step.kind == StepKind::Launch) return;
+    if (multiplies) check_product(step.product.front());
+    if (multiplies || step.kind == StepKind::Launch) return;
     check_pointer(step.target, true);
     integer(step.bytes);
     if (step.kind == StepKind::Copy) check_pointer(step.source, false);
     require(step.pattern_bytes <= 4 && std::has_single_bit(step.pattern_bytes),
             "a fill has a pattern of ", +step.pattern_bytes, " bytes");
+  }
+
+  void check_product(const ProductData& product) const {
+    const std::string_view flaw = flaw_of(product);
+    require(flaw.empty(), "a product ", flaw);
+    for (const uint32_t size : {product.batches, product.rows, product.columns, product.depth}) {
+      integer(size);
+    }
+    for (const Matrix& matrix : product.matrices) {
+      check_pointer(matrix.start, matrix.role == MatrixRole::Out);
+      integer(matrix.leading);
+      integer(matrix.batch_stride);
+    }
+    require(product.scratch < 0 || (std::cmp_greater_equal(product.scratch, first_temporary(op_)) &&
+                                    std::cmp_less(product.scratch, buffers_)),
+            "a product's scratch memory is not a temporary");
   }
 
   void check_alternative(const Alternative& launch) {

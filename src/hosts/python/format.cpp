@@ -4,6 +4,7 @@
 #include "op/expr.hpp"
 #include "op/file.hpp"
 #include "op/listing.hpp"
+#include "op/product.hpp"
 
 namespace kernship::core {
 namespace {
@@ -65,6 +66,27 @@ void bind_signature(nb::module_& module) {
       .def_rw("alignment", &Held::alignment);
 }
 
+void bind_product(nb::module_& module) {
+  table<Matrix>(module, "Matrix")
+      .def_rw("role", &Matrix::role)
+      .def_rw("start", &Matrix::start)
+      .def_rw("dtype_code", &Matrix::dtype_code)
+      .def_rw("dtype_bits", &Matrix::dtype_bits)
+      .def_rw("by_columns", &Matrix::by_columns)
+      .def_rw("leading", &Matrix::leading)
+      .def_rw("batch_stride", &Matrix::batch_stride);
+  table<ProductData>(module, "Product")
+      .def_rw("batches", &ProductData::batches)
+      .def_rw("rows", &ProductData::rows)
+      .def_rw("columns", &ProductData::columns)
+      .def_rw("depth", &ProductData::depth)
+      .def_rw("matrices", &ProductData::matrices)
+      .def_rw("alpha", &ProductData::alpha)
+      .def_rw("beta", &ProductData::beta)
+      .def_rw("fast", &ProductData::fast)
+      .def_rw("scratch", &ProductData::scratch);
+}
+
 void bind_steps(nb::module_& module) {
   nb::class_<Pointer>(module, "Pointer").def(nb::init<uint32_t, uint32_t>());
   nb::class_<Dim3>(module, "Dim3").def(nb::init<uint32_t, uint32_t, uint32_t>());
@@ -98,6 +120,7 @@ void bind_steps(nb::module_& module) {
       .def_rw("pdl", &Alternative::pdl)
       .def_rw("params", &Alternative::params)
       .def_rw("tensor_maps", &Alternative::tensor_maps);
+  bind_product(module);
   table<Step>(module, "Step")
       .def_rw("kind", &Step::kind)
       .def_rw("name", &Step::name)
@@ -107,7 +130,8 @@ void bind_steps(nb::module_& module) {
       .def_rw("source", &Step::source)
       .def_rw("bytes", &Step::bytes)
       .def_rw("pattern", &Step::pattern)
-      .def_rw("pattern_bytes", &Step::pattern_bytes);
+      .def_rw("pattern_bytes", &Step::pattern_bytes)
+      .def_rw("product", &Step::product);
   table<Variant>(module, "Variant")
       .def_rw("guard", &Variant::guard)
       .def_rw("refusal", &Variant::refusal)
@@ -148,6 +172,12 @@ void bind_op(nb::module_& module) {
       .def_prop_ro("weights_file", [](const Op& op) { return op.data().weights_file; })
       .def_prop_ro("weights_checksum", [](const Op& op) { return op.data().weights_checksum; })
       .def("is_random", [](const Op& op) { return is_random(op.data()); })
+      .def(
+          "libraries",
+          [](const Op& op) {
+            return std::vector<std::string>(has_products(op.data()) ? 1 : 0, kCublasLt);
+          },
+          "The libraries that the op opens, besides the CUDA driver.")
       .def("listing", [](const Op& op) { return listing(op.data()); })
       .def("text",
            [](const Op& op, uint32_t expr) {
@@ -164,6 +194,7 @@ void bind_format(nb::module_& module) {
   enumeration(module, "SymbolKind", fb::EnumValuesSymbolKind(), fb::EnumNameSymbolKind);
   enumeration(module, "Access", fb::EnumValuesAccess(), fb::EnumNameAccess);
   enumeration(module, "ParamKind", fb::EnumValuesParamKind(), fb::EnumNameParamKind);
+  enumeration(module, "MatrixRole", fb::EnumValuesMatrixRole(), fb::EnumNameMatrixRole);
   enumeration(module, "StepKind", fb::EnumValuesStepKind(), fb::EnumNameStepKind);
   bind_signature(module);
   bind_steps(module);
