@@ -7,6 +7,7 @@
 #include <functional>
 #include <string>
 
+#include "emulation/host_graphs.hpp"
 #include "emulation/host_matrices.hpp"
 #include "op/error.hpp"
 
@@ -208,7 +209,7 @@ lt::Status multiply(lt::Handle* /*handle*/, lt::Operation* operation, const void
                     const void* a, lt::Layout* a_layout, const void* b, lt::Layout* b_layout,
                     const void* beta, const void* c, lt::Layout* c_layout, void* d,
                     lt::Layout* d_layout, const lt::Algorithm* algorithm, void* scratch,
-                    size_t scratch_bytes, CUstream /*stream*/) {
+                    size_t scratch_bytes, CUstream stream) {
   return call([&] {
     HostProduct product = checked(*operation, *a_layout, *b_layout, *c_layout, *d_layout);
     const uint64_t* alignment = algorithm->data.data();
@@ -226,8 +227,10 @@ lt::Status multiply(lt::Handle* /*handle*/, lt::Operation* operation, const void
     product.alpha = read_number(operation->scale, alpha);
     product.beta = read_number(operation->scale, beta);
     // Whatever else was kept in the scratch memory is lost, as on a GPU.
-    std::fill_n(static_cast<std::byte*>(scratch), used, std::byte{0xff});
-    compute(product);
+    emulated_enqueue(stream, [=] {
+      std::fill_n(static_cast<std::byte*>(scratch), used, std::byte{0xff});
+      compute(product);
+    });
   });
 }
 

@@ -11,9 +11,8 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
 
-#include "emulation/host_graphs.hpp"
+#include "emulation/host_calls.hpp"
 #include "op/cubin.hpp"
 #include "op/error.hpp"
 
@@ -47,8 +46,6 @@ struct State {
   std::shared_ptr<const Machine> machine;
   std::deque<Module> modules;
   std::map<CUdeviceptr, std::vector<uint8_t>> allocations;  // each has room to be aligned
-  std::set<void*> capturing;                                // streams
-  std::atomic<size_t> graphs = 0;
 };
 
 State& state() {
@@ -70,17 +67,15 @@ int current_device() {
   return static_cast<int>(std::bit_cast<intptr_t>(context_stack.back())) - 1;
 }
 
+std::shared_ptr<const Machine> running_machine() {
+  std::shared_ptr<const Machine> running = machine();
+  if (!running) throw std::runtime_error("this was prepared under emulation, which has ended");
+  return running;
+}
+
 template <typename Body>
 CUresult call(Body body) {
-  try {
-    const std::shared_ptr<const Machine> running = machine();
-    if (!running) throw std::runtime_error("this was prepared under emulation, which has ended");
-    body(*running);
-    return CUDA_SUCCESS;
-  } catch (const std::exception& error) {
-    error_text = error.what();
-    return CUDA_ERROR_UNKNOWN;
-  }
+  return emulated_call([&] { body(*running_machine()); });
 }
 
 // The driver's interface carries no length: an ELF ends with its header tables, PTX with a zero.
@@ -188,7 +183,7 @@ void add_device_functions(Driver& driver) {
     return call([&](const Machine&) { *context = std::bit_cast<CUcontext>(intptr_t{device} + 1); });
   };
   driver.cuCtxGetCurrent = [](CUcontext* context) {
-    *context = context_stack.empty() ? nullptr : context_stack.back();
+    *context = emulated_context();
     return CUDA_SUCCESS;
   };
   driver.cuCtxGetDevice = [](CUdevice* device) {
@@ -245,73 +240,11 @@ void add_module_functions(Driver& driver) {
   };
 }
 
-bool is_capturing(CUstream stream) {
-  const std::scoped_lock lock(state().mutex);
-  return state().capturing.contains(stream);
-}
-
-std::span<const uint32_t> widths_of(const CUDA_KERNEL_NODE_PARAMS& params) {
-  const auto& widths = reinterpret_cast<Kernel*>(params.func)->param_bytes;
-  if (!widths) throw std::runtime_error("graphs of kernels loaded from PTX are not emulated");
-  return *widths;
-}
-
-template <typename Handle>
-EmulatedGraph& graph_of(Handle handle) {
-  return *reinterpret_cast<EmulatedGraph*>(handle);
-}
-
-template <typename Handle>
-CUresult create_graph(Handle* handle, const EmulatedGraph& model) {
-  return call([&](const Machine&) {
-    *handle = reinterpret_cast<Handle>(new EmulatedGraph(model));
-    ++state().graphs;
-  });
-}
-
-template <typename Handle>
-CUresult destroy_graph(Handle handle) {
-  delete &graph_of(handle);
-  --state().graphs;
-  return CUDA_SUCCESS;
-}
-
-void add_graph_functions(Driver& driver) {
-  driver.cuStreamIsCapturing = [](CUstream stream, CUstreamCaptureStatus* status) {
-    *status =
-        is_capturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-    return CUDA_SUCCESS;
-  };
-  driver.cuGraphCreate = [](CUgraph* graph, unsigned) { return create_graph(graph, {}); };
-  driver.cuGraphAddKernelNode = [](CUgraphNode* node, CUgraph graph, const CUgraphNode* before,
-                                   size_t count, const CUDA_KERNEL_NODE_PARAMS* params) {
-    return call([&](const Machine&) {
-      *node = graph_of(graph).add({before, count}, *params, widths_of(*params));
-    });
-  };
-  driver.cuGraphInstantiateWithFlags = [](CUgraphExec* ready, CUgraph graph, auto /*flags*/) {
-    return create_graph(ready, graph_of(graph));
-  };
-  driver.cuGraphExecKernelNodeSetParams = [](CUgraphExec ready, CUgraphNode node,
-                                             const CUDA_KERNEL_NODE_PARAMS* params) {
-    return call([&](const Machine&) { graph_of(ready).set(node, *params, widths_of(*params)); });
-  };
-  driver.cuGraphLaunch = [](CUgraphExec ready, CUstream stream) {
-    return call([&](const Machine& running) {
-      if (is_capturing(stream)) throw std::runtime_error("a graph was launched during a capture");
-      graph_of(ready).run(stream, [&](const auto& config, CUfunction function, void** params) {
-        launch_kernel(running, config, function, params, true);
-      });
-    });
-  };
-  driver.cuGraphExecDestroy = destroy_graph<CUgraphExec>;
-  driver.cuGraphDestroy = destroy_graph<CUgraph>;
-}
-
 // Nothing is asynchronous, so a stream is only a name.
 void add_stream_functions(Driver& driver) {
   driver.cuStreamCreate = [](CUstream* stream, unsigned) {
-    return call([&](const Machine&) { *stream = reinterpret_cast<CUstream>(&state()); });
+    static std::atomic<uintptr_t> next = uintptr_t{1} << 40;
+    return call([&](const Machine&) { *stream = std::bit_cast<CUstream>(++next); });
   };
   driver.cuStreamSynchronize = [](CUstream) { return CUDA_SUCCESS; };
   driver.cuStreamDestroy = [](CUstream) { return CUDA_SUCCESS; };
@@ -397,12 +330,23 @@ size_t emulated_memory_bytes() {
   return bytes;
 }
 
-size_t emulated_graph_count() { return state().graphs; }
+void require_emulation() { running_machine(); }
 
-void set_emulated_capture(void* stream, bool capturing) {
-  const std::scoped_lock lock(state().mutex);
-  state().capturing.erase(stream);
-  if (capturing) state().capturing.insert(stream);
+CUresult emulated_failure(const std::exception& error) {
+  error_text = error.what();
+  return CUDA_ERROR_UNKNOWN;
+}
+
+CUcontext emulated_context() { return context_stack.empty() ? nullptr : context_stack.back(); }
+
+std::span<const uint32_t> emulated_param_bytes(CUfunction function) {
+  const auto& widths = reinterpret_cast<Kernel*>(function)->param_bytes;
+  if (!widths) throw std::runtime_error("graphs of kernels loaded from PTX are not emulated");
+  return *widths;
+}
+
+void launch_emulated_node(const CUlaunchConfig& config, CUfunction function, void** params) {
+  launch_kernel(*running_machine(), config, function, params, true);
 }
 
 extern "C" KS_API const Driver* kernship_emulated_driver(const char* version) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "emulation/host_graphs.hpp"
 #include "emulation/tensor_map.hpp"
 #include "op/op.hpp"
 #include "runtime/driver.hpp"
@@ -50,11 +51,5 @@ size_t emulated_module_count();
 
 // The device memory that is allocated and not yet freed.
 size_t emulated_memory_bytes();
-
-// The number of graphs and executable graphs that are alive.
-size_t emulated_graph_count();
-
-// Makes a stream report that it is being captured. Its plain launches still run at once.
-void set_emulated_capture(void* stream, bool capturing);
 
 }  // namespace kernship::core

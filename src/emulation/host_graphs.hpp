@@ -1,37 +1,25 @@
-// Emulated CUDA graphs: chains of kernels that hold their own copies of their arguments.
+// Emulated CUDA graphs and stream capture: chains of nodes that hold copies of their arguments.
 #pragma once
 
-#include <cuda.h>
-
-#include <array>
-#include <cstdint>
 #include <functional>
-#include <span>
-#include <vector>
+
+#include "runtime/driver.hpp"
 
 namespace kernship::core {
 
-class EmulatedGraph {
- public:
-  using Launch = std::function<void(const CUlaunchConfig&, CUfunction, void**)>;
+void add_graph_functions(Driver& driver);
 
-  // `widths` are those of the kernel's parameters. Throws unless `before` is the last node.
-  CUgraphNode add(std::span<const CUgraphNode> before, const CUDA_KERNEL_NODE_PARAMS& params,
-                  std::span<const uint32_t> widths);
-  void set(CUgraphNode handle, const CUDA_KERNEL_NODE_PARAMS& params,
-           std::span<const uint32_t> widths);
-  void run(CUstream stream, const Launch& launch) const;
+// For a stand-in library: does `work` now, or makes it a node if the stream is being captured into
+// a graph. So it must own copies of its arguments.
+void emulated_enqueue(CUstream stream, std::function<void()> work);
 
- private:
-  // Of fixed size, so that a test can count the runtime's allocations alone.
-  struct Node {
-    CUDA_KERNEL_NODE_PARAMS params;
-    std::array<uint64_t, 512> words;
-    std::array<uint16_t, 512> starts;
-    size_t count;
-  };
+// The number of graphs and executable graphs that are alive.
+size_t emulated_graph_count();
 
-  std::vector<Node> nodes_;
-};
+// Makes a stream report that its owner is capturing it. Its plain launches still run at once.
+void set_emulated_capture(void* stream, bool capturing);
+
+// Makes a stream report that it belongs to another context, as a green context's does.
+void set_emulated_foreign(void* stream, bool foreign);
 
 }  // namespace kernship::core

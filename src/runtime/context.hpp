@@ -15,7 +15,8 @@
 
 namespace kernship::core {
 
-// An op prepared for one device. One thread uses it at a time; only the constructor allocates.
+// An op prepared for one device. One thread uses it at a time. A run allocates only to build a
+// graph, or for a product of a new size.
 class Context {
  public:
   Context(std::shared_ptr<const Op> op, int device);
@@ -49,7 +50,13 @@ class Context {
   [[nodiscard]] const Device& device() const { return device_; }
   // Any stream gives right results. On one that does not suit, several launches cost more.
   [[nodiscard]] bool suits(void* stream) const {
-    return plan_.suits(static_cast<CUstream>(stream));
+    return plan_.replays().suits(static_cast<CUstream>(stream));
+  }
+  // For the bound arguments: whether a run costs much more if its workspace has moved.
+  [[nodiscard]] bool wants_steady_workspace(void* stream) const {
+    if (!plan_.is_long()) return false;
+    const ContextScope scope(device_);
+    return plan_.replays().may_use(static_cast<CUstream>(stream));
   }
   [[nodiscard]] DLDevice tensor_device() const { return tensor_device_; }
 

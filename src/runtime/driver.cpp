@@ -31,6 +31,11 @@ Driver open_cuda() {
   driver.name = reinterpret_cast<decltype(driver.name)>(resolve(library, KERNSHIP_QUOTE(name)));
   KERNSHIP_DRIVER_FUNCTIONS(KERNSHIP_RESOLVE)
 #undef KERNSHIP_RESOLVE
+#define KERNSHIP_LOOK_UP(name)                                                                 \
+  driver.name = reinterpret_cast<decltype(driver.name)>(dlsym(library, KERNSHIP_QUOTE(name))); \
+  driver.has_graphs &= driver.name != nullptr;
+  KERNSHIP_GRAPH_FUNCTIONS(KERNSHIP_LOOK_UP)
+#undef KERNSHIP_LOOK_UP
   driver.check(driver.cuInit(0), "initialising CUDA");
   return driver;
 }

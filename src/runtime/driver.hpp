@@ -38,12 +38,24 @@
   X(cuStreamSynchronize)               \
   X(cuStreamDestroy)                   \
   X(cuStreamIsCapturing)               \
-  X(cuGraphCreate)                     \
-  X(cuGraphAddKernelNode)              \
-  X(cuGraphInstantiateWithFlags)       \
-  X(cuGraphExecKernelNodeSetParams)    \
-  X(cuGraphLaunch)                     \
-  X(cuGraphExecDestroy)                \
+  X(cuStreamGetCtx)
+
+// A driver for CUDA before 12.3 lacks some of these, and then every step is launched plainly.
+#define KERNSHIP_GRAPH_FUNCTIONS(X) \
+  X(cuGraphCreate)                  \
+  X(cuGraphAddNode)                 \
+  X(cuGraphKernelNodeSetAttribute)  \
+  X(cuStreamBeginCaptureToGraph)    \
+  X(cuStreamGetCaptureInfo)         \
+  X(cuStreamEndCapture)             \
+  X(cuGraphGetNodes)                \
+  X(cuGraphNodeGetType)             \
+  X(cuGraphKernelNodeGetParams)     \
+  X(cuGraphMemsetNodeGetParams)     \
+  X(cuGraphInstantiateWithFlags)    \
+  X(cuGraphExecNodeSetParams)       \
+  X(cuGraphLaunch)                  \
+  X(cuGraphExecDestroy)             \
   X(cuGraphDestroy)
 
 namespace kernship::core {
@@ -52,10 +64,12 @@ struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): declares a member.
 #define KERNSHIP_MEMBER(name) decltype(&::name) name = nullptr;
   KERNSHIP_DRIVER_FUNCTIONS(KERNSHIP_MEMBER)
+  KERNSHIP_GRAPH_FUNCTIONS(KERNSHIP_MEMBER)
 #undef KERNSHIP_MEMBER
 
   // Device memory is host memory, and nothing is asynchronous.
   bool emulated = false;
+  bool has_graphs = true;
 
   // Null unless emulation is on.
   static const Driver* emulator();

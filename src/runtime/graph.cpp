@@ -1,48 +1,32 @@
 #include "runtime/graph.hpp"
 
+#include <algorithm>
 #include <cstdlib>
+#include <exception>
 #include <string_view>
+#include <utility>
+
+#include "op/error.hpp"
 
 namespace kernship::core {
 namespace {
 
-CUDA_KERNEL_NODE_PARAMS node_params(const Graph::Kernel& kernel) {
-  const CUlaunchConfig& config = kernel.config;
-  CUDA_KERNEL_NODE_PARAMS params{};
-  params.func = kernel.function;
-  params.gridDimX = config.gridDimX;
-  params.gridDimY = config.gridDimY;
-  params.gridDimZ = config.gridDimZ;
-  params.blockDimX = config.blockDimX;
-  params.blockDimY = config.blockDimY;
-  params.blockDimZ = config.blockDimZ;
-  params.sharedMemBytes = config.sharedMemBytes;
-  params.kernelParams = kernel.params;
-  return params;
+constexpr const char* kBuilding = "building a graph";
+constexpr const char* kUpdating = "updating a graph";
+
+bool is_programmatic(const CUlaunchAttribute& attribute) {
+  return attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+}
+
+bool run_the_same(const CUgraphNodeParams& a, const CUgraphNodeParams& b) {
+  return a.type == b.type && (a.type != CU_GRAPH_NODE_TYPE_KERNEL ||
+                              (a.kernel.func == b.kernel.func && a.kernel.kern == b.kernel.kern));
 }
 
 }  // namespace
 
-std::unique_ptr<Graph> Graph::build(const Device& device, std::span<const Kernel> kernels) {
-  const Driver& driver = *device.driver;
-  const ContextScope scope(device);
-  const RelaxedCapture relaxed(driver);
-  auto graph = std::make_unique<Graph>(driver);
-  if (driver.cuGraphCreate(&graph->graph_, 0) != CUDA_SUCCESS) return nullptr;
-  for (const Kernel& kernel : kernels) {
-    const CUDA_KERNEL_NODE_PARAMS params = node_params(kernel);
-    const CUgraphNode* before = graph->nodes_.empty() ? nullptr : &graph->nodes_.back();
-    CUgraphNode node = nullptr;
-    if (driver.cuGraphAddKernelNode(&node, graph->graph_, before, before == nullptr ? 0 : 1,
-                                    &params) != CUDA_SUCCESS) {
-      return nullptr;
-    }
-    graph->nodes_.push_back(node);
-  }
-  if (driver.cuGraphInstantiateWithFlags(&graph->ready_, graph->graph_, 0) != CUDA_SUCCESS) {
-    return nullptr;
-  }
-  return graph;
+Graph::Graph(const Driver& driver) : driver_(driver) {
+  driver_.check(driver_.cuGraphCreate(&graph_, 0), kBuilding);
 }
 
 Graph::~Graph() {
@@ -50,11 +34,119 @@ Graph::~Graph() {
   const RelaxedCapture relaxed(driver_);
   if (ready_ != nullptr) driver_.cuGraphExecDestroy(ready_);
   if (graph_ != nullptr) driver_.cuGraphDestroy(graph_);
+  if (stream_ != nullptr) driver_.cuStreamDestroy(stream_);
 }
 
-bool Graph::update(size_t index, const Kernel& kernel) {
-  const CUDA_KERNEL_NODE_PARAMS params = node_params(kernel);
-  return driver_.cuGraphExecKernelNodeSetParams(ready_, nodes_[index], &params) == CUDA_SUCCESS;
+void Graph::add(CUgraphNodeParams& node, std::span<const CUlaunchAttribute> attributes) {
+  // Such an edge can only join two kernels. An ordinary one is right too, and merely slower.
+  CUgraphEdgeData edge{};
+  if (ends_in_kernel_ && std::ranges::any_of(attributes, is_programmatic)) {
+    edge.from_port = CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC;
+    edge.type = CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC;
+  }
+  const bool is_first = nodes_.empty();
+  CUgraphNode added = nullptr;
+  driver_.check(driver_.cuGraphAddNode(&added, graph_, is_first ? nullptr : &nodes_.back(),
+                                       is_first ? nullptr : &edge, is_first ? 0 : 1, &node),
+                kBuilding);
+  nodes_.push_back(added);
+  ends_in_kernel_ = node.type == CU_GRAPH_NODE_TYPE_KERNEL;
+  for (const CUlaunchAttribute& attribute : attributes) {
+    if (is_programmatic(attribute)) continue;
+    driver_.check(driver_.cuGraphKernelNodeSetAttribute(added, attribute.id, &attribute.value),
+                  kBuilding);
+  }
+}
+
+CUstream Graph::capture_stream() {
+  if (stream_ == nullptr) {
+    driver_.check(driver_.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING), kBuilding);
+  }
+  return stream_;
+}
+
+void Graph::add_captured(const Enqueue& enqueue) { capture(capture_stream(), enqueue); }
+
+void Graph::capture(CUstream stream, const Enqueue& enqueue) {
+  const size_t before = nodes_.size();
+  driver_.check(driver_.cuStreamBeginCaptureToGraph(
+                    stream, graph_, before == 0 ? nullptr : &nodes_.back(), nullptr,
+                    before == 0 ? 0 : 1, CU_STREAM_CAPTURE_MODE_RELAXED),
+                kBuilding);
+  CUgraphNode last = nullptr;
+  std::exception_ptr failure;
+  try {
+    enqueue(stream);
+    CUstreamCaptureStatus status{};
+    const CUgraphNode* ends = nullptr;
+    const CUgraphEdgeData* edges = nullptr;
+    size_t count = 0;
+    driver_.check(
+        driver_.cuStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &ends, &edges, &count),
+        kBuilding);
+    if (status == CU_STREAM_CAPTURE_STATUS_ACTIVE && count == 1) last = ends[0];
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  // The driver disposes of a graph whose capture was broken off, and then returns none.
+  const CUresult ended = driver_.cuStreamEndCapture(stream, &graph_);
+  if (ended != CUDA_SUCCESS) graph_ = nullptr;
+  if (failure) std::rethrow_exception(failure);
+  driver_.check(ended, kBuilding);
+
+  size_t count = 0;
+  driver_.check(driver_.cuGraphGetNodes(graph_, nullptr, &count), kBuilding);
+  std::vector<CUgraphNode> all(count);
+  driver_.check(driver_.cuGraphGetNodes(graph_, all.data(), &count), kBuilding);
+  // The driver lists nodes in the order of their making, but does not promise to.
+  if (count <= before || all.back() != last ||
+      !std::equal(nodes_.begin(), nodes_.end(), all.begin())) {
+    fail(KS_DRIVER_ERROR, "a library's call is not a chain of nodes");
+  }
+  nodes_ = std::move(all);
+  ends_in_kernel_ = describe(last).type == CU_GRAPH_NODE_TYPE_KERNEL;
+}
+
+void Graph::instantiate() {
+  driver_.check(driver_.cuGraphInstantiateWithFlags(&ready_, graph_, 0), kBuilding);
+}
+
+void Graph::update(size_t index, CUgraphNodeParams& node) {
+  driver_.check(driver_.cuGraphExecNodeSetParams(ready_, nodes_[index], &node), kUpdating);
+}
+
+// A kernel's arguments stay in the node's own memory.
+CUgraphNodeParams Graph::describe(CUgraphNode node) const {
+  CUgraphNodeParams params{};
+  driver_.check(driver_.cuGraphNodeGetType(node, &params.type), kUpdating);
+  if (params.type == CU_GRAPH_NODE_TYPE_KERNEL) {
+    CUDA_KERNEL_NODE_PARAMS k{};
+    driver_.check(driver_.cuGraphKernelNodeGetParams(node, &k), kUpdating);
+    params.kernel = {k.func,         k.gridDimX,  k.gridDimY,  k.gridDimZ,
+                     k.blockDimX,    k.blockDimY, k.blockDimZ, k.sharedMemBytes,
+                     k.kernelParams, k.extra,     k.kern,      k.ctx};
+  } else if (params.type == CU_GRAPH_NODE_TYPE_MEMSET) {
+    CUDA_MEMSET_NODE_PARAMS m{};
+    driver_.check(driver_.cuGraphMemsetNodeGetParams(node, &m), kUpdating);
+    params.memset = {m.dst, m.pitch, m.value, m.elementSize, m.width, m.height, nullptr};
+    driver_.check(driver_.cuCtxGetCurrent(&params.memset.ctx), kUpdating);
+  }
+  return params;
+}
+
+// A library's arguments are its own secret, so its call is captured again and taken over whole.
+void Graph::update_captured(size_t first, size_t count, const Enqueue& enqueue) {
+  Graph fresh(driver_);
+  fresh.capture(capture_stream(), enqueue);
+  for (size_t i = 0; i < count; ++i) {
+    CUgraphNodeParams node = describe(fresh.nodes_[std::min(i, fresh.size() - 1)]);
+    const bool known =
+        node.type == CU_GRAPH_NODE_TYPE_KERNEL || node.type == CU_GRAPH_NODE_TYPE_MEMSET;
+    if (fresh.size() != count || !known || !run_the_same(node, describe(nodes_[first + i]))) {
+      fail(KS_DRIVER_ERROR, "a library's call has changed its kernels");
+    }
+    update(first + i, node);
+  }
 }
 
 bool graphs_wanted() {

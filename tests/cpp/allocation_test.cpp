@@ -37,7 +37,7 @@ namespace {
 
 // The emulator allocates for a thread's first context, which ks_prepare enters, and for a kernel's
 // name unless it is as short as these. So whatever is counted here is the runtime's.
-TEST(Allocation, NoRunAllocatesNotEvenTheFirstOrOneOfANewVariant) {
+TEST(Allocation, ARunAllocatesOnlyToBuildAGraph) {
   int launches = 0;
   start_emulation({{}}, [&](const EmulatedLaunch&) { ++launches; });
   const std::vector<uint8_t> bytes = Op::build(busy_op())->serialize();
@@ -48,6 +48,7 @@ TEST(Allocation, NoRunAllocatesNotEvenTheFirstOrOneOfANewVariant) {
   ASSERT_EQ(ks_prepare(op, 0, &context), KS_OK);
   ASSERT_GT(allocations, unprepared) << "the library's allocations are not counted";
   alignas(256) std::array<uint8_t, 16384> memory{};
+  size_t building = 0;
   for (const auto [rows, x, k] : {std::array{4, 0, 5},
                                   {4, 4, 5},
                                   {4, 4, 101},
@@ -64,12 +65,15 @@ TEST(Allocation, NoRunAllocatesNotEvenTheFirstOrOneOfANewVariant) {
     const DLTensor out = tensor(8192, 2);
     const std::array<ks_scalar, 2> scalars{{{0, k, 0}, {1, 0, 0.5}}};
     const ks_arguments arguments{inputs.data(), 2, scalars.data(), 2};
+    const size_t graphs = emulated_graph_count();
     const size_t before = allocations;
     const ks_status status = ks_run(context, &arguments, &out, 1, &memory[12288], 4096, nullptr);
     const size_t during = allocations - before;
     EXPECT_EQ(status, KS_OK) << ks_last_error();
-    EXPECT_EQ(during, 0) << "with " << rows << " rows";
+    building += emulated_graph_count() > graphs ? 1 : 0;
+    EXPECT_EQ(during > 0, emulated_graph_count() > graphs) << "with " << rows << " rows";
   }
+  EXPECT_EQ(building, 1);
   EXPECT_EQ(launches, 6);
   ks_context_free(context);
   ks_op_free(op);

@@ -54,6 +54,7 @@ class DriverFaults : public testing::Test {
     };
 #define KERNSHIP_WRAP(name) wrap<&Driver::name>(driver.name, #name);
     KERNSHIP_DRIVER_FUNCTIONS(KERNSHIP_WRAP)
+    KERNSHIP_GRAPH_FUNCTIONS(KERNSHIP_WRAP)
 #undef KERNSHIP_WRAP
   }
   void TearDown() override {
@@ -128,7 +129,7 @@ class DriverFaults : public testing::Test {
       }
     });
     through_c(graphed, [&](auto run) {
-      for (int64_t n : {3, 5}) {
+      for (int64_t n : {3, 3, 5}) {
         const DLTensor x = tensor(0, {&n, 1});
         run({&x, 1, nullptr, 0}, {});
       }

@@ -110,8 +110,7 @@ nb::object Callee::view_of(nb::handle base, const ks_layout& layout, size_t inde
                      tuple_of(layout.strides, layout.ndim), layout.byte_offset);
 }
 
-nb::object Callee::run(Context& context, const Call& call, size_t workspace_bytes,
-                       void* stream) const {
+nb::object Callee::run(Context& context, const Call& call, size_t workspace_bytes, void* stream) {
   const Scratch<nb::object, 4> results(num_outputs_);
   const Scratch<DLTensor, 4> outputs(num_outputs_);
   const size_t num_inputs = call.objects.all().size();
@@ -135,11 +134,17 @@ nb::object Callee::run(Context& context, const Call& call, size_t workspace_byte
     const ks_layout layout = context.binding().output_layout(i);
     results[i] = view_of(results[layout.input - num_inputs], layout, i);
   }
+  const SteadyWorkspaces::Lease steady =
+      workspace_bytes > 0 && context.wants_steady_workspace(stream)
+          ? workspaces_.lease(context.device(), stream, workspace_bytes)
+          : SteadyWorkspaces::Lease();
   // The allocator hands this memory out again only to later work on the same stream.
   nb::object owner;
   void* workspace = nullptr;
-  size_t room = 0;
-  if (workspace_bytes > 0) {
+  size_t room = workspace_bytes;
+  if (steady) {
+    workspace = steady.address();
+  } else if (workspace_bytes > 0) {
     // PyTorch aligns GPU memory enough for a workspace, but not host memory.
     room = workspace_bytes + (emulated_arch_ == 0 ? 0 : kAlignment);
     DLTensor memory = kNoTensor;
@@ -241,6 +246,11 @@ void Callee::check(const Call& call) {
 void bind_callee(nb::module_& module) {
   using namespace nb::literals;
   bind_result(module);
+  // A thread that calls torch.cuda.synchronize() during a capture would get an error.
+  wrap_captures([](const std::function<void()>& capture) {
+    const nb::gil_scoped_acquire held;
+    capture();
+  });
   nb::enum_<Leaf>(module, "Leaf")
       .value("Tensor", Leaf::Tensor)
       .value("Int", Leaf::Int)

@@ -6,6 +6,7 @@
 
 #include "hosts/python/pattern.hpp"
 #include "hosts/python/result.hpp"
+#include "hosts/python/workspaces.hpp"
 #include "runtime/context_pool.hpp"
 
 namespace kernship::core {
@@ -43,7 +44,7 @@ class Callee {
   // If `loud`, throws in place of giving false.
   bool hold(Context& context, const Call& call, bool loud) const;
   [[nodiscard]] PyObject* object_of(const Call& call, size_t buffer) const;
-  nb::object run(Context& context, const Call& call, size_t workspace_bytes, void* stream) const;
+  nb::object run(Context& context, const Call& call, size_t workspace_bytes, void* stream);
   [[nodiscard]] nb::object allocate(const ks_layout& layout, nb::handle dtype, bool current,
                                     DLTensor& tensor) const;
   [[nodiscard]] nb::object view(const Call& call, const ks_layout& layout, size_t index) const;
@@ -57,6 +58,7 @@ class Callee {
   bool views_outputs_;
   uint32_t emulated_arch_ = emulated_arch;
   ContextPool contexts_;
+  SteadyWorkspaces workspaces_;
 };
 
 }  // namespace kernship::core
