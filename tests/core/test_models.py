@@ -228,5 +228,6 @@ def test_a_nodes_chain_of_launches_goes_through_a_graph(emulated, monkeypatch):
     monkeypatch.setattr(
         emulation, "handle_launch", lambda x: in_graph.append(x.in_graph) or handle(x)
     )
-    assert run(torch.ones(4)).tolist() == [6] * 4
-    assert in_graph == [True, True]
+    for _ in range(2):
+        assert run(torch.ones(4)).tolist() == [6] * 4
+    assert in_graph == [False, False, True, True]
