@@ -344,8 +344,6 @@ def test_what_cannot_be_an_argument(device, reader):
         fast(x, 2.0)
     with pytest.raises(ks.Error, match="takes the function that launches kernels"):
         ks.jit(sum_kernel)
-    with pytest.raises(ks.Error, match="not among the inputs"):
-        ks.jit(lambda y: affine_into(x, y, 1.0, 0.0), strict=True)(torch.ones_like(x))
 
 
 def test_a_variant_does_not_outlive_emulation():

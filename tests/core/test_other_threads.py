@@ -1,6 +1,7 @@
 """What other threads, and forked children, see while one thread captures."""
 
 import contextlib
+import contextvars
 import os
 import signal
 import threading
@@ -347,3 +348,20 @@ def test_layers_read_only_the_copies_of_their_weights(make):
         actual = model(x)
     torch.testing.assert_close(actual, expected)
     assert all(tensor.isnan().all() for tensor in held)
+
+
+def test_another_threads_turn_does_not_make_a_context_variable_seem_changed():
+    depth = contextvars.ContextVar("depth", default=0)
+
+    def capture(stop):
+        def wrapper(x):
+            token = depth.set(1)
+            stop()
+            depth.reset(token)
+            return shift(x) if depth.get() else x + 1
+
+        with ks.emulate():
+            assert torch.equal(ks.capture(wrapper, (X,))(X), X + 1)
+
+    with stopped(capture):
+        assert depth.get() == 0

@@ -194,11 +194,9 @@ def with_attribute(x):
 @pytest.mark.parametrize(
     ("wrapper", "cause"),
     [
-        (lambda x: (affine(x, 2.0, 0.0), SETTINGS), "dict that outlives the call"),
         (lambda x: (x, lambda: x), "result.1 is a local function"),
         (lambda x: {"rows": iter([x])}, "result.rows is a list_iterator"),
         (lambda x: torch.view_as_complex(x).conj(), "lazily conjugated"),
-        (lambda x: x.device, "result is a device"),
         (with_attribute, "the attribute .scale"),
     ],
 )
@@ -206,6 +204,12 @@ def with_attribute(x):
 def test_jit_does_not_capture_what_it_cannot_rebuild(emulated, wrapper, cause):
     with pytest.raises(UnsupportedError, match=cause):
         ks.jit(wrapper, strict=True)(torch.ones(2))
+
+
+def test_jit_returns_a_lasting_dict_and_a_device(device):
+    fast, x = ks.jit(lambda x: (SETTINGS, x.device)), torch.ones(2, device=device)
+    for settings, place in (fast(x), fast(x)):
+        assert settings is SETTINGS and place == x.device
 
 
 @pytest.mark.runs_python

@@ -25,7 +25,7 @@ BASES: dict[str, Any] = {
 }
 # In place of a base: the class is called on the items, or on one tuple of them.
 VALUE, SEQUENCE = "value", "sequence"
-_VALUES = (enum.Enum, np.number, np.bool_, range, slice)
+_VALUES = (enum.Enum, np.number, np.bool_, range, slice, torch.device)
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ def apart(value: Any) -> ObjectParts | None:
         return ObjectParts(name, [*value], {})
     if isinstance(value, range | slice):
         return ObjectParts(name, [value.start, value.stop, value.step], {})
+    if kind is torch.device:
+        return ObjectParts(name, [str(value)], {})
     if name == VALUE:
         return ObjectParts(
             name, [value.value if isinstance(value, enum.Enum) else value.item()], {}
@@ -109,6 +111,16 @@ def together(kind: Any, base_name: str, items: Any, attributes: Mapping[str, Any
         else:
             vars(made)[name] = value
     return made
+
+
+def keeps_all_in_dicts(kind: type, base_name: str, attributes: Collection[str]) -> bool:
+    """Whether such an object is a plain one or a dict, with these attributes in its `__dict__`."""
+    slots = (getattr(kind, name, None) for name in attributes)
+    return (
+        base_name in ("object", "dict", "OrderedDict")
+        and bool(kind.__dictoffset__)
+        and not any(isinstance(slot, types.MemberDescriptorType) for slot in slots)
+    )
 
 
 def tensors_in(result: Any) -> Iterator[torch.Tensor]:

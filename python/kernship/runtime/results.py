@@ -4,6 +4,7 @@ The description is a `Tree`. Besides tensors, constants, tuples, lists and dicts
 - {"named": name}: a dtype, class or function, by its name from `names`.
 - {"object": {"class", "base", "fields", "items", "attributes"}}: see `containers.ObjectParts`.
 - {"again": n}: the very object that was the nth tuple, list, dict or object to be finished.
+- {"found": n}: the nth of the objects that outlive a jitted call, and that its guard finds for it.
 """
 
 import ast
@@ -20,7 +21,7 @@ type Tree = dict[str, Any]
 
 MAX_DEPTH = 64
 _CONTENTS: dict[str, type] = {
-    **dict.fromkeys(("tensor", "scalar", "again"), int),
+    **dict.fromkeys(("tensor", "scalar", "again", "found"), int),
     **dict.fromkeys(("constant", "named"), str),
     **dict.fromkeys(("tuple", "list"), list),
     **dict.fromkeys(("dict", "fields", "object"), dict),
@@ -82,6 +83,8 @@ class _Steps:
         if kind == "named":
             found = names.find(content)
             return self._missing(content) if found is None else self._step(found)
+        if kind == "found":
+            return self._step(content, [])
         earlier = {"tensor": self._outputs, "again": self._finished}.get(kind, ())
         if kind in ("tuple", "list"):
             made = self._sequence(containers.BASES[kind], content, depth)
@@ -110,6 +113,7 @@ class _Steps:
         if base not in (*containers.BASES, containers.VALUE, containers.SEQUENCE):
             raise ValueError(f"an object of the kind {base[:80]!r} cannot be read")
         items = self._sequence(tuple, stored["items"], depth)
+        parts = self.steps[-1][1] or []
         attributes = self._dict(stored["attributes"], depth)
         kind = names.find(name)
         if not (
@@ -124,7 +128,17 @@ class _Steps:
             return self._step(kind, [items])
         if base == "tuple" and not stored["attributes"]:
             return self._step(functools.partial(tuple.__new__, kind), [items])
+        if containers.keeps_all_in_dicts(kind, base, stored["attributes"]):
+            return self._filled(kind, containers.BASES[base], parts, attributes)
         return self._step(functools.partial(containers.together, kind, base), [items, attributes])
+
+    def _filled(self, kind: type, base: Any, items: list[int], attributes: int) -> int:
+        """Does as `containers.together`, in steps that run no Python code."""
+        made = self._step(base.__new__, [self._step(kind)])
+        for key, item in zip(items[::2], items[1::2], strict=True):
+            self._step(base.__setitem__, [made, key, item])
+        self._step(dict.update, [self._step(vars, [made]), attributes])
+        return made
 
     def _missing(self, name: str) -> int:
         """A step that fails, so that an export can be inspected even where it cannot be called."""

@@ -126,7 +126,7 @@ class TracedCalls(device.PretendCuda):
         self._objects.pass_on_flag(func, args, result)
         self._objects.note_layout_use(func, args, result)
         self._objects.note_origin(func, args, kwargs or {}, result)
-        return result
+        return self._objects.as_in_eager(result)
 
     def _is_borrowed(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and self._memory.view(value).buffer in self._borrowed

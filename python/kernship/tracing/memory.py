@@ -43,7 +43,13 @@ class Constants:
     # Indices of the tensors whose values Python code has read, as with .item().
     inspected: set[int] = field(default_factory=set)
     _indices: dict[object, int] = field(default_factory=dict)
-    may_inspect: bool = True  # not under `ks.jit`, where the values may change between calls
+    # Under `ks.jit` an op runs on these very tensors: their values may change, and their gaps stay.
+    in_place: bool = False
+
+    @property
+    def literals(self) -> set[int]:
+        """The indices of the tensors that the code itself has made from Python's data."""
+        return {index for key, index in self._indices.items() if key != id(self.tensors[index])}
 
     def index(self, tensor: torch.Tensor, key: object) -> int:
         if key not in self._indices:
@@ -146,7 +152,7 @@ class Memory:
         return self._source(buffer, spec.strides)
 
     def constant(self, tensor: torch.Tensor, key: object = None) -> torch.Tensor:
-        """The fake for a real tensor. The fake is contiguous if the real one is not dense."""
+        """The fake for a real tensor. An export stores one with gaps as a contiguous copy."""
         index = self._constants.index(tensor, key or id(tensor))
         if index not in self._held:
             with internals.unobserved():
@@ -158,7 +164,11 @@ class Memory:
                     order.sort()
                 sizes = tuple(map(sympy.Integer, tensor.shape))
                 buffer = Buffer(tensor.dtype, sizes, tuple(order), Source(False, index))
-            self._held[index] = self._source(buffer, strides_in(order, sizes))
+                given = tuple(map(sympy.Integer, tensor.stride()))
+                has_gaps = self._constants.in_place and not tensor.permute(order).is_contiguous()
+            self._held[index] = self._source(
+                buffer, given if has_gaps else strides_in(order, sizes)
+            )
         return self._held[index]
 
     def check_layouts_kept(self) -> None:
@@ -176,6 +186,11 @@ class Memory:
         """Replace a real tensor with its fake from `constant`. Return any other value unchanged."""
         real = isinstance(value, torch.Tensor) and not isinstance(value, internals.FakeTensor)
         return self.constant(value) if real else value
+
+    def original(self, value: Any) -> Any:
+        """The opposite of `own`."""
+        source = self.view(value).buffer.source if id(value) in self._sources else None
+        return self._constants.tensors[source.index] if source and not source.is_input else value
 
     def view(self, tensor: torch.Tensor) -> View:
         if id(tensor) not in self._views and id(tensor := self.own(tensor)) not in self._views:

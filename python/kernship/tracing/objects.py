@@ -29,6 +29,7 @@ _UNGUARDED = {
     },
     **{getattr(_TENSOR, n): n for n in ("is_inference", "is_pinned", "is_shared", "register_hook")},
 }
+_ASKS_DEVICE = (_TENSOR.device.__get__, _TENSOR.is_cuda.__get__, _TENSOR.is_cpu.__get__)
 _ASKS_GRADIENT = (torch.Tensor.requires_grad_, _TENSOR.requires_grad.__set__)
 REQUIRES_GRAD = _TENSOR.requires_grad.__get__
 
@@ -64,15 +65,21 @@ class Objects:
     """Answers or refuses the user's questions about the real tensors behind the fake inputs.
 
     As it is, this class serves `ks.jit`, whose guards check the answers. An export has `Questions`,
-    which leaves `_examples` empty.
+    which leaves `_examples` empty and `_jitted` false.
     """
 
     def __init__(self, memory: Memory) -> None:
         self._memory = memory
         # Real inputs by the id of their fakes. `memory` keeps the fakes alive, so ids stay valid.
         self._examples: dict[int, torch.Tensor] = {}
+        self._jitted = self.on_gpu = False
         self._flagged: set[int] = set()
-        self.asked_flags = False
+        self.asked_flags = self.enables_gradients = False
+        # Of the tensors that are no arguments, by their indices among the `Constants`:
+        self.flags_asked: set[int] = set()  # those whose requires_grad the code has read
+        self.devices_asked: set[int] = set()  # those that it was told are on the call's GPU
+        self.updated: set[int] = set()  # as in `Trace`
+        self.returned: list[object] = []  # the objects in the result that outlive the call
         self.layout_uses: list[tuple[Buffer, Buffer | None]] = []  # see `Trace`
         self.layout_questions: set[tuple[View, Site]] = set()  # see `Trace`
         self.strides_minded: set[Buffer] = set()  # see `Trace`
@@ -89,7 +96,7 @@ class Objects:
     def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
         """Register the real example behind each fake input."""
         self._examples = dict(zip(map(id, fakes), examples, strict=True))
-        self._fakes = fakes
+        self._fakes, self._jitted = fakes, True
         self._flagged = {key for key, example in self._examples.items() if example.requires_grad}
 
     def class_of(self, fake: torch.Tensor) -> type:
@@ -117,8 +124,10 @@ class Objects:
         self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any
     ) -> None:
         """Note if a call's result has the default dtype, and where and how eager makes it."""
-        if not self._examples:
+        if not self._jitted:
             return
+        if func in _ASKS_DEVICE and internals.is_real(args[0]):
+            self._note_constant(args[0], self.devices_asked)
         name, leaves = _name_of(func), trees.leaves((args, kwargs))
         given = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.uses_default_dtype |= name == "result_type" or not (given or kwargs.get("dtype"))
@@ -140,14 +149,30 @@ class Objects:
                 self._memory.view(made).buffer
             )
 
+    def _note_constant(self, tensor: torch.Tensor, indices: set[int]) -> None:
+        source = self._memory.view(tensor).buffer.source
+        if source and not source.is_input:
+            indices.add(source.index)
+
+    def as_in_eager(self, result: Any) -> Any:
+        """The user's own tensor where a call gives its fake, as `self.total.add_(1)` does."""
+        return self._memory.original(result) if self._jitted else result
+
+    def position_if_lasting(self, state: Snapshot, value: object) -> int | None:
+        """Add an object of the result to `returned`, if it was there before the call."""
+        value = self._memory.original(value)
+        if id(value) not in state.objects:
+            return None
+        if id(value) not in map(id, self.returned):
+            self.returned.append(value)
+        return [*map(id, self.returned)].index(id(value))
+
     def check_results(self, result: Any, state: Snapshot, site: Site) -> None:
         """Refuse what the real tensors would have and an op's would lack."""
         results = [leaf for leaf in trees.leaves(result) if isinstance(leaf, internals.FakeTensor)]
         for extra in filter(None, map(internals.added_to, self._fakes)):
             raise refusal(f"this gives an argument {extra}", site, kind=StateError)
-        with internals.unobserved():
-            on_gpu = any(example.is_cuda for example in self._examples.values())
-        if on_gpu and any(self._memory.view(x).buffer in self._on_host for x in results):
+        if self.on_gpu and any(self._memory.view(x).buffer in self._on_host for x in results):
             raise refusal("this returns a tensor in the CPU's memory", site, kind=StateError)
         buffers = (self._memory.view(x).buffer for x in results)
         modes = {self._modes.get(buffer) for buffer in buffers if not buffer.source}
@@ -162,7 +187,7 @@ class Objects:
 
     def requires_grad(self, tensor: torch.Tensor) -> bool:
         """Whether the real tensor requires gradients. A view inherits its base's flag."""
-        # A real tensor is no argument, and a guard checks its flag.
+        self._note_constant(tensor, self.flags_asked)
         self.asked_flags |= self._memory.own(tensor) is tensor
         return self._is_flagged(tensor)
 
@@ -184,7 +209,7 @@ class Objects:
 
     def refuse_gradients(self) -> None:
         """The code turns gradients on, which matters if an input requires them."""
-        self.asked_flags = True
+        self.asked_flags = self.enables_gradients = True
         if self._flagged:
             raise refusal("this needs the gradient of an argument", kind=StateError)
 
@@ -220,7 +245,7 @@ class Objects:
             isinstance(place, str | torch.device) and str(place) == "cpu" for place in places
         ):
             return False
-        if self._examples:
+        if self._jitted:
             raise refusal("this moves a tensor to the CPU, and an op has only the GPU's memory")
         view = self._memory.view(args[0])
         # Known scalars and the model's own tensors stay as they are, so that .item() can read them.
@@ -228,12 +253,12 @@ class Objects:
 
     def check_properties(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         """Refuse to read or set what a real tensor has besides its layout and its values."""
-        if self._examples and (fact := _UNGUARDED.get(func)):
+        if self._jitted and (fact := _UNGUARDED.get(func)):
             raise refusal(
                 f"a jitted function cannot read .{fact}; pass it as an argument", kind=StateError
             )
         is_setter = _name_of(func) in ("__set__", "requires_grad_")
-        matters = self._examples or any(map(torch.is_tensor, args[1:]))
+        matters = self._jitted or any(map(torch.is_tensor, args[1:]))
         if (
             is_setter
             and matters
@@ -243,7 +268,7 @@ class Objects:
             raise refusal(
                 "this sets a property of a tensor that outlives the call", kind=StateError
             )
-        if self._examples and (flag_set_by(func, args, kwargs) or kwargs.get("requires_grad")):
+        if self._jitted and (flag_set_by(func, args, kwargs) or kwargs.get("requires_grad")):
             raise refusal("this asks for a gradient, which an op cannot give", kind=StateError)
 
     def check_call(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
@@ -255,7 +280,7 @@ class Objects:
         if func not in PLACES and offset is None:
             return
         buffer = self._memory.view(args[0] if args else kwargs["input"]).buffer
-        if self._examples and buffer.source:
+        if self._jitted and buffer.source:
             raise refusal(
                 "this depends on where an argument lies in its storage, which a jitted function "
                 "cannot see; slice the argument instead"

@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..errors import refusal, user_site
+from ..errors import UnsupportedError, refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
 from . import device, internals, overlap, rewrites, unheeded
 from .autocast import AutocastCheck
+from .compiling import TensorTestError
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .complex_transforms import transform_to_pairs
 from .draws import Draws
@@ -313,10 +314,11 @@ class Operators:
         if view.buffer in self._literals and view.dtype == view.buffer.dtype:
             return self._literals[view.buffer]
         as_stored = view.dtype == view.buffer.dtype and not involves_complex(tensor)
-        if source is None or source.is_input or not (as_stored and self._constants.may_inspect):
+        if source is None or source.is_input or not as_stored or self._constants.in_place:
             raise refusal(
                 "this reads a tensor's value into Python (.item(), a condition or an index), "
-                "which an op cannot do"
+                "which an op cannot do",
+                kind=TensorTestError if view.dtype == torch.bool else UnsupportedError,
             )
         self._constants.inspected.add(source.index)
         position = self._path.plain(self._path.number(view.offset)) // view.dtype.itemsize

@@ -1,7 +1,7 @@
 """Under `ks.jit`: what the call at hand looks like outside the trace, and what the trace read."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +13,11 @@ from ..ir.events import Compute, Copy, Fill, Trace
 from ..support import trees
 from ..support.patching import Patches
 from . import device
+from .compiling import CompilingAnswers
+from .memory import Constants
 from .objects import Objects
 from .state import internals
-from .state.guards import StateGuard
+from .state.guards import StateGuard, TensorUses
 from .state.lru_caches import forget_written
 from .state.lru_entries import Entries
 from .state.lru_uses import CacheUse
@@ -38,7 +40,8 @@ class RealCall:
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     inference: bool = field(default_factory=torch.is_inference_mode_enabled)
     mode: object = field(default_factory=internals.foreign_mode)
-    _observed: list[tuple[StateWatch, Objects, Trace]] = field(default_factory=list)
+    compiling: CompilingAnswers = field(default_factory=CompilingAnswers)
+    _observed: list[tuple[StateWatch, Objects, Trace, Constants]] = field(default_factory=list)
     _gains: list[tuple[Any, Entries]] = field(default_factory=list)  # of earlier traces' lru_caches
 
     @property
@@ -80,6 +83,7 @@ class RealCall:
             pretence = getattr(owner, name)
             patches.set_confined(owner, name, ask)
 
+        self.compiling.install(patches)
         answer(
             torch,
             "is_inference_mode_enabled",
@@ -92,27 +96,25 @@ class RealCall:
             answer(torch.cuda, "device_count", lambda: count, None)
             answer(torch.cuda, "current_device", lambda: self.device.index, None)
 
-    def observe(self, state: StateWatch, objects: Objects, trace: Trace) -> None:
+    def observe(
+        self, state: StateWatch, objects: Objects, trace: Trace, constants: Constants
+    ) -> None:
         """A symbolic trace is starting. The methods below tell what the latest one read."""
         for earlier, *_ in self._observed:
             self._gains.extend(earlier.changes.lru_caches.gains())
-        self._observed[:] = [(state, objects, trace)]
+        self._observed[:] = [(state, objects, trace, constants)]
+        objects.on_gpu = self.device.type == "cuda"
 
     def give_up(self) -> None:
         """The call will run as Python, and must not find cache entries that a trace has changed."""
         for state, *_ in self._observed:
             forget_written(self._gains, state.writes)
 
-    def guard(
-        self, tensors: Sequence[torch.Tensor], held: Iterable[torch.Tensor]
-    ) -> StateGuard | None:
-        """A guard for calls like this one, or None if nothing was traced.
-
-        `tensors` are the call's own, and `held` are the others that the code has looked at.
-        """
-        for state, objects, trace in self._observed:
+    def guard(self, tensors: Sequence[torch.Tensor], uses: TensorUses) -> StateGuard | None:
+        """A guard for calls like this one, with these `tensors`, or None if nothing was traced."""
+        for state, objects, trace, _ in self._observed:
             state.settings.depend_on_modes()
-            if objects.result_mode is not None:
+            if objects.result_mode is not None or any(x.is_inference() for x in uses.updated):
                 state.settings.depend_on("inference mode", _IS_INFERENCE)
             reached = (read.value for read in state.snapshot.reads)
             given = trees.leaves(self.arguments, trees.is_custom)
@@ -125,8 +127,24 @@ class RealCall:
                 state.settings.depend_on("get_default_dtype", torch.get_default_dtype)
             nodes = trees.walk(self.arguments, trees.is_custom)
             has_containers = any(type(node) in (list, dict) for _, node in nodes)
-            return StateGuard(state, tensors, held, sorted(objects.absent), has_containers)
+            return StateGuard(state, tensors, uses, sorted(objects.absent), has_containers)
         return None
+
+    def failure_guard(self, tensors: Sequence[torch.Tensor]) -> StateGuard | None:
+        """A guard for the calls that are bound to fail as the latest trace has."""
+        for state, _, _, constants in self._observed:
+            state.settings.depend_on("is_grad_enabled", torch.is_grad_enabled)
+            state.settings.depend_on("inference mode", _IS_INFERENCE)
+            # Changing one of these, as by moving it to the GPU, may be the remedy.
+            plain = [x for x in constants.tensors if type(x) in (torch.Tensor, torch.nn.Parameter)]
+            plain = [x for x in plain if x.layout is torch.strided and not x.is_nested]
+            return self.guard(tensors, TensorUses(described=plain, updated=plain))
+        return None
+
+    @property
+    def seen(self) -> tuple[Snapshot, Objects]:
+        state, objects, *_ = self._observed[0]
+        return state.snapshot, objects
 
     def unsteadiness(self) -> str | None:
         return self._observed[0][0].changes.unsteadiness()
@@ -140,7 +158,7 @@ class RealCall:
         return None if mode == self.inference else mode
 
     def reads_autocast(self) -> bool:
-        state, _, trace = self._observed[0]
+        state, _, trace, _ = self._observed[0]
         return state.settings.asks_autocast or _computes(trace)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from .. import emulation
 from ..errors import Site, refusal
 from ..ir.events import Returned, Trace
 from ..runtime import containers, names, results
@@ -40,6 +41,8 @@ class ResultReader:
     A jitted function's result is used only in this process, so it may hold more kinds of objects,
     and each tensor is one output. Otherwise each place that holds a tensor is an output, since that
     is what callers from other languages see.
+
+    `lasting` numbers the objects that outlive a jitted call, and that it returns as they are.
     """
 
     def __init__(
@@ -51,7 +54,9 @@ class ResultReader:
         classes: ResultClasses,
         site: Site,
         jitted: bool,
+        lasting: Callable[[Any], int | None],
     ) -> None:
+        self._lasting = lasting
         self._trace, self._path, self._memory, self._resolved = trace, path, memory, resolved
         self._classes, self._site, self._jitted = classes, site, jitted
         self._tensors: list[torch.Tensor] = []  # one for each output
@@ -96,6 +101,9 @@ class ResultReader:
         """With `once`, a tensor that is an output already does not become another."""
         if len(path) > results.MAX_DEPTH + 1:
             self._refuse(path, f"is nested more than {results.MAX_DEPTH} deep")
+        if self._jitted and (position := self._position_of(value)) is not None:
+            self._leaves.append(f"the object at {id(value):#x}")
+            return {"found": position}
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path, once)
         if isinstance(value, internals.SYMBOLIC):
@@ -121,6 +129,10 @@ class ResultReader:
         self._leaves += tree.values()
         return tree
 
+    def _position_of(self, value: Any) -> int | None:
+        has_identity = _can_change(value) and not isinstance(value, (type, *_NAMED))
+        return self._lasting(value) if has_identity else None
+
     def _tensor(self, tensor: torch.Tensor, path: trees.KeyPath, once: bool) -> Tree:
         if self._jitted and (extra := internals.added_to(self._memory.own(tensor))):
             self._refuse(path, f"is a tensor with {extra}, which a captured call would leave out")
@@ -136,6 +148,10 @@ class ResultReader:
         if not self._jitted and isinstance(value, Mapping) and not isinstance(value, dict):
             value = {**value}
         kind = type(value)
+        if (
+            kind is torch.device and emulation.active_arch()
+        ):  # the trace has pretended to be on a GPU
+            value = torch.device("cpu")
         if kind in (tuple, list):
             items = (self._tree(item, (*path, i), once) for i, item in enumerate(value))
             return {kind.__name__: [*items]}
@@ -195,4 +211,4 @@ def _is_storable(value: object, parts: containers.ObjectParts) -> bool:
     """Whether the object is plain data in a fixed order, and so of use without its class."""
     if parts.base == "object":
         return dataclasses.is_dataclass(value)
-    return not isinstance(value, set | frozenset)
+    return not isinstance(value, set | frozenset | torch.device)

@@ -269,7 +269,7 @@ class Tracer:
         if self.path.symbolic and isinstance(self._objects, Questions):
             self._objects.watch_identities(patches, self.state)
         if call := job.call:
-            job.constants.may_inspect = False
+            job.constants.in_place = True
             self._shims.pin_where_cheap()
             internals.report_text(patches, self._objects.refuse_text)
             call.answer_queries(patches, self.state)
@@ -277,7 +277,7 @@ class Tracer:
             self._objects.inference = self.state.inference
             self.state.on_enable_grad = self._objects.refuse_gradients
             if self.path.symbolic and not self._reference:
-                call.observe(self.state, self._objects, self.trace)
+                call.observe(self.state, self._objects, self.trace, job.constants)
         return inputs
 
     def _call(self, inputs: list[torch.Tensor]) -> Any:
@@ -305,8 +305,8 @@ class Tracer:
     def _note_event(self, event: Event) -> None:
         self._arrays.note(event)
         source = event.target.buffer.source if isinstance(event, Copy | Fill) else None
-        if source and source.is_input and self.state.inference[-1:] != [True]:
-            self.trace.updated.add(source.index)
+        if source and self.state.inference[-1:] != [True]:
+            (self.trace.updated if source.is_input else self._objects.updated).add(source.index)
 
     def _scalar(self, symbol: sympy.Symbol) -> Any:
         number = self.path.number(symbol)
@@ -390,8 +390,16 @@ class Tracer:
 
     def _read_result(self, result: Any, inputs: Sequence[torch.Tensor]) -> list[Any]:
         job, resolved = self._job, self._operators.complex.resolved
+        lasting = functools.partial(self._objects.position_if_lasting, self.state.snapshot)
         reader = ResultReader(
-            self.trace, self.path, self._memory, resolved, job.classes, job.site, self.one_path
+            self.trace,
+            self.path,
+            self._memory,
+            resolved,
+            job.classes,
+            job.site,
+            self.one_path,
+            lasting,
         )
         return reader.read(result, inputs, self._reference)
 

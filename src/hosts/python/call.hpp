@@ -39,7 +39,9 @@ struct Call {
   Scratch<PyObject*> objects;
   Scratch<DLTensor> tensors;
   Scratch<ks_scalar> scalars;
-  std::span<PyObject* const> held;  // the op's weights and state, which the caller keeps alive
+  // The op's weights and state, and then any objects that its result returns as they are. The
+  // caller keeps them alive.
+  std::span<PyObject* const> held;
 };
 
 // False for anything but a float or an int of 64 bits.

@@ -72,8 +72,8 @@ nb::object Callee::allocate(const ks_layout& layout, nb::handle dtype, bool curr
 bool Callee::hold(Context& context, const Call& call, bool loud) const {
   if (num_held_ == 0) return true;
   // Each is read on every call, since `tensor.data = other` moves it and tells nobody.
-  const Scratch<DLTensor, 512> tensors(call.held.size());
-  for (size_t i = 0; i < call.held.size(); ++i) {
+  const Scratch<DLTensor, 512> tensors(std::min(call.held.size(), num_held_));
+  for (size_t i = 0; i < tensors.all().size(); ++i) {
     if (framework_->read(call.held[i], tensors[i])) continue;
     if (!loud) return false;
     fail(KS_BAD_ARGUMENT, "held tensor ", i, " has no plain data that a kernel could read");
@@ -174,7 +174,7 @@ nb::object Callee::run(Context& context, const Call& call, size_t workspace_byte
     }
     setup_.bump_versions(written);
   }
-  return setup_.result.build(results.all());
+  return setup_.result.build(results.all(), call.held.subspan(num_held_));
 }
 
 bool Callee::has_gradient_flags(const Call& call) const {

@@ -36,6 +36,7 @@ class Callee {
   void check(const Call& call);
 
   [[nodiscard]] const Framework& framework() const { return *framework_; }
+  [[nodiscard]] size_t num_held() const { return num_held_; }
 
  private:
   [[nodiscard]] bool is_on_its_device(const Call& call) const;

@@ -34,7 +34,9 @@ class Dispatcher {
   }
 
   // Null, with nothing launched, if no op accepts the call.
-  nb::object call(PyObject* const* arguments, size_t positional, PyObject* keywords) const {
+  // `held` is for the callees that have no guard to find their tensors.
+  nb::object call(PyObject* const* arguments, size_t positional, PyObject* keywords,
+                  std::span<PyObject* const> held = {}) const {
     if (captures > 0 && capturing) return {};
     const size_t named = keywords == nullptr ? 0 : PyTuple_Size(keywords);
     // By index, since other threads may add to these lists whenever the GIL is released.
@@ -46,17 +48,21 @@ class Dispatcher {
       if (!form.pattern.match({arguments, positional + named}, *framework_, call)) continue;
       if (refuses_gradients_ && framework_->needs_gradients(call)) return {};
       for (size_t j = 0; j < form.groups.size(); ++j) {  // NOLINT(modernize-loop-convert)
-        nb::object result = form.groups[j]->try_call({arguments, positional + named}, call);
+        call.held = held;
+        nb::object result =
+            form.groups[j]->try_call({arguments, positional + named}, *framework_, call);
         if (result.is_valid()) return result;
       }
     }
     return {};
   }
 
-  [[nodiscard]] nb::object call(const nb::tuple& arguments, const nb::tuple& keywords) const {
+  [[nodiscard]] nb::object call(const nb::tuple& arguments, const nb::tuple& keywords,
+                                const nb::tuple& held) const {
     const Items items(arguments, keywords);
-    nb::object result =
-        call(items.all().data(), arguments.size() - keywords.size(), keywords.ptr());
+    const Items held_items(held, nb::tuple());
+    nb::object result = call(items.all().data(), arguments.size() - keywords.size(), keywords.ptr(),
+                             held_items.all());
     return result.is_valid() ? result : nb::not_implemented();
   }
 
@@ -84,12 +90,23 @@ class Dispatcher {
     std::vector<std::shared_ptr<Callee>> callees;
 
     [[nodiscard]] nb::object try_call(std::span<PyObject* const> arguments,
-                                      const Call& call) const {
-      if (guard && !guard->holds(arguments, call.objects.all())) return {};
+                                      const Framework& framework, Call& call) const {
+      FoundObjects found;
+      if (guard && !guard->holds(arguments, call.objects.all(), found)) return {};
+      if (!found.all().empty()) {
+        call.held = found.all();
+        if (needs_gradients(framework, call)) return {};
+      }
       for (size_t i = 0; i < callees.size(); ++i) {  // NOLINT(modernize-loop-convert)
         if (nb::object result = callees[i]->try_call(call); result.is_valid()) return result;
       }
       return {};
+    }
+
+    [[nodiscard]] bool needs_gradients(const Framework& framework, const Call& call) const {
+      const auto flagged = [&](PyObject* tensor) { return framework.requires_grad(tensor); };
+      return framework.grad_enabled.is_true() &&
+             std::ranges::any_of(call.held.first(callees[0]->num_held()), flagged);
     }
   };
 
@@ -172,8 +189,10 @@ void bind_dispatch(nb::module_& module) {
       .def("add_callee", &Dispatcher::add_callee, "form"_a, "callee"_a,
            "guard"_a.none() = nb::none())
       .def("call",
-           nb::overload_cast<const nb::tuple&, const nb::tuple&>(&Dispatcher::call, nb::const_),
-           "arguments"_a, "keywords"_a, "NotImplemented if no op accepts the call.");
+           nb::overload_cast<const nb::tuple&, const nb::tuple&, const nb::tuple&>(
+               &Dispatcher::call, nb::const_),
+           "arguments"_a, "keywords"_a, "held"_a = nb::tuple(),
+           "NotImplemented if no op accepts the call.");
   module.def("with_shortcut", with_shortcut,
              "A subclass whose calls try the instance's `_dispatcher` before `__call__`.");
   module.def("is_capturing", [] { return capturing; });

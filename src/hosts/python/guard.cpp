@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "hosts/python/deciding_words.hpp"
 #include "hosts/python/interpreter.hpp"
 
 namespace kernship::core {
@@ -17,9 +18,6 @@ PyObject* referent(nb::handle reference) {
   PyObject* object = PyWeakref_GetObject(reference.ptr());
   return object == Py_None ? nullptr : object;
 }
-
-// A cell's contents, a weak reference's object or a list's length.
-const void* first_field(PyObject* object) { return object + 1; }
 
 uintptr_t word_at(const void* address) {
   uintptr_t word = 0;
@@ -143,8 +141,14 @@ bool is_probe(const GuardStep& step) {
 
 }  // namespace
 
-Guard::Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes, bool apart)
-    : steps_(std::move(steps)), classes_(std::move(classes)), apart_(apart) {
+Guard::Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes, bool apart,
+             std::vector<size_t> wanted)
+    : steps_(std::move(steps)),
+      classes_(std::move(classes)),
+      apart_(apart),
+      needs_distinct_(apart),
+      wanted_(std::move(wanted)) {
+  for (const size_t position : wanted_) steps_.at(position).has_children = true;
   std::unordered_set<PyObject*> name_sets;
   for (GuardStep& step : steps_) {
     if (step.parent >= 0) steps_.at(step.parent).has_children = true;
@@ -152,6 +156,7 @@ Guard::Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes, bool
         step.fetch == Fetch::Index || step.fetch == Fetch::Part || step.fetch == Fetch::Direct) {
       step.number = nb::cast<size_t>(step.key);
     }
+    needs_distinct_ |= step.check == Check::Other;
     if (step.fetch == Fetch::Argument) positions_.push_back(step.number);
     if (step.check == Check::IsStep) steps_.at(nb::cast<size_t>(step.expected)).has_children = true;
     if (step.check == Check::Keys || step.check == Check::Items || step.check == Check::Count) {
@@ -169,15 +174,16 @@ Guard::Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes, bool
 
 size_t Guard::num_polled() const { return std::ranges::count(steps_, true, &GuardStep::polled); }
 
-bool Guard::holds(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors) {
-  if (first_failure(arguments, tensors) >= 0) return false;
+bool Guard::holds(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors,
+                  FoundObjects& found) {
+  if (first_failure(arguments, tensors, found) >= 0) return false;
   ++hits_;
   return true;
 }
 
 int64_t Guard::first_failure(std::span<PyObject* const> arguments,
-                             std::span<PyObject* const> tensors) {
-  const Given given{arguments, tensors};
+                             std::span<PyObject* const> tensors, FoundObjects& found) {
+  const Given given{arguments, tensors, found};
   if (!has_classes(given)) return static_cast<int64_t>(steps_.size());
   size_t slot = 0;
   for (const size_t position : positions_) {
@@ -185,8 +191,8 @@ int64_t Guard::first_failure(std::span<PyObject* const> arguments,
         slot * 31 + (position < arguments.size() ? std::bit_cast<size_t>(arguments[position]) : 0);
   }
   if (latest_.second == nullptr || latest_.first != slot) {
-    const auto found = passes_.find(slot);
-    latest_ = {slot, found == passes_.end() ? nullptr : found->second.get()};
+    const auto known = passes_.find(slot);
+    latest_ = {slot, known == passes_.end() ? nullptr : known->second.get()};
   }
   Pass* pass = latest_.second;
   if (pass == nullptr || !is_current(*pass, given)) return full_pass(given, slot);
@@ -198,6 +204,7 @@ int64_t Guard::last_checks(const Pass& pass, const Given& given) const {
   if (apart_ && !are_apart(given.arguments, pass.distinct)) {
     return static_cast<int64_t>(steps_.size()) + 1;
   }
+  if (!pass.found.empty()) given.found.add(pass.found);
   return probes_.empty() ? -1 : failed_probe(pass, given);
 }
 
@@ -214,7 +221,7 @@ int64_t Guard::full_pass(const Given& given, size_t slot) {
   pass->values.resize(steps_.size());
   pass->versions.emplace_back(watch_functions(), watch_functions()->version);
   std::vector<nb::object> owned(steps_.size());
-  std::unordered_set<PyObject*> distinct;
+  std::unordered_set<const void*> polled;
   for (uint32_t i = 0; i < steps_.size() && pass->failed < 0; ++i) {
     const GuardStep& step = steps_[i];
     if (is_probe(step)) continue;
@@ -223,37 +230,25 @@ int64_t Guard::full_pass(const Given& given, size_t slot) {
     owned[i] = fetch(step, parent, given);
     PyObject* value = pass->values[i] = owned[i].ptr();
     if (value != nullptr && step.has_children && Py_REFCNT(value) == 1) pass->lasts = false;
-    if (!passes(step, value, *pass) || (step.distinct && !distinct.insert(value).second)) {
+    if (!passes(step, value, *pass) || (step.distinct && !pass->distinct.insert(value).second)) {
       pass->failed = i;
     }
     if (!step.polled) continue;
-    const void* word = deciding_word(step, parent, value);
-    const uintptr_t answer = step.fetch == Fetch::Direct ? call_directly(step) : 0;
-    pass->polls.push_back({word, word == nullptr ? answer : word_at(word), i});
+    const Words words = pass->failed < 0 ? deciding_words(step, parent, value) : Words();
+    for (const void* word : words) {
+      if (polled.insert(word).second) pass->polls.push_back({word, word_at(word), i});
+    }
+    if (words.empty()) {
+      const uintptr_t answer = step.fetch == Fetch::Direct ? call_directly(step) : 0;
+      pass->polls.push_back({nullptr, answer, i});
+    }
   }
-  if (apart_) pass->distinct = std::move(distinct);
+  if (!needs_distinct_) pass->distinct = decltype(pass->distinct)();
+  for (const size_t position : wanted_) pass->found.push_back(pass->values[position]);
   latest_.second = nullptr;
   if (passes_.size() >= kMaxPasses) passes_.clear();
   passes_[slot] = pass;
   return last_checks(*pass, given);
-}
-
-// Null if the step has to be taken in full. An address stands for an object only while something
-// keeps that object alive: the guard holds constants, and hears of the end of a dict or a class.
-const void* Guard::deciding_word(const GuardStep& step, PyObject* parent, PyObject* value) {
-  switch (step.fetch) {
-    case Fetch::Class: return static_cast<const void*>(&parent->ob_type);
-    case Fetch::Dict: return static_cast<const void*>(_PyObject_GetDictPtr(parent));
-    case Fetch::Weak: return first_field(step.key.ptr());
-    case Fetch::Cell:
-      return value == step.expected.ptr() && step.check == Check::Equal ? first_field(parent)
-                                                                        : nullptr;
-    case Fetch::Self: {
-      const bool empty = step.check == Check::Items && step.items.empty() && PyList_Check(parent);
-      return empty ? first_field(parent) : nullptr;
-    }
-    default: return nullptr;
-  }
 }
 
 void Guard::watch(const GuardStep& step, PyObject* parent, Pass& pass) {
@@ -334,6 +329,9 @@ nb::object Guard::fetch(const GuardStep& step, PyObject* parent, const Given& gi
       return nb::borrow(static_cast<PyObject*>(
           PyType_Check(parent) ? PyType_GetSlot(type, Py_tp_bases) : nullptr));
     case Fetch::Part: return unless_raised(Py_XNewRef(part_of(parent, step.number)));
+    case Fetch::Members:
+      return unless_raised(PyAnySet_CheckExact(parent) ? PySequence_Tuple(parent) : nullptr);
+    case Fetch::Field:
     case Fetch::Call:
       return unless_raised(
           PyObject_Vectorcall(step.key.ptr(), &parent, parent == nullptr ? 0 : 1, nullptr));
@@ -358,6 +356,7 @@ bool Guard::passes(const GuardStep& step, PyObject* value, const Pass& pass) {
       return PyDict_Check(value) &&
              count_among(value, step.items[0]) == PyLong_AsSize_t(step.items.at(1));
     case Check::Items: return has_items(value, step.items);
+    case Check::Other: return !pass.distinct.contains(value);
   }
   return false;
 }
@@ -379,6 +378,8 @@ void bind_guard(nb::module_& module) {
       .value("Bases", Fetch::Bases)
       .value("Part", Fetch::Part)
       .value("Call", Fetch::Call)
+      .value("Field", Fetch::Field)
+      .value("Members", Fetch::Members)
       .value("Direct", Fetch::Direct);
   nb::enum_<Check>(module, "Check")
       .value("Present", Check::Present)
@@ -390,7 +391,8 @@ void bind_guard(nb::module_& module) {
       .value("Type", Check::Type)
       .value("Keys", Check::Keys)
       .value("Count", Check::Count)
-      .value("Items", Check::Items);
+      .value("Items", Check::Items)
+      .value("Other", Check::Other);
   const auto pointers = [](const nb::sequence& values) {
     std::vector<PyObject*> all;
     for (const nb::handle value : values) all.push_back(value.ptr());
@@ -399,7 +401,8 @@ void bind_guard(nb::module_& module) {
   nb::class_<Guard>(module, "Guard")
       .def(
           "__init__",
-          [](Guard* self, const nb::list& rows, std::vector<nb::object> classes, bool apart) {
+          [](Guard* self, const nb::list& rows, std::vector<nb::object> classes, bool apart,
+             std::vector<size_t> wanted) {
             std::vector<GuardStep> steps;
             for (const nb::handle row : rows) {
               steps.push_back({nb::cast<int32_t>(row[0]),
@@ -413,16 +416,22 @@ void bind_guard(nb::module_& module) {
                                false,
                                {}});
             }
-            new (self) Guard(std::move(steps), std::move(classes), apart);
+            new (self) Guard(std::move(steps), std::move(classes), apart, std::move(wanted));
           },
-          "steps"_a, "classes"_a, "apart"_a,
+          "steps"_a, "classes"_a, "apart"_a, "wanted"_a,
           "Each step is (parent, fetch, key, check, expected, polled, distinct).")
       .def(
-          "first_failure",
+          "check",
           [pointers](Guard& guard, const nb::sequence& arguments, const nb::sequence& tensors) {
-            return guard.first_failure(pointers(arguments), pointers(tensors));
+            FoundObjects found;
+            const int64_t failed =
+                guard.first_failure(pointers(arguments), pointers(tensors), found);
+            nb::list objects;
+            for (PyObject* object : found.all()) objects.append(nb::handle(object));
+            return std::pair(failed, objects);
           },
-          "arguments"_a, "tensors"_a)
+          "arguments"_a, "tensors"_a,
+          "The position of the first failure or -1, and the objects found.")
       .def_prop_ro("hits", &Guard::hits)
       .def_prop_ro("full_passes", &Guard::full_passes)
       .def_prop_ro("num_polled", &Guard::num_polled);

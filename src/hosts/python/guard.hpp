@@ -4,6 +4,9 @@
 // it. A full pass takes every step, and has the interpreter watch the dicts that it went through.
 // Until one of those changes, a call repeats only the "polled" steps, which read what cannot be
 // watched: cells, lists, slots and arguments.
+//
+// A guard also finds the objects that a call needs besides its arguments, such as a model's
+// weights.
 #pragma once
 
 #include <memory>
@@ -31,6 +34,8 @@ enum class Fetch : uint8_t {
   Bases,      // a class's bases
   Part,       // a function's code, defaults, keyword defaults, globals or closure, by position
   Call,       // key(parent), or key() if there is no parent; absent if it finds nothing
+  Field,      // key(parent), which gives what a field of the parent's own C struct points to
+  Members,    // a tuple of a set's members
   Direct,     // what the C++ function `int64_t ()` at the key's address returns
 };
 
@@ -45,6 +50,7 @@ enum class Check : uint8_t {
   Keys,    // a dict with that tuple of keys, in order
   Count,   // a dict in which so many keys are among some names: (names, count)
   Items,   // a list or tuple like that tuple, in which `...` stands for anything
+  Other,   // not the value of any earlier step that is `distinct`
 };
 
 struct GuardStep {
@@ -61,16 +67,41 @@ struct GuardStep {
   std::vector<PyObject*> items;  // the expected items, borrowed
 };
 
+// Keeps the objects that a guard has found alive for one call, whatever other threads do meanwhile.
+class FoundObjects {
+ public:
+  FoundObjects() = default;
+  FoundObjects(const FoundObjects&) = delete;
+  FoundObjects& operator=(const FoundObjects&) = delete;
+  ~FoundObjects() {
+    for (PyObject* object : objects_) Py_DECREF(object);
+  }
+
+  void add(std::span<PyObject* const> objects) {
+    objects_.insert(objects_.end(), objects.begin(), objects.end());
+    for (PyObject* object : objects) Py_INCREF(object);
+  }
+  [[nodiscard]] std::span<PyObject* const> all() const { return objects_; }
+
+ private:
+  std::vector<PyObject*> objects_;
+};
+
 class Guard {
  public:
   // `classes` has the class of each of a call's tensors.
   // With `apart`, no list or dict among the arguments may be there twice, or be a step's value.
-  Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes, bool apart);
+  // `wanted` has the positions of the `distinct` steps whose values a call needs.
+  Guard(std::vector<GuardStep> steps, std::vector<nb::object> classes, bool apart,
+        std::vector<size_t> wanted);
 
-  bool holds(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors);
+  // If so, `found` has the wanted values.
+  bool holds(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors,
+             FoundObjects& found);
   // The position of the first step that fails, or -1. After the steps come the classes, and
   // then the arguments' lists and dicts.
-  int64_t first_failure(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors);
+  int64_t first_failure(std::span<PyObject* const> arguments, std::span<PyObject* const> tensors,
+                        FoundObjects& found);
 
   [[nodiscard]] uint64_t hits() const { return hits_; }  // how often `holds` has been true
   [[nodiscard]] uint64_t full_passes() const { return full_passes_; }
@@ -80,9 +111,10 @@ class Guard {
   struct Given {
     std::span<PyObject* const> arguments;
     std::span<PyObject* const> tensors;
+    FoundObjects& found;
   };
 
-  // A polled step. Where one word of memory decides it, a call reads only that word.
+  // A polled step. Where some words of memory decide it, there is a poll for each of them instead.
   struct Poll {
     const void* word;
     uintptr_t expected;
@@ -92,9 +124,10 @@ class Guard {
   // What a full pass found. Its pointers are borrowed, and good while nothing has changed.
   struct Pass {
     std::vector<PyObject*> values;
+    std::vector<PyObject*> found;  // the wanted ones among them
     std::vector<Poll> polls;
     std::vector<std::pair<std::shared_ptr<Watched>, uint64_t>> versions;
-    std::unordered_set<PyObject*> distinct;  // kept only with `apart`
+    std::unordered_set<PyObject*> distinct;  // empty unless every call needs it
     uint64_t changes = 0;
     int64_t failed = -1;
     bool lasts = true;  // false if a value lived only as long as the pass
@@ -105,7 +138,6 @@ class Guard {
   [[nodiscard]] bool is_current(Pass& pass, const Given& given) const;
   [[nodiscard]] int64_t last_checks(const Pass& pass, const Given& given) const;
   [[nodiscard]] int64_t failed_probe(const Pass& pass, const Given& given) const;
-  static const void* deciding_word(const GuardStep& step, PyObject* parent, PyObject* value);
   static void watch(const GuardStep& step, PyObject* parent, Pass& pass);
   static nb::object fetch(const GuardStep& step, PyObject* parent, const Given& given);
   static bool passes(const GuardStep& step, PyObject* value, const Pass& pass);
@@ -113,6 +145,8 @@ class Guard {
   std::vector<GuardStep> steps_;
   std::vector<nb::object> classes_;
   bool apart_;
+  bool needs_distinct_;
+  std::vector<size_t> wanted_;
   // Calls whose results nothing else uses. They may run Python code, so they come last, each time.
   std::vector<uint32_t> probes_;
   std::vector<size_t> positions_;  // of the arguments that steps start from

@@ -32,4 +32,18 @@ struct ListLayout {
   PyObject** items;
 };
 
+// The start of a set object.
+struct SetLayout {
+  PyObject head;
+  Py_ssize_t fill;
+  Py_ssize_t used;
+};
+
+// The start of a class object.
+struct TypeLayout {
+  PyVarObject head;
+  const char* name;
+  Py_ssize_t basic_size;  // of its instances
+};
+
 }  // namespace kernship::core

@@ -44,12 +44,21 @@ Result::Result(size_t num_tensors, std::vector<Step> steps, size_t root)
   if (is_missing(root_)) throw nb::value_error("no step makes the result");
 }
 
-nb::object Result::run_steps(std::span<const nb::object> tensors) const {
+nb::object Result::run_steps(std::span<const nb::object> tensors,
+                             std::span<PyObject* const> objects) const {
   const Scratch<nb::object, 4> made(steps_.size());
   for (size_t i = 0; i < steps_.size(); ++i) {
     const auto& [maker, operands] = steps_[i];
     if (!operands) {
       made[i] = maker;
+      continue;
+    }
+    if (PyLong_CheckExact(maker.ptr())) {
+      const auto position = nb::cast<size_t>(maker);
+      if (position >= objects.size()) {
+        fail(KS_BAD_ARGUMENT, "the result holds an object that only the jitted function can find");
+      }
+      made[i] = nb::borrow(objects[position]);
       continue;
     }
     const Scratch<PyObject*> items(operands->size());

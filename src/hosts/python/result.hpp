@@ -15,17 +15,20 @@ class Result {
  public:
   // Without operands the object is a constant. With them it is called on those earlier values,
   // except that `tuple` and `list` take them as items, and `dict` as keys and values in turn.
+  // An integer that is called stands for the one of `build`'s `objects` at that position.
   using Step = std::pair<nb::object, std::optional<std::vector<size_t>>>;
 
   Result(size_t num_tensors, std::vector<Step> steps, size_t root);
 
-  [[nodiscard]] nb::object build(std::span<const nb::object> tensors) const {
-    return root_ < num_tensors_ ? tensors[root_] : run_steps(tensors);
+  [[nodiscard]] nb::object build(std::span<const nb::object> tensors,
+                                 std::span<PyObject* const> objects = {}) const {
+    return root_ < num_tensors_ ? tensors[root_] : run_steps(tensors, objects);
   }
   [[nodiscard]] size_t num_tensors() const { return num_tensors_; }
 
  private:
-  [[nodiscard]] nb::object run_steps(std::span<const nb::object> tensors) const;
+  [[nodiscard]] nb::object run_steps(std::span<const nb::object> tensors,
+                                     std::span<PyObject* const> objects) const;
 
   size_t num_tensors_;
   std::vector<Step> steps_;

@@ -84,6 +84,7 @@ class Arguments:
         self.kinds: list[Leaf] = []
         self.numpy_classes: dict[int, type] = {}  # of the leaves that were given as NumPy's numbers
         self.objects: list[tuple[trees.KeyPath, str]] = []  # see `RealCall`
+        self.found: list[Any] = []  # by the guard of the variant that fits; see `StateGuard.find`
         self.why_python = ""  # set if the call has to run as Python
         # If a capture has just failed: its error, and a guard for the state that it failed in.
         self.failure: tuple[Error, StateGuard | None] | None = None
@@ -152,6 +153,7 @@ class Arguments:
         ]
         return (
             self.keywords,
+            torch.is_grad_enabled(),
             repr((parts, self.numpy_classes)),
             *((x.dtype, x.dim()) for x in self.tensors),
         )

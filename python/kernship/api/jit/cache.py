@@ -12,6 +12,7 @@ import functools
 import hashlib
 import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ import sympy
 import torch
 
 from ... import _native, emulation
+from ...assembly.held import alignment_of
 from ...errors import GuardError, Site
 from ...frontends.triton.internals import compiler_key
 from ...ir.events import Buffer, Trace
@@ -32,6 +34,7 @@ from ...tracing.signature import Signature
 from ...tracing.tracer import TraceJob
 
 _NAMED = (complex, torch.device, torch.layout, torch.memory_format)
+_VECTOR_BYTES = 16  # few kernels gain from more alignment, which an allocator may give by chance
 _compiled_here: set[str] = set()  # digests of the ops that this process has stored
 
 
@@ -81,7 +84,9 @@ def _own_code() -> str:
     return _native.digest(b"".join(file.read_bytes() for file in files))
 
 
-def key_of(name: str, job: TraceJob, trace: Trace, device: torch.device) -> str | None:
+def key_of(
+    name: str, job: TraceJob, trace: Trace, device: torch.device, held: Sequence[torch.Tensor]
+) -> str | None:
     """The cache key for the op of a trace, or None if the op cannot be cached."""
     signature, compiler = job.signature, compiler_key(job.signature.archs[0])
     if compiler is None:
@@ -92,6 +97,9 @@ def key_of(name: str, job: TraceJob, trace: Trace, device: torch.device) -> str 
         (signature.tensors, signature.trees, signature.domain.variables),
         (trace.region, trace.inputs, trace.events, trace.outputs, trace.result),
         trace.float_limits,
+        [
+            min(alignment_of(tensor), _VECTOR_BYTES) for tensor in held
+        ],  # the events have the layouts
     )
     try:
         return hashlib.sha256(json.dumps(_Describer()(parts)).encode()).hexdigest()[:40]
@@ -104,16 +112,19 @@ def _digest(path: str) -> str | None:
     return _native.digest(Path(path).read_bytes()) if Path(path).is_file() else None
 
 
-def find(key: str, signature: Signature) -> tuple[str, Op | None]:
+def find(key: str, signature: Signature, held: Sequence[torch.Tensor]) -> tuple[str, Op | None]:
     """The cached op that takes the signature's example, or else a free key to store one under.
 
-    One trace can have several ops, since generated kernels may serve only some of its sizes.
+    One trace can have several ops, since generated kernels may serve only some of its sizes, and a
+    kernel may rely on more alignment of the `held` tensors than the key tells.
     """
     tensors = described(signature.examples)
     scalars = [signature.example[symbol] for symbol in signature.scalars]
     for number in itertools.count():
         if (op := _load(f"{key}-{number}")) is None:
             break
+        if any(n.alignment > alignment_of(x) for n, x in zip(op._native.held, held, strict=True)):
+            continue
         with contextlib.suppress(GuardError):
             _native.Binding(op._native).infer(tensors, scalars)
             break

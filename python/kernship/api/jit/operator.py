@@ -287,6 +287,10 @@ def _variant_for(
         variant, example = _untraced(find)
     if variant is None:
         raise _NoOperatorError(f"{variants.name} runs as plain Python. {example.why_python}")
+    if variant.guard.finds_objects:
+        raise _NoOperatorError(
+            f"{variants.name} uses tensors or objects that are not its arguments"
+        )
     if variant.reads_autocast and internals.any_autocast_enabled():
         raise _NoOperatorError(f"{variants.name} depends on autocast")
     return variant, example

@@ -5,6 +5,7 @@ import dataclasses
 import dis
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ import torch
 from ..._native import Leaf, SymbolKind
 from ...assembly.analysis import compiled
 from ...assembly.function import assemble, op_options
+from ...assembly.held import held_buffers
 from ...errors import Error, is_user_file, refusal
-from ...ir.events import Copy, Fill
+from ...ir.events import Copy, Fill, Source
 from ...runtime.op import Op
 from ...support import log
 from ...symbolic.domain import Point
@@ -27,6 +29,7 @@ from ...tracing.state.guards import SHARED_CONTAINER, StateGuard
 from . import cache
 from .arguments import Arguments
 from .cache_uses import CacheUses
+from .held import tensor_uses
 
 # A first trace may fill caches, and so change the state that it read.
 _MAX_TRACES = 3
@@ -38,9 +41,10 @@ class Specialised:
 
     op: Op
     guard: StateGuard
+    found: list[Any]  # by the guard, for this call
     fixed: frozenset[int]  # positions in `Arguments.leaves` of numbers that the op holds constant
-    versioned: list[int]  # inputs written by a fill or copy, whose version counters must advance
-    updated: list[int]  # those of them that must not be inference tensors outside that mode
+    versioned: list[int]  # buffers written by a fill or copy, whose version counters must advance
+    updated: list[int]  # the inputs among them that must not be inference tensors outside that mode
     reads_autocast: bool
     gradient_flags: list[bool]  # the requires_grad each input must have; empty if never read
     same_objects: list[int]  # for each input, the index of the first input that is the same object
@@ -87,6 +91,16 @@ def _raised_by_user(error: BaseException | None) -> bool:
 
 
 def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Specialised:
+    while True:
+        try:
+            return _capture(call, name, real, around)
+        except Error as error:
+            if not real.compiling.reconsider(error):
+                raise
+            log.detail(f"{name}: tracing again, with torch.compiler.is_compiling() true: {error}")
+
+
+def _capture(call: Arguments, name: str, real: RealCall, around: Around) -> Specialised:
     device, options = real.device, op_options(around)
     on_device = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     for _ in range(_MAX_TRACES):
@@ -96,9 +110,10 @@ def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             traced(call.flat_function(), tuple(call.leaves), options, real) as tracing,
         ):
             job, (trace,) = tracing.job, tracing.paths.traces
-            guard = real.guard(call.tensors, job.constants.tensors)
-            assert guard is not None
-            unsteady = real.unsteadiness() or guard.objection(call.given, call.tensors)
+            if not (unsteady := real.unsteadiness()):
+                guard = real.guard(call.tensors, uses := tensor_uses(job, trace, real))
+                assert guard is not None
+                unsteady = guard.objection(call.given, call.tensors)
             if unsteady == SHARED_CONTAINER:
                 raise refusal(unsteady, job.site, kind=StateError)
             if unsteady:
@@ -109,10 +124,12 @@ def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
             if not (minded := stride_probes.free_strides_minded(job, trace)):
-                return _describe(_op_of(tracing, name, device), tracing, guard, call, real)
+                assert guard is not None
+                op, found = _op_of(tracing, name, device), [*uses.held, *uses.returned]
+                return _describe(op, tracing, guard, found, call, real)
         log.detail(f"{name}: tracing again, since the stride of a dimension of size 1 matters")
         exact = around.exact_strides | minded
-        return _attempt(call, name, real, dataclasses.replace(around, exact_strides=exact))
+        return _capture(call, name, real, dataclasses.replace(around, exact_strides=exact))
     raise refusal(f"{unsteady} during the capture", job.site, kind=SideEffectError)
 
 
@@ -127,12 +144,13 @@ def _with_inexact_floats(signature: Signature) -> Point:
 
 def _op_of(tracing: Tracing, name: str, device: torch.device) -> Op:
     job, (trace,) = tracing.job, tracing.paths.traces
-    key = cache.key_of(name, job, trace, device)
-    key, op = cache.find(key, job.signature) if key else (None, None)
+    held = [job.constants.tensors[index] for index in sorted(held_buffers(trace))]
+    key = cache.key_of(name, job, trace, device, held)
+    key, op = cache.find(key, job.signature, held) if key else (None, None)
     log.detail(f"{name}: {'found in the' if op else 'not in the'} cache")
     if op is None:
         analysis = compiled(tracing)
-        op = assemble(analysis, name)
+        op = assemble(analysis, name, holds=True)
         for note in analysis.notes():
             log.detail(f"{name}: {note}")
         if key:
@@ -144,17 +162,20 @@ def _op_of(tracing: Tracing, name: str, device: torch.device) -> Op:
 
 
 def _describe(
-    op: Op, tracing: Tracing, guard: StateGuard, call: Arguments, real: RealCall
+    op: Op, tracing: Tracing, guard: StateGuard, found: list[Any], call: Arguments, real: RealCall
 ) -> Specialised:
     job, (trace,) = tracing.job, tracing.paths.traces
     written = (event.target for event in trace.events if isinstance(event, Fill | Copy))
     targets = (v.buffer.source for v in written if not any(map(v.comes_from, trace.data_views)))
+    first_held = len(op._data.inputs) + len(op._data.outputs)
+    held = {Source(False, i): n for n, i in enumerate(sorted(held_buffers(trace)), first_held)}
     uses = real.cache_uses()
     return Specialised(
         op,
         guard,
+        found,
         frozenset(i for i, tree in enumerate(job.signature.trees.values()) if "constant" in tree),
-        sorted({source.index for source in targets if source}),
+        sorted({held.get(source, source.index) for source in targets if source}),
         sorted(trace.updated),
         real.reads_autocast(),
         [x.requires_grad for x in job.signature.examples] if trace.asks_gradient_flags else [],

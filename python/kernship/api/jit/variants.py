@@ -1,6 +1,7 @@
 """The variants of one jitted function, and what happens to a call that fits none."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from ...tracing.state.guards import StateGuard
 from .arguments import Arguments
 from .cache_uses import CacheUses
 from .declined import Declined
+from .gradients import refuse_flagged, refuse_gradients
 
 # After so many variants in a row whose Python state never came back, captures become rare.
 _MAX_UNUSED = 8
@@ -54,6 +56,9 @@ class JitVariant:
     def split(self, call: Arguments) -> tuple[list[Any], list[Any]]:
         return _split(call, self.fixed)
 
+    def refuses(self, call: Arguments, found: Sequence[Any]) -> str | None:
+        return _failed_guard(self.op, self.callee, *self.split(call), found)
+
 
 def _split(call: Arguments, fixed: frozenset[int]) -> tuple[list[Any], list[Any]]:
     """The call's tensors, and those of its numbers that the op takes as run-time scalars."""
@@ -61,24 +66,13 @@ def _split(call: Arguments, fixed: frozenset[int]) -> tuple[list[Any], list[Any]
     return call.tensors, [call.leaves[i] for i in scalars]
 
 
-def _failed_guard(op: Op, native: _native.Callee, tensors: Any, scalars: Any) -> str | None:
+def _failed_guard(op: Op, native: _native.Callee, *arguments: Any) -> str | None:
     """Why the native callee would refuse these arguments, or None if it accepts them."""
     try:
-        native.check(tensors, scalars)
+        native.check(*arguments)
     except Error as error:
         return str(error).removeprefix(f"{op.name}: ")
     return None
-
-
-def refuse_gradients(call: Arguments) -> None:
-    for i in call.positions(Leaf.Tensor) if torch.is_grad_enabled() else ():
-        if call.leaves[i].requires_grad:
-            raise refusal(
-                f"{call.names[i]} needs a gradient, which an op cannot give. Call the function "
-                "under torch.no_grad(), or from the forward of a torch.autograd.Function"
-            )
-    if internals.in_dual_level():
-        raise refusal("an op cannot give the tangents of forward-mode differentiation")
 
 
 class Variants:
@@ -101,7 +95,7 @@ class Variants:
     def run_with(self, variant: JitVariant | None, call: Arguments) -> Any:
         """Run the call with `variant`, or as Python if there is none."""
         if variant is not None:
-            return callee.call(variant.callee, *variant.split(call))
+            return callee.call(variant.callee, *variant.split(call), call.found)
         try:
             result = call.run_python()
         except Error as error:
@@ -130,6 +124,8 @@ class Variants:
             variant = self._find(call)
             if variant and variant.reads_autocast and internals.any_autocast_enabled():
                 raise refusal("the function depends on autocast, which is on")
+            if variant:
+                refuse_flagged(variant.guard.held_among(call.found))
             return variant
         except Error as error:
             if self.strict:
@@ -178,13 +174,16 @@ class Variants:
         for number, variant in enumerate([*self.captured], 1):
             if not self._has_form(variant, call, values):
                 objection: str | None = f"it takes ({variant.form_text})"
-            elif not (objection := _failed_guard(variant.op, variant.callee, *variant.split(call))):
-                if objection := variant.guard.objection(call.given, call.tensors):
-                    changed = objection
-                elif variant.asks_caches(call):
+            elif isinstance(found := variant.guard.find(call.given, call.tensors), str):
+                objection = found
+                # Without the tensors that it holds, an op cannot tell whether it would fit.
+                if variant.guard.finds_objects or not variant.refuses(call, ()):
+                    changed = found
+            elif not (objection := variant.refuses(call, found)):
+                if variant.asks_caches(call):
+                    call.found = found
                     return variant
-                else:
-                    objection = "a cached function gives another result"
+                objection = "a cached function gives another result"
             if explain:
                 log.detail(f"{self.name}: variant {number} does not fit: {objection}")
         return changed
@@ -212,7 +211,7 @@ class Variants:
             else:
                 message = f"the capture fails here: {summary(failure)}"
                 error = refusal(message, site_of(failure), kind=UserCodeError)
-            call.failure, call.why_python = (error, real.guard(call.tensors, ())), str(error)
+            call.failure, call.why_python = (error, real.failure_guard(call.tensors)), str(error)
             return None
         if not changed:
             self._declined.forgive(call)
@@ -243,8 +242,9 @@ class Variants:
         )
         # The new op may refuse the very call that it was captured for, for example one that breaks
         # a kernel's assumption. Raise without keeping the variant.
-        if objection := _failed_guard(made.op, native, *_split(call, made.fixed)):
+        if objection := _failed_guard(made.op, native, *_split(call, made.fixed), made.found):
             raise refusal(f"{self.name}: {objection}", kind=GuardError)
+        call.found = made.found
         pattern, values = call.fixing(made.fixed), call.values
         alike = [
             v for v in self.captured if v.fixed == made.fixed and self._has_form(v, call, values)

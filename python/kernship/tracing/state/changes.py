@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -171,7 +172,8 @@ class Changes:
 
     def _private(self) -> list[Write]:
         """The changes that other threads must not see: all but those to a queue or the like."""
-        return [write for write in self._undoable() if not _is_between_threads(write)]
+        writes = (write for write in self._undoable() if not _is_between_threads(write))
+        return [write for write in writes if not _is_per_thread(write.place.read)]
 
     def has_written(self) -> bool:
         """Whether there is anything to `lift`. Any thread may ask."""
@@ -187,7 +189,8 @@ class Changes:
             with self._reading:
                 self._read_log(after_lift=True)
             for variable in self.snapshot.variables.values():
-                variable.rebase()
+                if not _is_per_thread(variable.read):
+                    variable.rebase()
             for write in writes:
                 write.place.put(write.key, write.new)
             with self._reading:
@@ -245,6 +248,11 @@ def _revert(writes: Iterable[Write]) -> None:
 
 def _is_source(file: str) -> bool:
     return file != "<string>" and is_user_file(file)
+
+
+def _is_per_thread(read: Read) -> bool:
+    """Whether this is a context variable's value, which no other thread sees or changes."""
+    return read.parent is not None and type(read.parent.value) is contextvars.ContextVar
 
 
 def _is_between_threads(write: Write) -> bool:

@@ -1,6 +1,7 @@
 """Turns what a trace read into a guard that runs in C++."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,28 +21,49 @@ SHARED_CONTAINER = "a list or dict among the arguments is also reached in anothe
 _DESCRIPTION = attribute("shape", "dtype", "device", "requires_grad")
 
 
+@dataclass(frozen=True)
+class TensorUses:
+    """What a trace did with the tensors that are not its arguments."""
+
+    described: Sequence[torch.Tensor] = ()  # the guard has to check their shapes and the like
+    held: Sequence[torch.Tensor] = ()  # by the op, which checks their layouts itself
+    flagged: Sequence[torch.Tensor] = ()  # the code depends on whether they require gradients
+    updated: Sequence[torch.Tensor] = ()  # and on whether these are inference tensors
+    returned: Sequence[object] = ()  # the result has these very objects, tensors or not
+
+
 class StateGuard:
     """Checks that the Python state which a trace read is as it was. It keeps no tensor alive.
 
-    `tensors` are the call's own, `described` are others whose shape or the like the trace read,
-    and `absent` pairs the positions of `tensors` with attributes that they were found to lack.
-    `has_containers` says that there are lists or dicts among the arguments.
+    It also finds the objects that are now in the places of `uses.held` and `uses.returned`.
+
+    `tensors` are the call's own, and `absent` pairs their positions with attributes that they were
+    found to lack. `has_containers` says that there are lists or dicts among the arguments.
     """
 
     def __init__(
         self,
         watch: StateWatch,
         tensors: Sequence[torch.Tensor],
-        described: Iterable[torch.Tensor],
+        uses: TensorUses,
         absent: Iterable[tuple[int, str]],
         has_containers: bool,
     ) -> None:
         absences = [*_absence_checks(absent), *_identity_checks(watch, len(tensors))]
+        known = watch.snapshot.objects
+        # Nothing else refers to a tensor that the code makes from Python's data.
+        own = {
+            id(x): _checking(None, Fetch.Held, x, "", Check.Present, None)
+            for x in uses.held
+            if id(x) not in known
+        }
+        wanted = [known.get(id(x)) or own[id(x)] for x in (*uses.held, *uses.returned)]
         reads = [
             *watch.snapshot.reads,
+            *own.values(),
             *_key_checks(watch),
             *_cache_checks(watch),
-            *_tensor_checks(watch, described),
+            *_tensor_checks(watch, uses),
             *absences,
             *_config_checks(watch),
             *_setting_checks(watch),
@@ -50,7 +72,9 @@ class StateGuard:
         # The trace had copies of the arguments' lists and dicts, which nothing else refers to.
         stores = any(facts_of(code).stores for code in watch.changes.codes)
         apart = has_containers and (stores or watch.snapshot.compares_identity)
-        self._parts = steps, [*map(type, tensors)], apart
+        position = {read: i for i, read in enumerate(reads)}
+        self._parts = steps, [*map(type, tensors)], apart, [position[read] for read in wanted]
+        self.finds_objects, self._held = bool(wanted), [r.label for r in wanted[: len(uses.held)]]
         self.native = _native.Guard(*self._parts)
         # What the trace may have read, for torch.compile: objects by their ids, and names.
         self.objects = frozenset(id(read.value) for read in watch.snapshot.reads)
@@ -62,22 +86,32 @@ class StateGuard:
             [(read.fetch, read.check) for read in reads],
             [step[0] for step in steps],
             self._labels,
-            apart,
+            self._parts[2:],
+            [*own],
             frozenset(watch.snapshot.names),
             frozenset(watch.snapshot.user_names),
         )
 
     def objection(self, arguments: Sequence[Any], tensors: Sequence[Any]) -> str | None:
         """What has changed, or None if the guard holds for a call with these arguments."""
-        failed = self.native.first_failure(arguments, tensors)
+        found = self.find(arguments, tensors)
+        return found if isinstance(found, str) else None
+
+    def find(self, arguments: Sequence[Any], tensors: Sequence[Any]) -> list[Any] | str:
+        """The held tensors and then the returned objects for this call; or what has changed."""
+        failed, found = self.native.check(arguments, tensors)
         if failed == len(self._labels):
             return SHARED_CONTAINER
-        return None if failed < 0 else f"{self._labels[failed] or 'a global'} has changed"
+        return found if failed < 0 else f"{self._labels[failed] or 'a global'} has changed"
+
+    def held_among(self, found: Sequence[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+        """The held tensors in a result of `find`, each as the user would name it."""
+        return zip(self._held, found, strict=False)
 
     def extended(self, reads: Iterable[Read]) -> _native.Guard:
         """A guard like `native`, with further steps at its end."""
-        steps, classes, apart = self._parts
-        return _native.Guard(steps + _steps([*reads], len(steps)), classes, apart)
+        steps, *rest = self._parts
+        return _native.Guard(steps + _steps([*reads], len(steps)), *rest)
 
     def reads_like(self, other: "StateGuard") -> bool:
         """Whether both read the same places. If both hold now, either can then stand for both."""
@@ -139,11 +173,24 @@ def _cache_checks(watch: StateWatch) -> Iterator[Read]:
             yield Read(None, Fetch.Call, test, None, label, Check.Equal, True)
 
 
-def _tensor_checks(watch: StateWatch, tensors: Iterable[torch.Tensor]) -> Iterator[Read]:
-    for tensor in tensors:
-        if read := watch.snapshot.objects.get(id(tensor)):
-            for ask in (_DESCRIPTION, torch.Tensor.stride):
-                yield _checking(read, Fetch.Call, ask, read.label, Check.Equal, ask(tensor))
+def _tensor_checks(watch: StateWatch, uses: TensorUses) -> Iterator[Read]:
+    def reads_of(tensors: Iterable[torch.Tensor]) -> Iterator[Read]:
+        return filter(None, (watch.snapshot.objects.get(id(tensor)) for tensor in tensors))
+
+    def same(read: Read, ask: Callable[[Any], Any], polled: bool = True) -> Read:
+        return Read(read, Fetch.Call, ask, None, read.label, Check.Equal, ask(read.value), polled)
+
+    for read in reads_of(uses.described):
+        yield from (same(read, _DESCRIPTION), same(read, torch.Tensor.stride))
+    for read in reads_of(uses.flagged):
+        yield same(read, attribute("requires_grad"))
+    for read in reads_of(uses.updated):
+        yield same(read, torch.Tensor.is_inference, polled=False)
+    # torch.utils.swap_tensors gives an object another class and other attributes.
+    for read in reads_of(uses.held):
+        yield Read(read, Fetch.Class, None, None, read.label, Check.Is, type(read.value), True)
+        for table in watch.snapshot.attributes.get(id(read.value), ()):
+            table.read.polled |= bool(table.followed)
 
 
 def _absence_checks(absent: Iterable[tuple[int, str]]) -> Iterator[Read]:
@@ -155,13 +202,9 @@ def _absence_checks(absent: Iterable[tuple[int, str]]) -> Iterator[Read]:
 
 def _identity_checks(watch: StateWatch, count: int) -> Iterator[Read]:
     """That none of a call's `count` tensors is one that the code may compare it with."""
-    others = watch.snapshot.identified_tensors()
-    addresses = {id(read.value) for read in others}
-    yield from map(identity_step, others)
-    for position in range(count if others else 0):
-        label = "which object an argument is"
-        yield (tensor := _checking(None, Fetch.Tensor, position, label, Check.Present, None))
-        yield _checking(tensor, Fetch.Call, lambda x: id(x) in addresses, label, Check.Equal, False)
+    label = "which object an argument is"
+    for position in range(count if watch.snapshot.identified_tensors() else 0):
+        yield _checking(None, Fetch.Tensor, position, label, Check.Other, None)
 
 
 def _config_checks(watch: StateWatch) -> Iterator[Read]:

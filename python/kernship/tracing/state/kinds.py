@@ -52,6 +52,7 @@ _KERNEL_PARTS |= {"num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", 
 _OPERATORS = {
     name for name in dir(operator) if name.startswith("__") and name[2:-2] in dir(operator)
 }
+_FIELD_PARTS = ("name", "default", "default_factory", "metadata")
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__")
 
 
@@ -74,6 +75,8 @@ def look_into(snapshot: Snapshot, read: Read) -> None:
         add_variable(snapshot, read, Fetch.Cell, None, contents_of, _fill_cell)
     elif issubclass(kind, torch.Tensor):
         _attributes(snapshot, read, snapshot.user_names)
+    elif kind.__module__ == dataclasses.__name__:
+        _declaration(snapshot, read)
     elif is_framework(kind.__module__) and not issubclass(kind, (torch.nn.Module, *ARRAYS, tuple)):
         _framework_object(snapshot, read)
     else:
@@ -190,7 +193,14 @@ def _slot(snapshot: Snapshot, read: Read, slot: Any) -> None:
     def put(owner: object, value: object) -> None:
         slot.__delete__(owner) if value is MISSING else slot.__set__(owner, value)
 
-    add_variable(snapshot, read, Fetch.Call, slot.__get__, get, put, slot.__name__)
+    add_variable(snapshot, read, Fetch.Field, slot.__get__, get, put, slot.__name__)
+
+
+def _declaration(snapshot: Snapshot, read: Read) -> None:
+    """A dataclass's field or options. These took effect when the class was made, and stay so."""
+    pin(read)
+    for name in _FIELD_PARTS if type(read.value) is dataclasses.Field else ():
+        add_part(snapshot, read, name)
 
 
 def _framework_object(snapshot: Snapshot, read: Read) -> None:
@@ -271,7 +281,7 @@ def _members(snapshot: Snapshot, read: Read, base: Any) -> None:
         base.clear(owner)
         (base.update if base is set else base.extend)(owner, items)
 
-    add_probe(snapshot, read, tuple, Check.Is)
+    add_probe(snapshot, read, tuple, Check.Is, Fetch.Members if type(owner) is set else Fetch.Call)
     add_contents(snapshot, read, lambda: tuple(base.__iter__(owner)), put)
     for item in base.__iter__(owner):
         snapshot.keys.add(id(item))

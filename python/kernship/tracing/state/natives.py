@@ -190,6 +190,9 @@ def add_fields(snapshot: Snapshot, read: Read, names: Iterable[str]) -> None:
 def _field(snapshot: Snapshot, read: Read, name: str) -> None:
     owner, label, get = read.value, f"{read.label}.{name}", attribute(name)
     probe = snapshot.add(read, Fetch.Call, get, None, label)
+    kind = type if isinstance(owner, type) else type(owner)
+    if kind in (type, types.FunctionType) and name in ("__name__", "__qualname__"):
+        probe.fetch, probe.key = Fetch.Field, vars(kind)[name].__get__  # a model has hundreds
     probe.check, probe.polled = Check.Absent, True
     try:
         value = get(owner)

@@ -38,9 +38,15 @@ def is_unsteady(read: Read) -> bool:
     return read.polled and read.check is Check.Type and read.fetch is not Fetch.Weak
 
 
-def add_probe(snapshot: Snapshot, read: Read, ask: Callable[[Any], Any], check: Check) -> None:
+def add_probe(
+    snapshot: Snapshot,
+    read: Read,
+    ask: Callable[[Any], Any],
+    check: Check,
+    fetch: Fetch = Fetch.Call,
+) -> None:
     """Have every call check that `ask` gives the same for the object as it does now."""
-    probe = snapshot.add(read, Fetch.Call, ask, None, read.label)
+    probe = snapshot.add(read, fetch, ask, None, read.label)
     probe.check, probe.expected, probe.polled = check, ask(read.value), True
 
 

@@ -1,0 +1,321 @@
+"""`ks.jit` on code that holds tensors: weights and state."""
+
+import copy
+import gc
+import weakref
+from dataclasses import dataclass
+
+import pytest
+import torch
+from support import python_calls
+from torch import nn
+
+import kernship as ks
+from kernship.tracing.tracer import Tracer
+
+
+class Affine(nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(8, device=device))
+        self.bias = nn.Parameter(torch.randn(8, device=device))
+
+    def forward(self, x):
+        return x * self.weight + self.bias
+
+
+@dataclass
+class Total:
+    sum: torch.Tensor
+
+
+def accumulate(x, total):
+    total.sum += x
+    return x * total.sum, total
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Has an item for each time that the user's code is traced."""
+    seen, run = [], Tracer.run
+
+    def counted(self, *args):
+        seen.append(None)
+        return run(self, *args)
+
+    monkeypatch.setattr(Tracer, "run", counted)
+    return seen
+
+
+def same(fast, plain, *args):
+    torch.testing.assert_close(fast(*args), plain(*args))
+
+
+def _swap(module):
+    torch.utils.swap_tensors(module.bias, nn.Parameter(torch.randn_like(module.bias)))
+
+
+REPLACEMENTS = [
+    lambda m: m.weight.mul_(2),
+    lambda m: setattr(m, "weight", nn.Parameter(torch.randn_like(m.weight))),
+    lambda m: setattr(m.bias, "data", torch.randn_like(m.bias)),
+    lambda m: m.load_state_dict(Affine(m.bias.device).state_dict(), assign=True),
+    lambda m: m.double().float(),
+    _swap,
+]
+
+
+def test_new_weights_are_bound_with_no_trace(device, runs):
+    model, x = Affine(device), torch.randn(3, 8, device=device)
+    fast = ks.jit(model, strict=True)
+    same(fast, model, x)
+    runs.clear()
+    for replace in REPLACEMENTS:
+        replace(model)
+        assert python_calls(fast, x) == []
+        same(fast, model, x)
+    assert not runs
+
+
+def test_weights_of_another_dtype_or_shape_get_a_variant(device):
+    model, x = Affine(device), torch.randn(3, 8, device=device)
+    fast = ks.jit(model, strict=True)
+    for change in (model.float, model.double, model.float):
+        change()
+        same(fast, model, x)
+    model.bias.data = torch.randn(1, device=device)
+    same(fast, model, x)
+    assert len(fast.ops) == 3
+
+
+def test_a_less_aligned_weight_is_right(device):
+    model, x = Affine(device), torch.randn(3, 8, device=device)
+    fast = ks.jit(model, strict=True)
+    same(fast, model, x)
+    model.weight.data = torch.randn(9, device=device)[1:]
+    same(fast, model, x)
+
+
+def test_equal_layers_share_a_variant(device):
+    class Layer(Affine):
+        forward = ks.jit(Affine.forward, strict=True)
+
+    x = torch.randn(3, 8, device=device)
+    for layer in [Layer(device) for _ in range(3)] * 2:
+        torch.testing.assert_close(layer(x), Affine.forward(layer, x))
+    assert len(Layer.forward.ops) == 1
+
+
+def test_tying_and_untying_weights(device):
+    model, x = Affine(device), torch.randn(3, 8, device=device)
+    fast, own = ks.jit(model, strict=True), model.bias
+    for bias in (model.weight, own, model.weight):
+        model.bias = bias
+        same(fast, model, x)
+    assert len(fast.ops) == 2
+
+
+@pytest.mark.runs_python
+def test_code_may_ask_whether_an_argument_is_a_weight(device, runs):
+    model = Affine(device)
+
+    def scaled(x):
+        weight = model.weight
+        return x * weight if x is weight else x + weight
+
+    fast, other = ks.jit(scaled), nn.Parameter(torch.randn(8, device=device))
+    same(fast, scaled, other)
+    runs.clear()
+    model.weight = nn.Parameter(torch.randn(8, device=device))
+    assert python_calls(fast, other) == [] and not runs
+    same(fast, scaled, model.weight)
+
+
+def test_state_is_updated_and_its_owner_returned(device, runs):
+    fast, x = ks.jit(accumulate, strict=True), torch.randn(8, device=device)
+    fast(x, Total(torch.zeros(8, device=device)))
+    runs.clear()
+    ours = Total(state := torch.randn(8, device=device))
+    theirs = copy.deepcopy(ours)
+    for _ in range(2):
+        version, (result, owner) = state._version, fast(x, ours)
+        assert owner is ours and ours.sum is state and state._version > version
+        torch.testing.assert_close((result, state), (accumulate(x, theirs)[0], theirs.sum))
+    assert python_calls(fast, x, ours) == [] and not runs
+
+
+@pytest.mark.runs_python
+def test_state_that_is_also_an_argument(device):
+    fast = ks.jit(accumulate)
+    fast(torch.ones(8, device=device), Total(torch.ones(8, device=device)))
+    total = Total(torch.ones(8, device=device))
+    assert fast(total.sum, total)[0].tolist() == [4] * 8
+
+
+@pytest.mark.runs_python
+def test_an_inference_tensor_is_updated_only_in_that_mode(device):
+    fast, x = ks.jit(accumulate), torch.ones(8, device=device)
+    fast(x, Total(torch.zeros(8, device=device)))
+    with torch.inference_mode():
+        total = Total(torch.zeros(8, device=device))
+        fast(x, total)
+        assert python_calls(fast, x, total) == []
+    with pytest.raises(RuntimeError, match="Inplace update to inference tensor"):
+        fast(x, total)
+
+
+def test_results_share_with_held_tensors_as_in_eager(device):
+    model = Affine(device)
+
+    def parts(x):
+        return model.weight, model.bias.add_(x), model.weight[2:], model.weight.view(8)
+
+    fast, x = ks.jit(parts, strict=True), torch.ones(8, device=device)
+    for _ in range(2):
+        weight, bias, tail, whole = fast(x)
+        assert weight is model.weight and bias is model.bias and whole is not weight
+        assert tail.data_ptr() == weight[2:].data_ptr() and whole.data_ptr() == weight.data_ptr()
+        model.weight = nn.Parameter(torch.randn(8, device=device))
+
+
+@pytest.mark.runs_python
+def test_a_weight_that_needs_a_gradient_means_python(device):
+    model, x = Affine(device), torch.randn(3, 8, device=device)
+    fast, strict = ks.jit(model), ks.jit(model, strict=True)
+    for _ in range(2):  # before there is a variant, and after
+        with torch.enable_grad():
+            assert fast(x).requires_grad
+            with pytest.raises(ks.Error, match=r"self\.weight needs a gradient"):
+                strict(x)
+        same(fast, strict, x)
+    model.requires_grad_(False)
+    with torch.enable_grad():
+        same(fast, model, x)
+        assert python_calls(fast, x) == []
+
+
+def test_a_flag_that_the_code_reads_is_guarded(device):
+    model = Affine(device)
+
+    def scaled(x):
+        return x * model.weight if model.weight[1:].requires_grad else x + model.weight
+
+    fast, x = ks.jit(scaled, strict=True), torch.randn(8, device=device)
+    for flag in (True, False):
+        model.requires_grad_(flag)
+        same(fast, scaled, x)
+
+
+def test_tensors_from_pythons_data(device):
+    settings = {"first": 0}
+
+    def shifted(x):
+        start = settings["first"]
+        return x + torch.tensor([start + i * i for i in range(300)], device=x.device)
+
+    fast, x = ks.jit(shifted, strict=True), torch.randn(300, device=device)
+    for settings["first"] in (0, 1, 0):
+        same(fast, shifted, x)
+    assert [len(op._native.held) for op in fast.ops] == [1, 1]
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            return result * 2 if func is torch.Tensor.mul else result
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda x: x.repeat(2)[::2], "has gaps or repeats"),
+        (lambda x: x[:1].expand(8), "has gaps or repeats"),
+        (lambda x: x.as_subclass(Doubling), "__torch_function__"),
+        (lambda x: torch.complex(x, x).conj().imag[:1], "lazily negated"),
+    ],
+)
+def test_tensors_that_an_op_cannot_hold(device, make, reason):
+    total, x = Total(torch.randn(8, device=device)), torch.randn(8, device=device)
+
+    def scaled(x):
+        return x * total.sum
+
+    fast = ks.jit(scaled)
+    same(fast, scaled, x)
+    total.sum = make(total.sum)
+    assert fast(x).tolist() == scaled(x).tolist()
+    with pytest.raises(ks.Error, match=reason):
+        ks.jit(scaled, strict=True)(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.runs_python
+def test_a_scalar_on_the_cpu_means_python():
+    scale, x = torch.tensor(2.0), torch.ones(8, device="cuda")
+
+    def scaled(x):
+        return x * scale
+
+    fast = ks.jit(scaled)
+    for _ in range(2):
+        same(fast, scaled, x)
+        scale += 1
+    with pytest.raises(ks.Error, match="scale is on device cpu"):
+        ks.jit(scaled, strict=True)(x)
+
+
+def test_a_call_without_arguments_is_judged_like_any_other(device):
+    model = Affine(device)
+    same(ks.jit(lambda: model(model.bias), strict=True), lambda: model(model.bias))
+    with pytest.raises(ks.Error, match=r"cannot read \._version"):
+        ks.jit(lambda: model.bias * model.bias._version, strict=True)()
+
+
+def test_variants_keep_no_model_alive(device):
+    fast = ks.jit(lambda model, x: model(x), strict=True)
+    model, x = Affine(device), torch.randn(3, 8, device=device)
+    own = Affine(device)
+    own.forward = ks.jit(own.forward, strict=True)
+    for _ in range(2):
+        fast(model, x), own(x)
+    references = [weakref.ref(part) for m in (model, own) for part in (m, m.weight)]
+    del model, own
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 4
+
+
+def _is_traced():
+    return torch.compiler.is_compiling()
+
+
+def _masked(x, mask):
+    if not _is_traced() and mask.all():
+        return x
+    return x * mask
+
+
+def test_only_a_question_that_leads_to_a_test_of_contents_is_told_of_a_compiler(device):
+    def function(x, mask):
+        return _masked(x, mask) + (100 if _is_traced() else 1)
+
+    fast, x = ks.jit(function, strict=True), torch.randn(8, device=device)
+    for mask in (x > -100, x > 0):
+        same(fast, function, x, mask)
+    assert len(fast.ops) == 1
+
+
+def test_a_number_from_contents_is_never_avoided(device):
+    def function(x):
+        return x if _is_traced() else x * x.sum().item()
+
+    with pytest.raises(ks.Error, match="reads a tensor's value"):
+        ks.jit(function, strict=True)(torch.ones(8, device=device))
