@@ -6,6 +6,7 @@ Each case has a process of its own, with empty caches. They all compile side by 
 timed one at a time, with the contestants of a case interleaved.
 """
 
+import collections
 import gc
 import os
 import random
@@ -158,8 +159,8 @@ def million_calls(name: str) -> Iterator[Row]:
     def memory_after(count: int) -> tuple[float, float]:
         for _ in range(count // 100):
             inputs = chance.choice(calls)
-            kept = [ours.run(*inputs) for _ in range(100)]
-            del kept
+            kept = collections.deque(maxlen=chance.choice((0, 0, 1, 2)))
+            kept.extend(ours.run(*inputs) for _ in range(100))
         torch.cuda.synchronize()
         device = torch.cuda.mem_get_info()[1] - free_bytes()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, device / MIB
