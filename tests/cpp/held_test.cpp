@@ -72,7 +72,7 @@ TEST_F(Holding, RefusesOverlapsOnlyWithWhatIsWritten) {
 TEST_F(Holding, TheVerifierRefusesUnsoundOnes) {
   const OpData sound = op;
   const auto invalid = [&](const char* cause) {
-    const auto result = refuses([&] { Op::build(op); }, cause, KS_BAD_OP);
+    const auto result = refuses([&] { Op::build(op); }, cause);
     op = sound;
     return result;
   };
