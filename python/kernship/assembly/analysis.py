@@ -30,8 +30,10 @@ class Analysis(Tracing):
     demands: list[Demand]  # on calls from Python
 
     @functools.cached_property
-    def lowering(self) -> Lowering:
-        return Lowering(self.job.signature, self.job.options.sizes.one_path, self.gpus)
+    def lowerings(self) -> dict[bool, Lowering]:
+        """By whether the steps may call cuBLASLt."""
+        signature, one_path = self.job.signature, self.job.options.sizes.one_path
+        return {calls: Lowering(signature, one_path, self.gpus, calls) for calls in (False, True)}
 
     @functools.cached_property
     def gaps(self) -> list[Gap]:

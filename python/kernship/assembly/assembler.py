@@ -14,7 +14,7 @@ from ..frontends.requests import LaunchRequest
 from ..ir import writer
 from ..ir.events import Buffer, Event, LaunchEvent
 from ..ir.ops import HeldTensor, OpSpec, Place, Port, Variant
-from ..lowering.steps import Step
+from ..lowering.repeats import Step
 from ..symbolic.domain import Point, Region
 from ..symbolic.functions import Expr, at_most, free_symbols, maximum
 from ..tracing.explore import Gap
@@ -52,10 +52,11 @@ class Assembly:
     # Run-time scalars are passed as one list, so an op takes either all of them or none.
     takes_scalars: bool = False
     held: Sequence[HeldTensor] = ()
+    with_libraries: bool = False  # whether matrix products may be calls of cuBLASLt
     _bodies: dict[object, tuple[Body, list[Region]]] = field(default_factory=dict)
 
     def add(self, variant: TracedVariant) -> None:
-        kernels, lowering = self.analysis.kernels, self.analysis.lowering
+        kernels, lowering = self.analysis.kernels, self.analysis.lowerings[self.with_libraries]
         domain = self.analysis.job.signature.domain
         for lowered in lowering.lower(
             variant.events, variant.places, variant.region, variant.point

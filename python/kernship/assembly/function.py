@@ -112,6 +112,7 @@ class _FunctionAssembler:
             outputs,
             analysis.refusals(),
             takes_scalars=True,
+            with_libraries=True,
             held=held_tensors(analysis, held_names),
         )
         for trace in self._traces:

@@ -7,8 +7,9 @@ import sympy
 
 from ..ir.events import LaunchEvent
 from ..ir.launches import Aligned, Alternative
-from ..ir.ops import HeldTensor, LaunchStep, MemoryStep, Place, SlotPlaces, Variant
-from ..lowering.steps import Step
+from ..ir.ops import HeldTensor, LaunchStep, MemoryStep, Place, ProductStep, SlotPlaces, Variant
+from ..ir.products import ProductEvent
+from ..lowering.repeats import Step
 from ..lowering.transfers import DenseTransfer
 from ..symbolic.domain import Domain, Region
 from ..symbolic.functions import TRUE, ZERO, Expr, divisible, maximum
@@ -29,6 +30,8 @@ class Placed:
         if isinstance(step, LaunchEvent):
             alignments = tuple(view.buffer.alignment for view in step.views)
             return self.places, alignments, step.request, self.compiled_for
+        if isinstance(step, ProductEvent):
+            return self.places, step.product
         return self.places, *(view.offset for view in step.views), step.bytes, step.pattern
 
 
@@ -59,9 +62,9 @@ class VariantBuilder:
         return [*refusing, *working]
 
     def _variant(self, body: Body, guard: Expr) -> Variant:
-        # Launches run one after another, so all of them share one scratch buffer.
+        # Steps run one after another, so all of them share one scratch buffer.
         scratch, scratch_sizes = Place("temporary", len(body.temporaries)), list[Expr]()
-        steps: list[LaunchStep | MemoryStep] = []
+        steps: list[LaunchStep | ProductStep | MemoryStep] = []
         for placed in body.steps:
             step, site = placed.step, placed.step.site.short
             if isinstance(step, DenseTransfer):
@@ -71,6 +74,10 @@ class VariantBuilder:
                 )
                 continue
             places: SlotPlaces = {None: scratch, **dict(enumerate(placed.places))}
+            if isinstance(step, ProductEvent):
+                scratch_sizes += filter(None, [step.product.scratch_bytes])
+                steps.append(ProductStep(site, step.product, places))
+                continue
             alternatives = [*self._alternatives(step, placed.compiled_for, places, guard)]
             if not alternatives:
                 # Nothing compiled for these sizes. An earlier variant gives the compiler's reason.

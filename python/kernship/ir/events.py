@@ -146,6 +146,7 @@ class Compute:
     numbers: Sizes
     results: tuple[View | None, ...]
     site: Site
+    tf32: bool = False  # PyTorch's settings let it round float32 operands to TF32
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from .._native import Access
 from ..symbolic.domain import Variable
 from ..symbolic.functions import ZERO, Expr, Sizes
 from .launches import Alternative
+from .products import MatrixProduct
 
 
 class Place(NamedTuple):
@@ -69,6 +70,15 @@ class LaunchStep:
 
 
 @dataclass(frozen=True)
+class ProductStep:
+    """Calls cuBLASLt."""
+
+    site: str
+    product: MatrixProduct
+    places: SlotPlaces
+
+
+@dataclass(frozen=True)
 class MemoryStep:
     """A memcpy if there is a source, and otherwise a memset with `pattern`."""
 
@@ -88,7 +98,7 @@ class Variant:
     """
 
     guard: Expr
-    steps: Sequence[LaunchStep | MemoryStep] = ()
+    steps: Sequence[LaunchStep | ProductStep | MemoryStep] = ()
     temporaries: Sequence[Expr] = ()  # the size in bytes of each temporary buffer
     refusal: str = ""
 

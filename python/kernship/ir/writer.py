@@ -9,7 +9,17 @@ from ..symbolic.encoding import Encoder
 from ..symbolic.functions import ZERO, Expr
 from .dtypes import dtype_code
 from .launches import Alternative, Binary, Pointer, TensorMap
-from .ops import HeldTensor, LaunchStep, MemoryStep, OpSpec, Place, Port, SlotPlaces, Variant
+from .ops import (
+    HeldTensor,
+    LaunchStep,
+    MemoryStep,
+    OpSpec,
+    Place,
+    Port,
+    ProductStep,
+    SlotPlaces,
+    Variant,
+)
 
 
 def write(spec: OpSpec) -> _native.Op:
@@ -125,10 +135,7 @@ class _Writer:
         if variant.refusal:
             guard = self._refusal_guard(variant.guard)
             return _native.Variant(guard=guard, refusal=variant.refusal)
-        steps = [
-            self._launch(step) if isinstance(step, LaunchStep) else self._memory(step)
-            for step in variant.steps
-        ]
+        steps = [*map(self._step, variant.steps)]
         temporaries = [*map(self._encode, variant.temporaries)]
         return _native.Variant(
             guard=self._encode(variant.guard), temporaries=temporaries, steps=steps
@@ -146,6 +153,41 @@ class _Writer:
             if variables[symbol].kind == SymbolKind.Multiprocessors:
                 guard = encode.node(ExprKind.Select, encode(symbol), guard, encode(ZERO))
         return guard
+
+    def _step(self, step: LaunchStep | ProductStep | MemoryStep) -> _native.Step:
+        if isinstance(step, LaunchStep):
+            return self._launch(step)
+        return self._product(step) if isinstance(step, ProductStep) else self._memory(step)
+
+    def _product(self, step: ProductStep) -> _native.Step:
+        encode, product, matrices = self._encode, step.product, []
+        for matrix in product.matrices:
+            code, bits = dtype_code(matrix.dtype)
+            matrices.append(
+                _native.Matrix(
+                    role=matrix.role,
+                    start=self._pointer(step.places[matrix.start.slot], matrix.start.offset),
+                    dtype_code=code,
+                    dtype_bits=bits,
+                    by_columns=matrix.by_columns,
+                    leading=encode(matrix.leading),
+                    batch_stride=encode(matrix.batch_stride),
+                )
+            )
+        table = _native.Product(
+            batches=encode(product.batches),
+            rows=encode(product.rows),
+            columns=encode(product.columns),
+            depth=encode(product.depth),
+            matrices=matrices,
+            alpha=product.alpha,
+            beta=product.beta,
+            fast=product.fast,
+            scratch=-1 if product.scratch_bytes == 0 else self._buffer(step.places[None]),
+        )
+        return _native.Step(
+            kind=StepKind.Product, name="a matrix product", site=step.site, product=[table]
+        )
 
     def _memory(self, step: MemoryStep) -> _native.Step:
         return _native.Step(

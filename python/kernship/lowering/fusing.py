@@ -9,6 +9,7 @@ import torch
 
 from ..errors import Error, root_cause, summary
 from ..ir.events import Buffer, Copy, LaunchEvent, View
+from ..ir.products import ProductEvent
 from ..support import interrupts
 from ..support.patching import Patches
 from ..symbolic.domain import Domain, Point, Region
@@ -17,7 +18,7 @@ from .inductor import codegen, graph, kernels, tuning
 from .inductor.graph import ValueLoweringError
 from .inductor.shapes import Shapes
 from .inductor.wrapper import HostCode, NoKernelError
-from .primitives import ONE_PATH, CannotLowerError
+from .primitives import LIBRARIES, ONE_PATH, CannotLowerError
 from .runs import BoundRun, OperatorRun
 from .transfers import same_elements
 
@@ -30,6 +31,7 @@ class FusionTarget:
     multiprocessors: int
     wide: bool  # indices have 64 bits
     gpu: torch.device | None  # to tune on
+    with_libraries: bool  # cuBLASLt may be called
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class _Generated:
 class Fused:
     """A run's launches, and the copies after them; or why there are none. Holds under `guards`."""
 
-    events: list[LaunchEvent | Copy]
+    events: list[LaunchEvent | ProductEvent | Copy]
     guards: Region
     fixed: list[Expr]  # expressions that the guards allow only one value
     failure: ValueLoweringError | None = None
@@ -73,7 +75,7 @@ class Fuser:
 
     def _attempt(self, bound: BoundRun, shapes: Shapes, target: FusionTarget) -> Fused:
         interrupts.check()
-        token = ONE_PATH.set(self._one_path)
+        tokens = ONE_PATH.set(self._one_path), LIBRARIES.set(target.with_libraries)
         try:
             with codegen.targeting(target.arch, target.multiprocessors, target.wide) as patches:
                 code = self._code(bound.run, shapes, target)
@@ -90,7 +92,8 @@ class Fuser:
                 failure.__cause__ = error
             return Fused([], tuple(shapes.guards), [], failure)
         finally:
-            ONE_PATH.reset(token)
+            ONE_PATH.reset(tokens[0])
+            LIBRARIES.reset(tokens[1])
         return Fused(events, tuple(shapes.guards), [*shapes.fixed, *code.fixed])
 
     def _code(self, run: OperatorRun, shapes: Shapes, target: FusionTarget) -> _Generated:
@@ -114,7 +117,7 @@ class Fuser:
         shapes: Shapes,
         target: FusionTarget,
         patches: Patches,
-    ) -> list[LaunchEvent | Copy]:
+    ) -> list[LaunchEvent | ProductEvent | Copy]:
         def choose(kernel: kernels.GeneratedKernel, arguments: Any) -> Mapping[str, Any]:
             with patches.lifted():
                 return tuning.choose(target.arch, target.gpu, shapes.value, kernel, arguments)
@@ -131,7 +134,7 @@ class Fuser:
 
     def _stored(
         self, host: HostCode, results: Sequence[View], bound: BoundRun, guards: Region
-    ) -> list[LaunchEvent | Copy]:
+    ) -> list[LaunchEvent | ProductEvent | Copy]:
         """The launches, writing straight into the run's outputs where the layouts agree."""
         renamed: dict[Buffer, Buffer] = {}
         copied: list[tuple[View, View]] = []

@@ -15,8 +15,12 @@ from typing import Any
 
 import torch
 
+from ..frontends.cases import Slots
+from ..ir.products import MatrixProduct
+
 type Implementation = Callable[..., Any]
 type Launcher = Callable[[Any, tuple[Any, ...], tuple[Any, ...], dict[str, Any]], None]
+type ProductDescriber = Callable[[Slots], MatrixProduct]
 
 NAMESPACE = "kernship_lowering"
 DECOMPOSITIONS: dict[Any, Implementation] = {}  # by overload; they take precedence over Inductor's
@@ -24,12 +28,16 @@ NAMED_DECOMPOSITIONS: dict[str, Implementation] = {}  # of other libraries' oper
 PRIMITIVES: dict[str, Implementation] = {}  # the wrapper behind each of NAMESPACE's operators
 
 ONE_PATH = contextvars.ContextVar("one_path", default=False)  # whether this is for `ks.jit`
+LIBRARIES = contextvars.ContextVar("libraries", default=False)  # whether cuBLASLt may be called
+# While an operator is decomposed: whether PyTorch's settings let it round float32 to TF32.
+TF32 = contextvars.ContextVar("tf32", default=False)
 # While an operator is decomposed: the strides that its first result must have in memory, or None if
 # only later operators of the run read that result. It may decide only what is fast.
 STORED_STRIDES = contextvars.ContextVar[list[Any] | None]("stored_strides", default=None)
 
 _library = torch.library.Library(NAMESPACE, "DEF")
 _launcher = contextvars.ContextVar[Launcher | None]("launcher", default=None)
+_multiplier = contextvars.ContextVar[Callable[[ProductDescriber], None]]("multiplier")
 
 
 class CannotLowerError(Exception):
@@ -75,7 +83,7 @@ def primitive(wrapper: Implementation) -> Implementation:
 
     @functools.wraps(wrapper)
     def shapes_only(*args: Any, **kwargs: Any) -> Any:
-        with launching(lambda *_: None):
+        with launching(lambda *_: None, lambda _: None):
             return wrapper(*args, **kwargs)
 
     torch.library.register_fake(f"{NAMESPACE}::{name}", shapes_only, lib=_library)
@@ -97,14 +105,20 @@ def launch(kernel: Any, grid: tuple[Any, ...], *args: Any, **kwargs: Any) -> Non
         kernel[grid](*args, **kwargs)
 
 
+def call_library(describe: ProductDescriber) -> None:
+    """Have cuBLASLt compute a product, for use in a primitive if `LIBRARIES` is set."""
+    _multiplier.get()(describe)
+
+
 @contextlib.contextmanager
-def launching(launcher: Launcher) -> Iterator[None]:
-    """Within the block, `launch` calls `launcher(kernel, grid, args, kwargs)` instead."""
-    token = _launcher.set(launcher)
+def launching(launcher: Launcher, multiplier: Callable[[ProductDescriber], None]) -> Iterator[None]:
+    """Within the block, `launch` calls `launcher`, and `call_library` calls `multiplier`."""
+    tokens = _launcher.set(launcher), _multiplier.set(multiplier)
     try:
         yield
     finally:
-        _launcher.reset(token)
+        _launcher.reset(tokens[0])
+        _multiplier.reset(tokens[1])
 
 
 def typical(size: Any) -> int:

@@ -2,7 +2,8 @@
 
 A run is functional: its operators see values, not memory. It may also update tensors that existed
 before it. A run ends wherever two of its views could overlap while one is written, because the code
-generator takes all of its inputs for separate memory.
+generator takes all of its inputs for separate memory. It also ends before a matrix product of one
+of its values. Nothing fuses across such a product, and a model's equal layers then give equal runs.
 """
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -15,6 +16,7 @@ from ..errors import Site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, View
 from ..symbolic.functions import Sizes
 from ..tracing.memory import root_view
+from ..tracing.tf32 import PRODUCTS
 from .transfers import as_held, needs_generated_code
 
 
@@ -39,6 +41,7 @@ class RunValue:
     operands: tuple[int, ...] = ()
     detail: Any = None
     numbers: Sizes = ()
+    tf32: bool = False  # as in `Compute`
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class _RunBuilder:
         reads = event.views[target is not None :]
         if not all(map(self._can_read, reads)):
             return False
+        if isinstance(event, Compute) and event.operator.overloadpacket in PRODUCTS:
+            return not any(view.buffer in self.made for view in reads)
         if target is None:
             return True
         if target.buffer in self.made:
@@ -96,7 +101,7 @@ class _RunBuilder:
         if isinstance(event, Compute):
             operands = tuple(map(self._read, event.views))
             detail = (event.operator, event.arguments)
-            call = self._value("compute", None, (), operands, detail, event.numbers)
+            call = self._value("compute", None, (), operands, detail, event.numbers, event.tf32)
             for index, view in enumerate(event.results):
                 if view:
                     item = self._value("item", view.dtype, view.sizes, (call,), index)

@@ -1,7 +1,7 @@
 """Lowers the events of one path through the user's code."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -16,15 +16,12 @@ from ..support.archs import ARCHS
 from ..symbolic.domain import Point, Region, UndecidedError
 from ..symbolic.functions import TRUE, ZERO, Expr, equal, product
 from ..tracing.signature import Signature
-from . import runs, transfers
+from . import repeats, runs, transfers
+from .repeats import Step
 from .runs import BoundRun
-from .transfers import DenseTransfer
 
 if TYPE_CHECKING:
     from .fusing import Fuser
-
-# What the runtime can execute: a kernel launch, or a memcpy or memset.
-type Step = LaunchEvent | DenseTransfer
 
 MAX_LOWERINGS = 64  # of one path
 _INT32_LIMITS = {sympy.Integer(2**31 - 1), sympy.Integer(2**31)}
@@ -46,14 +43,19 @@ class Lowering:
     """Lowers the paths of one capture.
 
     With `one_path`, a path is lowered only for the calls that are like its typical one. `gpus`
-    holds the local GPU by its architecture, if kernels can be tuned on it.
+    holds the local GPU by its architecture, if kernels can be tuned on it. `with_libraries` lets
+    matrix products be calls of cuBLASLt.
     """
 
     def __init__(
-        self, signature: Signature, one_path: bool, gpus: Mapping[int, torch.device]
+        self,
+        signature: Signature,
+        one_path: bool,
+        gpus: Mapping[int, torch.device],
+        with_libraries: bool,
     ) -> None:
         self._signature, self._domain = signature, signature.domain
-        self._one_path, self._gpus = one_path, gpus
+        self._one_path, self._gpus, self._with_libraries = one_path, gpus, with_libraries
 
     @functools.cached_property
     def _fuser(self) -> "Fuser":
@@ -109,6 +111,7 @@ class Lowering:
         self, items: Sequence[Event | BoundRun], region: Region, point: Point, wide: bool
     ) -> Lowered:
         lowered = Lowered()
+        known: dict[Hashable, tuple[BoundRun, list[Step], Region]] = {}
         for item in items:
             if isinstance(item, LaunchEvent):
                 lowered.steps.append((item, None))
@@ -116,27 +119,35 @@ class Lowering:
                 # Compiled for all sizes, so that other variants and ops can share it.
                 lowered.steps.append((transfers.lower(item, self._domain, region, point), (TRUE,)))
             elif isinstance(item, BoundRun):
-                self._add_run(lowered, item, region, point, wide)
+                if earlier := known.get(likeness := repeats.likeness(item)):
+                    first, steps, guards = earlier
+                    steps = repeats.repeated(steps, first, item)
+                else:
+                    steps, guards = self._lower_run(lowered, item, region, point, wide)
+                    known[likeness] = item, steps, guards
+                lowered.steps += [(step, guards) for step in steps]
                 if lowered.refusal:
                     break
             else:
                 raise refusal(f"a {type(item).__name__} event cannot be part of an op", item.site)
         return lowered
 
-    def _add_run(
+    def _lower_run(
         self, lowered: Lowered, bound: BoundRun, region: Region, point: Point, wide: bool
-    ) -> None:
+    ) -> tuple[list[Step], Region]:
+        """A run's steps and the region to compile them for. Its guards are added to `lowered`."""
         from .fusing import FusionTarget
 
         domain, signature = self._domain, self._signature
         nothing = sympy.And(*(equal(product(view.sizes), ZERO) for view in bound.written))
         if bound.written and domain.contains([nothing], point):
             lowered.guards.append(nothing)
-            return
+            return [], ()
         arch = int(point[signature.arch])
         gpu = self._gpus.get(arch)
         count = gpu and torch.cuda.get_device_properties(gpu).multi_processor_count
-        target = FusionTarget(arch, count or ARCHS[arch].multiprocessors, wide, gpu)
+        count = count or ARCHS[arch].multiprocessors
+        target = FusionTarget(arch, count, wide, gpu, self._with_libraries)
         fused = self._fuser.fuse(bound, region, point, target)
         guards = (*fused.guards, equal(signature.arch, sympy.Integer(arch)))
         lowered.guards += guards
@@ -157,8 +168,7 @@ class Lowering:
                     f"over {MAX_LOWERINGS // 2} values; narrow its range or make it static",
                     bound.site,
                 )
-        for event in fused.events:
-            step = (
-                transfers.lower(event, domain, guards, point) if isinstance(event, Copy) else event
-            )
-            lowered.steps.append((step, guards))
+        return [
+            transfers.lower(event, domain, guards, point) if isinstance(event, Copy) else event
+            for event in fused.events
+        ], guards

@@ -69,6 +69,11 @@ class Op:
     def archs(self) -> list[str]:
         return [f"sm_{arch}" for arch in self._data.archs]
 
+    @property
+    def libraries(self) -> list[str]:
+        """The libraries that the op needs where it runs, besides the CUDA driver."""
+        return self._native.libraries()
+
     def describe(self) -> str:
         """Signature, guards, steps and binaries, for a person to read."""
         return self._native.listing()
@@ -108,6 +113,7 @@ class Op:
         return {
             "name": data.name,
             "archs": self.archs,
+            "libraries": self.libraries,
             "ranges": {s.name: [s.min, s.max] for s in data.symbols if s.kind in ranged},
             "inputs": [
                 tensor(i) | {"written": i.access == _native.Access.Write} for i in data.inputs

@@ -12,7 +12,7 @@ from ..errors import UnsupportedError, refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
-from . import device, internals, overlap, rewrites, unheeded
+from . import device, internals, overlap, rewrites, tf32, unheeded
 from .autocast import AutocastCheck
 from .compiling import TensorTestError
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
@@ -472,4 +472,5 @@ class Operators:
         arguments = (positional, tuple(zip(kwargs, named, strict=True)))
         made = tuple(None if item is None else self._memory.view(item) for item in results)
         self.tf32_settings.add(device.tf32_settings())
-        self.record(Compute(operator, arguments, tuple(views), tuple(numbers), made, user_site()))
+        site, rounds = user_site(), tf32.allowed(operator, views)
+        self.record(Compute(operator, arguments, (*views,), (*numbers,), made, site, rounds))

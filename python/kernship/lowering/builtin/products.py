@@ -1,4 +1,4 @@
-"""Matrix products on a portable kernel, and the operators that are sums of products."""
+"""Matrix products, the choice of what computes them, and the operators that are sums of products."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..primitives import CannotLowerError, decomposes, launch, primitive, typical
-from .common import aten, blocks, computed_in, power_of_two
+from ..primitives import LIBRARIES, TF32, CannotLowerError, decomposes, launch, primitive, typical
+from . import row_products
+from .common import aten, blocks, computed_in, known, power_of_two
 from .product_kernels import kernship_matmul
+from .product_library import byte_multiple, library_product
 
 DOT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_LIBRARY_FLOATS = (*DOT_DTYPES, torch.float64)
+_LIBRARY_BYTE_FLOATS = {torch.float8_e4m3fn, torch.float8_e5m2}
 
 
 def product_tiles(rows: Any, columns: Any, dtype: torch.dtype, dot: bool) -> dict[str, Any]:
@@ -43,14 +47,53 @@ def matrix_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     return out
 
 
+def _suits_library(a: Tensor, b: Tensor) -> bool:
+    """Whether cuBLASLt can multiply these two on the GPU that is the target."""
+    if not LIBRARIES.get() or a.shape[-1] == 0:
+        return False
+    if a.itemsize > 1:
+        return a.dtype in _LIBRARY_FLOATS
+    if a.dim() > 2 or not all(known(size % byte_multiple(a) == 0) for size in b.shape):
+        return False
+    dtypes = {a.dtype, b.dtype}
+    has_floats = torch.cuda.get_device_capability() >= (8, 9)
+    return dtypes == {torch.int8} or (
+        has_floats and torch.float8_e4m3fn in dtypes and dtypes <= _LIBRARY_BYTE_FLOATS
+    )
+
+
+def _fast_product(
+    a: Tensor,
+    b: Tensor,
+    dtype: torch.dtype,
+    addend: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    scales: Sequence[Tensor | None] = (None, None),
+    fast_sums: bool = False,
+) -> Any:
+    """For operands that suit cuBLASLt. `addend` must have the result's dtype."""
+    plain = alpha == 1 and (addend is None or beta == 1) and dtype == a.dtype
+    if plain and row_products.suits(a, b):
+        return row_products.row_products(a, [b], [addend])[0]
+    held = (x.view(torch.uint8) if x.dtype in _LIBRARY_BYTE_FLOATS else x for x in (a, b))
+    fast = fast_sums or (a.dtype == torch.float32 and TF32.get())
+    dtypes = a.dtype, b.dtype, dtype
+    return library_product(*held, addend, *scales, *dtypes, float(alpha), float(beta), fast)
+
+
 @decomposes(aten.mm.default, aten.bmm.default, aten.mm.dtype, aten.bmm.dtype)
 def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Any:
-    return matrix_product(a, b, out_dtype or a.dtype)
+    dtype = out_dtype or a.dtype
+    if dtype.itemsize > 1 and _suits_library(a, b):
+        return _fast_product(a, b, dtype)
+    return matrix_product(a, b, dtype)
 
 
 @decomposes(aten._int_mm.default)
 def int_mm(a: Tensor, b: Tensor) -> Any:
-    return matrix_product(a, b, torch.int32)
+    return mm(a, b, torch.int32)
 
 
 @decomposes(aten._scaled_mm.default)
@@ -64,14 +107,23 @@ def scaled_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Tensor:
-    """A product of 8-bit floats, all of which bfloat16 holds exactly."""
     dtype = out_dtype or a.dtype
     for scale, shape in ((scale_a, (a.shape[0], 1)), (scale_b, (1, b.shape[1]))):
         if scale.dtype != torch.float32 or not (scale.shape == shape or scale.numel() == 1):
             raise CannotLowerError("takes only one float32 scale per matrix, or per row and column")
     if scale_result is not None and dtype.itemsize == 1:
         raise CannotLowerError("cannot take scale_result")
-    out: Tensor = matrix_product(a.bfloat16(), b.bfloat16(), torch.float32) * scale_a * scale_b
+    out: Tensor
+    if not _suits_library(a, b):  # bfloat16 holds every 8-bit float exactly
+        out = mm(a.bfloat16(), b.bfloat16(), torch.float32) * scale_a * scale_b
+    elif not known(scale_a.numel() * scale_b.numel() == 1):
+        out = _fast_product(a, b, torch.float32, fast_sums=use_fast_accum) * scale_a * scale_b
+    else:
+        at_once = dtype.itemsize == 2 and (bias is None or bias.dtype == dtype)
+        given, addend, bias = (dtype, bias, None) if at_once else (torch.float32, None, bias)
+        out = _fast_product(
+            a, b, given, addend, scales=(scale_a, scale_b), fast_sums=use_fast_accum
+        )
     out = out if bias is None else out + bias
     if dtype.itemsize == 1:  # cuBLAS saturates
         out = out.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
@@ -96,8 +148,13 @@ def addmm(
     beta: Any = 1,
     alpha: Any = 1,
 ) -> Tensor:
-    product = matrix_product(a, b, computed_in(a.dtype))
-    return _scaled_sum(x, product, beta, alpha).to(out_dtype or a.dtype)
+    dtype = out_dtype or a.dtype
+    plain = all(isinstance(factor, int | float) for factor in (alpha, beta))
+    if plain and alpha != 0 and a.is_floating_point() and _suits_library(a, b):
+        addend = None if beta == 0 else x.to(dtype)
+        out: Tensor = _fast_product(a, b, dtype, addend, alpha=alpha, beta=beta)
+        return out
+    return _scaled_sum(x, mm(a, b, computed_in(a.dtype)), beta, alpha).to(dtype)
 
 
 @decomposes(aten.addbmm.default)

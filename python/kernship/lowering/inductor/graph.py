@@ -12,8 +12,14 @@ from ...ir.events import Operand
 from ...support import trees
 from ...symbolic.functions import Expr
 from ...tracing import internals
-from ..builtin import casts, needless_copies
-from ..primitives import DECOMPOSITIONS, NAMED_DECOMPOSITIONS, STORED_STRIDES, CannotLowerError
+from ..builtin import casts, needless_copies, row_products
+from ..primitives import (
+    DECOMPOSITIONS,
+    NAMED_DECOMPOSITIONS,
+    STORED_STRIDES,
+    TF32,
+    CannotLowerError,
+)
 from ..runs import OperatorRun, RunValue
 from ..supported import TENSOR_OVERLOADS
 from ..transfers import is_byte_float
@@ -79,6 +85,7 @@ def trace(
     casts.cancel_bit_casts(module.graph)
     needless_copies.drop(module.graph)
     module.graph.eliminate_dead_code()
+    row_products.merge_siblings(module.graph)
     _update_in_place(module.graph)
     for cast in module.graph.find_nodes(
         op="call_function", target=prims.convert_element_type.default
@@ -133,6 +140,7 @@ class _Evaluator:
                 made[index] = next(given)
             elif index in needed:
                 STORED_STRIDES.set(stored.get(index))
+                TF32.set(value.tf32)
                 try:
                     made[index] = self._evaluate(value, *(made[i] for i in value.operands))
                 except Exception as failure:
@@ -145,6 +153,7 @@ class _Evaluator:
                     origins.setdefault(str(node.target), index)
                 seen = len(nodes)
         STORED_STRIDES.set(None)
+        TF32.set(False)
         # A result that is a view of an input would change when that input is updated.
         held = {internals.storage_id(tensor) for tensor in inputs}
 

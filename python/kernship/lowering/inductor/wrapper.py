@@ -27,6 +27,7 @@ from ...frontends.triton.call import (
 )
 from ...frontends.triton.launch import TritonCase
 from ...ir.events import Buffer, LaunchEvent, View
+from ...ir.products import ProductEvent
 from ...support import trees
 from ...symbolic.functions import ZERO, Expr, Sizes, maximum, product, real
 from ...symbolic.numbers import SYMBOLIC
@@ -68,7 +69,7 @@ class HostCode:
         self._shapes, self._site, self._choose = shapes, site, choose
         self._wide = wide
         self.domain = shapes.domain
-        self.launches: list[LaunchEvent] = []
+        self.launches: list[LaunchEvent | ProductEvent] = []
         self.allocated: set[Buffer] = set()
         # By the storage of a primitive's fake tensor: the tensor, its buffer and its offset there.
         self._storages: dict[int, tuple[torch.Tensor, Buffer, Expr]] = {}
@@ -178,7 +179,7 @@ class HostCode:
             return tensor
 
         args, kwargs = trees.map_leaves((args, kwargs), fake)
-        with self._shapes.mode, primitives.launching(self._launch_written):
+        with self._shapes.mode, primitives.launching(self._launch_written, self._multiply):
             result = wrapper(*args, **kwargs)
         return trees.map_leaves(result, self._view)
 
@@ -198,6 +199,10 @@ class HostCode:
         earlier = [TracedLaunch(preferred).case(slots)] if preferred else []
         call = CallBuilder(slots, kernel).build(*bind(kernel, args, kwargs), grid)
         self._record(call, [*map(self._view, slots.tensors)], *earlier)
+
+    def _multiply(self, describe: primitives.ProductDescriber) -> None:
+        product = describe(slots := Slots(self))  # type: ignore[arg-type]
+        self.launches.append(ProductEvent(product, (*map(self._view, slots.tensors),), self._site))
 
     # The part of the `Recorder` protocol that the Triton front end uses to read a launch
 

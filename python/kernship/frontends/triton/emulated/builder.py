@@ -162,6 +162,8 @@ class GpuBuilder(interpreter.InterpreterBuilder):
         dtype = numpy_dtype(results[0])
         if text.startswith("griddepcontrol."):  # emulated launches never overlap
             data = np.zeros(1, dtype)
+        elif text.startswith("prefetch."):  # and there is no cache
+            data = np.zeros(operands[0].data.shape, dtype)
         elif len(results) == pack == 1:
             data = libdevice.assembly(text, [x.data for x in operands], dtype)
         else:
