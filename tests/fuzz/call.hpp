@@ -36,7 +36,8 @@ class Call {
 
   [[nodiscard]] core::Arguments arguments() const { return {inputs, scalars_}; }
 
-  // Gives data to the inputs, and makes the outputs. False if a tensor is too large.
+  // Gives data to the inputs, and makes the outputs and the held tensors.
+  // False if a tensor is too large.
   bool allocate(const core::Binding& bound) {
     for (size_t i = 0; i < inputs.size(); ++i) {
       const int32_t twin = bound.op().inputs[i].same_as;
@@ -51,6 +52,16 @@ class Call {
       if (layout.bytes > kMostBytes) return false;
       outputs.emplace_back(describe(layout)).data = memory(layout.bytes, 0);
     }
+    for (const core::Held& declared : bound.op().held) {
+      const int64_t bytes = core::held_bytes(declared);
+      if (bytes > kMostBytes) return false;
+      ks_layout layout{};
+      layout.dtype = core::dlpack_dtype(declared.dtype_code, declared.dtype_bits);
+      layout.ndim = static_cast<int32_t>(declared.sizes.size());
+      std::ranges::copy(declared.sizes, layout.shape);
+      std::ranges::copy(declared.strides, layout.strides);
+      held.emplace_back(describe(layout)).data = memory(bytes, 0);
+    }
     return true;
   }
 
@@ -64,6 +75,7 @@ class Call {
 
   std::vector<DLTensor> inputs;
   std::vector<DLTensor> outputs;
+  std::vector<DLTensor> held;
 
  private:
   static constexpr std::align_val_t kAligned{core::kAlignment};

@@ -14,6 +14,7 @@
 #include "op/cubin.hpp"
 #include "op/listing.hpp"
 #include "op/text.hpp"
+#include "product_op.hpp"
 #include "random_op.hpp"
 #include "runtime/context.hpp"
 #include "sealed.hpp"
@@ -98,8 +99,10 @@ class Runner {
   std::pair<std::optional<ks_status>, Bytes> launch(Context& context, const Call& call,
                                                     void* workspace, size_t bytes) {
     log_.clear();
-    const auto status =
-        refusal([&] { context.run(call.arguments(), call.outputs, workspace, bytes, nullptr); });
+    const auto status = refusal([&] {
+      context.hold(call.held);
+      context.run(call.arguments(), call.outputs, workspace, bytes, nullptr);
+    });
     require(!status || status == KS_DRIVER_ERROR || log_.empty(), "a refusal launches nothing");
     return {status, log_};
   }
@@ -119,13 +122,20 @@ class Runner {
   }
 
   void check_untouched(const Call& call, const Binding& shapes) const {
-    const std::vector<Input>& inputs = op_->data().inputs;
+    const OpData& op = op_->data();
+    const auto is_untouched = [&](const DLTensor& tensor, size_t buffer) {
+      const std::span data(static_cast<const uint8_t*>(tensor.data), shapes.extent(buffer));
+      return std::ranges::count(data, 0x5a) == shapes.extent(buffer);
+    };
+    for (size_t i = 0; i < op.held.size(); ++i) {
+      require(op.held[i].written || is_untouched(call.held[i], first_held(op) + i),
+              "no weight changes");
+    }
+    const std::vector<Input>& inputs = op.inputs;
     if (std::ranges::any_of(inputs, [](const Input& input) { return input.same_as >= 0; })) return;
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const std::span data(static_cast<const uint8_t*>(call.inputs[i].data), shapes.extent(i));
-      require(
-          inputs[i].access == Access::Write || std::ranges::count(data, 0x5a) == shapes.extent(i),
-          "only an input that is declared as written changes");
+      require(inputs[i].access == Access::Write || is_untouched(call.inputs[i], i),
+              "only an input that is declared as written changes");
     }
   }
 
@@ -207,6 +217,24 @@ OpData signature_op() {
   return op;
 }
 
+// A batch of products of halves, whose result is then copied into state.
+OpData state_op() {
+  OpData op = product_op();
+  op.held.push_back({{}, "state", kDLFloat, 32, {4, 2}, {1, 4}, true, 16});
+  op.weights_file = "weights.safetensors";
+  ProductData& product = product_of(op);
+  product.scratch = 5;
+  product.batches = constant(op, 2);
+  product.matrices[3].role = MatrixRole::Addend;
+  product.matrices[3].start = {0, kZero};
+  product.matrices[3].leading = product.depth;
+  product.matrices[2].batch_stride = expr(op, ExprKind::Mul, kN, product.columns);
+  for (Matrix& matrix : product.matrices) matrix.dtype_bits = 16;
+  op.variants[0].steps.push_back(
+      {{}, StepKind::Copy, "copy", "", {}, {4, kZero}, {1, kZero}, constant(op, 8)});
+  return op;
+}
+
 // With every field present, since a change of bytes cannot add one.
 Bytes payload_of(const OpData& op) {
   flatbuffers::FlatBufferBuilder builder;
@@ -226,6 +254,9 @@ std::vector<Bytes> seeds() {
   for (const OpData& op : {small_op(), busy_op(), struct_op(), signature_op(), random_op()}) {
     for (const uint8_t flags : {uint8_t{0}, kListing, kBounds, kLayer})
       add(payload_of(op), flags, 0);
+  }
+  for (const OpData& op : {product_op(), state_op()}) {
+    for (const uint8_t flags : {uint8_t{0}, kListing, kBounds}) add(payload_of(op), flags, 0);
   }
   for (size_t gpu = 1; gpu < kArchs.size(); ++gpu) add(payload_of(signature_op()), 0, gpu);
   for (const OpData& op : {small_op(), random_op()}) add(Op::build(op)->serialize(), kOwnHeader, 0);

@@ -149,7 +149,8 @@ def test_scaled_products_of_8_bit_floats(device, a_dtype, dtype, by_rows, steps)
     a, b = whole(5, 32, dtype=a_dtype, device=device), whole(16, 32, dtype=E4M3, device=device)
     shapes = ((5, 1), (1, 16)) if by_rows else ((), ())
     scale_a, scale_b = (2.0 ** torch.randint(1, 3, shape).to(device) for shape in shapes)
-    inputs = a, b, scale_a, scale_b, bias := whole(16, dtype=dtype, device=device)
+    bias = whole(16, dtype=dtype, device=device)
+    inputs = a, b, scale_a, scale_b, bias
     op = ks.capture(scaled, inputs)
     if device == "cpu" or torch.cuda.get_device_capability() >= (8, 9):
         assert kinds(op) == steps

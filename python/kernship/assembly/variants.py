@@ -1,7 +1,7 @@
 """Turns lowered steps into an op's variants, with the compiled alternatives of each launch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import sympy
 
@@ -65,7 +65,7 @@ class VariantBuilder:
         # Steps run one after another, so all of them share one scratch buffer.
         scratch, scratch_sizes = Place("temporary", len(body.temporaries)), list[Expr]()
         steps: list[LaunchStep | ProductStep | MemoryStep] = []
-        for placed in body.steps:
+        for before, placed in zip([None, *body.steps], body.steps, strict=False):
             step, site = placed.step, placed.step.site.short
             if isinstance(step, DenseTransfer):
                 target, *source = zip(placed.places, (v.offset for v in step.views), strict=True)
@@ -83,6 +83,10 @@ class VariantBuilder:
                 # Nothing compiled for these sizes. An earlier variant gives the compiler's reason.
                 reason = f"{site}: {step.request.name} has no binary for these sizes"
                 return Variant(guard, refusal=reason)
+            if before and before.compiled_for and not placed.compiled_for:
+                # Our kernels let the next launch start early. PyTorch's do not, so a user's kernel
+                # may read their results before it waits.
+                alternatives = [(holds, replace(a, pdl=False)) for holds, a in alternatives]
             scratch_sizes += [a.scratch_bytes for _, a in alternatives if a.scratch_bytes != 0]
             steps.append(LaunchStep(step.request.name, site, alternatives, places))
         temporaries = [*body.temporaries, *([maximum(*scratch_sizes)] if scratch_sizes else [])]

@@ -1,4 +1,4 @@
-"""Matrix products, the choice of what computes them, and the operators that are sums of products."""
+"""Chooses what computes a matrix product. Also has the operators that are sums of products."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -141,9 +141,13 @@ def _divide_in_32_bits(function: ast.FunctionDef) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _define(source: str, name: str) -> Any:
+    return define(source, name, {"__name__": "generated"})
+
+
+def define(source: str, name: str, outer: Mapping[str, Any]) -> Any:
     """Run a kernel's source, which Triton must be able to read back as that of a file."""
     file = f"<generated {_native.digest(source.encode())}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    scope: dict[str, Any] = {"__name__": "generated"}
+    scope = dict(outer)
     exec(compile(source, file, "exec"), scope)
     return scope[name]

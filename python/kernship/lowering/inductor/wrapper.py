@@ -34,6 +34,7 @@ from ...symbolic.numbers import SYMBOLIC
 from ...tracing import internals
 from .. import primitives
 from .kernels import GeneratedKernel, GeneratedModule
+from .overlap import overlapping
 from .shapes import Shapes
 
 type Chooser = Callable[[GeneratedKernel, Mapping[str, Any]], Mapping[str, Any]]
@@ -165,7 +166,7 @@ class HostCode:
         self._record(TritonCall(Constexpr(kernel.function), (*arguments,), structure, grid), views)
 
     def _record(self, call: TritonCall, views: Sequence[View], *earlier: Case) -> None:
-        request = LaunchRequest((*earlier, TritonCase(call)))
+        request = LaunchRequest((*earlier, TritonCase(overlapping(call))))
         self.launches.append(LaunchEvent(request, tuple(views), self._site))
 
     # Primitives are ordinary wrappers, so they get fake tensors
