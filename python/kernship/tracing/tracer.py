@@ -498,10 +498,12 @@ class Tracer:
     def launch(self, cases: Sequence[Launch | Deferred]) -> None:
         slots = Slots(self)
         request = LaunchRequest.of(cases, slots)
-        views = tuple(map(self._memory.view, slots.tensors))
-        tensors = {f"tensor {slot}": tensor for slot, tensor in enumerate(slots.tensors)}
-        self._operators.record(LaunchEvent(request, views, user_site()))
-        self._journal.note(request.name, request.operands() | tensors)
+        operands = request.operands()
+        with self._shims.watching(False):  # none of the user's code runs from here on
+            views = tuple(map(self._memory.view, slots.tensors))
+            tensors = {f"tensor {slot}": tensor for slot, tensor in enumerate(slots.tensors)}
+            self._operators.record(LaunchEvent(request, views, user_site()))
+            self._journal.note(request.name, operands | tensors)
 
     def note(self, message: str) -> None:
         self._job.notes[message] = None

@@ -103,7 +103,13 @@ def default_options(kernel: JITFunction) -> dict[str, Any]:
 
 def names_read(kernel: JITFunction) -> set[str]:
     """Every name that appears in the kernel's body."""
-    body = kernel.parse().body[0].body
+    return _names_read(kernel.src)
+
+
+@functools.lru_cache(maxsize=256)
+def _names_read(source: str) -> set[str]:
+    function: Any = ast.parse(source).body[0]
+    body = function.body
     return {n.id for statement in body for n in ast.walk(statement) if isinstance(n, ast.Name)}
 
 

@@ -29,6 +29,7 @@ GLOBAL_HOOKS = (
 # The code that calls a module. All else in the class reads or changes its state.
 MODULE_CALLS = {"_wrapped_call_impl", "_call_impl", "inner"}
 
+CUSTOM_OPERATORS = custom_ops.__file__
 LOAD_MODULE = getattr(*IMPORT)
 RUN_HANDLER = interrupts._Handler.__call__  # of a signal
 FIND_OPERATOR = torch._ops._OpNamespace.__getattr__
@@ -85,7 +86,7 @@ numpy_error_handling = map(_error_handling, iter(_extobj_contextvar.get, None)).
 
 def operator_choices(frame: types.FrameType) -> list[tuple[dict[Any, Any], list[Any]]]:
     """If a custom operator is starting, the dicts and keys that decide which function it runs."""
-    if frame.f_code.co_filename != custom_ops.__file__:
+    if frame.f_code.co_filename != CUSTOM_OPERATORS:
         return []
     definition = frame.f_locals.get("self")
     if not isinstance(definition, custom_ops.CustomOpDef):

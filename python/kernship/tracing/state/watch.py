@@ -53,6 +53,7 @@ class StateWatch:
         self.on_enable_grad: Callable[[], None] = lambda: None
         self.inference: list[bool] = []  # the modes of the `inference_mode` blocks that it is in
         self._started: dict[int, dict[str, Any]] = {}  # globals, by the id of the code
+        self._unfollowed: dict[int, types.CodeType] = {}  # code whose start never matters, by id
         self._nested: set[int] = set()  # the ids of code that the run can make functions of
         self._imports: list[str] = []  # modules that the code names, and that are not loaded yet
         # The frame within which nothing counts, the earlier changes, and the event that ends it.
@@ -116,8 +117,10 @@ class StateWatch:
             raise refusal(what, kind=StateError)
 
     def on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
-        turns.step()
-        if self.repeatable:
+        # This runs for every call and return, so it tests here whether there is anything to do.
+        if self.turns.is_asked:
+            turns.step()
+        if self.repeatable and self.snapshot.caches:
             self.changes.lru_caches.note_hits()
         if self._quiet:
             if frame is self._quiet[0] and event in ("return", self._quiet[2]):
@@ -126,15 +129,20 @@ class StateWatch:
                 self._add_imports()
         elif event == "call":
             code = frame.f_code
-            if self._started.get(id(code)) is not frame.f_globals:
+            if (
+                id(code) not in self._unfollowed
+                and self._started.get(id(code)) is not frame.f_globals
+            ):
                 self._special.get(id(code), self._start)(frame)
         elif event == "return":
-            self._on_return(frame, argument)
+            if self.snapshot.caches or self.snapshot.has_threads:
+                self._on_return(frame, argument)
         elif event == "c_call" and argument is os.fork:  # it runs libraries' handlers
             self._hush(frame, "c_return")
         elif event == "c_call":
-            self.judge.on_native_call(frame, argument, self._is_watched(frame))
-        turns.step()
+            self.judge.on_native_call(frame, argument, id(frame.f_code) in self._started)
+        if self.turns.is_asked:
+            turns.step()
 
     def _on_return(self, frame: types.FrameType, result: object) -> None:
         self.changes.lru_caches.on_return(frame.f_code, result)
@@ -183,9 +191,11 @@ class StateWatch:
             for table, keys in choices:
                 self.snapshot.keys_of(table, keys, "the custom operator's ").read.library = True
             self.snapshot.finish()
-        elif is_followed(code.co_filename) and (
-            self._is_watched(frame.f_back) or self.snapshot.knows(code)
-        ):
+        elif not is_followed(code.co_filename):
+            # Generated code belongs to whoever runs it.
+            if code.co_filename not in ("<string>", internals.CUSTOM_OPERATORS):
+                self._unfollowed[id(code)] = code
+        elif self._is_watched(frame.f_back) or self.snapshot.knows(code):
             self._started[id(code)] = scope
             # A layer may call a function that the user has replaced, such as F.linear, and a
             # process group's state is in PyTorch's own objects.
