@@ -17,6 +17,10 @@ from .support.archs import ARCHS, parse_arch
 
 type Runner = Callable[[_native.EmulatedLaunch], None]
 
+# Inline assembly that rounds an operand of a TF32 product. Emulated products keep all of float32's
+# bits, so the emulator leaves this rounding out too.
+ROUND_FOR_TF32_PRODUCT = "cvt.rna.tf32.f32 $0, $1; // for a product"
+
 _kernels: dict[str, Runner] = {}
 _stand_ins: dict[str, Runner] = {}
 _arch: int | None = None

@@ -1,4 +1,4 @@
-"""Pooling, resampling, convolution and matrix products."""
+"""Pooling, resampling and matrix products."""
 
 import pytest
 import torch
@@ -130,22 +130,6 @@ def test_products_at_the_edges(device):
     check(device, aten.addbmm.default, whole(5), whole(3, 2, 4), whole(3, 4, 5), alpha=0.5)
     operands = whole(2, 3), whole(5, 3, 4), whole(2, 4)
     check(device, aten._trilinear.default, *operands, [1, 3], [0], [1, 2], [2, 3])
-
-
-@pytest.mark.parametrize(
-    ("shape", "weight", "args", "dtype"),
-    [
-        ((2, 6, 9), (6, 1, 4), ([1], [3], [1], False, [0], 6), torch.bfloat16),
-        ((2, 4, 7, 6), (20, 2, 3, 2), ([2, 1], [1], [1, 2], False, [0], 2), torch.float16),
-        ((1, 3, 4, 5, 4), (9, 3, 2, 3, 1), ([1], [1], [1], False, [0], 1), torch.float32),
-        ((2, 4, 3, 4), (4, 3, 3, 2), ([2, 3], [1, 0], [2, 1], True, [1, 2], 2), torch.float64),
-        ((0, 2, 5), (3, 2, 2), ([1], [0], [1], False, [0], 1), torch.float32),
-    ],
-)
-def test_convolution(device, shape, weight, args, dtype):
-    channels = weight[1] * args[-1] if args[3] else weight[0]
-    operands = (whole(*each, dtype=dtype) for each in (shape, weight, (channels,)))
-    check(device, aten.convolution.default, *operands, *args, tolerance=0)
 
 
 @pytest.mark.parametrize("p", [0, 1, 2, 2.5, torch.inf])

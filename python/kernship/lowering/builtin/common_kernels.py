@@ -31,6 +31,14 @@ def widened(value):
     return value
 
 
+@triton.constexpr_function
+def sum_type(dtype):
+    """The type in which products of `dtype` are added up."""
+    if dtype.is_floating():
+        return tl.float64 if dtype == tl.float64 else tl.float32
+    return tl.int64 if dtype.primitive_bitwidth == 64 else tl.int32
+
+
 @unspecialised
 def kernship_dense_copy(x, out, count: tl.int64, sizes, strides, BLOCK: tl.constexpr):
     index = block_indices(BLOCK)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._inductor.inductor_prims import prepare_softmax_online
 
 from ..primitives import decomposes
-from .common import aten, computed_in, known
+from .common import along, aten, computed_in, known
 
 
 def _shifted(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -32,6 +32,25 @@ def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
         return NotImplemented
     shifted, total = _shifted(x, dim)
     return (shifted - total.log()).to(torch.float32 if half_to_float else x.dtype)
+
+
+@decomposes(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With `rsqrt`, as on a GPU. An exact root and a division cost more than an element's load."""
+    wide = computed_in(x.dtype)
+    mean, scale = mean.to(wide), (variance.to(wide) + eps).rsqrt()
+    out = (x - along(mean, 1, x.dim())) * along(scale, 1, x.dim())
+    out = out if weight is None else out * along(weight, 1, x.dim())
+    out = out if bias is None else out + along(bias, 1, x.dim())
+    return out.to(x.dtype), mean, scale
 
 
 @decomposes(aten.var_mean.correction)

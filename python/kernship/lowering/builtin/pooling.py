@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ..primitives import decomposes, launch, primitive, typical
 from .common import aten, blocks, fixed, layout, per_dim, power_of_two, with_pixels
+from .layouts import channels_last, has_channels_last
 from .pooling_kernels import kernship_pool
 from .scatter import combine_at, reduce_at
 
 type _Pair = tuple[Tensor, Tensor]
 
-_SMALL_WINDOW = 25  # up to this many taps, Inductor fuses an average with its neighbours
+_SMALL_WINDOW = 25  # up to this many taps, Inductor fuses a window with its neighbours
 
 
 class PoolAxis(NamedTuple):
@@ -113,7 +114,23 @@ def _max_pool(
     ceil_mode: bool = False,
 ) -> _Pair:
     axes = _regular_axes(x, rank, ceil_mode, kernel_size, stride or kernel_size, padding, dilation)
-    return _maximum(x, axes, "regular")
+    values, indices = _maximum(x, axes, "regular")
+    small = math.prod(per_dim(kernel_size, rank)) <= _SMALL_WINDOW
+    if small and x.dim() == rank + 2 and has_channels_last(x):
+        values = _maximum_of_slices(channels_last(x), axes)
+    return values, indices
+
+
+def _maximum_of_slices(x: Tensor, axes: Sequence[PoolAxis]) -> Tensor:
+    """Each window's maximum, in a form that Inductor fuses and reads along the channels."""
+    margins = [n for axis in axes[::-1] for n in (axis.padding, axis.padding + axis.stride - 1)]
+    parts = [torch.constant_pad_nd(x, margins, _lowest(x.dtype))]
+    for dim, axis in enumerate(axes, 2):
+        starts = range(0, axis.taps * axis.dilation, axis.dilation)
+        reach = (axis.outputs - 1) * axis.stride + 1
+        parts = [aten.slice(p, dim, at, at + reach, axis.stride) for p in parts for at in starts]
+    # As in PyTorch, the first of two zeros wins, whatever their signs.
+    return functools.reduce(lambda a, b: torch.where((b > a) | b.isnan(), b, a), parts)
 
 
 def _avg_pool(

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
 import torch._inductor.scheduler
 import torch.utils._triton
@@ -30,6 +31,7 @@ from ...support.archs import ARCHS
 from ...support.patching import Patches
 from ...tracing import internals
 from .. import builtin, primitives
+from ..builtin import layouts
 from . import corrections
 
 # What every generated kernel's module starts with.
@@ -84,6 +86,20 @@ _SETTINGS = {
 }
 
 
+def _packed(x: Any, order: Sequence[int], shape: Sequence[Any]) -> Any:
+    """Inductor's part of `layouts.packed`."""
+    if isinstance(x.data, ir.StorageBox):
+        x.realize()  # so that other readers of `x` use this tensor too, and no second one is stored
+    wanted = layouts.dense_strides(x.get_size(), order)
+    storage, old = ir.as_storage_and_layout(ir.ExternKernel.require_exact_strides(x, wanted))
+    for size, stride, dense in zip(old.size, old.stride, wanted, strict=True):
+        if not V.graph.sizevars.statically_known_leq(size, 1):
+            V.graph.sizevars.check_equals(stride, dense)  # Inductor compared only typical values
+    sizes, strides = ([*map(sympy.sympify, n)] for n in (shape, layouts.dense_strides(shape)))
+    layout = ir.FixedLayout(old.device, old.dtype, sizes, strides, old.offset)
+    return ir.TensorBox(ir.ReinterpretView(data=storage, layout=layout))
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Ours, then Inductor's, then PyTorch's for the operators that Inductor would leave to ATen."""
@@ -91,6 +107,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         importlib.import_module(f"{builtin.__name__}.{module.name}")
     for name in primitives.PRIMITIVES:
         lowering.make_fallback(getattr(getattr(torch.ops, primitives.NAMESPACE), name).default)
+    lowering.lowerings[layouts.packed] = _packed
     native = {op for op, f in lowering.lowerings.items() if not hasattr(f, "_is_fallback_handler")}
     table = {op: f for op, f in torch._decomp.decomposition_table.items() if op not in native}
     table |= select_decomp_table()

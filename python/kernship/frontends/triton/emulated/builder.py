@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
+from ....emulation import ROUND_FOR_TF32_PRODUCT
 from ....errors import ExecutionError, UnsupportedError
 from . import libdevice
 from .values import NumpyArray, numpy_dtype, to_float, to_integer, unsigned
@@ -164,6 +165,8 @@ class GpuBuilder(interpreter.InterpreterBuilder):
             data = np.zeros(1, dtype)
         elif text.startswith("prefetch."):  # and there is no cache
             data = np.zeros(operands[0].data.shape, dtype)
+        elif text == ROUND_FOR_TF32_PRODUCT:
+            data = operands[0].data
         elif len(results) == pack == 1:
             data = libdevice.assembly(text, [x.data for x in operands], dtype)
         else:
