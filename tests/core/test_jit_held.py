@@ -1,5 +1,6 @@
 """`ks.jit` on code that holds tensors: weights and state."""
 
+import abc
 import copy
 import gc
 import weakref
@@ -291,6 +292,30 @@ def test_variants_keep_no_model_alive(device):
     del model, own
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+def test_only_a_registration_that_changes_an_answer_ends_a_variant(device):
+    abstract, total = abc.ABCMeta("Abstract", (), {"__module__": __name__}), Total(None)
+
+    def function(x):
+        return x + (1 if isinstance(total, abstract) else 2)
+
+    fast, x = ks.jit(function, strict=True), torch.ones(8, device=device)
+    for other, variants in ((list, 1), (dict, 1), (Total, 2)):
+        abstract.register(other)
+        same(fast, function, x)
+        assert len(fast.ops) == variants
+
+
+def test_inside_torch_compile(device):
+    model, x = Affine(device), torch.randn(3, 8, device=device)
+    fast, wrap = ks.jit(model, strict=True), ks.jit(lambda y: Total(y + 1), strict=True)
+    compiled = torch.compile(lambda x: fast(wrap(x).sum) * 2, backend="eager")
+    for replace in REPLACEMENTS[:3]:
+        replace(model)
+        same(compiled, lambda x: model(x + 1) * 2, x)
+    whole = torch.compile(lambda x: wrap(x).sum * 2, backend="eager", fullgraph=True)
+    same(whole, lambda x: (x + 1) * 2, x)
 
 
 def _is_traced():

@@ -54,12 +54,17 @@ def builder(tree: object, outputs: Sequence[int]) -> _native.Result:
 
     Raises ValueError if the tree is damaged.
     """
-    return _native.Result(len(outputs), *recipe(tree, outputs))
+    return _native.Result(len(outputs), *recipe(tree, outputs, native=True))
 
 
-def recipe(tree: object, outputs: Sequence[int]) -> tuple[tuple[Any, ...], int]:
-    """The steps of `builder`'s result, and the number of the value that it returns."""
-    steps = _Steps(outputs)
+def recipe(
+    tree: object, outputs: Sequence[int], native: bool = False
+) -> tuple[tuple[Any, ...], int]:
+    """The steps of `builder`'s result, and the number of the value that it returns.
+
+    With `native` they avoid Python code. Without, torch.compile can follow them.
+    """
+    steps = _Steps(outputs, native)
     root = steps.add(tree, 0)
     return tuple((maker, None if on is None else tuple(on)) for maker, on in steps.steps), root
 
@@ -67,9 +72,9 @@ def recipe(tree: object, outputs: Sequence[int]) -> tuple[tuple[Any, ...], int]:
 class _Steps:
     """Turns a `Tree` into the steps of a `_native.Result`. Each method gives its value's number."""
 
-    def __init__(self, outputs: Sequence[int]) -> None:
+    def __init__(self, outputs: Sequence[int], native: bool) -> None:
         self.steps: list[tuple[Any, list[int] | None]] = []
-        self._outputs = outputs
+        self._outputs, self._native = outputs, native
         self._finished: list[int] = []
 
     def _step(self, maker: object, operands: list[int] | None = None) -> int:
@@ -124,11 +129,11 @@ class _Steps:
                 return self._missing(name)
             base = {containers.SEQUENCE: "tuple", "object": "SimpleNamespace"}.get(base, base)
             kind = _stand_in(name, base, tuple(map(str, fields)))
-        if base == containers.SEQUENCE:
-            return self._step(kind, [items])
+        if base in (containers.SEQUENCE, containers.VALUE):
+            return self._step(kind, parts if base == containers.VALUE else [items])
         if base == "tuple" and not stored["attributes"]:
             return self._step(functools.partial(tuple.__new__, kind), [items])
-        if containers.keeps_all_in_dicts(kind, base, stored["attributes"]):
+        if self._native and containers.keeps_all_in_dicts(kind, base, stored["attributes"]):
             return self._filled(kind, containers.BASES[base], parts, attributes)
         return self._step(functools.partial(containers.together, kind, base), [items, attributes])
 

@@ -1,5 +1,6 @@
 """Notices which settings of PyTorch, NumPy and Python the traced code reads or changes."""
 
+import abc
 import contextlib
 import decimal
 import functools
@@ -39,6 +40,7 @@ class ProcessSettings:
         self.asks_autocast = False
         self.writes: list[Write] = []  # the settings that the code had left changed, after `undo`
         self._set: dict[Hashable, Setting] = {}  # those that the code sets, by name
+        self._subclass_tests: dict[tuple[int, int], tuple[type, type]] = {}  # by the classes' ids
 
     def depend_on(self, label: str, getter: Getter, key: object = None) -> None:
         self.getters.setdefault(label if key is None else key, (label, getter))
@@ -64,6 +66,17 @@ class ProcessSettings:
                 self.depend_on("the decimal context", _decimal_context)
             elif value is np or issubclass(cls, np.ndarray | np.number | np.ufunc):
                 self.depend_on("NumPy's handling of errors", internals.numpy_error_handling)
+
+    def depend_on_subclass(self, cls: type, abstract: type) -> None:
+        """Add whether a class counts as an abstract one, which registering it would change."""
+        label, tests = "what is registered with abstract classes", self._subclass_tests
+        if not isinstance(cls, type) or any("__class__" in vars(base) for base in cls.__mro__[:-1]):
+            self.depend_on(label, abc.get_cache_token, abc)  # it may pass for any other class
+            return
+        tests[id(cls), id(abstract)] = cls, abstract
+        # Any import may register something, so the tests are then repeated. Else no Python runs.
+        repeat = functools.lru_cache(1)(lambda _: tuple(issubclass(*t) for t in tests.values()))
+        self.depend_on(label, map(repeat, iter(abc.get_cache_token, None)).__next__)
 
     def on_call(self, function: Any) -> None:
         """The code is about to call one of PyTorch's native functions."""

@@ -321,8 +321,10 @@ class StateWatch:
             self.settings.depend_on(f"the setup of the logger {logger.name}", ask, key)
 
     def _ask_abc(self, frame: types.FrameType) -> None:
-        if not values.is_library(frame.f_locals["cls"].__module__):
-            self.settings.depend_on("what is registered with abstract classes", abc.get_cache_token)
+        abstract, asked = (frame.f_locals[name] for name in frame.f_code.co_varnames[:2])
+        if not values.is_library(abstract.__module__):
+            is_class = frame.f_code is abc.ABCMeta.__subclasscheck__.__code__
+            self.settings.depend_on_subclass(asked if is_class else type(asked), abstract)
 
     def _set_grad_enabled(self, frame: types.FrameType) -> None:
         if self._is_watched(frame.f_back):
