@@ -71,6 +71,21 @@ def test_jit_serves_other_sizes_with_a_split_sum(device):
     assert len(fast.ops) == 1
 
 
+def test_jit_fixes_the_size_of_images_until_it_meets_a_second(device):
+    layer = torch.nn.Conv2d(8, 8, 3, 2, 1, bias=False).half().to(device).requires_grad_(False)
+    layer.weight.copy_(whole(device, 8, 8, 3, 3))
+    fast = ks.jit(layer)
+    for images, height, width, variants in [
+        (2, 6, 7, 1),
+        (3, 6, 7, 1),
+        (2, 9, 7, 2),
+        (5, 12, 11, 2),
+    ]:
+        x = whole(device, images, 8, height, width)
+        assert fast(x).equal(layer(x))
+        assert len(fast.ops) == variants
+
+
 @pytest.mark.parametrize("ceil_mode", [False, True])
 def test_pooling_of_channels_last(device, ceil_mode):
     def pool(x):

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .images import ImageSizes
+
 _MAX_SIZE = 2**31 - 1
 _WIDE_STRIDE = 2**24  # small enough to multiply by a size of 31 bits
 # A tensor with all sizes at their maximum has about 2**44 elements at most, which leaves headroom
@@ -46,6 +48,7 @@ class Around:
 
     reach: Reach
     floats_vary: bool
+    images: ImageSizes
     exact_strides: frozenset[int] = frozenset()
 
     one_path = True

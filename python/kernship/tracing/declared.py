@@ -20,6 +20,7 @@ class DeclaredSizes:
     one_path = False
     floats_vary = True
     exact_strides = ()
+    images = None
 
     def declarations(
         self, function: Callable[..., Any], arguments: Mapping[str, Any], fixed: Collection[str]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from .images import ImageSizes
 from .internals import Operator
 
 
@@ -44,6 +45,10 @@ class SizeRule(Protocol):
 
         An op otherwise takes any stride for a dimension of size 1, and any for an empty tensor.
         """
+
+    @property
+    def images(self) -> ImageSizes | None:
+        """What may fix the sizes of convolved images, although they were declared to vary."""
 
     def declarations(
         self, function: Callable[..., Any], arguments: Mapping[str, Any], fixed: Collection[str]

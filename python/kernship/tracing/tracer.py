@@ -304,6 +304,8 @@ class Tracer:
 
     def _note_event(self, event: Event) -> None:
         self._arrays.note(event)
+        if images := self._job.options.sizes.images:
+            images.notice(event, self.path)
         source = event.target.buffer.source if isinstance(event, Copy | Fill) else None
         if source and self.state.inference[-1:] != [True]:
             (self.trace.updated if source.is_input else self._objects.updated).add(source.index)

@@ -22,6 +22,7 @@ from ...symbolic.domain import Point
 from ...tracing import numpy_integers, rerun, stride_probes
 from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
+from ...tracing.images import ImageSizes
 from ...tracing.real_call import RealCall
 from ...tracing.signature import Signature
 from ...tracing.state.errors import SideEffectError, StateError
@@ -51,7 +52,7 @@ class Specialised:
     cache_uses: CacheUses | None
 
 
-def specialise(call: Arguments, name: str, real: RealCall) -> Specialised:
+def specialise(call: Arguments, name: str, real: RealCall, images: ImageSizes) -> Specialised:
     """Capture the most general op that tracing allows for this call.
 
     The first attempt lets floats vary and gives the sizes wide ranges. Each failure gives something
@@ -61,8 +62,9 @@ def specialise(call: Arguments, name: str, real: RealCall) -> Specialised:
         raise refusal(f"a {type(real.mode).__name__} is active", kind=SideEffectError)
     # NumPy's integers may overflow in a wide range, which is no reason to fix the floats.
     reaches = (Reach.WIDE, Reach.NARROW) if call.numpy_classes else (Reach.WIDE,)
-    attempts = [Around(reach, True) for reach in reaches if call.positions(Leaf.Float)]
-    for around in (*attempts, Around(Reach.WIDE, False), Around(Reach.NARROW, False)):
+    attempts = [Around(reach, True, images) for reach in reaches if call.positions(Leaf.Float)]
+    attempts += [Around(reach, False, images) for reach in (Reach.WIDE, Reach.NARROW)]
+    for around in attempts:
         try:
             return _attempt(call, name, real, around)
         except StateError:
@@ -71,7 +73,7 @@ def specialise(call: Arguments, name: str, real: RealCall) -> Specialised:
             what = "floats cannot vary" if around.floats_vary else "ranges must be narrower"
             log.detail(f"{name}: {what}: {error}")
     try:
-        return _attempt(call, name, real, Around(Reach.NONE, False))
+        return _attempt(call, name, real, Around(Reach.NONE, False, images))
     except Error as error:
         failure = error
     raise failure.__cause__ if _raised_by_user(failure.__cause__) else failure  # type: ignore[misc]

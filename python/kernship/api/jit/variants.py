@@ -16,6 +16,7 @@ from ...runtime.tensors import device_of
 from ...support import log
 from ...support.cycles import collecting_cycles
 from ...support.patching import LOCK
+from ...tracing.images import ImageSizes
 from ...tracing.real_call import RealCall
 from ...tracing.state.errors import SideEffectError, StateError
 from ...tracing.state.guards import StateGuard
@@ -88,6 +89,7 @@ class Variants:
         self._declined = Declined()
         self._said: set[str] = set()
         self._unused = 0
+        self._images = ImageSizes()
 
     def run(self, call: Arguments) -> Any:
         return self.run_with(self.find(call), call)
@@ -229,7 +231,7 @@ class Variants:
     def _capture(self, call: Arguments, real: RealCall) -> JitVariant:
         from .specialise import specialise
 
-        made = specialise(call, self.name, real)
+        made = specialise(call, self.name, real, self._images)
         native = callee.make_callee(
             made.op._native,
             real.device,
