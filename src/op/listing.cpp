@@ -103,8 +103,7 @@ std::string matrix_text(const OpData& op, const Matrix& matrix) {
 }
 
 std::string product_text(const OpData& op, const ProductData& product) {
-  return cat("      ", kCublasLt, ": ",
-             shape_text(op, {product.batches, product.rows, product.depth}), " by ",
+  return cat("      ", shape_text(op, {product.batches, product.rows, product.depth}), " by ",
              shape_text(op, {product.batches, product.depth, product.columns}),
              product.alpha == 1 ? "" : cat(", alpha ", product.alpha),
              product.beta == 1 ? "" : cat(", beta ", product.beta), product.fast ? ", fast" : "",
@@ -114,11 +113,14 @@ std::string product_text(const OpData& op, const ProductData& product) {
 
 void add_step(Page& page, const OpData& op, const Step& step) {
   const std::string site = step.site.empty() ? "\n" : "  # " + step.site + "\n";
-  if (step.kind == StepKind::Launch || step.kind == StepKind::Product) {
-    page.add(step.kind == StepKind::Launch ? "    launch " : "    product ", step.name, site);
+  if (step.kind == StepKind::Launch) {
+    page.add("    launch ", step.name, site);
     page.each(step.alternatives,
               [&](const Alternative& launch, size_t) { page.add(alternative_text(op, launch)); });
-    for (const ProductData& product : step.product) page.add(product_text(op, product));
+    return;
+  }
+  if (step.kind == StepKind::Product) {
+    page.add("    multiply by ", kCublasLt, site, product_text(op, step.product.front()));
     return;
   }
   const std::string span =
@@ -165,6 +167,10 @@ std::string held_text(const Held& held) {
   return cat(held.name, ": ", dtype_name(held.dtype_code, held.dtype_bits), "[",
              join(held.sizes, ", ", std::identity{}), "] strides [",
              join(held.strides, ", ", std::identity{}), "], aligned to ", held.alignment);
+}
+
+std::string step_name(const Step& step) {
+  return step.site.empty() ? step.name : cat(step.name, " at ", step.site);
 }
 
 std::string shape_text(const OpData& op, const std::vector<uint32_t>& exprs) {

@@ -10,6 +10,8 @@ namespace kernship::core {
 std::string listing(const OpData& op);
 
 std::string buffer_name(const OpData& op, size_t buffer);
+// With the user's line, for messages.
+std::string step_name(const Step& step);
 
 std::string held_text(const Held& held);
 std::string shape_text(const OpData& op, const std::vector<uint32_t>& exprs);

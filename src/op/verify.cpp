@@ -215,8 +215,8 @@ class Verifier {
     const bool multiplies = step.kind == StepKind::Product;
     require(step.product.size() == (multiplies ? 1 : 0), "step ", step.name,
             " must describe one product exactly if it is one");
-    require(multiplies || (step.kind == StepKind::Launch) != step.alternatives.empty(), "step ",
-            step.name, " must have alternatives exactly if it is a launch");
+    require((step.kind == StepKind::Launch) != step.alternatives.empty(), "step ", step.name,
+            " must have alternatives exactly if it is a launch");
     for (const Alternative& alternative : step.alternatives) check_alternative(alternative);
     if (multiplies) check_product(step.product.front());
     if (multiplies || step.kind == StepKind::Launch) return;

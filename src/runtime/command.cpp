@@ -31,10 +31,6 @@ unsigned narrow(int64_t n) { return static_cast<unsigned>(n); }
 
 }  // namespace
 
-std::string step_name(const Step& step) {
-  return step.site.empty() ? step.name : cat(step.name, " at ", step.site);
-}
-
 Command::Command(const Step& step, const Setting& setting)
     : step_(&step),
       binding_(setting.binding),

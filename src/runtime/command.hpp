@@ -15,9 +15,6 @@
 
 namespace kernship::core {
 
-// With the user's line, for messages.
-std::string step_name(const Step& step);
-
 // Every alternative gets its own parameter block when the command is constructed, so a new size
 // only rewrites the words that depend on a symbol, and nothing is allocated again.
 //

@@ -40,10 +40,6 @@ Product::Product(const Step& step, Products& products)
   problem_.fast = data_->fast;
 }
 
-std::string Product::name() const {
-  return step_->site.empty() ? step_->name : cat(step_->name, " at ", step_->site);
-}
-
 void Product::resolve(const Binding& binding, std::span<const int64_t> buffer_bytes) {
   binding_ = &binding;
   last_.reset();
@@ -53,7 +49,7 @@ void Product::resolve(const Binding& binding, std::span<const int64_t> buffer_by
   batches_ = rows == 0 || columns == 0 ? 0 : binding.integer(data_->batches);
   if (empty()) return;
   if (std::min({batches_, rows, columns, depth}) < 1) {
-    binding.refuse(name(), " has a negative size or a depth of 0");
+    binding.refuse(step_name(*step_), " has a negative size or a depth of 0");
   }
   for (const Matrix& matrix : data_->matrices) {
     const int64_t room = buffer_bytes[matrix.start.buffer()];
@@ -83,12 +79,15 @@ void Product::resolve_matrix(const Matrix& matrix, int64_t rows, int64_t columns
   const int64_t offset = offsets_[matrix.role] = binding_->integer(matrix.start.offset());
   const int64_t element = element_bytes(matrix);
   if (stored.leading < stored.length) {
-    binding_->refuse(name(), " has a matrix whose rows or columns overlap");
+    binding_->refuse(step_name(*step_), " has a matrix whose rows or columns overlap");
   }
   const std::optional<int64_t> bytes = extent(stored, batches_, element);
   if (offset < 0 || stored.batch_stride < 0 || !bytes || offset > room - *bytes) {
-    binding_->refuse(name(), " does not fit in ",
+    binding_->refuse(step_name(*step_), " does not fit in ",
                      buffer_name(binding_->op(), matrix.start.buffer()));
+  }
+  if (matrix.role == Out && batched && stored.batch_stride < extent(stored, 1, 1)) {
+    binding_->refuse(step_name(*step_), " has results that overlap");
   }
 }
 
@@ -111,7 +110,8 @@ void Product::prepare(std::span<const CUdeviceptr> addresses) {
         alignment_of(first[matrix.role] | (stored.batch_stride * element_bytes(matrix)));
     if (std::exchange(stored.alignment, alignment) != alignment) last_.reset();
     if (alignment < element_bytes(matrix)) {
-      binding_->refuse(name(), " cannot use ", buffer_name(binding_->op(), matrix.start.buffer()),
+      binding_->refuse(step_name(*step_), " cannot use ",
+                       buffer_name(binding_->op(), matrix.start.buffer()),
                        ", whose address is not a multiple of the size of its elements");
     }
   }
@@ -128,7 +128,7 @@ std::shared_ptr<const ProductAlgorithm> Product::algorithm(
   if (!algorithm->found()) {
     const Matrix& a = data_->matrices.front();
     binding_->refuse(
-        name(), " is a product of ", dtype_name(a.dtype_code, a.dtype_bits),
+        step_name(*step_), " is a product of ", dtype_name(a.dtype_code, a.dtype_bits),
         " for which cuBLASLt has no kernel on ", products_->device().name,
         a.dtype_bits == 8 ? "; its matrices should start at multiples of 16 bytes" : "");
   }
@@ -143,7 +143,7 @@ void Product::enqueue(std::span<const CUdeviceptr> addresses, CUstream stream) c
     const lt::Status status = (left > kMostBatches ? full_ : last_)
                                   ->enqueue(starts(addresses, batches_ - left), data_->alpha,
                                             data_->beta, scratch, stream);
-    if (status != lt::kSuccess) products_->library().raise(status, "running " + name());
+    if (status != lt::kSuccess) products_->library().raise(status, "running " + step_name(*step_));
   }
 }
 

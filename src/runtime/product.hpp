@@ -41,7 +41,6 @@ class Product {
                                            int64_t batch) const;
   [[nodiscard]] std::shared_ptr<const ProductAlgorithm> algorithm(
       int64_t batches, const ByRole<CUdeviceptr>& addresses) const;
-  [[nodiscard]] std::string name() const;
 
   const Step* step_;
   const ProductData* data_;

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "op/error.hpp"
+#include "op/listing.hpp"
 
 namespace kernship::core {
 namespace {

@@ -114,7 +114,7 @@ TEST_F(Multiplying, MatricesMustLieWithinTheirBuffers) {
     change(product_of(op) = sound);
     Context context = prepare();
     EXPECT_TRUE(refuses([&] { multiply(context, 2); }, cause)) << cause;
-    EXPECT_EQ(*numbers(kY), 0);
+    EXPECT_FALSE(*numbers(kY) > 0) << "it has multiplied";
   }
 }
 

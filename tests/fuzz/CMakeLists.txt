@@ -13,6 +13,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS OFF)
 
 find_package(GTest CONFIG REQUIRED HINTS "${deps}")
 set(host_sources emulation/host_driver.cpp emulation/host_graphs.cpp
+  emulation/host_cublas_lt.cpp emulation/host_matrices.cpp
   hosts/node.cpp hosts/tensorrt/layer.cpp hosts/tensorrt/shapes.cpp)
 list(TRANSFORM host_sources PREPEND "${PROJECT_SOURCE_DIR}/src/")
 

@@ -1,6 +1,6 @@
 """Operators that exports once got wrong or refused, each with its right value.
 
-Each runs as an op and as an ONNX model, except that products and convolutions need a model.
+Each runs as an op and as an ONNX model, but for the faults that only a model had.
 """
 
 import math

@@ -106,6 +106,16 @@ def test_every_size_may_be_zero_or_one(device):
         agree(op, linear, *inputs(*sizes), device=device, tolerance=0)
 
 
+def test_an_outer_product_fuses_with_its_neighbours(device):
+    def angles(a, b):
+        return (a.float() @ b.float()).reciprocal()
+
+    a, b = torch.tensor([[[-1], [2]]], device=device), torch.tensor([[[0, 4]]], device=device)
+    op = ks.capture(angles, (a, b))
+    assert kinds(op) == ["launch"]
+    assert op(a, b).tolist() == [[[torch.inf, -0.25], [torch.inf, 0.125]]]
+
+
 def test_more_batches_than_the_library_takes_at_once(device):
     a, b = whole(70001, 1, 2, device=device), whole(70001, 2, 2, device=device)
     exact(lambda a, b: a @ b, a, b, device=device)

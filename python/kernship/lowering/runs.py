@@ -19,6 +19,8 @@ from ..tracing.memory import root_view
 from ..tracing.tf32 import PRODUCTS
 from .transfers import as_held, needs_generated_code
 
+aten = torch.ops.aten
+
 
 @dataclass(frozen=True)
 class RunValue:
@@ -81,7 +83,7 @@ class _RunBuilder:
         reads = event.views[target is not None :]
         if not all(map(self._can_read, reads)):
             return False
-        if isinstance(event, Compute) and event.operator.overloadpacket in PRODUCTS:
+        if _sums_products(event):
             return not any(view.buffer in self.made for view in reads)
         if target is None:
             return True
@@ -162,6 +164,13 @@ class _RunBuilder:
         inputs, outputs = (*map(as_held, self.inputs),), (*map(as_held, outputs),)
         written = (*outputs, *self.updated)
         return [BoundRun(run, inputs, outputs, written, (*self.sites,), first.site)]
+
+
+def _sums_products(event: Event) -> bool:
+    """Whether this is a matrix product, other than a plain one whose depth is 1."""
+    if not isinstance(event, Compute) or (packet := event.operator.overloadpacket) not in PRODUCTS:
+        return False
+    return packet not in (aten.mm, aten.bmm, aten.matmul) or event.views[0].sizes[-1] != 1
 
 
 def _memory(buffer: Buffer) -> Hashable:

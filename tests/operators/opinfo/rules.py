@@ -47,7 +47,7 @@ def is_sparse(case):
     return "sparse" in case.name or any(t.layout != torch.strided for t in case.tensors)
 
 
-def out_of_scope(case, calls, target):
+def out_of_scope(case, calls):
     """Why kernship need not run this case, or None. `calls` are the ATen calls that it makes."""
     names = {call.name for call in calls} | {case.name.removeprefix("torch.")}
     if _shape_depends_on_data(case):
@@ -58,8 +58,6 @@ def out_of_scope(case, calls, target):
         return "a linear-algebra factorisation"
     if any(name.startswith("_fft_") for name in names):
         return "an FFT"
-    if target == "op" and case.name != _ATTENTION and any(map(_PRODUCTS.fullmatch, names)):
-        return "a product or convolution, in an op"
     return None
 
 

@@ -125,7 +125,7 @@ class Trials(contextlib.ExitStack):
         if self._device == "cpu" and any(t.numel() > _MOST_EMULATED for t in case.tensors):
             return SKIPPED, "too large to emulate"
         self._step(record, "eager", False)
-        excuse = rules.out_of_scope(case, eager.calls(case, case.tensors), record.target)
+        excuse = rules.out_of_scope(case, eager.calls(case, case.tensors))
         record.dynamic = not excuse and case.chance("dynamic").random() < self._options.dynamic
         outcome, detail = self._compare(case, Variants(case, record.dynamic), record, bool(excuse))
         return (

@@ -86,6 +86,9 @@ def _fast_product(
 @decomposes(aten.mm.default, aten.bmm.default, aten.mm.dtype, aten.bmm.dtype)
 def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Any:
     dtype = out_dtype or a.dtype
+    if a.is_floating_point() and known(a.shape[-1] == 1):  # an outer product, which can be fused
+        wide = computed_in(a.dtype)
+        return (a.to(wide) * b.to(wide) + 0.0).to(dtype)  # a sum starts at +0
     if dtype.itemsize > 1 and _suits_library(a, b):
         return _fast_product(a, b, dtype)
     return matrix_product(a, b, dtype)
