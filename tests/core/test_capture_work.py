@@ -10,6 +10,7 @@ from torch.nn import functional
 import kernship as ks
 from kernship.frontends.triton import binaries
 from kernship.testing.conformance.kernels import affine
+from kernship.tracing import fixed_inputs
 from kernship.tracing.memory import Memory
 from kernship.tracing.shims import Shims
 from kernship.tracing.tracer import Tracer
@@ -127,3 +128,18 @@ def test_a_jitted_function_is_rerun_once_at_each_point(monkeypatch):
     runs = counted(monkeypatch, Tracer, "run")
     ks.jit(lambda x: x.t(), strict=True)(torch.randn(1, 1))
     assert [tracer.path.symbolic for (tracer,) in runs] == [True, False]
+
+
+def test_a_long_trace_ends_soon_after_it_has_fixed_a_size(monkeypatch):
+    def function(x):
+        x = x.view(3, 4)
+        for _ in range(100):
+            x = x.t()
+        return x
+
+    monkeypatch.setattr(fixed_inputs, "STEPS_PER_CHECK", 10)
+    runs = counted(monkeypatch, Tracer, "run")
+    x = torch.randn(12)
+    torch.testing.assert_close(ks.jit(function, strict=True)(x), function(x))
+    first, second = (len(tracer.trace.journal) for (tracer,) in runs if tracer.path.symbolic)
+    assert first == 10 and second > 100

@@ -26,7 +26,7 @@ from ..support.archs import parse_archs
 from ..symbolic.functions import free_symbols
 from . import eager, user_code
 from .explore import Paths, explore, follow_example
-from .forks import NotDynamicError
+from .observer import NotDynamicError
 from .options import TraceOptions
 from .real_call import RealCall
 from .signature import Signature

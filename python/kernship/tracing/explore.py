@@ -1,7 +1,6 @@
 """Traces the user's code repeatedly, until every declared size is covered by some path."""
 
 import collections
-import contextlib
 import traceback
 from dataclasses import dataclass, field
 
@@ -12,7 +11,9 @@ from ..support.log import Progress
 from ..symbolic.domain import Point, Region
 from ..symbolic.functions import ZERO, equal
 from .budget import Budget
-from .forks import Fork, ForkFinder, NotDynamicError
+from .fixed_inputs import FixedInputFinder, check_inputs_vary
+from .forks import Fork, ForkFinder
+from .observer import NotDynamicError, Observer
 from .path import Guard
 from .tracer import TraceJob, Tracer
 
@@ -76,26 +77,13 @@ def follow_example(job: TraceJob, progress: Progress) -> Paths:
     """The one path that the example takes. Every branch on it becomes a guard."""
     signature, domain = job.signature, job.signature.domain
     progress(f"tracing at {domain.point_text(signature.example)}")
-    trace, guards, failure = _follow(job, signature.example)
+    trace, guards, failure = _follow(job, signature.example, FixedInputFinder(signature))
     if failure is not None:
         raise refusal(
             f"the call fails here: {summary(failure)}", site_of(failure), kind=UserCodeError
         ) from failure
     trace.region = tuple(guard.condition for guard in guards)
-    asked = {s: g.site for g in reversed(guards) for s in g.condition.free_symbols}
-    floats = domain.of_kind(SymbolKind.FloatScalar)
-    on_integers = [c for c in trace.region if c.free_symbols.isdisjoint(floats)]
-    # Retry with constants in place of floats that a branch tests, and of integers that the guards
-    # allow only one value. Constants cost the solver nothing, and strides computed from them can be
-    # recognised as multiples of 16.
-    constant = {
-        name: asked[s]
-        for s, name in signature.optional.items()
-        if s in asked
-        and (s in floats or domain.proves(equal(s, ZERO + signature.example[s]), on_integers))
-    }
-    if constant:
-        raise NotDynamicError(constant)
+    check_inputs_vary(signature, guards)
     return Paths([trace])
 
 
@@ -114,13 +102,13 @@ def _first_point(job: TraceJob) -> Point:
 
 
 def _follow(
-    job: TraceJob, point: Point, finder: ForkFinder | None = None
+    job: TraceJob, point: Point, finder: Observer
 ) -> tuple[Trace, list[Guard], Exception | None]:
     """Trace at `point`. Returns the trace, its guards, and the exception if the code raised one."""
     tracer, plain = Tracer(job, point, symbolic=True), len(job.plain_comparisons)
     tracer.path.observer = finder
     try:
-        with finder.observing() if finder else contextlib.nullcontext():
+        with finder.observing():
             trace = tracer.run()
     except Exception as failure:
         if len(job.plain_comparisons) > plain:
@@ -142,7 +130,7 @@ def _follow(
         culprits = [s for s in sizes if point[s] == 0 or isinstance(failure, ArithmeticError)]
         pins = [equal(symbol, ZERO + point[symbol]) for symbol in culprits if point[symbol] < 2]
         guards = [Guard(pin, site_of(failure), None) for pin in pins]
-        if finder:
+        if isinstance(finder, ForkFinder):
             for guard in guards:
                 finder.split(guard)
         return tracer.trace, [*tracer.path.guards.values(), *guards], failure

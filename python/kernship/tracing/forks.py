@@ -1,30 +1,18 @@
 """Finds the paths that branch off a trace, while that trace is running."""
 
 import collections
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import sympy
 
 from .._native import SymbolKind
-from ..errors import Error, Site, refusal
+from ..errors import Site, refusal
 from ..symbolic.domain import Point, Region, UndecidedError
 from ..symbolic.functions import Expr, at_most, hazards
 from .budget import Budget
+from .observer import NotDynamicError, Observer
 from .path import Guard
 from .signature import Signature
-
-
-class NotDynamicError(Exception):
-    """Some inputs cannot stay symbolic. `traced` then retries with them as constants."""
-
-    def __init__(self, sites: dict[str, Site]) -> None:
-        self.sites = sites  # for each input's name, the line that depends on its value
-
-
-class _Stop(BaseException):
-    """Ends a trace early. It is no `Exception`, so the user's handlers let it pass."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +26,7 @@ class Fork:
     leaps: bool  # `point` may make far more turns of a loop, so it is best traced soon
 
 
-class ForkFinder:
+class ForkFinder(Observer):
     """The `PathObserver` of the trace at `point`, which is one of the calls in `region`.
 
     At each guard, the calls of `region` that go another way become `forks`, and `region` shrinks to
@@ -46,34 +34,15 @@ class ForkFinder:
     """
 
     def __init__(self, signature: Signature, budget: Budget, region: Region, point: Point) -> None:
+        super().__init__()
         self.region, self.point = region, point
         self.forks: list[Fork] = []
         self._signature, self._domain, self._budget = signature, signature.domain, budget
-        self._steps = 0
         self._asked = collections.Counter[tuple[Site, frozenset[Expr]]]()
-        self._problem: Exception | None = None
 
-    @contextlib.contextmanager
-    def observing(self) -> Iterator[None]:
-        """Wraps a trace. If it was stopped, raises the reason, whatever the code did next."""
-        self._steps = 0
+    def _begin(self) -> None:
+        super()._begin()
         self._asked.clear()
-        try:
-            with contextlib.suppress(_Stop):
-                yield
-        except Exception:
-            if self._problem is None:
-                raise
-        if self._problem is not None:
-            raise self._problem
-
-    @contextlib.contextmanager
-    def _stopping(self) -> Iterator[None]:
-        try:
-            yield
-        except (Error, NotDynamicError) as problem:
-            self._problem = self._problem or problem
-            raise _Stop from None
 
     def stepped(self) -> None:
         self._steps += 1
