@@ -97,7 +97,7 @@ def in_new_process(action: str, shape: str, sites: int, folder: str) -> dict[str
 
 def contents(folder: str) -> str:
     """A host parses each different op once, and loads each different cubin once."""
-    ops = [*bundle.ops(bundle.read(bundle.find(Path(folder, "model")))[0]).values()]
+    ops = [*bundle.ops(bundle.read(ks.load(Path(folder, "model")).onnx_path)[0]).values()]
     cubins = {binary["digest"] for op in set(ops) for binary in op.summary()["binaries"]}
     return f"{len(ops)} nodes, {len(set(ops))} ops, {len(cubins)} cubins"
 

@@ -127,7 +127,7 @@ def main() -> None:
     llama = with_liger(llama.cuda() if on_gpu else llama)
     decoder = Decoder(llama, room=tokens.shape[1] + options.tokens)
     compiled = decoder.export(out_dir=options.out, archs=None if on_gpu else ["sm_80", "sm_90"])
-    print(f"Exported {compiled.onnx_path}")
+    print(f"Exported {compiled.out_dir}")
     if not on_gpu:
         return
     tokens, cache, done = tokens.cuda(), decoder.empty_cache(1), 0

@@ -1,6 +1,7 @@
 """Helpers for comparing exports with eager runs."""
 
 import contextlib
+import functools
 import inspect
 import queue
 import re
@@ -32,9 +33,15 @@ def dim(name, high=64, low=1):
 ROWS = ({0: dim("rows")},)
 
 
+# Each back end makes an export take longer, so most tests ask for one.
+compile_onnx = functools.partial(ks.compile, backends=["onnx"])
+compile_native = functools.partial(ks.compile, backends=["native"])
+
+
 def export(kind, function, *inputs, **options):
-    """As an "op" or as a "model"; either is called like the function."""
-    return (ks.capture if kind == "op" else ks.compile)(function, inputs, **options)
+    """As an "op", an ONNX "model" or a "native" one; each is called like the function."""
+    make = {"op": ks.capture, "model": compile_onnx, "native": compile_native}[kind]
+    return make(function, inputs, **options)
 
 
 def outcome(function, inputs, device):

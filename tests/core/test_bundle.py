@@ -118,7 +118,7 @@ def test_bad_options(emulated, options, cause):
 
 
 def test_damaged_files_are_refused(emulated, tmp_path):
-    path = ks.compile(add_one, (torch.randn(4),)).onnx_path
+    path = export("model", add_one, torch.randn(4)).onnx_path
     whole = path.read_bytes()
     for length in (0, 100, len(whole) // 2, len(whole) - 1):
         path.write_bytes(whole[:length])
@@ -196,7 +196,7 @@ def test_cuda_graphs_are_bounded_and_runs_stay_right():
     for rows in [*range(1, 41)] * 2:
         x = torch.randn(rows, 4, device="cuda")
         torch.testing.assert_close(compiled.run((x,), cuda_graph=True), model(x))
-    assert [session.graph_count for session in compiled._sessions.values()] == [32]
+    assert [session.graph_count for session in compiled._onnx.sessions.values()] == [32]
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from cuda_support import driver, prepare  # noqa: F401
-from support import ROWS, dim, node_ops, refused_at
+from support import ROWS, compile_onnx, dim, node_ops, refused_at
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernship as ks
@@ -447,7 +447,7 @@ def persistent(x):
 
 
 def test_the_multiprocessor_count_is_that_of_the_gpu_that_runs(driver, kind, capsys):
-    export = ks.capture if kind == "op" else ks.compile
+    export = ks.capture if kind == "op" else compile_onnx
     exported = export(persistent, (torch.zeros(8),), dynamic_shapes=True, archs=["sm_80"])
     assert "is fixed at" not in capsys.readouterr().err
     driver.expect("Q Q i")
@@ -465,7 +465,7 @@ def test_a_limit_on_the_multiprocessor_count_binds_only_on_such_a_gpu(driver, ki
         declared("float* x")[1, 1](x, assume=len(x) // ks.multiprocessors() < 10)
         return x
 
-    exported = (ks.capture if kind == "op" else ks.compile)(
+    exported = (ks.capture if kind == "op" else compile_onnx)(
         wrapper, (torch.zeros(1000),), archs=[80]
     )
     exported(torch.zeros(1000))
@@ -480,14 +480,14 @@ def test_a_result_cannot_be_sized_by_the_multiprocessor_count(kind):
         return y
 
     with pytest.raises(ks.Error, match=r"test_cuda_launch\.py:\d+: .*multiprocessors"):
-        (ks.capture if kind == "op" else ks.compile)(wrapper, (torch.zeros(4),), archs=[90])
+        (ks.capture if kind == "op" else compile_onnx)(wrapper, (torch.zeros(4),), archs=[90])
 
 
 def test_a_model_holds_the_kernels_as_nodes(driver):
     def model(x):
         return cuda_kernels.transpose(cuda_kernels.scale(x.tanh(), 2.0)).relu()
 
-    compiled = ks.compile(model, (torch.zeros(4, 8),), dynamic_shapes=ROWS, archs=[80, 90])
+    compiled = compile_onnx(model, (torch.zeros(4, 8),), dynamic_shapes=ROWS, archs=[80, 90])
     (op,) = node_ops(compiled)
     assert "scale(const T* x" in op.source()
     assert compiled(torch.zeros(37, 8)).shape == (8, 37)

@@ -14,7 +14,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import refused_at
+from support import compile_onnx, refused_at
 
 import kernship as ks
 from kernship.testing.conformance.kernels import affine, affine_into
@@ -344,7 +344,7 @@ def test_state_in_the_environment_or_in_a_tensors_properties(emulated, monkeypat
     monkeypatch.setenv("SOME_COUNT", "")
     for function in (in_the_environment, in_a_gradient, in_a_shape):
         with refused_at(function, "this (changes|sets)"):
-            ks.compile(function, (torch.ones(8),))
+            compile_onnx(function, (torch.ones(8),))
     assert (os.getenv("SOME_COUNT"), weight.grad, weight.shape) == ("", None, (8,))
     assert not lock.locked()
 
@@ -365,7 +365,7 @@ def test_state_in_a_stream_an_array_or_a_cached_object(emulated):
 
     for function in (in_a_stream, in_an_array, in_a_cached_object):
         with refused_at(function, "this (changes|uses up)"):
-            ks.compile(function, (torch.ones(8),))
+            compile_onnx(function, (torch.ones(8),))
     assert (stream.tell(), array.any()) == (0, False)
 
 

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from support import agree
+from support import agree, compile_onnx
 
-import kernship as ks
 from kernship.onnx.nodes import NodeOp
 from kernship.serving import bundle
 from kernship.testing.conformance.kernels import affine_into
@@ -21,7 +20,7 @@ def test_each_state_is_matched_with_its_input_at_the_first_try(monkeypatch):
     tries, can_update = [], NodeOp._can_update
     monkeypatch.setattr(NodeOp, "_can_update", lambda *a: tries.append(a) or can_update(*a))
     states = [torch.randn(4) for _ in range(COUNT)]
-    agree(ks.compile(model, (states,)), model, states)
+    agree(compile_onnx(model, (states,)), model, states)
     assert len(tries) == COUNT
 
 
@@ -35,7 +34,7 @@ def test_the_final_copies_of_states_add_few_edges():
         return products[0] + 1
 
     states = [torch.randn(4, 4) for _ in range(COUNT)]
-    compiled = ks.compile(model, (states,))
+    compiled = compile_onnx(model, (states,))
     agree(compiled, model, states)
     nodes = [*bundle.nodes(bundle.read(compiled.onnx_path)[0].graph)]
     assert sum(node.name.startswith("commit") for node in nodes) >= COUNT

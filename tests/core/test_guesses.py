@@ -4,7 +4,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import ROWS, agree, dim, export, refused_at
+from support import ROWS, agree, compile_onnx, dim, export, refused_at
 
 import kernship as ks
 from kernship.errors import GuardError
@@ -208,7 +208,7 @@ def test_a_buffer_that_python_reads_cannot_be_state(emulated):
             return y
 
     with pytest.raises(ks.Error, match="steps is both written and read into Python"):
-        ks.compile(Counter(), (torch.ones(3),))
+        compile_onnx(Counter(), (torch.ones(3),))
 
 
 class PaddedRows(torch.nn.Module):
@@ -225,9 +225,9 @@ class PaddedRows(torch.nn.Module):
 
 def test_the_strides_of_a_weight_with_gaps_must_be_read_in_the_call(emulated):
     model, x = PaddedRows(remembers=False), torch.randn(3)
-    torch.testing.assert_close(ks.compile(model, (x,))(x), x + model.rows.sum(1))
+    torch.testing.assert_close(compile_onnx(model, (x,))(x), x + model.rows.sum(1))
     with refused_at(PaddedRows.forward, "stores weights densely"):
-        ks.compile(PaddedRows(remembers=True), (x,))
+        compile_onnx(PaddedRows(remembers=True), (x,))
 
 
 @pytest.mark.parametrize("move", [lambda x: x.cpu(), lambda x: x.to("cpu")])

@@ -3,7 +3,7 @@
 import torch
 import triton
 import triton.language as tl
-from support import export, refused_at
+from support import compile_onnx, export, refused_at
 
 import kernship as ks
 from kernship.testing.conformance.kernels import affine
@@ -44,7 +44,7 @@ def test_an_address_cannot_be_saved_across_a_product(emulated):
         return out
 
     with refused_at(model, "tensors may move"):
-        ks.compile(model, (torch.randn(4, 4),))
+        compile_onnx(model, (torch.randn(4, 4),))
 
 
 def test_a_write_through_a_const_pointer_is_kept(hopper, kind):

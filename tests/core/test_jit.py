@@ -13,7 +13,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import agree, python_calls, refused_at
+from support import agree, compile_onnx, python_calls, refused_at
 
 import kernship as ks
 from kernship.runtime import internals
@@ -392,7 +392,7 @@ def test_inside_a_capture_and_another_jit(device, kind):
     model, x = Counter(), torch.ones(2, device=device)
     model(x)
     if kind == "model":
-        run = ks.compile(model, (x,))
+        run = compile_onnx(model, (x,))
         assert [run(x)[0].item() for _ in range(2)] == [4, 5]
         assert model.count[0] == 1
     else:

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 from packaging.version import Version
-from support import ROWS, agree, dim, export, node_ops, node_types, refused_at
+from support import ROWS, agree, compile_onnx, dim, export, node_ops, node_types, refused_at
 
 import kernship as ks
 from kernship.assembly.analysis import analyse
@@ -69,7 +69,7 @@ def test_writes_are_found_and_reads_are_not_writes(device, kernel):
         kernel[(1,)](x, y, len(x))
 
     inputs = (torch.randn(5), torch.randn(5))
-    compiled = ks.compile(model, inputs)
+    compiled = compile_onnx(model, inputs)
     assert [*compiled.manifest.state] == ["y"]
     agree(compiled, model, *inputs, device=device)
 
@@ -244,7 +244,7 @@ def test_two_states_swap(device):
         b.copy_(old)
 
     inputs = (torch.randn(6), torch.randn(6))
-    agree(ks.compile(model, inputs), model, *inputs, device=device)
+    agree(compile_onnx(model, inputs), model, *inputs, device=device)
 
 
 class Counter(torch.nn.Module):
@@ -259,7 +259,7 @@ class Counter(torch.nn.Module):
 @pytest.mark.parametrize("cuda_graph", [False, True])
 def test_a_module_buffer_is_state(device, cuda_graph):
     model, x = Counter(), torch.ones(4, device=device)
-    compiled = ks.compile(model, (x,))
+    compiled = compile_onnx(model, (x,))
     assert compiled.verify().checked
     assert [compiled.run((x,), cuda_graph=cuda_graph)[0].item() for _ in range(3)] == [1, 2, 3]
     assert compiled.state["count"].tolist() == [3] * 4
@@ -277,7 +277,7 @@ def test_augmented_assignment_to_a_buffer_is_state(device):
             return self.count * 2
 
     model, x = Total(), torch.ones(4, device=device)
-    compiled = ks.compile(model, (x,))
+    compiled = compile_onnx(model, (x,))
     assert [compiled(x)[0].item() for _ in range(3)] == [4, 8, 12]
     assert model.count.tolist() == [0] * 4
 
@@ -295,7 +295,7 @@ def test_tuning_would_run_on_a_copy_of_a_written_parameter(emulated):
 def test_written_inputs_that_share_memory_are_refused(emulated):
     base = torch.randn(8)
     with pytest.raises(ks.Error, match="y is written and shares memory with x"):
-        ks.compile(lambda x, y: affine_into(x, y, 1, 1), (base[:4], base[2:6]))
+        compile_onnx(lambda x, y: affine_into(x, y, 1, 1), (base[:4], base[2:6]))
 
 
 @triton.autotune(

@@ -4,10 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformer_block
-from support import ROWS, agree, dim, export, node_ops, node_types, refused_at
+from support import ROWS, agree, compile_onnx, dim, export, node_ops, node_types, refused_at
 from torch import nn
 
-import kernship as ks
 from kernship import emulation
 from kernship.testing.conformance.kernels import add_one, affine
 
@@ -15,7 +14,7 @@ from kernship.testing.conformance.kernels import add_one, affine
 def test_the_transformer_block(device):
     """It has a size branch, a transposed in-place kernel, and fewer copies at length 1."""
     model, inputs, shapes = transformer_block.build()
-    compiled = ks.compile(model.to(device), inputs, dynamic_shapes=shapes)
+    compiled = compile_onnx(model.to(device), inputs, dynamic_shapes=shapes)
     assert "If" not in node_types(compiled)
     variants = [len(op.summary()["variants"]) for op in node_ops(compiled)]
     assert [count > 1 for count in variants] == [True, True, True, False]
@@ -172,7 +171,7 @@ def test_state_that_is_replaced_instead_of_updated_is_refused(emulated):
     model = Running()
     model.total = total = torch.zeros(4)
     with refused_at(Running.forward, "reads total and replaces it"):
-        ks.compile(model, (torch.randn(4),))
+        compile_onnx(model, (torch.randn(4),))
     assert model.total is total
 
 
@@ -219,11 +218,11 @@ def autocasts(x):
 )
 def test_what_cannot_be_exported_is_refused_by_line(emulated, model, cause):
     with refused_at(model, cause):
-        ks.compile(model, (torch.randn(4),))
+        compile_onnx(model, (torch.randn(4),))
 
 
 def test_a_nodes_chain_of_launches_goes_through_a_graph(emulated, monkeypatch):
-    run = ks.compile(lambda x: affine(affine(x, 2.0, 0.0), 3.0, 0.0), (torch.ones(4),))
+    run = compile_onnx(lambda x: affine(affine(x, 2.0, 0.0), 3.0, 0.0), (torch.ones(4),))
     handle, in_graph = emulation.handle_launch, []
     monkeypatch.setattr(
         emulation, "handle_launch", lambda x: in_graph.append(x.in_graph) or handle(x)

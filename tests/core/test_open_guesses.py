@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import dim, export
+from support import compile_onnx, dim, export
 
 import kernship as ks
 from kernship.errors import GuardError
@@ -182,7 +182,7 @@ def shifted(elements):
 
 @pytest.mark.parametrize("multiple", [16, 128])
 def test_a_model_requires_an_alignment_that_changes_its_result(emulated, multiple):
-    compiled = ks.compile(lambda x: -x if x.data_ptr() % multiple else x + x, (shifted(0),))
+    compiled = compile_onnx(lambda x: -x if x.data_ptr() % multiple else x + x, (shifted(0),))
     x = shifted(multiple // 4)
     assert torch.equal(compiled(x), x + x)
     with pytest.raises(GuardError, match=f"multiple of {multiple} .*test_open_guesses"):
@@ -190,6 +190,8 @@ def test_a_model_requires_an_alignment_that_changes_its_result(emulated, multipl
 
 
 def test_a_model_that_only_copies_a_misaligned_input_takes_any(emulated):
-    compiled = ks.compile(lambda x: affine(x.clone() if x.data_ptr() % 16 else x, 2.0, 0.0), (ROW,))
+    compiled = compile_onnx(
+        lambda x: affine(x.clone() if x.data_ptr() % 16 else x, 2.0, 0.0), (ROW,)
+    )
     x = shifted(1)
     assert torch.equal(compiled(x), x + x)

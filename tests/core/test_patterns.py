@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from support import ROWS, agree, dim, export, refused_at
+from support import ROWS, agree, compile_onnx, dim, export, refused_at
 
 import kernship as ks
 from kernship.frontends.triton import binaries, tuning
@@ -137,7 +137,7 @@ def test_a_model_aligns_what_the_code_tested(device):
     def model(x):
         return by_alignment(x), by_alignment(x[1:])
 
-    compiled, base = ks.compile(model, (torch.ones(8),)), torch.ones(16, device=device)
+    compiled, base = compile_onnx(model, (torch.ones(8),)), torch.ones(16, device=device)
     assert [y[0].item() for y in compiled(base[1:9])] == [2, 3]
 
 

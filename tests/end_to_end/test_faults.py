@@ -18,7 +18,7 @@ import triton
 from test_bundle import contents
 
 import kernship as ks
-from kernship.api import compiled, compiler
+from kernship.api import compiler, onnx_hosts
 from kernship.serving import bundle
 from kernship.support import settings
 from kernship.testing.conformance.kernels import add_one, affine
@@ -210,7 +210,9 @@ def test_without_locks_another_writers_files_are_left_alone(tmp_path, monkeypatc
     assert suffixes(folder) == ["", ".data", *ONE_EXPORT]
 
 
-@pytest.mark.parametrize(("module", "reader"), [(compiler, "Compiled"), (compiled, "OnnxSession")])
+@pytest.mark.parametrize(
+    ("module", "reader"), [(compiler, "Compiled"), (onnx_hosts, "OnnxSession")]
+)
 def test_an_export_that_another_overtakes_never_runs_as_that_one(
     tmp_path, monkeypatch, module, reader
 ):

@@ -13,13 +13,15 @@ import kernship as ks
 TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-def test_prefill_and_decode(device, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "backend"), [*((dtype, "onnx") for dtype in TOLERANCES), (torch.bfloat16, "native")]
+)
+def test_prefill_and_decode(device, dtype, backend):
     on_gpu = device == "cuda"
     model = llama.seeded(dtype) if on_gpu else llama.seeded(dtype, layers=2, vocabulary=256)
     decoder = llama.Decoder(llama.with_liger(model.to(device)), room=128)
-    compiled = decoder.export()
-    assert "If" not in node_types(compiled)
+    compiled = decoder.export(backends=backend)
+    assert backend == "native" or "If" not in node_types(compiled)
     assert len(compiled.manifest.state) == 2 * model.config.num_hidden_layers
     assert not [note for note in compiled.notes if "copies" in note]
 
@@ -39,7 +41,7 @@ def test_prefill_and_decode(device, dtype):
 def test_only_shape_arithmetic_runs_on_the_cpu(tmp_path, dtype):
     model = llama.seeded(dtype, layers=2, vocabulary=256).cuda()
     decoder = llama.Decoder(llama.with_liger(model), room=32)
-    compiled = decoder.export()
+    compiled = decoder.export(backends="onnx")
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
     options.register_custom_ops_library(ks.library_path("onnxruntime"))

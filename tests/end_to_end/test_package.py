@@ -44,6 +44,7 @@ def test_export_needs_no_gpu_and_no_compiler(tmp_path):
 def test_the_demo(tmp_path):
     printed = output_of(sys.executable, ROOT / "examples/demo.py", "--out", tmp_path)
     assert ("running emulated" in printed) != torch.cuda.is_available()
+    assert "natively\n" in printed and "in ONNX Runtime\n" in printed
     assert printed.endswith("The export matches eager.\n")
 
 

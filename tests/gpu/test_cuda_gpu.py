@@ -7,7 +7,7 @@ import cuda_kernels
 import pytest
 import torch
 from cuda_support import prepare  # noqa: F401
-from support import dim
+from support import compile_onnx, dim
 
 import kernship as ks
 
@@ -296,7 +296,9 @@ def test_a_model_runs_in_onnx_runtime():
     def model(x):
         return cuda_kernels.transpose(cuda_kernels.scale(x + 1, 2.0)) - 3
 
-    compiled = ks.compile(model, (torch.randn(4, 40, device=GPU),), dynamic_shapes=(lengths(300),))
+    compiled = compile_onnx(
+        model, (torch.randn(4, 40, device=GPU),), dynamic_shapes=(lengths(300),)
+    )
     for rows in (1, 37, 300):
         x = torch.randn(rows, 40, device=GPU)
         assert torch.equal(compiled(x), ((x + 1) * 2).T - 3)

@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from support import dim, node_ops
+from support import compile_onnx, dim, node_ops
 
 import kernship as ks
 from kernship import kernels
@@ -70,7 +70,7 @@ class Layer(torch.nn.Module):
 
 def exported_layer(model, **options):
     shapes = ({0: dim("batch", 8), 1: dim("length", 4096)},)
-    return ks.compile(model, (torch.randn(2, 5, 200),), dynamic_shapes=shapes, **options)
+    return compile_onnx(model, (torch.randn(2, 5, 200),), dynamic_shapes=shapes, **options)
 
 
 def test_row_counts_add_no_paths_to_an_export():

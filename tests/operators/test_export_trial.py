@@ -4,10 +4,10 @@ import onnx_ir
 import pytest
 import torch
 import torch.nn.functional as F
+from support import compile_onnx
 
 import kernship as ks
-from kernship.api import compiled as compiled_module
-from kernship.api import trial
+from kernship.api import onnx_hosts, trial
 from kernship.onnx.model import ModelBuilder
 from kernship.serving import bundle
 from kernship.serving.tf32 import Tf32Rule
@@ -52,14 +52,14 @@ def test_an_export_that_does_not_open_leaves_the_earlier_one(tmp_path, damage, m
         (torch.ones(4, 4), torch.ones(4, 4)),
         {"archs": "sm_80", "out_dir": tmp_path / "m"},
     )
-    ks.compile(add, inputs, **options)
+    compile_onnx(add, inputs, **options)
     before = contents(tmp_path / "m")
     damage(lambda node: node.attributes.add(onnx_ir.AttrInt64("unheard_of", 1)))
     with pytest.raises(ks.Error, match=r"(?s)unheard_of.*earlier one is unchanged"):
-        ks.compile(add, inputs, **options)
+        compile_onnx(add, inputs, **options)
     assert contents(tmp_path / "m") == before
     monkeypatch.setenv("KERNSHIP_CHECK_EXPORT", "0")
-    ks.compile(add, inputs, **options)
+    compile_onnx(add, inputs, **options)
     assert contents(tmp_path / "m") != before
 
 
@@ -75,11 +75,11 @@ def test_an_export_that_does_not_open_leaves_the_earlier_one(tmp_path, damage, m
 )
 def test_a_wrong_export_leaves_the_earlier_one(compared, tmp_path, damage, model):
     inputs = [torch.randn(16, 16, device=compared) for _ in range(2)]
-    ks.compile(model, inputs, "m", out_dir=tmp_path / "m")
+    compile_onnx(model, inputs, "m", out_dir=tmp_path / "m")
     before = contents(tmp_path / "m")
     damage(lambda node: setattr(node, "op_type", "Sub"))
     with pytest.raises(ks.VerificationError, match="'onnx', the example's output 0 differs"):
-        ks.compile(model, inputs, "m", out_dir=tmp_path / "m")
+        compile_onnx(model, inputs, "m", out_dir=tmp_path / "m")
     assert contents(tmp_path / "m") == before
 
 
@@ -133,7 +133,7 @@ RIGHT = {
 def test_a_right_export_is_not_refused(compared, case):
     model, dtype = RIGHT[case]
     x, weight = torch.randn(2, 32, 32, device=compared).to(dtype)
-    assert ks.compile(model, (x.clone(), weight.clone()), "m").onnx_path.exists()
+    assert compile_onnx(model, (x.clone(), weight.clone()), "m").onnx_path.exists()
 
 
 class Counter(torch.nn.Module):
@@ -152,7 +152,7 @@ def test_the_comparison_changes_neither_model_nor_inputs_nor_generator(compared)
     model, x = Counter().to(compared), torch.ones(4, device=compared)
     first = torch.rand(1, device=compared)
     torch.manual_seed(0)
-    compiled = ks.compile(model, (x,))
+    compiled = compile_onnx(model, (x,))
     assert torch.rand(1, device=compared) == first
     assert (model.calls, model.total.tolist(), x.tolist()) == (0, [0] * 4, [1] * 4)
     assert compiled.state["total"].tolist() == [0] * 4
@@ -163,7 +163,7 @@ def test_a_model_that_fails_only_in_eager_is_still_exported(compared, capsys):
         assert not is_eager(x), "only for tracing"
         return x + x
 
-    compiled = ks.compile(model, (x := torch.ones(4, device=compared),))
+    compiled = compile_onnx(model, (x := torch.ones(4, device=compared),))
     assert compiled(x).tolist() == [2] * 4
     assert "was not compared with eager" in capsys.readouterr().err
 
@@ -217,9 +217,9 @@ SETTINGS = [("tf32", "tf32"), ("ieee", "ieee"), ("tf32", "ieee"), ("ieee", "tf32
 def test_a_stale_setting(device, precisions, monkeypatch, model, expected):
     """Each run uses TF32 only if eager would at that moment, for all of the model's operators."""
     x, w = torch.full((256, 256), 1 + 2**-12, device=device), torch.eye(256, device=device)
-    compiled, used = ks.compile(model, (x, w)), []
+    compiled, used = compile_onnx(model, (x, w)), []
 
-    class Session(compiled_module.OnnxSession):
+    class Session(onnx_hosts.OnnxSession):
         def __init__(self, *arguments):
             super().__init__(*arguments)
             self.tf32 = arguments[4]
@@ -228,7 +228,7 @@ def test_a_stale_setting(device, precisions, monkeypatch, model, expected):
             used.append(self.tf32)
             super().run(*arguments)
 
-    monkeypatch.setattr(compiled_module, "OnnxSession", Session)
+    monkeypatch.setattr(onnx_hosts, "OnnxSession", Session)
     for setting, tf32 in zip(SETTINGS, expected, strict=True):
         precisions(*setting)
         exact = torch.equal(compiled(x, w), x)
@@ -250,6 +250,6 @@ def test_an_engine_is_chosen_by_the_settings_of_each_run(emulated, tensorrt, pre
 
 def test_a_depthwise_convolution_needs_both_settings(emulated, precisions):
     inputs = (torch.ones(1, 4, 3, 3), torch.ones(4, 1, 1, 1))
-    path = ks.compile(lambda x, w: F.conv2d(x, w, groups=4), inputs, "m").onnx_path
+    path = compile_onnx(lambda x, w: F.conv2d(x, w, groups=4), inputs, "m").onnx_path
     rule = Tf32Rule(bundle.read(path)[0])
     assert [precisions(*setting) or rule.allows() for setting in SETTINGS] == [True, *[False] * 3]

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import dim, export
+from support import compile_onnx, dim, export
 
 import kernship as ks
 
@@ -222,7 +222,7 @@ def test_attention_with_dropout_is_exported(device):
 
     # With equal scores and these values, the result is the matrix of weights.
     q, v = torch.zeros(1, 2, 32, 32, device=device), torch.eye(32, device=device).repeat(1, 2, 1, 1)
-    weights = ks.compile(attend, (q, v))(q, v)
+    weights = compile_onnx(attend, (q, v))(q, v)
     assert weights.unique().tolist() == [0, 1 / 16]
     assert 0.45 < (weights == 0).float().mean() < 0.55
 

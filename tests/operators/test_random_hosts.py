@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
-from support import dim, export
+from support import compile_onnx, dim, export
 
 import kernship as ks
 from kernship.frontends import seeds
@@ -61,7 +61,7 @@ class Layers(torch.nn.Module):
 
 def test_the_nodes_of_a_model_draw_apart_and_constants_are_not_folded(device):
     x = X.to(device)
-    compiled = ks.compile(Layers().to(device), (x,))
+    compiled = compile_onnx(Layers().to(device), (x,))
     assert_follows_the_seed(lambda: compiled(x))
 
 
@@ -74,7 +74,7 @@ def test_tensorrt_draws_anew_and_follows_the_seed(device, tensorrt):
 def test_frozen_random_numbers(device):
     """Twelve runs under ONNX Runtime's CUDA graphs give twelve draws."""
     x = X.to(device)
-    compiled = ks.compile(noise, (x,))
+    compiled = compile_onnx(noise, (x,))
     assert_all_differ([compiled.run(x, cuda_graph=True).cpu() for _ in range(12)])
     assert_follows_the_seed(lambda: [compiled.run(x, cuda_graph=True).cpu()])
 
@@ -90,7 +90,7 @@ def test_the_callers_cuda_graph_draws_anew_and_follows_the_seed():
 
 def test_a_host_that_python_does_not_seed_draws_anew(emulated):
     """Sessions of the user's own use the runtime's state, as callers in C do."""
-    path = ks.compile(noise, (X,)).onnx_path
+    path = compile_onnx(noise, (X,)).onnx_path
     options = onnxruntime.SessionOptions()
     options.register_custom_ops_library(str(ks.library_path("onnxruntime")))
     sessions = [
@@ -189,7 +189,7 @@ def test_verify_compares_only_what_is_not_random(device):
     def model(x):
         return noise(x), x + shift[0]
 
-    compiled = ks.compile(model, (X.to(device),), dynamic_shapes=({0: dim("n")},))
+    compiled = compile_onnx(model, (X.to(device),), dynamic_shapes=({0: dim("n")},))
     before = torch.get_rng_state()
     assert compiled.verify().skipped == {"the values of output 0": "they are random"}
     assert torch.equal(torch.get_rng_state(), before)

@@ -4,9 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from builtin_support import awkward
-from support import agree, export
-
-import kernship as ks
+from support import agree, compile_onnx, export
 
 prims = torch.ops.prims
 
@@ -23,7 +21,7 @@ def test_windows(device, dtype):
 
     x = torch.ones(1, dtype=dtype, device=device)
     tolerance = 4 * torch.finfo(dtype).eps
-    agree(ks.compile(windows, (x,)), windows, x, device=device, tolerance=tolerance)
+    agree(compile_onnx(windows, (x,)), windows, x, device=device, tolerance=tolerance)
 
 
 def test_prims(device):
@@ -31,7 +29,7 @@ def test_prims(device):
         return prims.where(x > 0, prims.mul(prims.floor(x), 2.0), prims.pow(x, prims.round(x)))
 
     x = awkward((64,)).to(device)
-    agree(ks.compile(function, (x,)), function, x, device=device)
+    agree(compile_onnx(function, (x,)), function, x, device=device)
 
 
 def with_a_float(x, index, s):

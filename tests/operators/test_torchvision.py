@@ -3,7 +3,7 @@
 import pytest
 import torch
 from builtin_support import awkward, moved
-from support import agree, dim
+from support import agree, compile_onnx, dim
 
 import kernship as ks
 from kernship.errors import ExecutionError, UnsupportedError
@@ -35,7 +35,7 @@ def pooled(x, boxes):
 
 def test_boxes_in_a_model_of_any_size(device):
     sizes = {0: dim("images"), 2: dim("height")}, {0: dim("boxes", low=0)}
-    model = ks.compile(pooled, moved(boxed(2, 6, 3), device), dynamic_shapes=sizes)
+    model = compile_onnx(pooled, moved(boxed(2, 6, 3), device), dynamic_shapes=sizes)
     for shape in [(2, 6, 7), (1, 1, 1), (3, 9, 0)]:
         agree(model, pooled, *boxed(*shape), device=device)
 
@@ -80,7 +80,7 @@ def deformable(images):
 
 def test_deformable_convolution(device):
     sizes = *[{0: dim("images", low=0)}] * 3, None, None
-    model = ks.compile(deformed, moved(deformable(2), device), dynamic_shapes=sizes)
+    model = compile_onnx(deformed, moved(deformable(2), device), dynamic_shapes=sizes)
     for images in (3, 1, 0):
         agree(model, deformed, *deformable(images), device=device, tolerance=1e-4)
 
@@ -88,4 +88,4 @@ def test_deformable_convolution(device):
 def test_an_offset_of_the_wrong_shape_is_refused(emulated):
     x, offset, *others = deformable(2)
     with pytest.raises(UnsupportedError, match="shapes do not agree"):
-        ks.compile(deformed, (x, offset[..., 1:].clone(), *others))
+        compile_onnx(deformed, (x, offset[..., 1:].clone(), *others))

@@ -15,7 +15,7 @@ from support import ROOT, agree, dim, node_ops, output_of
 import kernship as ks
 from kernship import emulation
 from kernship.cli import main
-from kernship.serving import bundle
+from kernship.serving import manifest
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format*")), ids=lambda path: path.name)
@@ -102,5 +102,5 @@ def test_the_schema_only_grows(stored):
 
 def test_the_format_that_is_written_has_stored_files():
     op = ks.capture(torch.zeros_like, (torch.ones(1),), archs="sm_90")
-    for version in (int.from_bytes(bytes(op)[4:8], "little"), bundle.FORMAT):
+    for version in (int.from_bytes(bytes(op)[4:8], "little"), manifest.FORMAT):
         assert Path(__file__).with_name(f"format{version}").is_dir()

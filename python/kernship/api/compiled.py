@@ -1,14 +1,16 @@
 """An exported model, ready to run."""
 
+import contextlib
+import dataclasses
+import functools
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _native, emulation
 from ..errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -19,24 +21,15 @@ from ..errors import (
     refusal,
 )
 from ..runtime import callee, calling, gradients
-from ..runtime.tensors import (
-    described,
-    device_of,
-    input_dtypes,
-    output_dtypes,
-    overlapping,
-    real_pairs,
-)
-from ..serving import bundle
-from ..serving.scalars import shapes
-from ..serving.session import OnnxSession
-from ..serving.tf32 import Tf32Rule
+from ..runtime.tensors import device_of, input_dtypes, overlapping
+from ..serving import checksums, exports, publishing
+from ..serving.manifest import MANIFEST, is_name
+from ..serving.native import NativeHost
 from ..support import disk, forks, interrupts, settings, spellings
-from ..tensorrt import plugin
-from ..tensorrt.engine import Engine
 from . import unnamed
 
 if TYPE_CHECKING:
+    from .onnx_hosts import OnnxHosts
     from .verify import Reference, Report
 
 
@@ -52,29 +45,68 @@ def _identity(path: Path) -> tuple[int, int] | None:
     return status.st_ino, status.st_mtime_ns
 
 
+def _check_unchanged(identities: Mapping[Path, object]) -> None:
+    for path, identity in identities.items():
+        if _identity(path) != identity:
+            raise exports.replaced(path)
+
+
+@contextlib.contextmanager
+def _unchanged(identities: Mapping[Path, object]) -> Iterator[None]:
+    """Surrounds a host's reading of an export's files, which another process may be replacing."""
+    _check_unchanged(identities)
+    try:
+        with interrupts.deferred():
+            yield
+    finally:
+        _check_unchanged(identities)
+
+
+def _usable(tensor: torch.Tensor, order: Sequence[int] | None, aligned: bool) -> torch.Tensor:
+    """The tensor, or a copy if it lacks the alignment or is not dense in this order."""
+    if order and len(order) == tensor.dim():
+        if tensor.permute(order).is_contiguous() and not (aligned and tensor.data_ptr() % 16):
+            return tensor
+        copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+        return copy.copy_(tensor.detach())
+    if aligned and tensor.data_ptr() % 16:
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+
+
+def _as_contiguous(dense: torch.Tensor) -> torch.Tensor:
+    """A tensor that has the shape and the address of a dense one, for a check of those alone."""
+    if dense.is_contiguous():
+        return dense
+    return dense.detach().as_strided([dense.numel()], [1]).view(dense.shape)
+
+
 class Compiled:
     """An exported model that can be run; `kernship.compile` and `kernship.load` return one."""
 
     def __init__(self, path: str | os.PathLike[str], reference: "Reference | None" = None) -> None:
         path = spellings.path(path, "the export's file").absolute()
-        self.onnx_path, self._reference = path, reference
-        self._identities = {path: _identity(path)}  # before reading, so that no change goes unseen
-        model, self.manifest = bundle.read_checked(path)
-        self._identities |= {f: _identity(f) for f in map(path.with_name, self.manifest.files)}
-        self._only_ops = all(node.domain == bundle.DOMAIN for node in model.graph.node)
-        self._tf32, self._is_random = Tf32Rule(model), bundle.is_random(model)
-        signature = self.manifest.signature_op()
-        self._binding = _native.Binding(signature)
-        data = signature.data()
+        # Before reading, so that no change goes unseen.
+        heads = (path, *(path.parent / f"{path.stem}{suffix}" for suffix in (".ksop", ".onnx")))
+        before = {file: _identity(file) for file in heads}
+        export = exports.read_checked(path)
+        # The graph is not kept, since it may hold 64 MiB of weights.
+        self._export, self._reference = dataclasses.replace(export, model=None), reference
+        self.manifest = export.manifest
+        files = (*export.heads, *export.data_files)
+        self._identities = {f: before.get(f) or _identity(f) for f in files}
+        self._opening = functools.partial(_unchanged, self._identities)
+        data = self.manifest.signature_op().data()
         self._convention = calling.Convention(self.manifest.arguments, self.manifest.result, data)
-        self._dtypes = output_dtypes(data)
         self.input_dtypes = input_dtypes(data)
         """The dtype of each tensor argument, by name and in order."""
-        self._sessions: dict[tuple[torch.device, int | None, bool, bool], OnnxSession] = {}
-        self._engines: dict[tuple[torch.device, int | None, bool], Engine] = {}
+        self._native = export.op and NativeHost(export.op, self.out_dir, self._opening)
+        self._onnx: OnnxHosts | None = None
         self._lock = forks.lock()
         self.state: dict[str, torch.Tensor] = {}
         """The buffers that the model updates, by name. They carry over from run to run."""
+        if not self._native:
+            self._open_onnx(export)
         self.reset_state()
 
     @property
@@ -83,7 +115,29 @@ class Compiled:
 
     @property
     def out_dir(self) -> Path:
-        return self.onnx_path.parent
+        return self._export.path.parent
+
+    @property
+    def op_path(self) -> Path:
+        """The .ksop file, which is the whole model as one op."""
+        if not self._native:
+            raise self._lacks("native")
+        return self._export.path
+
+    @property
+    def onnx_path(self) -> Path:
+        if not self._export.onnx_path:
+            raise self._lacks("onnx")
+        return self._export.onnx_path
+
+    def _lacks(self, backend: str) -> Error:
+        file = "a .ksop" if backend == "native" else "an .onnx"
+        return refusal(
+            f"this needs {file} file, and {self.name} in {self.out_dir} has none: it is for "
+            f"{' and '.join(map(repr, self.manifest.backends))} only. "
+            f"Export it again with {backend!r} among its back ends",
+            kind=ArgumentError,
+        )
 
     @property
     def notes(self) -> list[str]:
@@ -98,7 +152,7 @@ class Compiled:
         # As tensors, the state would be shared with a process that multiprocessing starts.
         state = {name: tensor.detach().cpu() for name, tensor in self.state.items()}
         torch.save(state, stored := io.BytesIO())
-        return _reopen, (self.onnx_path, self.manifest.id, stored.getvalue())
+        return _reopen, (self._export.path, self.manifest.id, stored.getvalue())
 
     def __copy__(self) -> "Compiled":
         """Another object for the same export, whose state starts as a copy of this one's."""
@@ -113,15 +167,34 @@ class Compiled:
     def reset_state(self) -> None:
         """Give the model's own buffers the values that they had at export."""
         with torch.inference_mode(False):  # later calls may be outside that mode
-            self.state = bundle.read_state(self.out_dir, self.manifest)
+            self.state = self._first_state()
+
+    def _first_state(self) -> dict[str, torch.Tensor]:
+        if not self.manifest.buffers:
+            return {}
+        if not self._native:
+            from ..serving import bundle
+
+            return bundle.read_state(self.out_dir, self.manifest)
+        state, file = self._native.first_state(), self._native.weights_path
+        if _identity(file) != self._identities[file]:  # a checksum would read all the weights too
+            checksums.check(file, self.manifest.digests.get(file.name))
+        return state
 
     def run(self, inputs: Any, backend: str | None = None, cuda_graph: bool = False) -> Any:
         """Run the model, ordered with the current stream; by default on its first back end.
 
-        Contiguous tensors are used in place; others are copied. With `cuda_graph`, a call with the
-        same shapes and addresses as an earlier call replays that call's CUDA graph.
+        Tensors are used in place if their layout suits the back end, and are copied otherwise. With
+        `cuda_graph`, ONNX Runtime replays the CUDA graph of an earlier call with the same shapes
+        and addresses. The native back end always uses CUDA graphs.
         """
-        return self._run(inputs, self.state, self._backend(backend), bool(cuda_graph))
+        args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+        chosen = self.manifest.backends[0] if backend is None else self._backend(backend)
+        if chosen == "native" and self._native:
+            result = self._native.attempt(args, self.state)
+            if result is not NotImplemented:
+                return result
+        return self._run(args, self.state, chosen, bool(cuda_graph))
 
     def _backend(self, backend: str | None) -> str:
         return spellings.backend(self.manifest.backends[0] if backend is None else backend)
@@ -129,7 +202,7 @@ class Compiled:
     @property
     def engine_path(self) -> Path:
         """The TensorRT engine for the current GPU, which is built if there is none."""
-        return self._engine(device_of([], [])).path
+        return self._hosts("tensorrt").engine(device_of([], [])).path
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if named:
@@ -140,9 +213,10 @@ class Compiled:
         self, inputs: Any, buffers: dict[str, torch.Tensor], backend: str, cuda_graph: bool
     ) -> Any:
         manifest = self.manifest
-        tensors, scalars = self._convention.flatten(
-            inputs if isinstance(inputs, tuple | list) else (inputs,)
-        )
+        if backend == "native" and not self._native:
+            raise self._lacks(backend)
+        hosts = None if backend == "native" else self._hosts(backend)
+        tensors, scalars = self._convention.flatten(inputs)
         device = device_of(manifest.inputs, tensors)
         callee.admit(tensors)
         self._check_state(buffers)
@@ -160,45 +234,38 @@ class Compiled:
                     f"on that: dense, with its dimensions in the order {order}",
                     kind=GuardError,
                 )
-        if cuda_graph and backend != "onnx":
+        if cuda_graph and backend == "tensorrt":
             raise refusal("cuda_graph=True is for the back end 'onnx'", kind=ArgumentError)
         self._move(buffers, device)
         held = given | buffers
         writes = [index for index, name in enumerate(held) if name in manifest.state]
+        written = [held[name] for name in manifest.state]
         if barrier := gradients.barrier(self.name, [*held], [*held.values()], writes):
             given = dict(zip(given, barrier.tensors, strict=False))
-        bound = {name: self._usable(name, tensor) for name, tensor in given.items()}
+        held = given | buffers
+        native = None if hosts else self._native
+        orders, aligned = (native.orders, native.aligned) if native else ({}, manifest.aligned)
+        bound = {name: _usable(t, orders.get(name), name in aligned) for name, t in held.items()}
+        used, state = {name: bound[name] for name in given}, {name: bound[name] for name in buffers}
+        copied = [name for name in held if bound[name] is not held[name]]
+        if native and native.gives_results and not (copied or barrier):
+            return native.call(tensors, scalars, state)
         try:
-            layouts = self._binding.infer(described([*bound.values()]), scalars)
-            session = (
-                self._session(device, cuda_graph) if backend == "onnx" else self._engine(device)
-            )
-            bound |= buffers
-            state = {new: bound[old] for old, new in manifest.state.items()}
-            outputs = {
-                name: state[name]
-                if name in state
-                else torch.empty(sizes, dtype=dtype, device=device)
-                for name, dtype, (sizes, _, _) in zip(
-                    manifest.outputs, self._dtypes, layouts, strict=True
-                )
-            }
-            read = {name: real_pairs(tensor) for name, tensor in bound.items()}
-            made = {name: real_pairs(tensor) for name, tensor in (outputs | state).items()}
-            with emulation.running():
-                session.run(read, shapes(manifest.scalars, scalars), made, [made[n] for n in state])
+            if hosts:
+                outputs = hosts.outputs(used, scalars, state, backend, cuda_graph)
+            else:
+                assert native
+                outputs = native.outputs([*used.values()], scalars, state)
         except Error as error:
             raise located(error) from None
-        written = [name for name in manifest.state if name in given]
-        for name in written:
-            if bound[name] is not given[name]:
-                given[name].detach().copy_(bound[name])
-            outputs[manifest.state[name]] = given[name]
-        torch.autograd.graph.increment_version(held[name] for name in manifest.state)
+        for name in manifest.state.keys() & copied:
+            held[name].detach().copy_(bound[name])
+        torch.autograd.graph.increment_version(written)
         callee.check_updates(tensors, self._convention.updated)
-        separate, used = [outputs[name] for name in manifest.outputs], [bound[n] for n in given]
+        updated = {manifest.state[name]: given[name] for name in manifest.state if name in given}
+        separate = [*map(updated.get, manifest.outputs, outputs)]
         shared = self._convention.sharing.restore(
-            separate, [*given.values()], used, scalars, buffers
+            separate, [*given.values()], [*map(_as_contiguous, used.values())], scalars, buffers
         )
         return self._convention.result(barrier.close(shared) if barrier else shared)
 
@@ -221,54 +288,32 @@ class Compiled:
                     with torch.inference_mode(False):
                         buffers[name] = tensor.to(device)
 
-    def _usable(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor, or a copy if it is not contiguous or lacks an alignment that it needs."""
-        if tensor.data_ptr() % 16 and name in self.manifest.aligned:
-            return tensor.detach().clone(memory_format=torch.contiguous_format)
-        return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+    def _hosts(self, backend: str) -> "OnnxHosts":
+        if not self._export.onnx_path:
+            raise self._lacks(backend)
+        return self._onnx or self._open_onnx(self._export)
 
-    def _session(self, device: torch.device, cuda_graph: bool) -> OnnxSession:
-        # A session keeps its precision, so a change of PyTorch's settings needs another one.
-        cuda_graph, tf32 = cuda_graph and device.type == "cuda", self._tf32.allows()
-        key = (device, emulation.active_arch(), cuda_graph, tf32)
+    def _open_onnx(self, export: exports.StoredExport) -> "OnnxHosts":
+        from .onnx_hosts import OnnxHosts  # the native back end does without ONNX
+
         with self._lock:
-            if key not in self._sessions:
-                self._sessions[key] = self._open(
-                    OnnxSession, device, cuda_graph, self._only_ops, tf32, self._is_random
-                )
-            return self._sessions[key]
-
-    def _engine(self, device: torch.device) -> Engine:
-        tf32 = self._tf32.allows()
-        key = (device, emulation.active_arch(), tf32)
-        with self._lock:
-            if key not in self._engines:
-                self._engines[key] = self._open(Engine, device, tf32, self._is_random)
-            return self._engines[key]
-
-    def _open[Host](self, host: Callable[..., Host], *arguments: object) -> Host:
-        """Create an ONNX Runtime session or a TensorRT engine for this export.
-
-        The host reads the .onnx file again, and another process may replace the file meanwhile. So
-        the file is checked both before and after.
-        """
-        self._check_unchanged()
-        try:
-            with interrupts.deferred():
-                return host(self.onnx_path, *arguments)
-        finally:
-            self._check_unchanged()
+            self._onnx = self._onnx or OnnxHosts(export, self._opening)
+            return self._onnx
 
     def _close(self) -> None:
-        """Free the sessions and engines. A later run opens them again."""
-        with self._lock:
-            self._sessions.clear()
-            self._engines.clear()
+        """Free the weights, sessions and engines. A later run opens them again."""
+        for host in (self._native, self._onnx):
+            if host:
+                host.close()
 
     def _check_unchanged(self) -> None:
-        for path, identity in self._identities.items():
-            if _identity(path) != identity:
-                raise bundle.replaced(path)
+        _check_unchanged(self._identities)
+
+    def _may_use_tf32(self, backend: str, reference: "Reference") -> bool:
+        """Whether the eager model or this back end may round float32 operands to TF32."""
+        if backend == "native":
+            return reference.may_use_tf32()
+        return self._hosts(backend).tf32.eager_may_use_it()
 
     def verify(
         self,
@@ -289,7 +334,7 @@ class Compiled:
         if model is not None and inputs is not None:
             from .verify import reference_for
 
-            reference = reference_for(model, inputs, dynamic_shapes, self.manifest)
+            reference = reference_for(model, inputs, dynamic_shapes, self.manifest, chosen)
         elif reference is None or model is not None or inputs is not None:
             raise refusal(
                 "verify needs both the eager model and example inputs: verify(model, inputs)",
@@ -298,21 +343,21 @@ class Compiled:
         return reference.verify(
             lambda args, state: self._run(args, state, chosen, False),
             tolerance,
-            self._tf32.eager_may_use_it(),
+            self._may_use_tf32(chosen, reference),
         )
 
 
 def _reopen(path: Path, export_id: str, state: bytes) -> Compiled:
     compiled = Compiled(path)
     if compiled.manifest.id != export_id:
-        raise located(bundle.replaced(path))
+        raise located(exports.replaced(path))
     with torch.inference_mode(False):
         compiled.state = torch.load(io.BytesIO(state), weights_only=True)
     return compiled
 
 
 def load(name_or_dir: str | os.PathLike[str]) -> Compiled:
-    """Open an export by its folder, its .onnx file, or the name that it has in the cache.
+    """Open an export by its folder, its .ksop or .onnx file, or the name that it has in the cache.
 
     If unnamed exports share the name of their class or function, that name opens the latest.
     """
@@ -320,22 +365,17 @@ def load(name_or_dir: str | os.PathLike[str]) -> Compiled:
 
 
 def find(name_or_dir: object) -> Path:
-    """The .onnx file of the export that `load` opens."""
+    """A .ksop or .onnx file of the export that `load` opens."""
     given, cache = spellings.path(name_or_dir, "the export"), settings.cache_dir()
     with disk.refusing_os_errors(f"read {given}"):
-        if given.suffix == ".ksop" and given.is_file():
-            raise refusal(
-                f"{given} is an op and not a model; open it with kernship.Op.load",
-                kind=ArgumentError,
-            )
-        if given.is_file() or (given / bundle.MANIFEST).exists():
-            return bundle.find(given)
-        others = unnamed.exports_of(str(given)) if bundle.is_name(str(given)) else []
-        if cached := [f for f in (cache / given, *others) if (f / bundle.MANIFEST).exists()]:
-            return bundle.find(max(cached, key=lambda f: (f / bundle.MANIFEST).stat().st_mtime_ns))
+        if given.is_file() or (given / MANIFEST).exists():
+            return exports.find(given)
+        others = unnamed.exports_of(str(given)) if is_name(str(given)) else []
+        if cached := [f for f in (cache / given, *others) if (f / MANIFEST).exists()]:
+            return exports.find(max(cached, key=lambda f: (f / MANIFEST).stat().st_mtime_ns))
         for path in (cache / given, given):
             if path.exists():
-                return bundle.find(path)
+                return exports.find(path)
     raise refusal(
         f"there is no export at {given}, nor of that name in {cache}", kind=MissingFileError
     )
@@ -367,11 +407,15 @@ def extract_libs(
         libs = [lib if lib == "all" else spellings.backend(lib) for lib in spellings.items(libs)]
     model, folder = as_compiled(compiled_model), spellings.path(dest_dir, "dest_dir")
     more = []
-    if libs is None or {"all", "tensorrt"} & set(libs):
-        more = bundle.engines(model.out_dir, model.manifest)
+    if "tensorrt" in (libs or ()) and not model.manifest.has_graph:
+        raise model._lacks("tensorrt")
+    if model.manifest.has_graph and (libs is None or {"all", "tensorrt"} & set(libs)):
+        from ..tensorrt import plugin
+
+        more = model._export.engines()
         libraries = {path.name: path for path in model.out_dir.glob(f"{plugin.PREFIX}*.so")}
         if "tensorrt" in (libs or ()):
             libraries |= {path.name: path for path in plugin.libraries()}
         more += libraries.values()
-    copied = bundle.copy(model.onnx_path, model.manifest, folder, more)
+    copied = publishing.copy(model._export, folder, more)
     return [*map(str, copied)]

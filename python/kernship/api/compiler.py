@@ -1,6 +1,7 @@
 """`kernship.compile`."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -8,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from ..assembly.analysis import Analysis, analyse
+from ..assembly.interface import ModelInterface
 from ..errors import ArgumentError, FileError, refusal
-from ..onnx.model import Exported, ModelBuilder, onnx_options
-from ..onnx.tactics import add_tactics
-from ..serving import bundle, ownership, tf32
+from ..serving import ownership, publishing
+from ..serving.exports import StoredExport
+from ..serving.manifest import MAX_NAME_BYTES, Manifest, is_name
 from ..support import interrupts, log, settings, spellings
 from ..support.archs import ArchNames
 from ..tracing.declared import DeclaredSizes
 from . import unnamed
+from .backends import ExportBuild, build_graph, trace_options
 from .compiled import Compiled
 from .engines import TensorRTExport
 from .models import as_model, check_text, name_of
@@ -46,8 +49,9 @@ def compile(
     model shares. The new export is opened in its back ends, and on a GPU it is compared with eager
     on the example. If anything fails, an earlier export in that folder stays intact.
 
-    `backends` defaults to "onnx", and also "tensorrt" if that is installed. `tactics` is how many
-    of each autotuner's configs to keep for TensorRT to time when it builds an engine.
+    `backends` defaults to "native" and "onnx", and also "tensorrt" if that is installed. One of
+    those defaults that cannot take the model is left out, with a note. `tactics` is how many of
+    each autotuner's configs to keep for TensorRT to time when it builds an engine.
     """
     model = as_model(model)
     is_named = name is not None
@@ -66,34 +70,32 @@ def compile(
     else:
         place = contextlib.nullcontext(spellings.path(out_dir, "out_dir"))
     with interrupts.deferred(), place as folder, log.verbosely(verbose):
-        bundle.check_folder(folder)
-        ownership.check_replaceable(folder / f"{name}.onnx", folder / bundle.MANIFEST)
+        publishing.check_folder(folder)
+        ownership.check_replaceable(folder, name, named or ["onnx"])
         tensorrt = TensorRTExport(named, plugin_api)
-        options = onnx_options(DeclaredSizes(dynamic_shapes, dynamic_max), archs)
+        build = ExportBuild(named or ["native", "onnx", *["tensorrt"] * tensorrt.wanted], not named)
+        if not named:
+            with build.attempt("native"):
+                ownership.check_replaceable(folder, name, ["native"])
+        options = trace_options(build.backends, DeclaredSizes(dynamic_shapes, dynamic_max), archs)
+        with analyse(model, inputs, options) as analysis:
+            interface = ModelInterface(analysis, name)
+            manifest = build.build(interface)
+            reference = Reference(analysis, interface.buffers)
+        if build.graph and tactics:
+            from ..onnx.tactics import add_tactics
 
-        @contextlib.contextmanager
-        def build() -> Iterator[tuple[Analysis, Exported]]:
-            with analyse(model, inputs, options) as analysis:
-                yield analysis, ModelBuilder(analysis, name, tensorrt.wanted).build()
+            @contextlib.contextmanager
+            def again() -> Iterator[tuple[Analysis, Any]]:
+                with analyse(model, inputs, options) as other:
+                    yield other, build_graph(ModelInterface(other, name), build.backends)
 
-        with build() as (analysis, exported):
-            reference = Reference(analysis, exported.buffers)
-        add_tactics(analysis, exported, build, tactics)
-        if any(trace.sets_tf32 for trace in analysis.paths.traces):
-            exported.model.metadata_props[tf32.SETS_ITS_OWN] = "1"
-        manifest = exported.manifest
-        manifest.backends = [*dict.fromkeys(named or ["onnx", *["tensorrt"] * tensorrt.wanted])]
+            add_tactics(analysis, build.graph, again, tactics)
         manifest.plugin_api, manifest.is_named = tensorrt.plugin_api, is_named
         analysis.progress(f"saving to {folder}")
-
-        def complete(staged: Path) -> None:
-            tensorrt.complete(staged)
-            try_out(staged, reference)
-            interrupts.check()  # the last point at which an earlier export stays in place
-
-        path = bundle.save(folder, exported.model, manifest, exported.buffers, complete)
+        path = _save(folder, build, manifest, interface, tensorrt, reference)
         path = unnamed.settle(path) if is_private else path
-    for note in exported.manifest.notes:
+    for note in build.described(manifest).notes:
         log.note(f"{name}: {note}")
     log.detail(f"wrote {path}")
     compiled = Compiled(path, reference)
@@ -104,16 +106,48 @@ def compile(
     return compiled
 
 
+class _LeftOutError(Exception):
+    """A default back end failed its check, so the export must be written again without it."""
+
+
+def _save(
+    folder: Path,
+    build: ExportBuild,
+    manifest: Manifest,
+    interface: ModelInterface,
+    tensorrt: TensorRTExport,
+    reference: Reference,
+) -> Path:
+    """Write, check and publish the export, and return its main file."""
+
+    def complete(export: StoredExport) -> None:
+        if export.op:
+            with build.attempt("native"):
+                try_out(export.path, reference, ["native"])
+            if "native" not in build.backends:
+                raise _LeftOutError
+        if export.onnx_path:
+            tensorrt.complete(export.onnx_path)
+            try_out(export.path, reference, [name for name in build.backends if name != "native"])
+        interrupts.check()  # the last point at which an earlier export stays in place
+
+    while True:
+        described = build.described(manifest)
+        write = functools.partial(build.write, described, interface)
+        with contextlib.suppress(_LeftOutError):
+            return publishing.save(folder, described, write, complete)
+
+
 def _default_name(model: object) -> str:
-    letters = re.sub(r"\W+", "", name_of(model)).encode()[: bundle.MAX_NAME_BYTES]
+    letters = re.sub(r"\W+", "", name_of(model)).encode()[:MAX_NAME_BYTES]
     return letters.decode(errors="ignore") or "model"
 
 
 def check_name(name: str, what: str = "the name") -> None:
     check_text(name)
-    if not bundle.is_name(name):
+    if not is_name(name):
         raise refusal(
-            f"{what} {name!r} must be at most {bundle.MAX_NAME_BYTES} bytes of "
+            f"{what} {name!r} must be at most {MAX_NAME_BYTES} bytes of "
             "letters, digits, spaces, '_', '.' and '-'",
             kind=ArgumentError,
         )

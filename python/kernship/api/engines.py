@@ -11,10 +11,8 @@ import torch
 from .. import emulation
 from ..errors import Error, located
 from ..runtime.tensors import arch_of, device_of
-from ..serving import bundle
 from ..support import log
-from ..tensorrt import builder, plugin
-from ..tensorrt.recipe import EngineRecipe, check_types
+from ..tensorrt import plugin
 from ..tensorrt.release import check_api, installed
 
 
@@ -49,6 +47,10 @@ class TensorRTExport:
         """Put the plugin and an engine beside the .onnx file."""
         if not self.wanted:
             return
+        from ..serving import bundle  # these import ONNX, which a native export does without
+        from ..tensorrt import builder
+        from ..tensorrt.recipe import EngineRecipe, check_types
+
         with self._attempt():
             model, manifest = bundle.read(path)
             check_types(model, manifest, installed())

@@ -9,7 +9,9 @@ import onnx
 from google.protobuf import text_encoding
 
 from ..errors import ArgumentError, refusal
-from ..serving import bundle
+from ..serving import exports, publishing
+from ..serving.exports import StoredExport
+from ..serving.manifest import Manifest
 from ..serving.tf32 import Tf32Rule
 from ..support import disk, log, spellings
 from ..support.installation import ONNXRUNTIME_LIBRARY
@@ -72,7 +74,9 @@ def add(
             f"the server needs an absolute path to its repository, got {served_at!r}",
             kind=ArgumentError,
         )
-    model, manifest = bundle.read(compiled.onnx_path)
+    export = exports.read_graph(compiled.onnx_path)  # the server has no use for the native op
+    model, manifest = export.model, export.manifest
+    assert model
     compiled._check_unchanged()
     _check_servable(manifest, [*model.graph.input, *model.graph.output])
     others = sorted({path.name for path in (folder / manifest.name).glob("[0-9]*/")} - {_VERSION})
@@ -84,14 +88,14 @@ def add(
     with disk.refusing_os_errors(f"export to {folder}"):
         disk.make_folder(folder)
         with disk.locked(folder):
-            if not (manifest.is_named or _is_free(config, heading, model, manifest)):
+            if not (manifest.is_named or _is_free(config, heading, export)):
                 raise refusal(
                     f"{config.parent} holds another model, and this one is named only after its "
                     "class or function. "
                     f"Give it another name, or pass name={manifest.name!r} to replace that model",
                     kind=ArgumentError,
                 )
-            _write(compiled, config, text, batched=most > 0)
+            _write(export, config, text, batched=most > 0)
     if others:
         log.note(
             f"{manifest.name}: this is version {_VERSION}, and the server serves the highest. "
@@ -100,22 +104,18 @@ def add(
     return config
 
 
-def _is_free(
-    config: Path, heading: bytes, model: onnx.ModelProto, manifest: bundle.Manifest
-) -> bool:
+def _is_free(config: Path, heading: bytes, export: StoredExport) -> bool:
     """Whether a model's folder in the repository is empty, or holds this same model."""
     if not config.exists() and not any(config.parent.glob("*/[!.]*")):
         return True
     if heading and config.exists() and config.read_bytes().startswith(heading):
         return True
-    stored = config.with_name(_VERSION) / f"{manifest.name}.onnx"
-    return unnamed.holds(stored, unnamed.contents(model, manifest))
+    stored = config.with_name(_VERSION) / f"{export.manifest.name}.onnx"
+    return unnamed.holds(stored, unnamed.contents(export))
 
 
-def _write(compiled: Compiled, config: Path, text: bytes, batched: bool) -> None:
-    copy = functools.partial(
-        bundle.copy, compiled.onnx_path, compiled.manifest, config.with_name(_VERSION), []
-    )
+def _write(export: StoredExport, config: Path, text: bytes, batched: bool) -> None:
+    copy = functools.partial(publishing.copy, export, config.with_name(_VERSION), [])
     # The model and its config cannot be replaced in one step. A kill between the two must not leave
     # a model that mixes rows under a config that batches them.
     if batched:
@@ -127,7 +127,7 @@ def _write(compiled: Compiled, config: Path, text: bytes, batched: bool) -> None
 
 
 def _largest_batch(
-    graph: onnx.GraphProto, manifest: bundle.Manifest, batching: str, others: Sequence[str]
+    graph: onnx.GraphProto, manifest: Manifest, batching: str, others: Sequence[str]
 ) -> int:
     """The most rows that the server may gather from several requests, or 0 for no batching.
 
@@ -162,7 +162,7 @@ def _type(value: onnx.ValueInfoProto) -> str:
     return str(onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type))
 
 
-def _check_servable(manifest: bundle.Manifest, values: Sequence[onnx.ValueInfoProto]) -> None:
+def _check_servable(manifest: Manifest, values: Sequence[onnx.ValueInfoProto]) -> None:
     for name in manifest.buffers:
         raise refusal(f"the server keeps no state, and the model updates {name}; make it an input")
     for name in manifest.scalars:
@@ -177,7 +177,7 @@ def _check_servable(manifest: bundle.Manifest, values: Sequence[onnx.ValueInfoPr
             )
 
 
-def _shapes_obstacle(graph: onnx.GraphProto, manifest: bundle.Manifest) -> str | None:
+def _shapes_obstacle(graph: onnx.GraphProto, manifest: Manifest) -> str | None:
     """Why the model's shapes rule out batching, or None if they allow it.
 
     The server concatenates requests along the first dimension, and splits the results along it.
@@ -212,7 +212,7 @@ def _port(kind: str, value: onnx.ValueInfoProto, batched: bool) -> str:
 
 
 def _config(
-    model: onnx.ModelProto, manifest: bundle.Manifest, library: PurePosixPath, most: int
+    model: onnx.ModelProto, manifest: Manifest, library: PurePosixPath, most: int
 ) -> Iterator[str]:
     """The lines of config.pbtxt. `most` is the largest batch size, or 0 for no batching."""
     yield f"name: {_quoted(manifest.name)}"

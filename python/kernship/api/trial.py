@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -9,7 +10,6 @@ import torch
 from .. import emulation
 from ..errors import Error, UnavailableError, UserCodeError, located, summary
 from ..runtime.tensors import arch_of
-from ..serving import bundle, session
 from ..support import log, patching, settings
 from .compiled import Compiled
 from .verify import Reference
@@ -18,14 +18,14 @@ from .verify import Reference
 _NO_MEMORY = ("out of memory", "outofmemory", "failed to allocate", "alloc_failed")
 
 
-def try_out(path: Path, reference: Reference) -> None:
-    """Open the export at `path` in each back end, and on a GPU compare the example with eager."""
+def try_out(path: Path, reference: Reference, backends: Sequence[str]) -> None:
+    """Open the export at `path` in these back ends, and on a GPU compare the example with eager."""
     if settings.switch("CHECK_EXPORT") is False:
         return
     try:
         compiled = Compiled(path, reference)
         device = _device_for(compiled, reference)
-        for backend in compiled.manifest.backends:
+        for backend in backends:
             _try_backend(compiled, reference, backend, device)
     except Error as error:
         message = (
@@ -49,17 +49,19 @@ def _try_backend(
     if backend == "onnx":
         if not importlib.util.find_spec("onnxruntime"):
             return
+        from ..serving import session
+
         if device is None or not session.can_run_on(device):
             _open_on_the_cpu(compiled.onnx_path)
             return
-    elif device is None or not bundle.engines(compiled.out_dir, compiled.manifest):
-        return  # building an engine was TensorRT's check, and without its GPU there is none
+    elif device is None or (backend == "tensorrt" and not compiled._export.engines()):
+        return  # the op was verified as it was read, and building an engine was TensorRT's check
     log.detail(f"checking {compiled.name} on the back end '{backend}'")
     try:
         reference.check_example(
             lambda args, state: compiled._run(args, state, backend, False),
             device,
-            compiled._tf32.eager_may_use_it(),
+            compiled._may_use_tf32(backend, reference),
         )
     except (Error, torch.OutOfMemoryError) as error:
         # These say nothing about the export. For example, a model that was written for the CPU
@@ -76,6 +78,8 @@ def _try_backend(
 
 
 def _open_on_the_cpu(path: Path) -> None:
+    from ..serving import session
+
     with patching.LOCK, contextlib.ExitStack() as stack:
         # Emulation is process-wide, so it would disturb other threads that use a GPU.
         if emulation.active_arch() is None and not torch.cuda.is_available():

@@ -13,12 +13,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-import onnx
-
 from .. import _native
 from ..errors import Error
-from ..serving import bundle
-from ..serving.state_files import data_file
+from ..serving import exports
+from ..serving.manifest import MANIFEST
 from ..support import disk, settings
 
 _DIGITS = 24
@@ -40,11 +38,11 @@ def private_folder(name: str) -> Iterator[Path]:
 
 
 def settle(path: Path) -> Path:
-    """Move the export at `path` to the folder for its contents, and return its .onnx file there.
+    """Move the export at `path` to the folder for its contents, and return its main file there.
 
     An equal export that is already there may be in use, so it stays and the new one is deleted.
     """
-    digest = contents(*bundle.read(path))
+    digest = contents(exports.read(path))
     final = _root() / f"{path.stem}.{digest}" / path.name
     try:
         path.parent.rename(final.parent)
@@ -52,7 +50,7 @@ def settle(path: Path) -> Path:
         if not holds(final, digest):
             return path  # that one is damaged, so the new one keeps the folder that it has
         try:
-            (final.parent / bundle.MANIFEST).touch()  # `load` takes it for the latest
+            (final.parent / MANIFEST).touch()  # `load` takes it for the latest
         except OSError:
             return path
         shutil.rmtree(path.parent, ignore_errors=True)
@@ -64,23 +62,29 @@ def settle(path: Path) -> Path:
 def holds(path: Path, digest: str) -> bool:
     """Whether there is a whole export with these contents at `path`."""
     try:
-        return contents(*bundle.read_checked(path)) == digest
+        return contents(exports.read_checked(path)) == digest
     except Error:
         return False
 
 
-def contents(model: onnx.ModelProto, manifest: bundle.Manifest) -> str:
+def contents(export: exports.StoredExport) -> str:
     """A digest of all that is in an export, except for its random id and how it got its name."""
+    manifest, graph = export.manifest, b""
     fields = dataclasses.asdict(manifest)
     fields |= {"id": "", "is_named": False, "files": sorted(manifest.files)}
     # The .pb file of a large state tensor only names the file with its data, and so holds the id.
-    pointers = {f for f in manifest.buffers.values() if data_file(Path(f)).name in manifest.files}
-    fields["digests"] = [manifest.digests.get(f) for f in fields["files"] if f not in pointers]
-    fields["metadata"] = {
-        e.key: e.value for e in model.metadata_props if e.key not in bundle.VARY_WITH_ID
-    }
-    parts = (json.dumps(fields).encode(), model.graph.SerializeToString())
-    return _native.digest(b"".join(parts).replace(manifest.stem.encode(), b""))[:_DIGITS]
+    pointers = {f for f in manifest.files if f.removesuffix(".pb") + ".data" in manifest.files}
+    wanted = [exports.OP_DIGEST, *(f for f in fields["files"] if f not in pointers)]
+    fields["digests"] = [*map(manifest.digests.get, wanted)]
+    if export.onnx_path:
+        from ..serving import bundle
+
+        model = export.model or bundle.read(export.onnx_path)[0]
+        entries = (e for e in model.metadata_props if e.key not in bundle.VARY_WITH_ID)
+        fields["metadata"] = {entry.key: entry.value for entry in entries}
+        graph = model.graph.SerializeToString()
+    whole = json.dumps(fields).encode() + graph
+    return _native.digest(whole.replace(manifest.stem.encode(), b""))[:_DIGITS]
 
 
 def exports_of(name: str) -> list[Path]:

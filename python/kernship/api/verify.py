@@ -12,20 +12,22 @@ import torch
 
 from .. import emulation
 from ..assembly.analysis import Analysis, analyse
+from ..assembly.interface import ModelInterface
+from ..assembly.native import assemble_model
 from ..errors import UserCodeError, VerificationError, site_of, summary
 from ..frontends.seeds import SeedRequest
 from ..ir.events import Buffer, Compute, Copy, LaunchEvent, Trace
-from ..onnx.model import ModelBuilder, onnx_options
 from ..runtime import containers
 from ..runtime.demands import Topic
-from ..runtime.tensors import device_of, scratch_copies
-from ..serving.bundle import Manifest
+from ..runtime.tensors import allows_tf32, device_of, scratch_copies
+from ..serving.manifest import Manifest
 from ..support import interrupts, log
 from ..symbolic.domain import Point
 from ..symbolic.functions import at_most, divisible, product
 from ..tracing import eager, user_code
 from ..tracing.declared import DeclaredSizes
 from ..tracing.rerun import edges
+from .backends import build_graph, trace_options
 from .comparing import TOLERANCES, check_form, compare
 from .jitter import Jitter, Spread
 from .models import as_model
@@ -170,6 +172,15 @@ class Reference:
             report.checked[at] = max(errors, default=0.0)
         return report
 
+    def may_use_tf32(self) -> bool:
+        """Whether the eager model may round float32 operands to TF32."""
+        traces = self._analysis.paths.traces
+        computes = [e for trace in traces for e in trace.events if isinstance(e, Compute)]
+        names = " ".join({str(event.operator) for event in computes})
+        kinds = {"matmul": True, "conv": "conv" in names, "rnn": "lstm" in names or "gru" in names}
+        now = any(allows_tf32(kind) for kind, is_used in kinds.items() if is_used)
+        return now or any(trace.sets_tf32 for trace in traces)
+
     def example_gpu(self) -> torch.device | None:
         return next((tensor.device for tensor in self._signature.examples if tensor.is_cuda), None)
 
@@ -292,10 +303,19 @@ def _allowed(tensor: torch.Tensor, tolerance: float | None, tf32: bool) -> float
 
 
 def reference_for(
-    model: Callable[..., Any], inputs: tuple[Any, ...], dynamic_shapes: Any, manifest: Manifest
+    model: Callable[..., Any],
+    inputs: tuple[Any, ...],
+    dynamic_shapes: Any,
+    manifest: Manifest,
+    backend: str,
 ) -> Reference:
     """Capture the model again, to verify an export that was loaded."""
-    options = onnx_options(DeclaredSizes(dynamic_shapes), manifest.archs)
+    options = trace_options(manifest.backends, DeclaredSizes(dynamic_shapes), manifest.archs)
     with analyse(as_model(model), inputs, options) as analysis:
-        builder = ModelBuilder(analysis, "reference", "tensorrt" in manifest.backends)
-        return Reference(analysis, builder.build().buffers)
+        interface = ModelInterface(analysis, "reference")
+        # This compiles the generated kernels, which emulation needs.
+        if backend == "native":
+            assemble_model(interface)
+        else:
+            build_graph(interface, manifest.backends)
+        return Reference(analysis, interface.buffers)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .. import _native
 from .._native import Access, SymbolKind
 from ..errors import refusal
 from ..ir.events import Buffer, Copy, Source, Trace, View
-from ..ir.ops import Place, Port
+from ..ir.ops import HeldTensor, Place, Port
 from ..lowering.supported import OpOperators
 from ..runtime.op import Op
 from ..symbolic.domain import Domain
@@ -43,7 +44,11 @@ def assemble(
     """
     if not holds:
         _refuse_held(analysis)
-    return _FunctionAssembler(analysis, name).op(held_names, weights_file)
+    numbers = {index: number for number, index in enumerate(used_constants(analysis))}
+    op = FunctionAssembler(analysis, name, numbers).op(
+        held_tensors(analysis, held_names), {}, weights_file
+    )
+    return Op(op.serialize())
 
 
 def _refuse_held(analysis: Analysis) -> None:
@@ -52,17 +57,21 @@ def _refuse_held(analysis: Analysis) -> None:
         for view, site in (*uses, *((view, analysis.job.site) for view in trace.outputs)):
             if view.buffer.source and not view.buffer.source.is_input:
                 raise refusal(
-                    "this uses a tensor that is not among the inputs, and an op holds no data; "
-                    "pass it as an input, or export a model with kernship.compile",
+                    "this uses a tensor that is not among the inputs, and a captured op holds no "
+                    "data; pass it as an input, or export the op and its weights with "
+                    "kernship.compile",
                     site,
                 )
 
 
-class _FunctionAssembler:
-    """Works out the inputs, outputs and variants of a standalone op from a function's traces."""
+class FunctionAssembler:
+    """Works out the inputs, outputs and variants of one op from a function's traces.
 
-    def __init__(self, analysis: Analysis, name: str) -> None:
-        self._analysis, self._name = analysis, name
+    `held` has the number in the op of each held tensor, by its index in `job.constants`.
+    """
+
+    def __init__(self, analysis: Analysis, name: str, held: Mapping[int, int]) -> None:
+        self._analysis, self._name, self._held = analysis, name, held
         self._signature, self._traces = analysis.job.signature, analysis.paths.traces
         self._domain: Domain = self._signature.domain
         self._events = {trace: [*trace.events] for trace in self._traces}
@@ -72,39 +81,29 @@ class _FunctionAssembler:
             }
             for trace in self._traces
         }
-        self._held = {index: n for n, index in enumerate(used_constants(analysis))}
+        self._sources = {Source(True, i): i for i in range(len(self._signature.tensors))}
         for trace, places in self._places.items():
             for index, buffer in held_buffers(trace).items():
                 places[buffer] = Place("held", self._held[index])
 
-    def op(self, held_names: Sequence[str], weights_file: str) -> Op:
+    def op(
+        self, held: Sequence[HeldTensor], more: Mapping[str, Any], weights_file: str = ""
+    ) -> _native.Op:
+        """`more` has further entries for the metadata."""
         analysis, signature = self._analysis, self._signature
         result = common_result(self._traces, self._domain, analysis.job.site)
-        written = {
-            buffer.source.index
-            for events in self._events.values()
-            for event in events
-            for buffer in analysis.kernels.written(event)
-            if buffer.source and buffer.source.is_input
-        }
-        inputs = [
-            Port(t.name, t.dtype, t.sizes, t.strides, storage=t.storage, same_as=t.same_as)
-            for t in signature.tensors
-        ]
-        for index in written:
-            inputs[index] = dataclasses.replace(inputs[index], access=Access.Write)
+        inputs = self._inputs()
         indices = range(len(self._traces[0].outputs))
-        sources = {Source(True, index): index for index in range(len(inputs))}
         if analysis.job.options.sizes.one_path:
             # Only Python calls a jitted op, so its outputs can be views just as the results were.
             (trace,) = self._traces
-            held = [Source(False, index) for index in self._held]
-            shared = SharedOutputs([trace], self._domain, sources, len(inputs), indices, held)
+            own = [Source(False, index) for index in self._held]
+            shared = SharedOutputs([trace], self._domain, self._sources, len(inputs), indices, own)
             self._places[trace] |= shared.places
             outputs, sharing = shared.ports, [{"objects": trace.result.objects}]
         else:
             outputs = [*map(self._output, indices)]
-            sharing = stored_sharing(analysis, self._name, inputs, sources, views_inputs=True)
+            sharing = self._sharing(inputs)
         assembly = Assembly(
             analysis,
             self._name,
@@ -113,15 +112,38 @@ class _FunctionAssembler:
             analysis.refusals(),
             takes_scalars=True,
             with_libraries=True,
-            held=held_tensors(analysis, held_names),
+            held=held,
         )
         for trace in self._traces:
             assembly.add(
                 TracedVariant(trace.region, trace.point, self._events[trace], self._places[trace])
             )
         stored = {"arguments": signature.trees, "result": result, "sharing": sharing}
-        metadata = json.dumps(stored | analysis.call_rules())
-        return Op(assembly.finish(metadata=metadata, weights_file=weights_file).serialize())
+        metadata = json.dumps({**stored, **analysis.call_rules(), **more})
+        return assembly.finish(metadata=metadata, weights_file=weights_file)
+
+    def _inputs(self) -> list[Port]:
+        written = {
+            buffer.source.index
+            for trace in self._traces
+            for event in trace.events
+            for buffer in self._analysis.kernels.written(event)
+            if buffer.source and buffer.source.is_input
+        }
+        inputs = [
+            Port(t.name, t.dtype, t.sizes, t.strides, storage=t.storage, same_as=t.same_as)
+            for t in self._signature.tensors
+        ]
+        for index in written:
+            inputs[index] = dataclasses.replace(inputs[index], access=Access.Write)
+        return inputs
+
+    def _sharing(self, inputs: Sequence[Port]) -> list[dict[str, Any]]:
+        return stored_sharing(self._analysis, self._name, inputs, self._sources, views_inputs=True)
+
+    def _order_of(self, output: View) -> Sequence[int]:
+        """A new output has its dimensions in the same order as in the first, most typical trace."""
+        return memory_order(output, self._domain, self._traces[0])
 
     def _merged(self, exprs: Sequence[Sizes]) -> Sizes:
         """Merge one tuple of sizes per trace into one tuple that is right for every trace."""
@@ -145,9 +167,7 @@ class _FunctionAssembler:
         if source and source.is_input and all(view.buffer.source == source for view in views):
             layout = self._merged([(view.offset, *view.strides) for view in views])
             return Port(name, lead.dtype, sizes, layout[1:], view_of=source.index, offset=layout[0])
-        # A new output is dense, with its dimensions in the same memory order as in the first, most
-        # typical trace.
-        order = memory_order(lead, self._domain, self._traces[0])
+        order = tuple(self._order_of(lead))
         strides = strides_in(order, sizes)
         for trace, view in zip(self._traces, views, strict=True):
             buffer = Buffer(view.dtype, view.sizes, order)

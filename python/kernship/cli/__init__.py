@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         "--backends",
         action="extend",
         type=backends_in,
-        help="onnx or tensorrt (default: onnx, and tensorrt if installed)",
+        help="native, onnx or tensorrt (default: native, onnx, and tensorrt if installed)",
     )
     export.add_argument(
         "--plugin-api",
@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
 
     conformance = command("conformance", "run the conformance suite")
     conformance.add_argument(
-        "--backend", action="append", help="op, onnx, onnx-graph or tensorrt (default: all)"
+        "--backend", action="append", help="op, native, onnx, onnx-graph or tensorrt (default: all)"
     )
     conformance.add_argument("--case", action="append", help="default: all")
     conformance.add_argument(

@@ -41,7 +41,7 @@ def _triton() -> str:
 
 
 def _cache() -> str:
-    from ..serving.bundle import check_folder
+    from ..serving.publishing import check_folder
 
     check_folder(settings.cache_dir())
     return str(settings.cache_dir())

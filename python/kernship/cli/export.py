@@ -21,7 +21,9 @@ def run(options: argparse.Namespace) -> Result:
     if options.out and options.out.suffix == ".ksop":
         return _op(options)
     compiled = _compile(options, options.backend, options.out)
-    return _result(compiled.onnx_path, compiled)
+    return _result(
+        compiled.onnx_path if compiled.manifest.has_graph else compiled.op_path, compiled
+    )
 
 
 def _op(options: argparse.Namespace) -> Result:
@@ -65,7 +67,7 @@ def _repository(options: argparse.Namespace) -> Result:
             "back end only"
         )
     from ..api.repository import add
-    from ..serving.bundle import check_folder
+    from ..serving.publishing import check_folder
 
     if options.served_at and not options.served_at.startswith("/"):
         raise ArgumentError(f"--served-at must be an absolute path, got {options.served_at!r}")
@@ -87,4 +89,6 @@ def _origin(options: argparse.Namespace) -> str:
 
 def _result(path: Path, compiled: "Compiled") -> Result:
     data = {"path": str(path), "name": compiled.name, "archs": compiled.manifest.archs}
-    return Result(f"wrote {path}", data | {"notes": compiled.notes})
+    return Result(
+        f"wrote {path}", data | {"backends": compiled.manifest.backends, "notes": compiled.notes}
+    )

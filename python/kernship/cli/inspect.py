@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FormatError, MissingFileError
-from ..runtime.op import Op
+from ..runtime.op import Op, manifest_text
 from ..support import disk
 from .result import Result
 
@@ -25,7 +25,11 @@ def resolved(path: Path) -> Path:
 
 
 def is_op_file(path: Path) -> bool:
-    return path.suffix != ".onnx" and not path.is_dir()
+    """Whether this is an op that is no export's. Raises if it is a damaged one."""
+    if path.suffix == ".onnx" or path.is_dir():
+        return False
+    op = Op.load(path)._native
+    return path.suffix != ".ksop" or manifest_text(op) is None
 
 
 def run(options: argparse.Namespace) -> Result:
@@ -33,15 +37,36 @@ def run(options: argparse.Namespace) -> Result:
     if is_op_file(path):
         op = Op.load(path)
         return Result(op.describe().rstrip(), op.summary())
-    return _inspect_model(path)
+    from ..serving import exports
+
+    export = exports.read(exports.find(path))
+    manifest = export.manifest
+    lines = [f"model {manifest.name} for {', '.join(manifest.archs)}"]
+    lines += [f"  runs   on {', '.join(manifest.backends)}"]
+    lines += [f"  needs  {library} on the native back end" for library in manifest.libraries]
+    lines += [f"  note   {note}" for note in manifest.notes]
+    data: dict[str, Any] = {
+        key: getattr(manifest, key)
+        for key in ("name", "archs", "backends", "libraries", "state", "notes")
+    }
+    parts = [_inspect_graph(export.onnx_path)] if export.onnx_path else []
+    if export.op:
+        op = Op.load(export.path)
+        summary = op.summary()
+        ports = {} if parts else {side: summary[side] for side in ("inputs", "outputs")}
+        parts.append(Result(f"\nnative {op.describe().rstrip()}", ports | {"native": summary}))
+    for part in parts:
+        lines.append(part.text)
+        data |= part.data
+    return Result("\n".join(lines), data)
 
 
-def _inspect_model(path: Path) -> Result:
+def _inspect_graph(path: Path) -> Result:
     import onnx
 
     from ..serving import bundle
 
-    model, manifest = bundle.read(bundle.find(path))
+    model, manifest = bundle.read(path)
 
     def tensor(value: onnx.ValueInfoProto) -> dict[str, Any]:
         kind = value.type.tensor_type
@@ -62,7 +87,7 @@ def _inspect_model(path: Path) -> Result:
         str(n.op_type) for n in bundle.nodes(model.graph) if n.domain != bundle.DOMAIN
     )
     ops = bundle.ops(model)
-    lines = [f"model {manifest.name} for {', '.join(manifest.archs)}"]
+    lines = []
     for side, tensors in ports.items():
         lines += [
             f"  {side:6} {t['name']}: {t['dtype']}[{', '.join(map(str, t['shape']))}]"
@@ -71,7 +96,6 @@ def _inspect_model(path: Path) -> Result:
     lines += [
         f"  state  {old}: bind to the same buffer as {new}" for old, new in manifest.state.items()
     ]
-    lines += [f"  note   {note}" for note in manifest.notes]
     lines.append(
         "  ordinary nodes: "
         + (", ".join(f"{n} {op}" for op, n in ordinary.most_common()) or "none")
@@ -81,12 +105,10 @@ def _inspect_model(path: Path) -> Result:
         alike[op.describe().rstrip()].append(name)
     lines += [f"\nnode {', '.join(map(str, names))}\n{listing}" for listing, names in alike.items()]
     data: dict[str, Any] = {
-        "name": manifest.name,
-        "archs": manifest.archs,
         "inputs": ports["input"],
         "outputs": ports["output"],
+        "ordinary_nodes": dict(ordinary),
     }
-    data |= {"state": manifest.state, "notes": manifest.notes, "ordinary_nodes": dict(ordinary)}
     return Result(
         "\n".join(lines), data | {"nodes": {str(name): op.summary() for name, op in ops.items()}}
     )

@@ -11,15 +11,16 @@ from .result import Result
 
 def _check_files(path: Path) -> int:
     """Returns the number of ops, each of which has passed its checksum and the verifier."""
-    if is_op_file(path):
-        Op.load(path)
-        return 1
-    from ..serving import bundle, checksums
+    from ..serving import checksums, exports
 
-    model, manifest = bundle.read_checked(found := bundle.find(path))
-    for engine in bundle.engines(found.parent, manifest):
+    export = exports.read_checked(exports.find(path))
+    for engine in export.engines():
         checksums.check_engine(engine)
-    return len(bundle.ops(model))
+    if not export.onnx_path:
+        return 1
+    from ..serving import bundle
+
+    return len(bundle.ops(export.model or bundle.read(export.onnx_path)[0])) + bool(export.op)
 
 
 def run(options: argparse.Namespace) -> Result:
@@ -27,7 +28,8 @@ def run(options: argparse.Namespace) -> Result:
     if not path.exists():
         raise MissingFileError(f"there is no file or folder {path}")
     try:
-        count = _check_files(path)
+        is_op = is_op_file(path)
+        count = 1 if is_op else _check_files(path)
     except Error as error:
         raise VerificationError(str(error)) from None
     whole = f"{path} is whole: {count} op{'s' * (count != 1)} verified"
@@ -43,7 +45,7 @@ def run(options: argparse.Namespace) -> Result:
 
     model, inputs, dynamic_shapes = build_model(options.model, options.dynamic)
     with machine(options.emulate):
-        if is_op_file(path):
+        if is_op:
             op = Op.load(path)
             with analyse(
                 model, inputs, op_options(DeclaredSizes(dynamic_shapes), op.archs)

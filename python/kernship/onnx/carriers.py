@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 import sympy
 
-from ..serving.scalars import FLOAT_WORD_BITS, float_words
+from ..serving.scalars import FLOAT_WORD_BITS, carrier_names, float_words
 from ..tracing.signature import Signature
 
 
@@ -30,14 +30,13 @@ def carriers(signature: Signature) -> dict[sympy.Symbol, Carrier]:
 
 def _carrier(signature: Signature, symbol: sympy.Symbol) -> Carrier:
     variable, example = signature.domain.variables[symbol], signature.example[symbol]
-    name, origin = f"scalars.{variable.name}", min(variable.low, 0)
+    origin = min(variable.low, 0)
     if signature.domain.is_float(symbol):
         words = zip(float_words(example), FLOAT_WORD_BITS, strict=True)
         extents = [(0, word, (1 << width) - 1) for word, width in words]
-        names = [f"{name}.{i}" for i in range(len(extents))]
     else:
         extents = [(variable.low - origin, int(example) - origin, variable.high - origin)]
-        names = [name]
+    names = carrier_names(variable.name, signature.domain.is_float(symbol))
     values = [ir.Value(name=name) for name in names]
     for value in values:
         value.dtype, value.shape = ir.DataType.FLOAT, ir.Shape([0, value.name])

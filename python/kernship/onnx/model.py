@@ -1,8 +1,6 @@
 """Builds the ONNX model and its manifest from the traces."""
 
-import base64
-import collections
-import json
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,16 +11,13 @@ import sympy
 import torch
 
 from .. import _native
-from ..assembly.analysis import Analysis
-from ..assembly.assembler import Assembly, TracedVariant
-from ..assembly.merging import common_result, merge_sizes
-from ..assembly.sharing import stored_sharing
-from ..errors import refusal
-from ..ir.events import LaunchEvent, Source
-from ..ir.ops import Port
-from ..runtime.tensors import overlapping, real_pairs
-from ..serving import precision
-from ..serving.bundle import DOMAIN, Manifest
+from ..assembly.interface import ModelInterface, dense_port
+from ..ir.events import Source
+from ..runtime.tensors import real_pairs
+from ..serving import precision, tf32
+from ..serving.bundle import DOMAIN
+from ..serving.manifest import Manifest
+from ..serving.op_file import NativeModel
 from ..tracing.options import DENSE, SizeRule, TraceOptions
 from . import state
 from .builder import OPSET, describe, stored
@@ -32,7 +27,6 @@ from .graph import Branch, GraphWriter
 from .listed import table
 from .merge import Merger
 from .node_dtypes import NodeDtypes
-from .nodes import dense_port
 from .operators import OnnxOperators
 from .placement import Placement, grouped
 from .rows.proof import batching_obstacle
@@ -51,25 +45,40 @@ class Exported:
 
     model: ir.Model
     manifest: Manifest
-    buffers: dict[str, torch.Tensor]  # the model's own tensors that it updates, by input name
+    # For each initializer that is one of the model's tensors: its name, and that tensor as it lies
+    # in the graph.
+    weights: dict[ir.Value, tuple[str, torch.Tensor]]
+
+    def shared_with(self, native: NativeModel) -> dict[ir.Value, str]:
+        """The initializers that are stored just as a tensor of the native op, with its name."""
+        found = {}
+        for value, (name, ours) in self.weights.items():
+            key = native.twins.get(name, name)
+            theirs = native.tensors.get(key)
+            if theirs is not None and (ours.shape, ours.stride()) == (
+                theirs.shape,
+                theirs.stride(),
+            ):
+                found[value] = key
+        return found
 
 
 class ModelBuilder:
     """Turns the analysed traces of one model into an `Exported`.
 
-    The model's "state" is every argument or tensor of its own that it writes. Each becomes a graph
-    input, and a graph output "<name>.new" that holds the value after the run.
+    Each tensor of the model's state becomes a graph input, and a graph output "<name>.new".
     """
 
-    def __init__(self, analysis: Analysis, name: str, for_tensorrt: bool = False) -> None:
-        self._analysis, self._name, self._job = analysis, name, analysis.job
+    def __init__(self, interface: ModelInterface, for_tensorrt: bool = False) -> None:
+        self._interface, self._analysis = interface, interface.analysis
+        analysis, self._job = interface.analysis, interface.analysis.job
+        self._name, self._names, self._state = interface.name, interface.names, interface.state
         self._signature, self._domain = self._job.signature, self._job.signature.domain
         self._traces = analysis.paths.traces
         self._terms = Terms()
         events = [event for trace in self._traces for event in trace.events]
-        written = {buffer.source for event in events for buffer in analysis.kernels.written(event)}
         held = {Source(False, i): tensor for i, tensor in enumerate(self._job.constants.tensors)}
-        weights = {source: real_pairs(t) for source, t in held.items() if source not in written}
+        weights = {source: real_pairs(t) for source, t in held.items() if source not in self._state}
         self._weights = weights
         # ONNX may not transpose these weights, so the graph holds them as they lie in memory.
         self._orders = {
@@ -83,70 +92,21 @@ class ModelBuilder:
             [ValueProgram(p, self._terms, analysis.kernels, self._orders) for p in group]
             for group in grouped(placements)
         ]
-        changed = {source for group in self._groups for p in group for source in p.state}
-        self._state = sorted(changed, key=lambda source: (not source.is_input, source.index))
         self._notes: list[str] = []
         self._scalars = carriers(self._signature)
         self._carriers = [value for scalar in self._scalars.values() for value in scalar.values]
-        self._names = self._name_sources()
         constants = {s for s in self._names if not s.is_input and s not in self._state}
         self._node_dtypes = NodeDtypes(for_tensorrt, constants)
 
-    def _tensor(self, source: Source) -> torch.Tensor:
-        return (self._signature.examples if source.is_input else self._job.constants.tensors)[
-            source.index
-        ]
-
     def _initial(self, source: Source) -> Term:
         """The term for the value that an input or constant has when a run starts."""
-        tensor = self._tensor(source)
+        tensor = self._interface.tensor(source)
         sizes = (
             self._signature.tensors[source.index].sizes
             if source.is_input
             else map(sympy.Integer, tensor.shape)
         )
         return self._terms.make("source", *stored(tensor.dtype, tuple(sizes)), detail=source)
-
-    def _name_sources(self) -> dict[Source, str]:
-        """A unique ONNX name for each input and constant, from its argument or module attribute."""
-        model = getattr(self._job.function, "__self__", self._job.function)
-        known: dict[int, str] = {}
-        for prefix, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
-            own = (
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-                *vars(module).items(),
-            )
-            known = {id(value): f"{prefix}.{key}".lstrip(".") for key, value in own} | known
-        wanted = {Source(True, i): spec.name for i, spec in enumerate(self._signature.tensors)}
-        for i, tensor in enumerate(self._job.constants.tensors):
-            wanted[Source(False, i)] = known.get(id(tensor), f"constant{i}")
-        names, taken = {}, {"output", *(value.name for value in self._carriers)}
-        taken |= {f"output{i}" for i in range(len(self._traces[0].outputs))}
-        for source, name in wanted.items():
-            while name in taken:
-                name += "_"
-            names[source] = name
-            taken |= {name, f"{name}.new"}
-        return names
-
-    def _check_state(self) -> None:
-        """Refuse a written tensor that Python also reads, or that shares memory with another."""
-        site = self._job.site
-        for source in self._state:
-            name = self._names[source]
-            if not source.is_input and source.index in self._job.constants.inspected:
-                raise refusal(
-                    f"{name} is both written and read into Python, which would freeze it", site
-                )
-        for pair in overlapping({source: self._tensor(source) for source in self._names}):
-            written, other = pair if pair[0] in self._state else reversed(pair)
-            if written in self._state:
-                raise refusal(
-                    f"{self._names[written]} is written and shares memory with "
-                    f"{self._names[other]}; pass their common base once, and take the views inside",
-                    site,
-                )
 
     def _merge(self, programs: Sequence[ValueProgram]) -> Branch:
         columns = [
@@ -170,10 +130,6 @@ class ModelBuilder:
         return branches
 
     def build(self) -> Exported:
-        if not self._signature.tensors:
-            raise refusal("a model needs at least one tensor among its inputs", self._job.site)
-        result = common_result(self._traces, self._domain, self._job.site)
-        self._check_state()
         self._analysis.progress("merging the traces into one graph")
         branches = self._branches()
         values = {source: self._source_value(source) for source in self._names}
@@ -183,7 +139,7 @@ class ModelBuilder:
         )
         *casts, check = writer.check_nodes(self._name)
         nodes, results = writer.write(branches, check.outputs[0])
-        returned = self._returned_state()
+        returned = self._interface.returned
         outputs = [value for i, value in enumerate(results) if i not in returned]
         graph = ir.Graph(
             [*(v for v in values.values() if v.const_value is None), *self._carriers],
@@ -217,25 +173,11 @@ class ModelBuilder:
             for source, copy in zip(self._state, copied, strict=True)
             if copy
         ]
-        exported = self._finish(model, result, returned, values)
-        exported.manifest.has_float64 = writer.has_float64
-        return exported
-
-    def _fixed_layouts(self) -> dict[str, list[int]]:
-        """The inputs for which another layout would change the result, with the example's order.
-
-        For instance, `x.contiguous().add_(1)` writes the caller's tensor only if it is contiguous.
-        """
-        fixed = {}
-        for trace in self._traces:
-            written = map(self._analysis.kernels.written, trace.events)
-            writes = collections.Counter(buffer for buffers in written for buffer in buffers)
-            for given, made in trace.layout_uses:
-                # Making a copy is its first write.
-                if made is None or writes[given] or writes[made] > 1:
-                    assert given.source
-                    fixed[self._names[given.source]] = [*given.order]
-        return fixed
+        if any(trace.sets_tf32 for trace in self._traces):
+            model.metadata_props[tf32.SETS_ITS_OWN] = "1"
+        self._name_outputs(model)
+        weights = {values[s]: (self._names[s], self._as_stored(s)) for s in self._weights}
+        return Exported(model, self._manifest(model, writer.has_float64), weights)
 
     def _ranges(self) -> dict[str, list[list[int]]]:
         """The smallest, the example's and the largest shape of each dynamic graph input."""
@@ -267,65 +209,18 @@ class ModelBuilder:
         order = self._orders.get(source, range(len(term.sizes)))
         describe(value, term.dtype, [term.sizes[dim] for dim in order], self._domain)
         if not source.is_input and source not in self._state:
-            data = real_pairs(self._tensor(source)).detach().cpu().permute(tuple(order))
-            data = data.contiguous().resolve_neg()
+            data = self._as_stored(source).cpu().contiguous().resolve_neg()
             value.const_value = ir.tensor(data, name=value.name)
         return value
 
-    def _returned_state(self) -> dict[int, Source]:
-        """The outputs, by position, that are an input tensor which the model wrote and returned."""
-        returned = {}
-        for index in range(len(self._traces[0].outputs)):
-            source = self._traces[0].outputs[index].buffer.source
-            if (
-                source
-                and source.is_input
-                and source in self._state
-                and all(
-                    trace.outputs[index] == trace.inputs[source.index] for trace in self._traces
-                )
-            ):
-                returned[index] = source
-        return returned
+    def _as_stored(self, source: Source) -> torch.Tensor:
+        """A view of a weight, with its dimensions in the order that they have in the graph."""
+        weight = self._weights[source].detach()
+        return weight.permute(self._orders[source]) if source in self._orders else weight
 
-    def _sharing(self, arguments: Sequence[Port]) -> list[dict[str, Any]]:
-        """How the results share memory with each other, the arguments and the model's state."""
-        ports = {Source(True, i): port for i, port in enumerate(arguments)}
-        orders = [spec.order for spec in self._signature.tensors]
-        for buffer in (view.buffer for trace in self._traces for view in trace.outputs):
-            if (source := buffer.source) and source in self._state and source not in ports:
-                tensor = self._tensor(source)
-                sizes = tuple(map(sympy.Integer, tensor.shape))
-                ports[source] = dense_port(self._names[source], tensor.dtype, sizes)
-                orders.append(buffer.order[: len(sizes)])
-        sources = {source: index for index, source in enumerate(ports)}
-        uses = (given.source for trace in self._traces for given, _ in trace.layout_uses)
-        layouts = {"orders": orders, "copied": sorted({use.index for use in uses if use})}
-        cases = stored_sharing(
-            self._analysis, self._name, [*ports.values()], sources, views_inputs=False
-        )
-        return [case | layouts if "layouts" in case else case for case in cases]
-
-    def _finish(
-        self,
-        model: ir.Model,
-        result: dict[str, Any],
-        returned: dict[int, Source],
-        values: dict[Source, Any],
-    ) -> Exported:
-        """Name and type the graph's outputs, and build the manifest."""
-        lead = self._traces[0].outputs
-        outputs = []
-        for index, view in enumerate(lead):
-            sizes = merge_sizes({t: t.outputs[index].sizes for t in self._traces}, self._domain)
-            name = "output" if len(lead) == 1 else f"output{index}"
-            outputs.append(
-                dense_port(
-                    f"{self._names[returned[index]]}.new" if index in returned else name,
-                    view.dtype,
-                    sizes,
-                )
-            )
+    def _name_outputs(self, model: ir.Model) -> None:
+        """Name and type the graph's outputs."""
+        outputs, returned = self._interface.outputs, self._interface.returned
         finals = [
             dense_port(f"{self._names[s]}.new", self._initial(s).dtype, self._initial(s).sizes)
             for s in self._state
@@ -335,32 +230,11 @@ class ModelBuilder:
             value.name = port.name
             describe(value, port.dtype, port.sizes, self._domain)
         passes.NameFixPass()(model)
-        inputs = [
-            dense_port(self._names[Source(True, i)], t.dtype, t.sizes)
-            for i, t in enumerate(self._signature.tensors)
-        ]
-        signature = Assembly(
-            self._analysis,
-            self._name,
-            inputs,
-            outputs,
-            self._analysis.refusals(),
-            takes_scalars=True,
-        )
-        signature.add(TracedVariant((), self._signature.example, [], {}))
-        aligned = [
-            v.name for v in model.graph.inputs if any(n.domain != DOMAIN for n in state.readers(v))
-        ]
-        launches = (e for trace in self._traces for e in trace.events if isinstance(e, LaunchEvent))
-        if any(view.buffer.alignment > 1 for launch in launches for view in launch.views):
-            aligned = [value.name for value in model.graph.inputs]
-        metadata = json.dumps({"sharing": self._sharing(inputs)} | self._analysis.call_rules())
-        manifest = Manifest(
-            name=self._name,
-            archs=[f"sm_{arch}" for arch in self._signature.archs],
-            arguments=self._signature.trees,
-            result=result,
-            inputs=[port.name for port in inputs],
+
+    def _manifest(self, model: ir.Model, has_float64: bool) -> Manifest:
+        manifest, everywhere = self._interface.manifest(), self._interface.tests_alignment
+        return dataclasses.replace(
+            manifest,
             scalars={
                 self._domain.variables[symbol].name: {
                     "inputs": [value.name for value in scalar.values],
@@ -369,23 +243,16 @@ class ModelBuilder:
                 for symbol, scalar in self._scalars.items()
             },
             ranges=self._ranges(),
-            outputs=[port.name for port in outputs],
-            state={
-                self._names[source]: port.name
-                for source, port in zip(self._state, finals, strict=True)
-            },
-            aligned=[name for name in aligned if name],
-            layouts=self._fixed_layouts(),
+            aligned=[
+                v.name
+                for v in model.graph.inputs
+                if v.name and (everywhere or any(n.domain != DOMAIN for n in state.readers(v)))
+            ],
+            has_float64=has_float64,
             batching_obstacle=batching_obstacle(
                 self._signature, self._traces, self._analysis.refusals(), self._job.site
             ),
-            notes=[*self._analysis.notes(), *self._notes],
-            signature=base64.b64encode(signature.finish(metadata=metadata).serialize()).decode(),
-        )
-        return Exported(
-            model,
-            manifest,
-            {self._names[s]: self._tensor(s) for s in self._state if not s.is_input},
+            notes=[*manifest.notes, *self._notes],
         )
 
 

@@ -10,12 +10,13 @@ import torch
 from .._native import Access
 from ..assembly.analysis import Analysis
 from ..assembly.assembler import Assembly, TracedVariant
+from ..assembly.interface import dense_port
 from ..errors import Site
 from ..ir.events import Buffer, Compute, Copy, Event, LaunchEvent, Trace, View
-from ..ir.ops import Place, Port
+from ..ir.ops import Place
 from ..lowering.transfers import same_elements
 from ..symbolic.domain import Domain
-from ..symbolic.functions import Sizes, contiguous_strides, product
+from ..symbolic.functions import Sizes, product
 from ..tracing.memory import root_view
 from .locating import dense_view
 from .node_dtypes import NodeDtypes
@@ -87,10 +88,6 @@ class OpNode:
         return sorted(
             {*passed, *(slot for slots in self.slots.values() for slot in slots.values())}
         )
-
-
-def dense_port(name: str, dtype: torch.dtype, sizes: Sizes) -> Port:
-    return Port(name, dtype, sizes, contiguous_strides(sizes))
 
 
 class NodeOp:

@@ -113,6 +113,11 @@ def make_callee(
     )
 
 
+def plain_numbers(scalars: Sequence[Any]) -> list[int | float]:
+    """The extension takes no subclass of int or float."""
+    return [float(n) if isinstance(n, float) else int(n) for n in scalars]
+
+
 def call(
     callee: _native.Callee,
     tensors: list[torch.Tensor],

@@ -6,6 +6,7 @@ import torch
 
 from .. import _native, emulation
 from .._native import Leaf, SymbolKind
+from ..errors import refusal
 from ..support import trees
 from . import callee, calling, gradients
 from .demands import Topic
@@ -18,29 +19,27 @@ _LEAVES = {SymbolKind.IntScalar: Leaf.Int, SymbolKind.FloatScalar: Leaf.Float}
 _SEEN_ANYWAY = (Topic.BY_POSITION, Topic.NOT_NUMPY, Topic.NO_WRAPPING, Topic.FLOAT)
 
 
-class Caller:
-    """Runs one op on Python arguments.
+class FastPath:
+    """Gives a call to the C++ dispatcher, which runs an op without returning to Python.
 
-    A call goes first to the dispatcher in the C++ extension, which matches the arguments and runs
-    the op without returning to Python. A call that it cannot handle takes the slow path in
-    `__call__`.
+    It matches the arguments against the example's structure, and tries the callees that were added.
     """
 
-    def __init__(self, op: _native.Op, minds_gradients: bool = True) -> None:
-        """Without `minds_gradients`, autograd is ignored, as it is by a bare kernel launch."""
-        data = op.data()
-        self._op, self._name, self._minds_gradients = op, data.name, minds_gradients
-        self._names = [item.name for item in data.inputs]
-        self._written = callee.written_inputs(data)
-        self._convention = calling.Convention.of(data)
+    def __init__(
+        self, convention: calling.Convention, op: _native.OpData, minds_gradients: bool
+    ) -> None:
+        self._convention, self._minds_gradients = convention, minds_gradients
         self._minds_arguments = any(
-            demand.path and demand.topic not in _SEEN_ANYWAY for demand in self._convention.demands
+            demand.path and demand.topic not in _SEEN_ANYWAY for demand in convention.demands
         )
-        self._scalars = [_LEAVES[s.kind] for s in data.symbols if s.kind in _LEAVES]
-        self._callees: dict[tuple[torch.device, int | None], _native.Callee] = {}
-        self._dispatcher = _native.Dispatcher(callee.framework(), refuses_gradients=minds_gradients)
+        self._scalars = [_LEAVES[s.kind] for s in op.symbols if s.kind in _LEAVES]
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget the callees."""
         pattern = trees.map_leaves(tuple(self._convention.arguments.values()), self._pattern)
-        self._form = self._dispatcher.add_form(pattern, ())
+        dispatcher = _native.Dispatcher(callee.framework(), self._minds_gradients)
+        self._form, self.dispatcher = dispatcher.add_form(pattern, ()), dispatcher
 
     def _pattern(self, leaf: calling.StoredLeaf) -> object:
         """The pattern that the dispatcher matches an argument against: a kind, or a constant."""
@@ -48,18 +47,43 @@ class Caller:
             return _constant(leaf.content)
         return Leaf.Tensor if leaf.kind == "tensor" else self._scalars[leaf.content]
 
+    def add(self, native: _native.Callee) -> None:
+        self.dispatcher.add_callee(self._form, native)
+
+    def attempt(self, args: tuple[Any, ...], held: tuple[Any, ...] = ()) -> Any:
+        """The result, or NotImplemented if the call needs a slower path."""
+        # The dispatcher does not know of demands. Most ops have none, or only on autocast.
+        if self._convention.demands and (self._minds_arguments or any_autocast_enabled()):
+            self._convention.flatten(args)
+        return NotImplemented if in_dual_level() else self.dispatcher.call(args, (), held)
+
+
+class Caller:
+    """Runs one op on Python arguments. What the fast path cannot handle is done in `__call__`."""
+
+    def __init__(self, op: _native.Op, minds_gradients: bool = True) -> None:
+        """Without `minds_gradients`, autograd is ignored, as it is by a bare kernel launch."""
+        data = op.data()
+        if data.held:
+            raise refusal(
+                f"op {data.name} holds weights or state, so it cannot be called alone; "
+                "open an export with kernship.load"
+            )
+        self._op, self._name, self._minds_gradients = op, data.name, minds_gradients
+        self._names = [item.name for item in data.inputs]
+        self._written = callee.written_inputs(data)
+        self._convention = calling.Convention.of(data)
+        self._callees: dict[tuple[torch.device, int | None], _native.Callee] = {}
+        self._fast = FastPath(self._convention, data, minds_gradients)
+
     def attempt(self, args: tuple[Any, ...]) -> Any:
-        """Try only the C++ fast path. Returns NotImplemented if the call needs the slow path."""
-        return self._dispatcher.call(args, ())
+        """Try only the C++ dispatcher. Returns NotImplemented if the call needs the slow path."""
+        return self._fast.dispatcher.call(args, ())
 
     def __call__(self, args: tuple[Any, ...], named: dict[str, Any] | None = None) -> Any:
         if named:
             args = self._convention.in_order(args, named)
-        # The dispatcher does not know of demands. Most ops have none, or only on autocast.
-        if self._convention.demands and (self._minds_arguments or any_autocast_enabled()):
-            self._convention.flatten(args)
-        result = NotImplemented if in_dual_level() else self._dispatcher.call(args, ())
-        if result is not NotImplemented:
+        if (result := self._fast.attempt(args)) is not NotImplemented:
             return result
         # The slow path: this is the first call on its device, or its arguments are valid but have
         # other Python types than the example's, or an input needs a gradient, or its results
@@ -73,8 +97,8 @@ class Caller:
                 self._op, device, self._written, updated=self._convention.updated
             )
             if not self._convention.sharing.rearranges:
-                self._dispatcher.add_callee(self._form, self._callees[key])
-        plain = [float(n) if isinstance(n, float) else int(n) for n in scalars]
+                self._fast.add(self._callees[key])
+        plain = callee.plain_numbers(scalars)
         if self._minds_gradients and (
             barrier := gradients.barrier(self._name, self._names, tensors, self._written)
         ):

@@ -1,6 +1,7 @@
 """A captured op: immutable data that the runtime executes."""
 
 import functools
+import json
 import os
 from collections.abc import Buffer
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,17 @@ from . import listings
 
 if TYPE_CHECKING:
     from .caller import Caller
+
+MANIFEST_KEY = "manifest"  # in the metadata of a native export's op
+
+
+def manifest_text(op: _native.Op) -> str | None:
+    """The manifest of an export's op, or None for any other op."""
+    try:
+        text = json.loads(op.data().metadata)[MANIFEST_KEY]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    return text if isinstance(text, str) else None
 
 
 class Op:

@@ -92,6 +92,14 @@ def arch_of(gpu: torch.device) -> int:
     return major * 10 + minor
 
 
+def allows_tf32(kind: str) -> bool:
+    """Whether PyTorch may now use TF32 for float32 operators: "matmul", "conv" or "rnn"."""
+    # Without cuDNN, PyTorch computes the other kinds as matrix products.
+    by_cudnn = kind != "matmul" and torch.backends.cudnn.enabled
+    backend = getattr(torch.backends.cudnn, kind) if by_cudnn else torch.backends.cuda.matmul
+    return bool(backend.fp32_precision == "tf32")
+
+
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     """The addresses of a tensor's first byte and of the one past its last."""
     start = tensor.data_ptr()

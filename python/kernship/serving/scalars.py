@@ -19,6 +19,11 @@ class ScalarInputs(TypedDict):
     origin: int  # an integer's value is `origin` plus the carrier's extent
 
 
+def carrier_names(scalar: str, is_float: bool) -> list[str]:
+    words = range(len(FLOAT_WORD_BITS))
+    return [f"scalars.{scalar}.{i}" for i in words] if is_float else [f"scalars.{scalar}"]
+
+
 def float_words(value: float) -> list[int]:
     bits, words = int.from_bytes(struct.pack(">d", value)), []
     for width in reversed(FLOAT_WORD_BITS):

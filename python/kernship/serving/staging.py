@@ -16,11 +16,13 @@ from ..errors import Error
 from ..support import disk
 
 ID = "[0-9a-f]{8}"
-DATA = r"data|state\d+\.(?:pb|data)"
+DATA = r"data|safetensors|state\d+\.(?:pb|data)"
 ENGINE = r"trt[^/]*\.engine"
 _NAME = re.compile(rf"\.partial-(?P<name>.+)\.(?P<new>{ID})-replaces-(?P<old>{ID})-\w+")
 
-type IdReader = Callable[[Path], str]  # gives the id of the export in an .onnx file
+# Gives the id of the export in a file, or None for a .ksop file that has none. It raises for an
+# .onnx file that cannot be read.
+type IdReader = Callable[[Path], str | None]
 
 
 def matching(folder: Path, pattern: str | re.Pattern[str]) -> list[Path]:
@@ -28,19 +30,20 @@ def matching(folder: Path, pattern: str | re.Pattern[str]) -> list[Path]:
 
 
 @contextlib.contextmanager
-def staging_folder(model: Path, new: str, read_id: IdReader, alone: bool) -> Iterator[Path]:
-    """Yield an empty folder beside `model`, the .onnx file that the export `new` will replace.
+def staging_folder(
+    folder: Path, name: str, new: str, read_id: IdReader, alone: bool
+) -> Iterator[Path]:
+    """Yield an empty folder within `folder`, where the export `new` will replace that of its name.
 
     `alone` means that no other export is under way there, so other such folders are abandoned.
     """
     # These go first, since they may be filling the disk.
-    for abandoned in matching(model.parent, _NAME) if alone else ():
+    for abandoned in matching(folder, _NAME) if alone else ():
         _clean_up(abandoned, read_id)
     old = new
     with contextlib.suppress(Error):
-        old = read_id(model)
-    prefix = f".partial-{model.stem}.{new}-replaces-{old}-"
-    staging = Path(tempfile.mkdtemp(prefix=prefix, dir=model.parent))
+        old = read_id(folder / f"{name}.ksop") or read_id(folder / f"{name}.onnx") or new
+    staging = Path(tempfile.mkdtemp(prefix=f".partial-{name}.{new}-replaces-{old}-", dir=folder))
     try:
         yield staging
     finally:
@@ -51,15 +54,30 @@ def _clean_up(staging: Path, read_id: IdReader) -> None:
     """Delete a staging folder, and the files of whichever of its two exports is not in use."""
     parts = _NAME.fullmatch(staging.name)
     assert parts
-    folder, model = staging.parent, f"{parts['name']}.onnx"
-    # If the .onnx file cannot be read, nothing shows which files are still wanted.
+    folder, name, both = staging.parent, parts["name"], {parts["new"], parts["old"]}
+    op, model = folder / f"{name}.ksop", folder / f"{name}.onnx"
+    # If the main file cannot be read, nothing shows which files are still wanted.
     with contextlib.suppress(Error, OSError):
-        if (staging / model).exists() and not (folder / model).exists():
+        if used := read_id(op):
+            _settle_model(model, used, both - {used}, read_id)
+            unused = both - {used}
+        elif not model.exists() and any((staging / main.name).exists() for main in (op, model)):
             unused = {parts["new"]}
         else:
-            unused = {parts["new"], parts["old"]} - {read_id(folder / model)}
+            unused = both - {read_id(model)}
         for one in unused:
             disk.sync_folder(folder)  # or a power cut could bring back the model that used them
-            for path in matching(folder, rf"{re.escape(parts['name'])}\.{one}\.({DATA}|{ENGINE})"):
+            for path in matching(folder, rf"{re.escape(name)}\.{one}\.({DATA}|{ENGINE}|onnx)"):
                 path.unlink(missing_ok=True)
     shutil.rmtree(staging, ignore_errors=True)
+
+
+def _settle_model(model: Path, used: str, unused: set[str], read_id: IdReader) -> None:
+    """Beside the .ksop file of the export `used`, leave no .onnx file but its own or a user's."""
+    if (waiting := model.with_suffix(f".{used}.onnx")).exists():
+        waiting.replace(model)
+        disk.sync_folder(model.parent)
+    elif unused and model.exists():
+        with contextlib.suppress(Error):
+            if read_id(model) in unused:
+                model.unlink()

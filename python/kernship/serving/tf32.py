@@ -6,8 +6,8 @@ operator that the model has.
 """
 
 import onnx
-import torch
 
+from ..runtime.tensors import allows_tf32
 from . import bundle
 
 # In a model's metadata, this key says that the model's code changes the settings while it runs.
@@ -18,13 +18,6 @@ _KINDS = {
     **dict.fromkeys(("Conv", "ConvTranspose"), "conv"),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), "rnn"),
 }
-
-
-def _allowed_for(kind: str) -> bool:
-    # Without cuDNN, PyTorch computes the other kinds as matrix products.
-    by_cudnn = kind != "matmul" and torch.backends.cudnn.enabled
-    backend = getattr(torch.backends.cudnn, kind) if by_cudnn else torch.backends.cuda.matmul
-    return bool(backend.fp32_precision == "tf32")
 
 
 class Tf32Rule:
@@ -41,7 +34,7 @@ class Tf32Rule:
                     self._kinds.add("matmul")
 
     def allows(self) -> bool:
-        return not self._sets_its_own and all(map(_allowed_for, self._kinds or ["matmul"]))
+        return not self._sets_its_own and all(map(allows_tf32, self._kinds or ["matmul"]))
 
     def eager_may_use_it(self) -> bool:
-        return self._sets_its_own or any(map(_allowed_for, self._kinds))
+        return self._sets_its_own or any(map(allows_tf32, self._kinds))

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import ArgumentError, ArgumentTypeError, refusal
 
-BACKENDS = ("onnx", "tensorrt")
+BACKENDS = ("native", "onnx", "tensorrt")
 
 
 def path(given: object, what: str) -> Path:
@@ -87,7 +87,9 @@ def items(given: object) -> list[Any]:
 def backend(given: object) -> str:
     name = given.strip().lower() if isinstance(given, str) else ""
     if name not in BACKENDS:
-        raise refusal(f"unknown back end {given!r}; use 'onnx' or 'tensorrt'", kind=ArgumentError)
+        raise refusal(
+            f"unknown back end {given!r}; use 'native', 'onnx' or 'tensorrt'", kind=ArgumentError
+        )
     return name
 
 

@@ -10,7 +10,7 @@ import torch
 from .. import _native, emulation
 from ..errors import UnavailableError, UnsupportedError
 from ..serving import bundle
-from ..serving.bundle import Manifest
+from ..serving.manifest import Manifest
 from ..serving.tf32 import Tf32Rule
 from .release import Release, import_tensorrt, installed
 

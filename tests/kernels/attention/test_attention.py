@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import dim, node_ops
+from support import compile_onnx, dim, node_ops
 
 import kernship as ks
 from kernship.kernels import attention
@@ -98,7 +98,7 @@ def test_exports_inside_a_model():
         return attention(*qkv.tanh().split([4, 2, 2], 2), causal=True) + 1
 
     shapes = ({0: dim("batch"), 1: dim("tokens", 2**15)},)
-    model = ks.compile(
+    model = compile_onnx(
         layer, (random(2, 5, 8, 128).half(),), dynamic_shapes=shapes, archs=["sm_90"]
     )
     (op,) = node_ops(model)

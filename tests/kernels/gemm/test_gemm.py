@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import dim
+from support import compile_onnx, dim
 
 import kernship as ks
 from kernship import kernels
@@ -36,7 +36,7 @@ def test_one_export_serves_every_row_count(kind, hopper):
     weight, bias = cases.weights((256, 136)).to(hopper), torch.randn(256).bfloat16().to(hopper)
     example = torch.ones(2, 3, 136).bfloat16()
     shapes = ({0: dim("batch"), 1: dim("length", 4096)}, None, None)
-    export = ks.capture if kind == "op" else ks.compile
+    export = ks.capture if kind == "op" else compile_onnx
     layer = export(kernels.gemm, (example, weight, bias), dynamic_shapes=shapes, archs=["sm_90"])
     for outer in [(1, 1), (3, 11), (1, 127), (2, 101), (1, 511)]:
         x = torch.randn(*outer, 136).bfloat16().to(hopper)

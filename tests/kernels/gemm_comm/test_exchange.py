@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import dim
+from support import compile_onnx, dim
 
 import kernship as ks
 from kernship.kernels import allgather_gemm, gemm_reduce_scatter
@@ -89,7 +89,7 @@ def test_one_export_serves_every_row_count(kernel, kind, hopper):
     rows = dim("rows", 100)
     shapes = ({1: rows if kernel is allgather_gemm else 2 * rows}, None, None, None)
     buffers = new_buffers(2, hopper)
-    layer = (ks.capture if kind == "op" else ks.compile)(
+    layer = (ks.capture if kind == "op" else compile_onnx)(
         lambda x, weight, first, second: kernel(x, weight, (first, second), None),
         (x, weight, *buffers),
         dynamic_shapes=shapes,
@@ -111,7 +111,7 @@ def test_one_rank_exports_as_an_op_and_not_in_a_model(hopper):
     layer(x[0], weight[0], *buffers, 0)
     assert torch.equal(op(x[1], weight[1], *buffers, 1), y[1])
     with pytest.raises(ks.Error, match="a model may copy the buffers"):
-        ks.compile(lambda *args: layer(*args, 0), (x[0], weight[0], *buffers), archs=["sm_90"])
+        compile_onnx(lambda *args: layer(*args, 0), (x[0], weight[0], *buffers), archs=["sm_90"])
 
 
 @pytest.mark.gpu

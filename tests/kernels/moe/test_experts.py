@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import dim, node_types
+from support import compile_onnx, dim, node_types
 
 import kernship as ks
 from kernship import kernels
@@ -65,7 +65,7 @@ def test_the_layer_is_one_node_for_any_token_count(hopper):
 
     tokens, example = {0: dim("tokens", 4096)}, fused_moe.prepare_data(5, 64, 32, 4)
     shapes = (tokens, tokens, None, None)
-    compiled = ks.compile(layer, (*example.values(),), dynamic_shapes=shapes, archs=["sm_90"])
+    compiled = compile_onnx(layer, (*example.values(),), dynamic_shapes=shapes, archs=["sm_90"])
     assert node_types(compiled) == ["Op", "Op"]  # the check of the inputs, and the layer
     for count in (1, 20, 99):
         data = {n: t.to(hopper) for n, t in fused_moe.prepare_data(count, 64, 32, 4).items()}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import dim
+from support import compile_onnx, dim
 
 import kernship as ks
 from kernship.kernels import conv3d
@@ -37,7 +37,7 @@ def expected(x, weight, **options):
 
 def test_one_export_serves_every_video(kind, hopper):
     weight, options = integers(16, 3, 3, 3, 8, device=hopper), {"padding": 1}
-    layer = (ks.capture if kind == "op" else ks.compile)(
+    layer = (ks.capture if kind == "op" else compile_onnx)(
         lambda x, weight: conv3d(x, weight, **options),
         (integers(1, 3, 4, 5, 8, device=hopper), weight),
         dynamic_shapes=({1: dim("frames", 64), 2: dim("height", 512), 3: dim("width", 512)}, None),

@@ -38,15 +38,15 @@ def graph_replay(t: Target) -> None:
     t.need_gpu()
     x = t.randn(100)
     run = t.export(_add_two, x, dynamic_shapes=_ROWS)
-    graph = torch.cuda.CUDAGraph()
-    if t.backend == "op":
+    graph, is_captured = torch.cuda.CUDAGraph(), t.backend in ("op", "native")
+    if is_captured:
         with torch.cuda.graph(graph):
             captured = run(x)
     for _ in range(6):
         x.copy_(t.randn(100))
-        if t.backend == "op":
+        if is_captured:
             graph.replay()
-        exact(captured if t.backend == "op" else run(x), x + 1 + 1)
+        exact(captured if is_captured else run(x), x + 1 + 1)
         larger = t.randn(60000)
         exact(run(larger), larger + 1 + 1)
 

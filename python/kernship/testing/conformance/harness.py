@@ -22,7 +22,7 @@ from ...runtime.tensors import arch_of, device_of, scratch_copies
 from ...support import trees
 from ...tensorrt.release import import_tensorrt
 
-BACKENDS = ("op", "onnx", "onnx-graph", "tensorrt")
+BACKENDS = ("op", "native", "onnx", "onnx-graph", "tensorrt")
 
 
 class InapplicableError(Exception):
@@ -52,9 +52,9 @@ class Target:
             raise InapplicableError("needs a GPU")
 
     def need_models(self) -> None:
-        """Skip the case on the "op" back end, which cannot export ordinary PyTorch operators."""
+        """Skip the case on the "op" back end, which holds no weights."""
         if self.backend == "op":
-            raise InapplicableError("has ordinary operators, which an op cannot hold")
+            raise InapplicableError("has weights, which a captured op cannot hold")
 
     def need_op(self) -> None:
         """Skip the case unless the back end runs a standalone op, from `kernship.capture`."""
