@@ -10,7 +10,6 @@ import torch
 
 from .._native import SymbolKind
 from ..errors import Site, refusal
-from ..frontends.triton import binaries
 from ..ir.events import Buffer, Copy, Event, Fill, LaunchEvent
 from ..support.archs import ARCHS
 from ..symbolic.domain import Point, Region, UndecidedError
@@ -59,7 +58,6 @@ class Lowering:
 
     @functools.cached_property
     def _fuser(self) -> "Fuser":
-        binaries.warm_up()
         from .fusing import Fuser  # Inductor takes seconds to import
 
         return Fuser(self._domain, self._one_path)

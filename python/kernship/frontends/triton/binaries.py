@@ -41,9 +41,8 @@ class Compiler:
         self._pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "kernship-compile")
         self._jobs: dict[object, Future[TritonBinary]] = {}
         self._process, self._abandoned = os.getpid(), threading.Event()
-
-    def warm_up(self) -> None:
-        self._pool.submit(internals.hash_compiler)
+        if not internals.is_compiler_hashed():  # the first kernel would have to wait for that
+            self._pool.submit(internals.compiler_hash)
 
     def submit(
         self, call: TritonCall, treatments: tuple[Treatment, ...], arch: int
@@ -83,11 +82,6 @@ def compiling() -> Iterator[None]:
         _compilers.append(Compiler())
         patches.on_exit(lambda: _compilers.pop().close())
         yield
-
-
-def warm_up() -> None:
-    """Kernels are about to be compiled, so start on what the first one would have to wait for."""
-    _compilers[-1].warm_up()
 
 
 def submit(call: TritonCall, treatments: tuple[Treatment, ...], arch: int) -> Future[TritonBinary]:

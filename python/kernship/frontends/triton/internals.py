@@ -151,7 +151,7 @@ def compiler_key(arch: int) -> str | None:
     if triton.knobs.compilation.override or triton.knobs.compilation.always_compile:
         return None
     backend, settings = make_backend(target(arch)), get_cache_invalidating_env_vars()
-    parts = (triton.runtime.cache.triton_key(), backend.hash(), backend.parse_options({}).hash())
+    parts = (compiler_hash(), backend.hash(), backend.parse_options({}).hash())
     return repr((parts, sorted(settings.items())))
 
 
@@ -166,13 +166,17 @@ def _values_read(function: JITCallable) -> list[str | None]:
 
 
 @forks.postponed()
-def hash_compiler() -> None:
-    """Have Triton hash its own files, which takes a second before a process's first compilation.
+def compiler_hash() -> str:
+    """Triton's hash of its own files, which takes it half a second to compute.
 
     Triton keeps the result, but would have each thread that asks meanwhile compute it too.
     """
     with _HASHING:
-        triton_key()
+        return str(triton_key())
+
+
+def is_compiler_hashed() -> bool:
+    return bool(triton_key.cache_info().currsize)
 
 
 def compile_kernel(
@@ -183,7 +187,7 @@ def compile_kernel(
     options: Mapping[str, Any],
     arch: int,
 ) -> CompiledKernel:
-    hash_compiler()
+    compiler_hash()
     source_type = ASTSource
     if kernel.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source_type  # type: ignore

@@ -79,6 +79,8 @@ class Shapes:
         self.mode.cache_enabled = False
         self._numbers: dict[Expr, torch.SymInt] = {}
         self._theirs: dict[Expr, Expr] = {}
+        self._ours: dict[Expr, Expr] = {}
+        self._everywhere: dict[Expr, Expr] = {}
         self.meanings: dict[sympy.Symbol, Expr] = {}  # what each of PyTorch's symbols stands for
         sizes = dict.fromkeys(n for value in run.values for n in value.sizes if n.free_symbols)
         self._sizes = [size for size in sizes if self.decide(at_most(1, size))]
@@ -107,7 +109,9 @@ class Shapes:
         answer = sympy.sympify(bool(value) if is_condition(expr) else value)
         if not expr.free_symbols:
             return answer
-        guard = has_value(self._defined_everywhere(expr), value)
+        if expr not in self._everywhere:
+            self._everywhere[expr] = self._defined_everywhere(expr)
+        guard = has_value(self._everywhere[expr], value)
         waived = general_answer is not None and (bool(value) == general_answer or _sorts_strides())
         if not self.domain.proves(guard, self._above_one if waived else ()):
             self.guards[guard] = None
@@ -168,7 +172,10 @@ class Shapes:
 
     def ours(self, expr: Expr) -> Expr:
         """The inverse of `theirs`."""
-        return sympy.sympify(expr).xreplace(self.meanings)
+        expr = sympy.sympify(expr)
+        if expr not in self._ours:
+            self._ours[expr] = expr.xreplace(self.meanings)
+        return self._ours[expr]
 
     def number(self, expr: Expr) -> Any:
         """One of our expressions as a Python number, or as a SymInt. A float must be constant."""
