@@ -53,7 +53,8 @@ def _fastest(form: AttentionForm) -> AttentionTiles:
     if form.brief and form.itemsize == 2 and form.width <= 64 and not form.chunked:
         if form.few_rows:
             return AttentionTiles(16, 128, 4, 3, occupancy=2, split_keys=128, one_loop=True)
-        return AttentionTiles(64, 128, 4, 3, one_loop=True)
+        keys, stages = (64, 4) if form.mask_itemsize else (128, 3)  # a wider mask would spill
+        return AttentionTiles(64, keys, 4, stages, one_loop=True)
     if form.few_rows:
         return AttentionTiles(16, 256 // form.itemsize, 4, 2, occupancy=2, split_keys=128)
     if form.itemsize == 4:

@@ -174,16 +174,11 @@ def _one_by_one(total, terms, windows, bits, SKIP_PADDING: tl.constexpr, UNROLL:
 
 
 @triton.jit
-def _store(total, bias, place, CHANNELS_LAST: tl.constexpr):
+def _store(total, bias, place):
     out, rows, real, columns, live = place
     if bias is not None:
         total += tl.load(bias, live & (tl.program_id(1) == 0), 0).to(total.dtype)[None, :]
-    # Triton spreads neighbouring threads along the last dimension, unless it knows better.
-    if CHANNELS_LAST:
-        tl.store(out + (rows[:, None] + columns[None, :]), total, real[:, None] & live[None, :])
-    else:
-        wanted = real[None, :] & live[:, None]
-        tl.store(out + (rows[None, :] + columns[:, None]), tl.trans(total), wanted)
+    tl.store(out + (rows[:, None] + columns[None, :]), total, real[:, None] & live[None, :])
 
 
 _NUMBERS = [
@@ -303,8 +298,8 @@ def kernship_convolution(
         total = _products(zeros, terms, windows, bits, share, DEPTH, RUN, RAGGED, TRANSPOSED, TF32)
         # A product multiplies the padding too, and an infinite weight turns that into NaN.
         if SKIP_PADDING and tl.max((total != total).to(tl.int32)) != 0:
-            _store(_one_by_one(zeros, terms, windows, bits, True, 1), bias, place, CHANNELS_LAST)
+            _store(_one_by_one(zeros, terms, windows, bits, True, 1), bias, place)
             return
     else:
         total = _one_by_one(zeros, terms, windows, bits, SKIP_PADDING, UNROLL)
-    _store(total, bias, place, CHANNELS_LAST)
+    _store(total, bias, place)

@@ -176,6 +176,6 @@ def _splits(rows: Any, tile_rows: int, across: Any, steps: Any) -> int:
 
 def _term_tiles(channels: Any, taps: Sequence[Any], channels_last: bool) -> dict[str, Any]:
     """The tiles for sums that are taken one term at a time."""
-    columns = power_of_two(typical(channels), 1, 64) if channels_last else 1
+    columns = power_of_two(typical(channels), 1, 64 if channels_last else 8)
     unrolled = (n for n in (math.prod(taps), taps[-1]) if isinstance(n, int) and 0 < n <= 9)
-    return {"ROWS": min(2048 // columns, 256), "COLUMNS": columns, "UNROLL": next(unrolled, 1)}
+    return {"ROWS": min(2048 // columns, 128), "COLUMNS": columns, "UNROLL": next(unrolled, 1)}
