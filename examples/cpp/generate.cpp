@@ -5,19 +5,19 @@
 #include <charconv>
 #include <iostream>
 #include <kernship/kernship.hpp>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "cuda_helpers.hpp"
 
 namespace {
 
-int64_t parse_number(std::string_view text) {
+int64_t parse_number(const std::string& text) {
   int64_t number = 0;
   const char* const end = text.data() + text.size();
   const auto [stop, error] = std::from_chars(text.data(), end, number);
   if (error != std::errc() || stop != end || number < 0) {
-    throw std::runtime_error("expected a whole number, got " + std::string(text));
+    throw std::runtime_error("expected a whole number, got " + text);
   }
   return number;
 }
@@ -49,7 +49,7 @@ void generate(const std::string& folder, const std::vector<int64_t>& prompt, int
     token = token_after(token);
     std::cout << (i == 0 ? "" : " ") << token << std::flush;
   }
-  std::cout << std::endl;
+  std::cout << '\n' << std::flush;
 }
 
 }  // namespace

@@ -10,3 +10,7 @@ target_compile_options(kernship_tests PRIVATE -O0)
 set_target_properties(kernship_tests PROPERTIES ENABLE_EXPORTS ON)
 include(GoogleTest)
 gtest_discover_tests(kernship_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+# A Python test compiles this file. The target is only so that clang-tidy finds its flags.
+add_library(kernship_host_cuda OBJECT EXCLUDE_FROM_ALL ../end_to_end/host_cuda.cpp)
+target_link_libraries(kernship_host_cuda PRIVATE kernship_core)

@@ -228,6 +228,7 @@ TEST_F(Exports, ACallerMayBindItsOwnTensors) {
   EXPECT_EQ(held[2].layout.bytes, 400);
   EXPECT_EQ(held[2].info.written - held[0].info.written, 1);
   std::vector<DLTensor> tensors;
+  tensors.reserve(held.size());
   for (auto& [info, layout] : held) {
     tensors.push_back(tensor_of(layout, own.at(tensors.size()).data(), context.device()));
   }
