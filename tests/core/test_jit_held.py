@@ -103,6 +103,15 @@ def test_a_less_aligned_weight_is_right(device):
     same(fast, model, x)
 
 
+def test_the_disk_cache_tells_layouts_of_weights_apart(device):
+    memory, x = torch.randn(65, device=device), torch.randn(8, 8, device=device)
+    square = memory[:64].view(8, 8)
+    for weight in (square, square.T, memory[1:].view(8, 8), square):
+        total = Total(weight)
+        fast = ks.jit(lambda x, total: x * total.sum, strict=True)
+        torch.testing.assert_close(fast(x, total), x * weight)
+
+
 def test_equal_layers_share_a_variant(device):
     class Layer(Affine):
         forward = ks.jit(Affine.forward, strict=True)
