@@ -145,6 +145,7 @@ class RealCall:
 
     @property
     def seen(self) -> tuple[Snapshot, Objects]:
+        """The state that the latest trace reached, and what it asked about tensors."""
         state, objects, *_ = self._observed[0]
         return state.snapshot, objects
 

@@ -26,7 +26,7 @@ from ...tracing.images import ImageSizes
 from ...tracing.real_call import RealCall
 from ...tracing.signature import Signature
 from ...tracing.state.errors import SideEffectError, StateError
-from ...tracing.state.guards import SHARED_CONTAINER, StateGuard
+from ...tracing.state.guards import SHARED_CONTAINER, StateGuard, TensorUses
 from . import cache
 from .arguments import Arguments
 from .cache_uses import CacheUses
@@ -112,27 +112,32 @@ def _capture(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             traced(call.flat_function(), tuple(call.leaves), options, real) as tracing,
         ):
             job, (trace,) = tracing.job, tracing.paths.traces
-            if not (unsteady := real.unsteadiness()):
-                guard = real.guard(call.tensors, uses := tensor_uses(job, trace, real))
-                assert guard is not None
-                unsteady = guard.objection(call.given, call.tensors)
-            if unsteady == SHARED_CONTAINER:
-                raise refusal(unsteady, job.site, kind=StateError)
-            if unsteady:
-                log.detail(f"{name}: tracing again, since {unsteady}")
+            guard, found = _guard_of(tracing, call, real)
+            if found == SHARED_CONTAINER:
+                raise refusal(SHARED_CONTAINER, job.site, kind=StateError)
+            if isinstance(found, str):
+                log.detail(f"{name}: tracing again, since {found}")
                 continue
             numpy_integers.guard(job, trace, call.numpy_classes)
             rerun.check_at(job, trace, job.signature.example, tracing.progress)
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
             if not (minded := stride_probes.free_strides_minded(job, trace)):
-                assert guard is not None
-                op, found = _op_of(tracing, name, device), [*uses.held, *uses.returned]
-                return _describe(op, tracing, guard, found, call, real)
+                return _describe(_op_of(tracing, name, device), tracing, guard, found, call, real)
         log.detail(f"{name}: tracing again, since the stride of a dimension of size 1 matters")
         exact = around.exact_strides | minded
         return _capture(call, name, real, dataclasses.replace(around, exact_strides=exact))
-    raise refusal(f"{unsteady} during the capture", job.site, kind=SideEffectError)
+    raise refusal(f"{found} during the capture", job.site, kind=SideEffectError)
+
+
+def _guard_of(
+    tracing: Tracing, call: Arguments, real: RealCall
+) -> tuple[StateGuard, list[Any] | str]:
+    """The trace's guard, and what it finds for this call; or else why the trace is out of date."""
+    job, (trace,), unsteady = tracing.job, tracing.paths.traces, real.unsteadiness()
+    guard = real.guard(call.tensors, TensorUses() if unsteady else tensor_uses(job, trace, real))
+    assert guard is not None
+    return guard, unsteady or guard.find(call.given, call.tensors)
 
 
 def _with_inexact_floats(signature: Signature) -> Point:

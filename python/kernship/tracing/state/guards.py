@@ -110,8 +110,8 @@ class StateGuard:
 
     def extended(self, reads: Iterable[Read]) -> _native.Guard:
         """A guard like `native`, with further steps at its end."""
-        steps, *rest = self._parts
-        return _native.Guard(steps + _steps([*reads], len(steps)), *rest)
+        steps, classes, apart, wanted = self._parts
+        return _native.Guard(steps + _steps([*reads], len(steps)), classes, apart, wanted)
 
     def reads_like(self, other: "StateGuard") -> bool:
         """Whether both read the same places. If both hold now, either can then stand for both."""
