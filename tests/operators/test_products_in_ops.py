@@ -228,6 +228,18 @@ def test_one_row_that_is_deeper_than_a_tile(device):
     assert kinds(exact(lambda x, weight: x @ weight.T, x, weight, device=device)) == ["launch"]
 
 
+def test_a_trace_that_onnx_shares_gives_the_same_steps(device):
+    first, second = (torch.nn.Linear(8, width).to(device) for width in (16, 4))
+
+    def model(x, token):
+        return first(x), first(token), second(token)
+
+    inputs = torch.randn(2, 3, 8, device=device), torch.randn(1, 1, 8, device=device)
+    compiled = ks.compile(model, inputs, backends=["native", "onnx"])
+    agree(compiled, model, *inputs, device=device)
+    assert kinds(ks.Op.load(compiled.op_path)) == ["product", "launch"]
+
+
 def test_an_onnx_node_needs_no_library(emulated):
     a, b = (torch.randint(-9, 9, shape, dtype=torch.int8) for shape in ((17, 16), (16, 8)))
     compiled = ks.compile(lambda a, b: torch._int_mm(a, b), (a, b), backends=["onnx"])

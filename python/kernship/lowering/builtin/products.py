@@ -109,14 +109,13 @@ def scaled_mm(
     scale_result: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
-) -> Tensor:
+) -> Any:
     dtype = out_dtype or a.dtype
     for scale, shape in ((scale_a, (a.shape[0], 1)), (scale_b, (1, b.shape[1]))):
         if scale.dtype != torch.float32 or not (scale.shape == shape or scale.numel() == 1):
             raise CannotLowerError("takes only one float32 scale per matrix, or per row and column")
     if scale_result is not None and dtype.itemsize == 1:
         raise CannotLowerError("cannot take scale_result")
-    out: Tensor
     if not _suits_library(a, b):  # bfloat16 holds every 8-bit float exactly
         out = mm(a.bfloat16(), b.bfloat16(), torch.float32) * scale_a * scale_b
     elif not known(scale_a.numel() * scale_b.numel() == 1):
@@ -150,13 +149,12 @@ def addmm(
     *,
     beta: Any = 1,
     alpha: Any = 1,
-) -> Tensor:
+) -> Any:
     dtype = out_dtype or a.dtype
     plain = all(isinstance(factor, int | float) for factor in (alpha, beta))
     if plain and alpha != 0 and a.is_floating_point() and _suits_library(a, b):
         addend = None if beta == 0 else x.to(dtype)
-        out: Tensor = _fast_product(a, b, dtype, addend, alpha=alpha, beta=beta)
-        return out
+        return _fast_product(a, b, dtype, addend, alpha=alpha, beta=beta)
     return _scaled_sum(x, mm(a, b, computed_in(a.dtype)), beta, alpha).to(dtype)
 
 

@@ -54,7 +54,7 @@ def row_products(x: Tensor, weights: list[Tensor], biases: list[Tensor | None]) 
         bias_stride = 0 if bias is None else bias.expand(1, width).stride(1)
         layouts.append(fixed((count, width, *weight.stride(), bias_stride)))
         count += blocks(width, columns)
-    operands = (x, *fixed(x.stride()[1:])), *map(tuple, (weights, biases, outs, layouts))
+    operands = (x, *fixed(x.stride()[1:])), (*weights,), (*biases,), (*outs,), (*layouts,)
     pdl = torch.cuda.get_device_capability() >= (9, 0)
     options = {"DEPTH": depth, "COLUMNS": columns, "CHUNK": chunk, "PDL": pdl, "launch_pdl": pdl}
     launch(kernship_row_products, (count,), *operands, **options)
