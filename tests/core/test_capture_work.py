@@ -143,3 +143,23 @@ def test_a_long_trace_ends_soon_after_it_has_fixed_a_size(monkeypatch):
     torch.testing.assert_close(ks.jit(function, strict=True)(x), function(x))
     first, second = (len(tracer.trace.journal) for (tracer,) in runs if tracer.path.symbolic)
     assert first == 10 and second > 100
+
+
+@pytest.mark.cold_cache
+def test_generated_kernels_compile_while_a_jitted_function_is_rerun(monkeypatch):
+    submitted, run, started = counted(monkeypatch, binaries.Compiler, "submit"), Tracer.run, []
+    monkeypatch.setattr(Tracer, "run", lambda self: started.append(bool(submitted)) or run(self))
+    ks.jit(lambda x: x.sin(), strict=True)(torch.randn(8))
+    assert started == [False, False, True, True, True]  # at 8 twice, then at 1, 2 and the largest
+
+
+@pytest.mark.cold_cache
+def test_a_rerun_that_was_put_off_still_narrows_the_range():
+    def function(x):
+        n = x.shape[0]
+        return x + 2 if n.__class__ is int and n > 100 else x + 1
+
+    fast = ks.jit(function)
+    fast(torch.randn(8))
+    x = torch.randn(200)
+    torch.testing.assert_close(fast(x), x + 2)

@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 
 from ..errors import Site
+from ..ir.events import Compute, Trace
 from ..lowering.steps import Lowering
 from ..runtime.demands import Demand
 from ..symbolic.domain import Region
@@ -28,6 +29,12 @@ class Analysis(Tracing):
 
     kernels: Kernels
     demands: list[Demand]  # on calls from Python
+    unchecked: list[Trace]  # those that have not been rerun yet; see `finish_checks`
+
+    def finish_checks(self) -> None:
+        """Rerun the traces for which that was put off until their kernels are being compiled."""
+        while self.unchecked:
+            rerun.check(self.job, self.unchecked.pop(), self.progress)
 
     @functools.cached_property
     def lowerings(self) -> dict[bool, Lowering]:
@@ -100,8 +107,16 @@ def compiled(tracing: Tracing) -> Analysis:
     """Compile the traces' kernels, and meanwhile check each trace with plain integers."""
     job, paths, progress = tracing.job, tracing.paths, tracing.progress
     kernels = Kernels(job.signature, paths.traces, progress)
+    # A jitted call has been rerun at its own sizes already. If it has operators, the other reruns
+    # fill the time in which their kernels compile.
+    unchecked = [
+        trace
+        for trace in paths.traces
+        if job.call and any(isinstance(event, Compute) for event in trace.events)
+    ]
     for trace in paths.traces:
-        rerun.check(job, trace, progress)
+        if trace not in unchecked:
+            rerun.check(job, trace, progress)
     probes.check(job, paths, progress)
     kernels.wait()
     probes.check_binaries(job, paths, kernels.alternatives)
@@ -110,4 +125,4 @@ def compiled(tracing: Tracing) -> Analysis:
     later_calls.check(job, paths.traces, kernels.written, kernels.alternatives, progress)
     # The guards of a jitted call leave it no leeway.
     demands = [] if job.call else leeway.demands(job, paths.traces, kernels.written, progress)
-    return Analysis(job, paths, progress, tracing.gpus, kernels, demands)
+    return Analysis(job, paths, progress, tracing.gpus, kernels, demands, unchecked)

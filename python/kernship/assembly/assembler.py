@@ -15,6 +15,7 @@ from ..ir import writer
 from ..ir.events import Buffer, Event, LaunchEvent
 from ..ir.ops import HeldTensor, OpSpec, Place, Port, Variant
 from ..lowering.repeats import Step
+from ..lowering.steps import OnStep
 from ..symbolic.domain import Point, Region
 from ..symbolic.functions import Expr, at_most, free_symbols, maximum
 from ..tracing.explore import Gap
@@ -58,19 +59,25 @@ class Assembly:
     def add(self, variant: TracedVariant) -> None:
         kernels, lowering = self.analysis.kernels, self.analysis.lowerings[self.with_libraries]
         domain = self.analysis.job.signature.domain
+
+        def start(step: Step, compiled_for: Region | None) -> Step:
+            """Start compiling a launch. The user's own launches are being compiled already."""
+            if compiled_for and isinstance(step, LaunchEvent):
+                step = self._with_known_alignment(step, variant.places)
+                kernels.start(step.request, compiled_for, step.site)
+            return step
+
+        # The one lowering of a jitted call is never refused without an error, so none of its
+        # kernels can turn out to be needless.
+        early: OnStep = start if self.analysis.job.call else lambda *_: None
         for lowered in lowering.lower(
-            variant.events, variant.places, variant.region, variant.point
+            variant.events, variant.places, variant.region, variant.point, early
         ):
             region = (*variant.region, *lowered.guards)
             if lowered.refusal:
                 self.gaps = [*self.gaps, Gap(region, *lowered.refusal)]
                 continue
-            for position, (step, compiled_for) in enumerate(lowered.steps):
-                # The user's own launches are being compiled already.
-                if compiled_for and isinstance(step, LaunchEvent):
-                    step = self._with_known_alignment(step, variant.places)
-                    lowered.steps[position] = step, compiled_for
-                    kernels.start(step.request, compiled_for, step.site)
+            lowered.steps = [(start(step, where), where) for step, where in lowered.steps]
             steps = [step for step, _ in lowered.steps]
             places, temporaries = _share_temporaries(
                 steps, variant.places, lambda size: domain.value(size, variant.point) or 0
@@ -109,6 +116,7 @@ class Assembly:
         """
         signature = self.analysis.job.signature
         domain = signature.domain
+        self.analysis.finish_checks()
         self._check_ports()
         builder = VariantBuilder(domain, self.analysis.kernels, self.held)
         spec = OpSpec(

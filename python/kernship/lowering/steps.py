@@ -1,7 +1,7 @@
 """Lowers the events of one path through the user's code."""
 
 import functools
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -21,6 +21,8 @@ from .runs import BoundRun
 
 if TYPE_CHECKING:
     from .fusing import Fuser
+
+type OnStep = Callable[[Step, Region], object]  # takes the region to compile the step for
 
 MAX_LOWERINGS = 64  # of one path
 _INT32_LIMITS = {sympy.Integer(2**31 - 1), sympy.Integer(2**31)}
@@ -63,20 +65,28 @@ class Lowering:
         return Fuser(self._domain, self._one_path)
 
     def lower(
-        self, events: Sequence[Event], kept: Collection[Buffer], region: Region, point: Point
+        self,
+        events: Sequence[Event],
+        kept: Collection[Buffer],
+        region: Region,
+        point: Point,
+        on_step: OnStep,
     ) -> Iterator[Lowered]:
         """Lowerings that together serve every call in `region`. Their guards do not overlap.
 
         `kept` holds the buffers that outlive the steps. `point` is a typical call, which may decide
         what is fast but never what is right. Generated code is right only under some assumptions,
         so the solver looks for calls that break them, and the events are lowered again for those.
+
+        `on_step` hears of the steps of each new run at once, before it is known whether a later run
+        refuses these calls.
         """
         domain, items = self._domain, [*runs.grouped(runs.live(events, kept), kept)]
         left: list[Expr] = []  # conditions that exclude the calls which are served already
         narrow: list[Expr] = []  # the conditions for indexing in 32 bits
         for _ in range(MAX_LOWERINGS):
             wide = not domain.contains(narrow, point)
-            lowered = self._lower_at(items, (*region, *left), point, wide)
+            lowered = self._lower_at(items, (*region, *left), point, wide, on_step)
             guards = [g for g in dict.fromkeys(lowered.guards) if not domain.proves(g, region)]
             narrow += [g for g in guards if not wide and g.atoms(sympy.Integer) & _INT32_LIMITS]
             lowered.guards = [*left, *guards]
@@ -106,7 +116,12 @@ class Lowering:
             return None  # if there are such calls, no variant takes them, and they are refused
 
     def _lower_at(
-        self, items: Sequence[Event | BoundRun], region: Region, point: Point, wide: bool
+        self,
+        items: Sequence[Event | BoundRun],
+        region: Region,
+        point: Point,
+        wide: bool,
+        on_step: OnStep,
     ) -> Lowered:
         lowered = Lowered()
         known: dict[Hashable, tuple[BoundRun, list[Step], Region]] = {}
@@ -123,6 +138,8 @@ class Lowering:
                 else:
                     steps, guards = self._lower_run(lowered, item, region, point, wide)
                     known[likeness] = item, steps, guards
+                    for step in steps:
+                        on_step(step, guards)
                 lowered.steps += [(step, guards) for step in steps]
                 if lowered.refusal:
                     break
