@@ -125,7 +125,7 @@ def test_a_manifest_is_checked_before_it_is_used(compiled):
     whole = json.loads((compiled.out_dir / "manifest.json").read_text())
     changes = [
         *(({key: None}, "wrong type") for key in whole.keys() - {"format"}),
-        ({"format": 2, "novelty": 1}, "has format 2.*upgrade kernship"),
+        ({"format": 3, "novelty": 1}, "has format 3.*upgrade kernship"),
         ({"inputs": [1]}, "wrong type"),
         ({"scalars": {"scale": {"inputs": []}}}, "wrong type"),
         *(({"files": {name: 1}}, "not the export's own") for name in ("../x", "..", "", "a\0")),

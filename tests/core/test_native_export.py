@@ -291,9 +291,6 @@ def test_the_commands(tmp_path, capsys, flags):
     assert printed("export", model, "--arch=90", "-o", folder, *flags)["backends"][0] == "native"
     for path in (folder, folder / "Linear.ksop"):
         seen = printed("inspect", path)
-        assert (seen["libraries"], seen["inputs"][0]["name"]) == (
-            ks.load(path).manifest.libraries,
-            "input",
-        )
+        assert (seen["libraries"], seen["inputs"][0]["name"]) == (["cuBLASLt"], "input")
         assert (seen["native"]["name"], "nodes" in seen) == ("Linear", not flags)
     assert printed("verify", folder / "Linear.ksop", "--model", model, "--emulate")["checked"]

@@ -60,6 +60,7 @@ def suffixes(folder):
 def test_both_back_ends_read_one_file_of_weights_wherever_it_is(tmp_path):
     export(tmp_path / "first")
     moved = shutil.move(tmp_path / "first", tmp_path / "a [1]* ö")
+    assert factors(export(tmp_path / os.fsdecode(b"\xff"), 2, "native").out_dir) == {"native": 2}
     assert suffixes(moved) == SUFFIXES[BOTH]
     assert len({path.stat().st_mode for path in moved.iterdir() if path.suffix != ".so"}) == 1
     onnx.checker.check_model(moved / "m.onnx")

@@ -64,7 +64,7 @@ def written_and_viewed(x):
 CASES = [twice, parts_of_a_result, parts_alone, parts_of_the_argument, written_and_viewed]
 
 
-@pytest.mark.parametrize("kind", ["jit", "op", "model"])
+@pytest.mark.parametrize("kind", ["jit", "op", "model", "native"])
 @pytest.mark.parametrize("wrapper", CASES)
 def test_as_in_eager(device, kind, wrapper):
     run = ks.jit(wrapper)
@@ -115,6 +115,7 @@ def test_other_hosts_still_get_a_buffer_for_each_result(emulated):
     assert bytes(op)[4] == 1
 
 
+@pytest.mark.parametrize("kind", ["op", "model", "native"])
 def test_sharing_that_differs_between_paths(emulated, kind):
     def wrapper(x):
         y = affine(x, 2.0, 1.0)
@@ -137,7 +138,8 @@ def test_empty_results(emulated, kind):
     assert [[*part.shape] for part in run(torch.ones(0, 4))] == [[0, 2], [0, 2], [0]]
 
 
-def test_an_export_views_an_argument_of_another_layout(emulated):
+@pytest.mark.parametrize("kind", ["model", "native"])
+def test_an_export_views_an_argument_of_another_layout(emulated, kind):
     def views(x):
         return x, x[1:, 2], x.T, affine(x, 2.0, 0.0)[:1].clone()
 
@@ -145,7 +147,7 @@ def test_an_export_views_an_argument_of_another_layout(emulated):
         return x.contiguous(), x.reshape(-1)
 
     for wrapper in (lambda x: views(x)[:3], copies):
-        run = export("model", wrapper, torch.ones(3, 4))
+        run = export(kind, wrapper, torch.ones(3, 4))
         for x in (torch.randn(3, 4), torch.randn(4, 3).T, torch.randn(5, 9)[1:4, 1::2]):
             assert sharing(run, x) == sharing(eager(wrapper), x)
 

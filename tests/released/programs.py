@@ -65,6 +65,22 @@ class Model(torch.nn.Module):
         return (y.relu() if len(x) > 4 else y.tanh()) + self.total
 
 
+class Products(Model):
+    """The model from format 2 on. It needs no generated kernel on either back end.
+
+    ONNX reads one weight from the native op's file, and has its own copy of the transposed one.
+    """
+
+    def __init__(self, axpy=axpy):
+        super().__init__(axpy)
+        self.register_buffer("turned", (self.weight - 0.5).T)
+
+    def forward(self, x, a):
+        y = x @ self.weight @ self.turned
+        self.axpy(y[0], self.total, a)
+        return y, self.total.clone()
+
+
 def store(folder):
     rows, x = {0: torch.export.Dim("rows", min=1, max=64)}, torch.ones(3, WIDTH)
     folder.mkdir(exist_ok=True)
@@ -75,7 +91,7 @@ def store(folder):
     bundle._INLINE_BYTES = 0
     with tempfile.TemporaryDirectory() as out:
         options = {"dynamic_shapes": (rows, None), "archs": "sm_90", "out_dir": out}
-        ks.compile(Model(), (x, 2.0), "model", ["onnx"], **options)
+        ks.compile(Products(), (x, 2.0), "model", ["native", "onnx"], **options)
         shutil.copytree(out, folder / "model", ignore=shutil.ignore_patterns("*.so"))
     shutil.copy(Path(__file__).parents[2] / "src/op/op.fbs", folder)
 

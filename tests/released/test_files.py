@@ -79,11 +79,16 @@ def test_an_op_launches_as_it_did(stored, driver):
 
 def test_a_model_gives_its_results(stored, device, runnable):
     runnable(*node_ops(model := ks.load(stored / "model")))
-    reference = programs.Model(programs.reference_axpy)
-    for rows, a in ((1, 0.5), (5, -1.25), (4, 3.0), (64, 0.1)):
-        x = torch.randn(rows, programs.WIDTH)
-        result = model(x.to(device), a).cpu()
-        torch.testing.assert_close(result, reference(x, a), rtol=1e-4, atol=1e-4)
+    program = programs.Model if model.manifest.format == 1 else programs.Products
+    if program is programs.Products:
+        runnable(ks.Op.load(model.op_path))
+    for backend in model.manifest.backends:
+        model.reset_state()
+        reference = program(programs.reference_axpy)
+        for rows, a in ((1, 0.5), (5, -1.25), (4, 3.0), (64, 0.1)):
+            x = torch.randn(rows, programs.WIDTH)
+            result, expected = model.run((x.to(device), a), backend), reference(x, a)
+            torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4, check_device=False)
     assert main(["verify", str(stored / "model")]) == 0
 
 

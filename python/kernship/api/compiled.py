@@ -62,7 +62,7 @@ def _unchanged(identities: Mapping[Path, object]) -> Iterator[None]:
         _check_unchanged(identities)
 
 
-def _usable(tensor: torch.Tensor, order: Sequence[int] | None, aligned: bool) -> torch.Tensor:
+def _usable(tensor: torch.Tensor, order: list[int] | None, aligned: bool) -> torch.Tensor:
     """The tensor, or a copy if it lacks the alignment or is not dense in this order."""
     if order and len(order) == tensor.dim():
         if tensor.permute(order).is_contiguous() and not (aligned and tensor.data_ptr() % 16):

@@ -105,9 +105,7 @@ class Assembly:
             return replace(step, request=step.request.on_aligned_buffers)
         return step
 
-    def finish(
-        self, carriers: Sequence[Port] = (), metadata: str = "", weights_file: str = ""
-    ) -> _native.Op:
+    def finish(self, carriers: Sequence[Port] = (), metadata: str = "") -> _native.Op:
         """Write the op.
 
         An op learns its sizes from its inputs' shapes. `carriers` are spare inputs that can be
@@ -129,7 +127,6 @@ class Assembly:
             self._variants(builder),
             metadata,
             [replace(t, alignment=n) for t, n in zip(self.held, builder.relied_on, strict=True)],
-            weights_file,
         )
         used = writer.symbols_used(spec)
         while missing := used.intersection(domain.of_kind(SymbolKind.Size)) - self._bound_sizes():

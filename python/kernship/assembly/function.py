@@ -29,25 +29,16 @@ def op_options(sizes: SizeRule, archs: Any = None) -> TraceOptions:
     return TraceOptions(OpOperators(), sizes, AS_GIVEN, archs)
 
 
-def assemble(
-    analysis: Analysis,
-    name: str,
-    *,
-    holds: bool = False,
-    held_names: Sequence[str] = (),
-    weights_file: str = "",
-) -> Op:
+def assemble(analysis: Analysis, name: str, *, holds: bool = False) -> Op:
     """The op of a traced function.
 
-    With `holds`, the tensors of `held.used_constants` become its weights and state, under
-    `held_names` if there are any. Otherwise a function that uses such tensors is refused.
+    With `holds`, the tensors of `held.used_constants` become its weights and state. Otherwise
+    a function that uses such tensors is refused.
     """
     if not holds:
         _refuse_held(analysis)
     numbers = {index: number for number, index in enumerate(used_constants(analysis))}
-    op = FunctionAssembler(analysis, name, numbers).op(
-        held_tensors(analysis, held_names), {}, weights_file
-    )
+    op = FunctionAssembler(analysis, name, numbers).op(held_tensors(analysis), {})
     return Op(op.serialize())
 
 
@@ -86,9 +77,7 @@ class FunctionAssembler:
             for index, buffer in held_buffers(trace).items():
                 places[buffer] = Place("held", self._held[index])
 
-    def op(
-        self, held: Sequence[HeldTensor], more: Mapping[str, Any], weights_file: str = ""
-    ) -> _native.Op:
+    def op(self, held: Sequence[HeldTensor], more: Mapping[str, Any]) -> _native.Op:
         """`more` has further entries for the metadata."""
         analysis, signature = self._analysis, self._signature
         result = common_result(self._traces, self._domain, analysis.job.site)
@@ -120,7 +109,7 @@ class FunctionAssembler:
             )
         stored = {"arguments": signature.trees, "result": result, "sharing": sharing}
         metadata = json.dumps({**stored, **analysis.call_rules(), **more})
-        return assembly.finish(metadata=metadata, weights_file=weights_file)
+        return assembly.finish(metadata=metadata)
 
     def _inputs(self) -> list[Port]:
         written = {

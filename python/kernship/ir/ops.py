@@ -116,5 +116,3 @@ class OpSpec:
     variants: Sequence[Variant]
     metadata: str = ""  # JSON for calls from Python (see `calling.Convention`)
     held: Sequence[HeldTensor] = ()
-    weights_file: str = ""  # of an export: the file beside the op that has the values of `held`
-    weights_checksum: str = ""  # of that file (see `serving.checksums`)

@@ -98,8 +98,6 @@ class _Writer:
             ],
             metadata=spec.metadata,
             held=[*map(_held, spec.held)],
-            weights_file=spec.weights_file,
-            weights_checksum=spec.weights_checksum,
         )
 
     def _declare(self, symbol: sympy.Symbol) -> _native.Symbol:

@@ -113,7 +113,8 @@ class _Case:
                 made[index] = view if source - inputs < len(outputs) else fill(view, output)
             elif source >= 0:
                 part = self._of_input(given, source, number, output.dtype, layouts[index])
-                made[index] = output if part is None else part
+                # The output may be a view of the host's copy of that input, as may other outputs.
+                made[index] = _copy_of(output) if part is None else part
         return made[: len(outputs)]
 
     def _of_input(
@@ -133,6 +134,10 @@ class _Case:
         if number < len(given):
             return tensor
         return view_in_layout(tensor, self._orders[index], dtype, *layout)
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return fill(tensor.new_empty(tensor.shape), tensor)
 
 
 def fill(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

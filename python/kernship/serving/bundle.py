@@ -82,7 +82,7 @@ def _large_weights_outside(
         extents = weights.extents(folder / (file := op_file.weights_name(manifest)))
         for value in common:
             tensor, (start, end) = inside[value], extents[shared[value]]
-            shape, name = ir.Shape(tensor.shape), value.name or ""
+            shape, name = ir.Shape(tensor.shape.numpy()), value.name or ""
             moved[value] = ir.ExternalTensor(
                 file, start, end - start, tensor.dtype, shape=shape, name=name, base_dir=folder
             )

@@ -19,7 +19,7 @@ from .annotations import fits
 from .scalars import FLOAT_WORD_BITS, ScalarInputs
 from .staging import DATA, ID
 
-FORMAT = 1
+FORMAT = 2
 MAX_NAME_BYTES = 128  # leaves room for the rest of an engine's file name
 MANIFEST = "manifest.json"
 
