@@ -163,3 +163,10 @@ def test_a_rerun_that_was_put_off_still_narrows_the_range():
     fast(torch.randn(8))
     x = torch.randn(200)
     torch.testing.assert_close(fast(x), x + 2)
+
+
+def test_the_profile_hook_does_not_see_a_launch_being_recorded(monkeypatch):
+    events = counted(monkeypatch, Shims, "_on_event")
+    ks.capture(lambda x: affine(x, 2, 1), (torch.randn(4),))
+    names = {frame.f_code.co_qualname for _, frame, *_ in events}
+    assert "TritonWatcher.launch" in names and "CallBuilder.build" not in names

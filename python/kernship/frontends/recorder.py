@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -73,6 +73,12 @@ class Recorder(Protocol):
 
     def rehearsal(self) -> AbstractContextManager[None]:
         """A context for trial runs: operations on tensors within it are left out of the trace."""
+
+    def unwatched(self, values: Iterable[Any]) -> AbstractContextManager[None]:
+        """A context for a front end's own work on these values, which makes that work faster.
+
+        The trace does not follow Python there, unless one of the values is an object of the user's.
+        """
 
     def settled[T](self, choose: Callable[[], T]) -> T:
         """Call `choose` and remember its result.

@@ -41,14 +41,14 @@ def _to_list(tensor: torch.Tensor) -> Any:
     return [*map(_to_list, tensor.unbind())] if tensor.dim() else tensor.item()
 
 
-def _are_plain(values: Iterable[Any]) -> bool:
+def are_plain(values: Iterable[Any]) -> bool:
     """Whether none of the user's code can run when we look at these arguments."""
     for value in values:
         kind = type(value)
         if kind is slice:
-            is_plain = _are_plain((value.start, value.stop, value.step))
+            is_plain = are_plain((value.start, value.stop, value.step))
         else:
-            is_plain = kind in _PLAIN or (kind in (tuple, list, torch.Size) and _are_plain(value))
+            is_plain = kind in _PLAIN or (kind in (tuple, list, torch.Size) and are_plain(value))
         if not is_plain:
             return False
     return True
@@ -102,7 +102,7 @@ class TracedCalls(device.PretendCuda):
         caller = sys._getframe(1).f_code
         # Following our own code would take longer than all the rest of a trace.
         with self._shims.watching(False):
-            if _are_plain(args) and _are_plain((kwargs or {}).values()):
+            if are_plain(args) and are_plain((kwargs or {}).values()):
                 return self._intercept(func, types, args, kwargs, caller)
         return self._intercept(func, types, args, kwargs, caller)
 

@@ -7,7 +7,7 @@ import itertools
 import threading
 import traceback
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -28,7 +28,7 @@ from ..symbolic.domain import Point
 from ..symbolic.functions import ZERO, Expr, at_most, equal
 from . import assignments, autocast, device, hints, imports, internals, user_code
 from .cached_calls import CachedTensor
-from .functions import TracedCalls
+from .functions import TracedCalls, are_plain
 from .host_memory import LastingArrays
 from .journal import END_OF_CALL, Journal
 from .memory import Constants, Memory
@@ -490,6 +490,11 @@ class Tracer:
             yield
         finally:
             del self.trace.events[events:], self.trace.journal[entries:]
+
+    def unwatched(self, values: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+        with self._shims.watching(False):
+            is_plain = are_plain(values)
+        return self._shims.watching(False) if is_plain else contextlib.nullcontext()
 
     def settled[T](self, choose: Callable[[], T]) -> T:
         earlier = self._reference.settled[len(self.trace.settled) :] if self._reference else []

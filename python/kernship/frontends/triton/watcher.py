@@ -7,6 +7,7 @@ from typing import Any
 
 import sympy
 import torch
+import triton.language as tl
 
 from ...errors import CompileError, refusal
 from ...symbolic.domain import Point, is_condition
@@ -49,13 +50,16 @@ class TritonWatcher:
         mock = internals.MockTensor
         args = tuple(torch.empty(0, dtype=a.dtype) if isinstance(a, mock) else a for a in args)
         bound, options = bind(kernel, args, kwargs)
-        slots = Slots(self._recorder)
-        call = CallBuilder(slots, kernel).build(bound, options, (1,) if warmup else grid)
-        launch = TritonLaunch(call, slots.tensors)
-        if self._collected is not None:
-            self._collected.append(launch)
-        elif not warmup:
-            record(self._recorder, launch)
+        extents = (1,) if warmup else grid({**bound}) if callable(grid) else grid
+        given = (*bound.values(), *options.values(), extents)
+        with self._recorder.unwatched(v for v in given if type(v) is not tl.dtype):
+            slots = Slots(self._recorder)
+            call = CallBuilder(slots, kernel).build(bound, options, extents)
+            launch = TritonLaunch(call, slots.tensors)
+            if self._collected is not None:
+                self._collected.append(launch)
+            elif not warmup:
+                record(self._recorder, launch)
         constants = {p.name: bound[p.name] for p in kernel.params if p.is_constexpr}
         return StandIn(kernel, constants, options, functools.partial(self._compiled, call))
 
