@@ -4,7 +4,7 @@
 #include <atomic>
 #include <bit>
 #include <cstring>
-#include <functional>
+#include <stdexcept>
 #include <string>
 
 #include "emulation/host_graphs.hpp"
@@ -50,17 +50,18 @@ constexpr uint64_t kMostScratch = 4096;
 thread_local std::string error_text;
 std::atomic<size_t> descriptors = 0;
 
-struct Rejection {
+struct Rejection : std::runtime_error {
+  Rejection(lt::Status code, const char* rule)
+      : std::runtime_error(cat("the emulated library requires that ", rule)), status(code) {}
   lt::Status status;
-  const char* rule;
 };
 
 void valid(bool holds, const char* rule) {
-  if (!holds) throw Rejection{lt::kInvalidValue, rule};
+  if (!holds) throw Rejection(lt::kInvalidValue, rule);
 }
 
 void supported(bool holds, const char* rule) {
-  if (!holds) throw Rejection{lt::kNotSupported, rule};
+  if (!holds) throw Rejection(lt::kNotSupported, rule);
 }
 
 template <typename Body>
@@ -69,7 +70,7 @@ lt::Status call(Body body) {
     body();
     return lt::kSuccess;
   } catch (const Rejection& rejection) {
-    error_text = cat("the emulated library requires that ", rejection.rule);
+    error_text = rejection.what();
     return rejection.status;
   } catch (const std::exception& error) {
     error_text = error.what();
@@ -217,7 +218,7 @@ lt::Status multiply(lt::Handle* /*handle*/, lt::Operation* operation, const void
                                        std::pair(&product.b, b),
                                        std::pair(&product.c, c),
                                        {&product.d, d}}) {
-      matrix->data = std::bit_cast<std::byte*>(data);
+      matrix->data = static_cast<std::byte*>(const_cast<void*>(data));
       supported(std::bit_cast<uintptr_t>(data) % *alignment++ == 0,
                 "the matrices are as aligned as the algorithm assumes");
     }

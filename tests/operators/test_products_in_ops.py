@@ -143,6 +143,16 @@ def test_integers(device):
         assert torch.equal(result, (a.double() @ right.double()).int())
 
 
+def test_jitted_arguments_of_any_size_need_only_the_library(device):
+    jitted = ks.jit(lambda a, b, c: (torch._int_mm(a, b.T), c @ c.T))
+    for rows, depth in ((17, 16), (40, 24)):
+        a, b = (whole(n, depth, dtype=torch.int8, device=device) for n in (rows, 8))
+        integers, floats = jitted(a, b, c := whole(rows + 2, depth + 5, device=device))
+        assert torch.equal(integers.float(), a.float() @ b.float().T)
+        assert torch.equal(floats, c @ c.T)
+    assert [kinds(op) for op in jitted.ops] == [["product", "product"]]
+
+
 @pytest.mark.parametrize(
     ("a_dtype", "dtype", "by_rows", "steps"),
     [

@@ -27,7 +27,7 @@ def _lies_by_rows(x: Tensor, multiple: int = 1) -> bool:
     (rows, columns), (down, across) = x.shape[-2:], x.stride()[-2:]
     if not (known(across == 1) or known(columns == 1)):
         return False
-    return known(rows == 1) or (bool(down >= columns) and known(down % multiple == 0))
+    return known(rows == 1) or (bool(down >= columns) and bool(down % multiple == 0))
 
 
 def _readable(x: Tensor) -> tuple[Tensor, bool]:

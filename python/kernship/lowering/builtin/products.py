@@ -53,7 +53,7 @@ def _suits_library(a: Tensor, b: Tensor) -> bool:
         return False
     if a.itemsize > 1:
         return a.dtype in _LIBRARY_FLOATS
-    if a.dim() > 2 or not all(known(size % byte_multiple(a) == 0) for size in b.shape):
+    if a.dim() > 2 or any(size % byte_multiple(a) != 0 for size in b.shape):
         return False
     dtypes = {a.dtype, b.dtype}
     has_floats = torch.cuda.get_device_capability() >= (8, 9)
