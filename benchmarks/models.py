@@ -33,6 +33,12 @@ READY = "ready to be timed"
 TUNED = {"triton.cudagraphs": True, "coordinate_descent_tuning": True}
 MIB = 2**20
 
+BATCH_OF_ONE = {
+    **{name: partial(stock_models.decode, name, 1) for name in stock_models.LLAMAS},
+    "bert": partial(stock_models.bert, 1),
+    "vit": partial(stock_models.images, "vit", 1),
+}
+
 type Inputs = tuple[torch.Tensor, ...]
 
 
@@ -95,16 +101,24 @@ def free_bytes() -> int:
     return torch.cuda.mem_get_info()[0]
 
 
+def peers_first_call(name: str) -> None:
+    tuned = partial(torch.compile, options=TUNED)
+    print(Contestant(BATCH_OF_ONE[name](), tuned).first_seconds)
+
+
 def fixed_sizes(
     name: str, build: Callable[[], Workload], limit: float | None, peer: str = "torch.compile"
 ) -> Iterator[Row]:
+    # The peer's first call has a process to itself, since ours would have made its imports.
+    command = [sys.executable, __file__, "--first-call", name]
+    cold = subprocess.Popen(command, stdout=subprocess.PIPE) if name in BATCH_OF_ONE else None
     workload = build()
     peers = {
         "torch.compile": partial(torch.compile, options=TUNED),
         "AOTInductor": partial(aot_inductor, workload.inputs),
     }
-    # Ours goes first, and so pays for the imports that both need.
     ours = Contestant(workload, partial(ks.jit, strict=True))
+    cold_seconds = cold and float(cold.communicate()[0])
     eager = Contestant(workload, lambda module: module)
     theirs = eager if peer == "eager" else Contestant(workload, peers[peer])
     check({"ks.jit": ours.first_result, peer: theirs.first_result}, eager.first_result)
@@ -114,8 +128,8 @@ def fixed_sizes(
     yield Row(name, our_time, peer, their_time, "ms", limit)
     hosts = [statistics.median(each.host_times) * 1e6 for each in (ours, theirs)]
     yield Row(f"{name}, host", hosts[0], peer, hosts[1], "us")
-    if theirs is not eager:
-        yield Row(f"{name}, first call", ours.first_seconds, peer, theirs.first_seconds, "s")
+    if cold_seconds:
+        yield Row(f"{name}, first call", ours.first_seconds, peer, cold_seconds, "s", 0.5)
     # Graphs and the workspace are not PyTorch's memory. They show when they are freed.
     before = free_bytes()
     ks.Jitted.reset(ours.run)
@@ -175,9 +189,7 @@ def _fixed(limit: float | None, build: Any, *args: Any, peer: str = "torch.compi
 
 
 CASES: dict[str, Callable[[str], Iterator[Row]]] = {
-    **{name: _fixed(1.0, stock_models.decode, name, 1) for name in stock_models.LLAMAS},
-    "bert": _fixed(1.0, stock_models.bert, 1),
-    "vit": _fixed(1.0, stock_models.images, "vit", 1),
+    **{name: _fixed(1.0, build) for name, build in BATCH_OF_ONE.items()},
     **{f"{n}-prefill": _fixed(1.05, stock_models.prefill, n) for n in stock_models.LLAMAS},
     **{f"{n}-64": _fixed(1.05, stock_models.decode, n, 64) for n in stock_models.LLAMAS},
     "bert-64": _fixed(1.05, stock_models.bert, 64),
@@ -220,5 +232,8 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--alone"]:
         with torch.no_grad():
             show([*CASES[sys.argv[2]](sys.argv[2])])
+    elif sys.argv[1:2] == ["--first-call"]:
+        with torch.no_grad():
+            peers_first_call(sys.argv[2])
     else:
         sys.exit(side_by_side(__file__, sys.argv[1:] or [*CASES]))

@@ -10,20 +10,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
-import stock_models
 import torch
-from models import Contestant, check, side_by_side, wait_for_turn
+from models import BATCH_OF_ONE, Contestant, check, side_by_side, wait_for_turn
 
 import kernship as ks
-
-MODELS = {
-    **{name: partial(stock_models.decode, name, 1) for name in stock_models.LLAMAS},
-    "bert": partial(stock_models.bert, 1),
-    "vit": partial(stock_models.images, "vit", 1),
-}
 
 # The clock starts once PyTorch is imported and has opened the GPU.
 LOAD = """
@@ -53,7 +45,7 @@ print(f"reading the weights alone, with safetensors: {time.perf_counter() - bega
 
 
 def measure(name: str, scratch: Path) -> None:
-    workload, folder = MODELS[name](), scratch / "export"
+    workload, folder = BATCH_OF_ONE[name](), scratch / "export"
     module = workload.make()
     began = time.perf_counter()
     compiled = ks.compile(module, workload.inputs, name, ["native"], out_dir=folder)
@@ -72,4 +64,4 @@ if __name__ == "__main__":
         with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
             measure(sys.argv[2], Path(scratch))
     else:
-        sys.exit(side_by_side(__file__, sys.argv[1:] or [*MODELS]))
+        sys.exit(side_by_side(__file__, sys.argv[1:] or [*BATCH_OF_ONE]))

@@ -129,9 +129,10 @@ KS_API ks_status ks_workspace_size(ks_context* context, const ks_arguments* argu
                                    size_t* bytes);
 
 /* Checks every guard, then enqueues the op on `stream` (a CUstream or cudaStream_t). It does not
- * wait, allocates only to build a graph or plan a product, and may be captured in a CUDA graph.
- * Entries of `outputs` that are views of inputs are ignored. The workspace must be aligned to 256
- * bytes. Random operators draw anew in every run, and in every replay of a graph. */
+ * synchronise, and may be captured in a CUDA graph. It allocates only to build a graph of its own,
+ * when sizes recur, and for a matrix product of a new size. Entries of `outputs` that are views of
+ * inputs are ignored. The workspace must be aligned to 256 bytes, and is best kept at one address.
+ * Random operators draw anew in every run, and in every replay of a graph. */
 KS_API ks_status ks_run(ks_context* context, const ks_arguments* arguments, const DLTensor* outputs,
                         size_t num_outputs, void* workspace, size_t workspace_bytes, void* stream);
 

@@ -46,10 +46,8 @@ struct Streams {
   std::set<CUstream> foreign;
 };
 
-Streams& streams() {
-  static Streams& instance = *new Streams;
-  return instance;
-}
+// Never destroyed, since an op may be freed at exit.
+Streams& all_streams = *new Streams;
 
 std::atomic<size_t> graphs = 0;
 
@@ -155,9 +153,9 @@ CUresult destroy(Handle handle) {
 
 // Null unless the stream is being captured. Only the capturing thread uses the entry.
 Capture* capture_of(CUstream stream) {
-  const std::scoped_lock lock(streams().mutex);
-  const auto found = streams().captures.find(stream);
-  return found == streams().captures.end() ? nullptr : &found->second;
+  const std::scoped_lock lock(all_streams.mutex);
+  const auto found = all_streams.captures.find(stream);
+  return found == all_streams.captures.end() ? nullptr : &found->second;
 }
 
 void add_capture_functions(Driver& driver) {
@@ -171,9 +169,9 @@ void add_capture_functions(Driver& driver) {
                                           CUstreamCaptureMode) {
     return emulated_call([&] {
       require_last(chain_of(graph), {before, count});
-      const std::scoped_lock lock(streams().mutex);
+      const std::scoped_lock lock(all_streams.mutex);
       const Capture capture{&chain_of(graph), count == 0 ? nullptr : *before};
-      require(streams().captures.emplace(stream, capture).second,
+      require(all_streams.captures.emplace(stream, capture).second,
               "the stream is capturing already");
     });
   };
@@ -194,8 +192,8 @@ void add_capture_functions(Driver& driver) {
 
 void add_query_functions(Driver& driver) {
   driver.cuStreamGetCtx = [](CUstream stream, CUcontext* context) {
-    const std::scoped_lock lock(streams().mutex);
-    *context = streams().foreign.contains(stream) ? nullptr : emulated_context();
+    const std::scoped_lock lock(all_streams.mutex);
+    *context = all_streams.foreign.contains(stream) ? nullptr : emulated_context();
     return CUDA_SUCCESS;
   };
   driver.cuGraphGetNodes = [](CUgraph graph, CUgraphNode* nodes, size_t* count) {
@@ -265,15 +263,15 @@ void emulated_enqueue(CUstream stream, std::function<void()> work) {
 size_t emulated_graph_count() { return graphs; }
 
 void set_emulated_capture(void* stream, bool capturing) {
-  const std::scoped_lock lock(streams().mutex);
-  streams().captures.erase(static_cast<CUstream>(stream));
-  if (capturing) streams().captures[static_cast<CUstream>(stream)] = {};
+  const std::scoped_lock lock(all_streams.mutex);
+  all_streams.captures.erase(static_cast<CUstream>(stream));
+  if (capturing) all_streams.captures[static_cast<CUstream>(stream)] = {};
 }
 
 void set_emulated_foreign(void* stream, bool foreign) {
-  const std::scoped_lock lock(streams().mutex);
-  streams().foreign.erase(static_cast<CUstream>(stream));
-  if (foreign) streams().foreign.insert(static_cast<CUstream>(stream));
+  const std::scoped_lock lock(all_streams.mutex);
+  all_streams.foreign.erase(static_cast<CUstream>(stream));
+  if (foreign) all_streams.foreign.insert(static_cast<CUstream>(stream));
 }
 
 }  // namespace kernship::core

@@ -60,6 +60,9 @@ class Context {
   }
   [[nodiscard]] DLDevice tensor_device() const { return tensor_device_; }
 
+  // For the host to remember what it has bound. The runtime does not read it.
+  std::vector<std::byte> host_notes;
+
  private:
   using Pair = std::pair<uint32_t, uint32_t>;
 

@@ -16,10 +16,12 @@ constexpr size_t kMostCheapUsers = 4;  // of a buffer whose address may change o
 CaptureWrapper capture_wrapper = nullptr;
 
 template <typename Body>
-void capturing_if(bool captures, const Driver& driver, const Body& body) {
-  if (!captures) return body();
-  const RelaxedCapture relaxed(driver);
-  return capture_wrapper == nullptr ? body() : capture_wrapper(body);
+bool capturing_if(bool captures, const Driver& driver, const Body& body) {
+  std::optional<RelaxedCapture> relaxed;
+  if (captures) relaxed.emplace(driver);
+  if (captures && capture_wrapper != nullptr) return capture_wrapper(body);
+  body();
+  return true;
 }
 
 }  // namespace
@@ -127,27 +129,29 @@ void Replays::note_state(Recording& recording, std::span<const CUdeviceptr> addr
   recording.addresses.assign(addresses.begin(), addresses.end());
 }
 
-Replays::Recording& Replays::record(std::span<const CUdeviceptr> addresses) {
+Replays::Recording* Replays::record(std::span<const CUdeviceptr> addresses) {
   std::vector<Command>& commands = sequence_->commands;
   for (Command& command : commands) command.place(addresses);
   const RelaxedCapture relaxed(*device_.driver);
   auto recording = std::make_unique<Recording>(*device_.driver);
   Graph& graph = recording->graph;
-  capturing_if(std::ranges::any_of(commands, &Command::calls_library), *device_.driver, [&] {
+  const bool captures = std::ranges::any_of(commands, &Command::calls_library);
+  const bool added = capturing_if(captures, *device_.driver, [&] {
     for (Command& command : commands) {
       recording->first_nodes.push_back(graph.size());
       command.add_to(graph, addresses);
     }
   });
+  if (!added) return nullptr;
   recording->first_nodes.push_back(graph.size());
   graph.instantiate();
   recording->sequence = sequence_;
   recording->forms = forms_;
   note_state(*recording, addresses);
-  return *recordings_.emplace_back(std::move(recording));
+  return recordings_.emplace_back(std::move(recording)).get();
 }
 
-void Replays::update(Recording& recording, std::span<const CUdeviceptr> addresses) {
+bool Replays::update(Recording& recording, std::span<const CUdeviceptr> addresses) {
   std::vector<Command>& commands = sequence_->commands;
   outdated_.clear();
   if (recording.generation != binding_.generation() &&
@@ -173,16 +177,17 @@ void Replays::update(Recording& recording, std::span<const CUdeviceptr> addresse
     commands[index].place(addresses);
     captures |= commands[index].calls_library();
   }
-  capturing_if(captures, *device_.driver, [&] {
+  const bool updated = capturing_if(captures, *device_.driver, [&] {
     for (const uint32_t index : outdated_) {
       const size_t first = recording.first_nodes[index];
       commands[index].update(recording.graph, first, recording.first_nodes[index + 1] - first,
                              addresses);
     }
   });
-  if (!outdated_.empty() || recording.generation != binding_.generation()) {
+  if (updated && (!outdated_.empty() || recording.generation != binding_.generation())) {
     note_state(recording, addresses);
   }
+  return updated;
 }
 
 bool Replays::launch(std::span<const CUdeviceptr> addresses, uint64_t site, CUstream stream) {
@@ -208,13 +213,12 @@ bool Replays::launch(std::span<const CUdeviceptr> addresses, uint64_t site, CUst
   try {
     if (found == nullptr ? has_earned_a_graph(family, 2)
                          : found->key != key && has_earned_a_graph(key, 3)) {
-      found = nullptr;
-      found = &record(addresses);
-    } else if (found == nullptr) {
+      found = nullptr;  // which `forget` is to leave alone
+      found = record(addresses);
+    } else if (found != nullptr && !update(*found, addresses)) {
       return false;
-    } else {
-      update(*found, addresses);
     }
+    if (found == nullptr) return false;
   } catch (const Failure& failure) {
     forget();
     if (failure.status() != KS_DRIVER_ERROR) throw;

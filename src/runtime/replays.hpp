@@ -42,7 +42,8 @@ struct Sequence {
 };
 
 // A host can wrap every stream capture, to keep its other threads from waiting for the device.
-using CaptureWrapper = void (*)(const std::function<void()>& capture);
+// It returns false if it could not, and has captured nothing. The call is then launched plainly.
+using CaptureWrapper = bool (*)(const std::function<void()>& capture);
 void wrap_captures(CaptureWrapper wrapper);
 
 // Hashes decide only which graph serves a call. Its nodes are updated from the values themselves.
@@ -89,8 +90,9 @@ class Replays {
 
   void find_costly_buffers();
   [[nodiscard]] bool has_earned_a_graph(uint64_t key, uint32_t sightings);
-  Recording& record(std::span<const CUdeviceptr> addresses);
-  void update(Recording& recording, std::span<const CUdeviceptr> addresses);
+  // These two give null and false if they may not capture now.
+  Recording* record(std::span<const CUdeviceptr> addresses);
+  bool update(Recording& recording, std::span<const CUdeviceptr> addresses);
   void note_state(Recording& recording, std::span<const CUdeviceptr> addresses);
 
   const Binding& binding_;

@@ -275,7 +275,7 @@ def reader(request):
     """Both ways in which the extension reads a tensor."""
     found = internals.unwrapped_functions()
     assert all(found)
-    framework().unwrap(*(found if request.param == "unwrapped" else (0, 0)))
+    framework().unwrap(*(found if request.param == "unwrapped" else (0,) * len(found)))
     yield
     framework().unwrap(*found)
 

@@ -73,7 +73,7 @@ TEST(Allocation, ARunAllocatesOnlyToBuildAGraph) {
     building += emulated_graph_count() > graphs ? 1 : 0;
     EXPECT_EQ(during > 0, emulated_graph_count() > graphs) << "with " << rows << " rows";
   }
-  EXPECT_EQ(building, 1);
+  EXPECT_EQ(building, 3);
   EXPECT_EQ(launches, 6);
   ks_context_free(context);
   ks_op_free(op);

@@ -216,7 +216,7 @@ TEST_F(DriverFaults, EachIsReportedOrHarmlessAndLeavesNothingBehind) {
   serve();
   const std::vector<std::string> expected = std::exchange(launches, {});
   const size_t calls = faults.calls;
-  ASSERT_EQ(expected.size(), 7);
+  ASSERT_EQ(expected.size(), 9);
   // A lost GPU fails every later call too, until `insist` has seen an error.
   for (const bool lasting : {false, true}) {
     for (size_t call = 0; call < calls; ++call) {

@@ -49,7 +49,7 @@ TEST_F(Random, ALentStateReachesTheRuntimesGraphForThatRunAlone) {
   EXPECT_EQ(state_of_a_run(context), address(512));
   lent = 0;
   EXPECT_EQ(state_of_a_run(context), shared);
-  EXPECT_EQ(in_graphs, 6);
+  EXPECT_EQ(in_graphs, 4);
 }
 
 TEST_F(Random, OnlyAnOpThatDrawsNeedsFormat2) {

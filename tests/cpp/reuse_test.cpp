@@ -124,8 +124,11 @@ TEST_F(Reuse, ALongLivedContextIssuesWhatAFreshOneDoes) {
       SCOPED_TRACE(cat("seed ", seed, ", call ", step));
       change(call, random);
       Context fresh(built, 0);
-      const Outcome expected = perform(fresh, call);
+      Outcome expected = perform(fresh, call);
+      in_graphs = 0;
       const Outcome actual = perform(reused, call);
+      // The one launch with PDL follows a fill, and a graph has no such edge.
+      if (in_graphs > 0 && !expected.issued.empty()) expected.issued[0].pdl = false;
       ASSERT_EQ(actual.refusal, expected.refusal);
       ASSERT_EQ(actual.workspace_bytes, expected.workspace_bytes);
       ASSERT_EQ(actual.issued, expected.issued);

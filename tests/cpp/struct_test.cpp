@@ -45,12 +45,13 @@ class Structs : public Emulated {
 
 TEST_F(Structs, MembersFollowEachCallInAGraph) {
   expect_members_to_follow();
-  EXPECT_EQ(in_graphs, 10);
+  EXPECT_EQ(in_graphs, 8);
 }
 
 TEST_F(Structs, MembersFollowEachCallInPlainLaunches) {
-  op.variants[0].steps[0].alternatives[0].pdl = true;
+  setenv("KERNSHIP_GRAPHS", "0", 1);
   expect_members_to_follow();
+  unsetenv("KERNSHIP_GRAPHS");
   EXPECT_EQ(in_graphs, 0);
 }
 

@@ -17,7 +17,9 @@ from .views import view_of
 @functools.cache
 def framework() -> _native.Framework:
     """The extension's access to PyTorch: its tensors, its grad mode and its autocast state."""
-    made = _native.Framework(torch.Tensor, torch.is_grad_enabled, internals.any_autocast_enabled)
+    made = _native.Framework(
+        torch.Tensor, torch.is_grad_enabled, internals.any_autocast_enabled, internals.bump_versions
+    )
     made.unwrap(*internals.unwrapped_functions())
     return made
 
@@ -70,7 +72,7 @@ def make_callee(
     - `flat`: return a list of the op's outputs, in place of the function's result. So does an op
       whose outputs must be rearranged to share memory.
     - `inference`: make the results with inference mode on or off, whatever the caller's is.
-    - `updated`: those of `versioned` that each call gives to `check_updates`.
+    - `updated`: the inputs among `versioned` that each call gives to `check_updates`.
     """
     data, on_gpu = op.data(), device.type == "cuda"
     convention, outputs = Convention.of(data), range(len(data.outputs))
@@ -81,12 +83,7 @@ def make_callee(
     def anywhere(sizes: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
-    checked = [place for place, index in enumerate(versioned) if index in updated]
-
-    def bump_and_check(written: list[torch.Tensor]) -> None:
-        internals.bump_versions(written)
-        check_updates(written, checked)
-
+    checked = [index for index in versioned if index in updated]
     makers = [anywhere, internals.bare_allocator(device)]
     if inference is not None:
         makers = [functools.partial(internals.call_in_mode, inference, make) for make in makers]
@@ -104,7 +101,7 @@ def make_callee(
         dtypes=[*output_dtypes(data), torch.uint8],
         view=view_of,
         versioned=versioned,
-        bump_versions=bump_and_check if checked else internals.bump_versions,
+        check_updates=functools.partial(check_updates, updated=checked) if checked else None,
         avoids_autocast=avoids_autocast,
         gradient_flags=gradient_flags,
         same_objects=same_objects,

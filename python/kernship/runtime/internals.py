@@ -53,21 +53,40 @@ def cpp_address(mangled_name: str) -> int:
     return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 
-def unwrapped_functions() -> tuple[int, int]:
-    """The addresses of at::toDLPackNonOwning and TensorImpl::requires_grad, or (0, 0).
+def unwrapped_functions() -> tuple[int, int, int, int]:
+    """What lets the extension avoid the cost of PyTorch's wrappers, or zeros.
 
-    The extension calls these C++ functions directly, to avoid the cost of their wrappers. It also
-    has to know where a Python tensor object keeps its C++ handle, which is checked here.
+    That is the addresses of at::toDLPackNonOwning, TensorImpl::requires_grad and bump_version, and
+    then `tensor_object_bytes`. The extension also has to know where a Python tensor object keeps
+    its C++ handle, which is checked here.
     """
     reader = "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor"
     describe = cpp_address(reader) or cpp_address(f"{reader}b")  # later releases add a bool
     requires_grad = cpp_address("_ZNK3c1010TensorImpl13requires_gradEv")
+    bump_version = cpp_address("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE")
     sample = bare_allocator(_CPU)((1,), (1,), torch.int8)
     with torch._C.DisableTorchFunction():
-        found = (
-            ctypes.c_void_p.from_address(id(sample) + object.__basicsize__).value == sample._cdata
-        )
-    return (describe, requires_grad) if found and describe and requires_grad else (0, 0)
+        if _word(id(sample) + object.__basicsize__) == sample._cdata and describe and requires_grad:
+            return describe, requires_grad, bump_version, tensor_object_bytes(sample)
+    return 0, 0, 0, 0
+
+
+def _word(address: int) -> int:
+    return ctypes.c_size_t.from_address(address).value
+
+
+def tensor_object_bytes(sample: torch.Tensor) -> int:
+    """The size of a tensor's C++ object, or 0 if it is not laid out as `Fingerprints` expects."""
+    storage = sample.untyped_storage()
+    if (
+        _word(sample._cdata + 16) != storage._cdata
+        or _word(storage._cdata + 16) != storage.data_ptr()
+    ):
+        return 0
+    measure = ctypes.CDLL(None).malloc_usable_size
+    # The allocator sometimes gives a larger block than was asked for.
+    others = [bare_allocator(_CPU)((1,), (1,), torch.int8) for _ in range(16)]
+    return int(min(measure(ctypes.c_void_p(tensor._cdata)) for tensor in others))
 
 
 def current_gpu() -> Callable[[], int]:

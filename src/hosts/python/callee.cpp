@@ -3,6 +3,8 @@
 #include <optional>
 #include <utility>
 
+#include "hosts/python/captures.hpp"
+#include "hosts/python/fingerprints.hpp"
 #include "hosts/python/lending.hpp"
 
 namespace kernship::core {
@@ -71,15 +73,23 @@ nb::object Callee::allocate(const ks_layout& layout, nb::handle dtype, bool curr
 
 bool Callee::hold(Context& context, const Call& call, bool loud) const {
   if (num_held_ == 0) return true;
-  // Each is read on every call, since `tensor.data = other` moves it and tells nobody.
-  const Scratch<DLTensor, 512> tensors(std::min(call.held.size(), num_held_));
-  for (size_t i = 0; i < tensors.all().size(); ++i) {
-    if (framework_->read(call.held[i], tensors[i])) continue;
+  // Each is checked on every call, since `tensor.data = other` moves it and tells nobody.
+  const std::span<PyObject* const> held = call.held.first(std::min(call.held.size(), num_held_));
+  Fingerprints bound(*framework_, context.host_notes);
+  if (bound.match(held)) return true;
+  bound.forget();
+  const Scratch<DLTensor> tensors(held.size());
+  for (size_t i = 0; i < held.size(); ++i) {
+    if (framework_->read(held[i], tensors[i])) continue;
     if (!loud) return false;
     fail(KS_BAD_ARGUMENT, "held tensor ", i, " has no plain data that a kernel could read");
   }
-  if (!loud) return context.try_hold(tensors.all());
-  context.hold(tensors.all());
+  if (loud) {
+    context.hold(tensors.all());
+  } else if (!context.try_hold(tensors.all())) {
+    return false;
+  }
+  bound.take(held, tensors.all());
   return true;
 }
 
@@ -167,12 +177,11 @@ nb::object Callee::run(Context& context, const Call& call, size_t workspace_byte
     const nb::gil_scoped_release released;
     context.run_bound(call.tensors.all(), outputs.all(), workspace, room, stream);
   }
-  if (!setup_.versioned.empty()) {
-    nb::list written;
-    for (const size_t buffer : setup_.versioned) {
-      written.append(nb::handle(object_of(call, buffer)));
-    }
-    setup_.bump_versions(written);
+  for (const size_t buffer : setup_.versioned) framework_->bump_version(object_of(call, buffer));
+  if (setup_.check_updates.is_valid()) {
+    nb::list tensors;
+    for (PyObject* tensor : call.objects.all()) tensors.append(nb::handle(tensor));
+    setup_.check_updates(tensors);
   }
   return setup_.result.build(results.all(), call.held.subspan(num_held_));
 }
@@ -246,27 +255,25 @@ void Callee::check(const Call& call) {
 void bind_callee(nb::module_& module) {
   using namespace nb::literals;
   bind_result(module);
-  // A thread that calls torch.cuda.synchronize() during a capture would get an error.
-  wrap_captures([](const std::function<void()>& capture) {
-    const nb::gil_scoped_acquire held;
-    capture();
-  });
+  wrap_captures(capture_if_safe);
   nb::enum_<Leaf>(module, "Leaf")
       .value("Tensor", Leaf::Tensor)
       .value("Int", Leaf::Int)
       .value("Float", Leaf::Float);
   nb::class_<Framework>(module, "Framework")
-      .def(nb::init<const nb::type_object&, nb::object, nb::object>(), "tensor_type"_a,
-           "grad_enabled"_a, "autocast_enabled"_a)
+      .def(nb::init<const nb::type_object&, nb::object, nb::object, nb::object>(), "tensor_type"_a,
+           "grad_enabled"_a, "autocast_enabled"_a, "bump_versions"_a)
       .def("admit", &Framework::admit)
       .def(
           "unwrap",
-          [](Framework& framework, uintptr_t describe, uintptr_t requires_grad) {
-            framework.unwrapped = {
-                std::bit_cast<decltype(Unwrapped::describe)>(describe),
-                std::bit_cast<decltype(Unwrapped::requires_grad)>(requires_grad)};
+          [](Framework& framework, uintptr_t describe, uintptr_t requires_grad,
+             uintptr_t bump_version, size_t tensor_object_bytes) {
+            framework.unwrapped = {std::bit_cast<decltype(Unwrapped::describe)>(describe),
+                                   std::bit_cast<decltype(Unwrapped::requires_grad)>(requires_grad),
+                                   std::bit_cast<decltype(Unwrapped::bump_version)>(bump_version),
+                                   tensor_object_bytes};
           },
-          "Takes the addresses of two C++ functions, or zeros.");
+          "Takes the addresses of three C++ functions and a size, or zeros.");
   nb::class_<Allocator>(module, "Allocator")
       .def(
           "__init__",
@@ -283,18 +290,18 @@ void bind_callee(nb::module_& module) {
           "__init__",
           [](Callee* self, std::shared_ptr<const Op> op, std::shared_ptr<const Framework> framework,
              const Allocator& allocator, const Result& result, std::vector<nb::object> dtypes,
-             nb::object view, std::vector<size_t> versioned, nb::object bump_versions,
+             nb::object view, std::vector<size_t> versioned, const nb::object& check_updates,
              bool avoids_autocast, std::vector<size_t> same_objects, std::vector<bool> new_views,
              std::vector<bool> gradient_flags, const nb::object& new_random_state) {
             new (self)
                 Callee(std::move(op), std::move(framework),
                        {allocator, result, std::move(dtypes), std::move(view), std::move(versioned),
-                        std::move(bump_versions), avoids_autocast, std::move(same_objects),
-                        std::move(new_views), std::move(gradient_flags),
+                        check_updates.is_none() ? nb::object() : check_updates, avoids_autocast,
+                        std::move(same_objects), std::move(new_views), std::move(gradient_flags),
                         new_random_state.is_none() ? nb::object() : new_random_state});
           },
           "op"_a, "framework"_a, "allocator"_a, "result"_a, "dtypes"_a, "view"_a, "versioned"_a,
-          "bump_versions"_a, "avoids_autocast"_a, "same_objects"_a, "new_views"_a,
+          "check_updates"_a.none(), "avoids_autocast"_a, "same_objects"_a, "new_views"_a,
           "gradient_flags"_a, "new_random_state"_a.none() = nb::none())
       .def(
           "call",

@@ -19,7 +19,7 @@ class Callee {
     std::vector<nb::object> dtypes;  // of each output, then of the workspace
     nb::object view;                 // (base, dtype, sizes, strides, offset in bytes) -> tensor
     std::vector<size_t> versioned;   // buffers whose change autograd is to know of
-    nb::object bump_versions;        // takes a tuple of those
+    nb::object check_updates;        // takes the call's tensors after the run; may be null
     bool avoids_autocast;
     std::vector<size_t> same_objects;  // for each input, the first that is that object; or empty
     std::vector<bool> new_views;       // outputs that are never an input's own object; or empty

@@ -37,6 +37,8 @@ struct Unwrapped {
   // Earlier releases lack the last parameter, and ignore the register that it comes in.
   void (*describe)(const void* handle, DLTensor* tensor, bool read_only) = nullptr;  // may throw
   bool (*requires_grad)(const void* pointer) = nullptr;
+  void (*bump_version)(const void* handle) = nullptr;  // may throw
+  size_t tensor_object_bytes = 0;                      // see `Fingerprints`
 
   // A handle is one pointer, and follows the header of the tensor's Python object.
   static void* const* handle_of(PyObject* tensor) { return reinterpret_cast<void**>(tensor + 1); }
@@ -45,10 +47,11 @@ struct Unwrapped {
 class Framework {
  public:
   Framework(const nb::type_object& tensor_type, nb::object grad_enabled,
-            nb::object autocast_enabled)
+            nb::object autocast_enabled, nb::object bump_versions)
       : grad_enabled(std::move(grad_enabled)),
         autocast_enabled(std::move(autocast_enabled)),
         types_{tensor_type},
+        bump_versions_(std::move(bump_versions)),
         is_neg_(tensor_type.attr("is_neg")),
         is_conj_(tensor_type.attr("is_conj")),
         api_(static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(
@@ -62,13 +65,16 @@ class Framework {
 
   // A subclass whose data is as plain as a tensor's.
   void admit(const nb::type_object& type) {
-    if (!knows(type.ptr())) types_.push_back(type);
+    if (!knows_type(type.ptr())) types_.push_back(type);
+  }
+
+  [[nodiscard]] bool knows(PyObject* value) const {
+    return knows_type(reinterpret_cast<PyObject*>(Py_TYPE(value)));
   }
 
   // False for anything but a tensor whose memory holds its values.
   bool read(PyObject* value, DLTensor& tensor) const {
-    if (!knows(reinterpret_cast<PyObject*>(Py_TYPE(value)))) return false;
-    if (!describe(value, tensor)) return false;
+    if (!knows(value) || !describe(value, tensor)) return false;
     const auto has = [&](const nb::object& flag) {
       return checked(PyObject_Vectorcall(flag.ptr(), &value, 1, nullptr)).ptr() != Py_False;
     };
@@ -84,6 +90,18 @@ class Framework {
     return unwrapped.requires_grad != nullptr
                ? unwrapped.requires_grad(*Unwrapped::handle_of(tensor))
                : nb::handle(tensor).attr("requires_grad").ptr() == Py_True;
+  }
+
+  // Tells autograd that the tensor was written.
+  void bump_version(PyObject* tensor) const {
+    if (unwrapped.bump_version != nullptr) {
+      try {
+        return unwrapped.bump_version(static_cast<const void*>(Unwrapped::handle_of(tensor)));
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+        // An inference tensor has no version, which the function below knows.
+      }
+    }
+    bump_versions_(nb::make_tuple(nb::handle(tensor)));
   }
 
   [[nodiscard]] bool needs_gradients(const Call& call) const {
@@ -118,11 +136,12 @@ class Framework {
     }
   }
 
-  [[nodiscard]] bool knows(PyObject* type) const {
+  [[nodiscard]] bool knows_type(PyObject* type) const {
     return std::ranges::any_of(types_, [&](const nb::object& ours) { return ours.ptr() == type; });
   }
 
   std::vector<nb::object> types_;
+  nb::object bump_versions_;
   nb::object is_neg_;
   nb::object is_conj_;
   const DLPackExchangeAPI* api_;
