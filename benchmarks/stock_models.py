@@ -96,6 +96,7 @@ def decode(name: str, batch: int, liger: bool = False) -> Workload:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=False)
+        model(_tokens(1, 1))  # its first call logs a warning, which a strict ks.jit refuses
     return Workload(lambda: Decode(model, batch), (_tokens(batch, 1), _mask(batch, CACHE_LENGTH)))
 
 
