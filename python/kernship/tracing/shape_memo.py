@@ -74,7 +74,7 @@ class ShapeMemo:
             self._known[key] = _described(result, given)
         return result
 
-    def _key(self, value: Any, given: list[FakeTensor]) -> Hashable:
+    def _key(self, value: Any, given: list[FakeTensor]) -> tuple[Any, ...]:
         """Stands for an argument, whose tensors are added to `given`."""
         kind = type(value)
         if kind in _PLAIN:
