@@ -61,6 +61,16 @@ def test_one_op_serves_every_batch_and_image_size(device, name):
         agrees(op, layer, whole(device, images, 4, height, width), weight)
 
 
+def test_channels_and_filters_may_vary_too(device):
+    def strided(x, weight):
+        return F.conv_transpose1d(x, weight, None, 2, 1)
+
+    channels, taps = dim("channels", 2**26, 2), dim("taps", 32, 2)
+    example = whole(device, 1, 3, 40), whole(device, 3, 3, 4)
+    op = ks.capture(strided, example, ({1: channels}, {0: channels, 1: channels, 2: taps}))
+    agrees(op, strided, whole(device, 1, 5, 40), whole(device, 5, 5, 3))
+
+
 def test_jit_serves_other_sizes_with_a_split_sum(device):
     def layer(x, weight, bias):
         return F.conv1d(x, weight, bias, padding=2).relu()

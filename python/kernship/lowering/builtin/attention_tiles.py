@@ -5,7 +5,7 @@ them cut down to fit.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...support.archs import ARCHS
 
@@ -83,7 +83,8 @@ def _shrinking(tiles: AttentionTiles) -> Iterator[AttentionTiles]:
         {"rows": 16},
         {"stages": 1},
     ):
-        tiles = tiles._replace(**{n: min(getattr(tiles, n), most) for n, most in limits.items()})
+        smaller: dict[str, Any] = {n: min(getattr(tiles, n), most) for n, most in limits.items()}
+        tiles = tiles._replace(**smaller)
         yield tiles
 
 

@@ -51,7 +51,7 @@ def convolution(
     if groups == 1 and not transposed and _tiles_the_image(weight, *spacing):
         return _as_product(x, weight, bias, lengths, stride, last)
 
-    inputs, _outputs = group_channels(weight, transposed, groups)
+    inputs = group_channels(weight, transposed, groups)[0]
     if uses_products(x.dtype, inputs, groups):
         x, weight = _for_products(x, weight, inputs, transposed, groups)
     elif last := has_channels_last(x):
@@ -95,7 +95,7 @@ def _as_product(
         pixels = packed(x, [0, 1, *spatial], [images, channels, area])
         out: Tensor = products.mm(filters.expand(images, -1, -1), pixels)
         out = out if bias is None else out + bias[:, None]
-        return packed(out, [0, 1, 2], [images, outputs, *lengths])  # type: ignore[no-any-return]
+        return _viewed(out, [images, outputs, *lengths])
 
     if single:
         order = [0, *spatial, 1]
@@ -103,8 +103,13 @@ def _as_product(
         x, order = _patches(x, lengths, taps), [0, *(dim + rank for dim in spatial), *window]
     rows = packed(x, order, [images * area, depth])
     out = products.mm(rows, filters.T) if bias is None else products.addmm(bias, rows, filters.T)
-    out = packed(out, [0, 1], [images, *lengths, outputs])
-    return out.movedim(-1, 1)
+    return _viewed(out, [images, *lengths, outputs]).movedim(-1, 1)
+
+
+def _viewed(x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`x.view(shape)`, with no guard."""
+    view: Tensor = packed(x, [*range(x.dim())], shape)
+    return view
 
 
 def _patches(x: Tensor, lengths: Sequence[Any], taps: Sequence[int]) -> Any:

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="assignment"
 """The convolution kernel. `convolution_launch.py` launches it.
 
 A program computes a tile whose *rows* are output pixels and whose *columns* are output channels. A
@@ -54,7 +54,7 @@ def _divided(value, divisor):
 @triton.jit
 def _window(
     index, phase, axis, taps, DILATION: tl.constexpr, PHASES: tl.constexpr,
-    TRANSPOSED: tl.constexpr, X_VECTOR: tl.constexpr, W_VECTOR: tl.constexpr,
+    TRANSPOSED: tl.constexpr, X_VECTOR: tl.constexpr, W_VECTOR: tl.constexpr, TERM: tl.constexpr,
 ):  # fmt: skip
     """How the rows at `index` of one phase walk along an axis.
 
@@ -79,12 +79,12 @@ def _window(
         # Later taps meet earlier inputs, so the walk starts from the last tap.
         tap += (count - 1) * PERIOD
         origin = index + (shift - tap * DILATION) // PHASES
-        w_start, w_pace, skipped = tap * w_step, -PERIOD * w_step, (count - present).to(tl.int32)
+        w_start, w_pace, skipped = tap * w_step, -PERIOD * w_step, (count - present).to(TERM)
     else:
         origin = index * stride - padding
         w_start, w_pace, skipped = 0, w_step, 0
-    low = tl.minimum(tl.maximum(tl.cdiv(-origin, PACE), skipped), count).to(tl.int32)
-    high = tl.minimum(tl.maximum(tl.cdiv(size - origin, PACE), low), count).to(tl.int32)
+    low = tl.minimum(tl.maximum(tl.cdiv(-origin, PACE), skipped), count).to(TERM)
+    high = tl.minimum(tl.maximum(tl.cdiv(size - origin, PACE), low), count).to(TERM)
     return origin * x_step, w_start, (count, PACE * x_step, w_pace, skipped, low, high)
 
 
@@ -195,7 +195,7 @@ _NUMBERS = [
 @triton.jit(do_not_specialize=_NUMBERS)
 def kernship_convolution(
     x, weight, bias, out, bias_step: tl.int64,
-    images: tl.int64, groups: tl.int64, inputs: tl.int32, outputs: tl.int64, share: tl.int32,
+    images: tl.int64, groups: tl.int64, inputs: tl.int64, outputs: tl.int64, share: tl.int64,
     x_image: tl.int64, x_channel: tl.int64,
     w_group: tl.int64, w_output: tl.int64, w_input: tl.int64,
     size0: tl.int64, length0: tl.int64, stride0: tl.int64, padding0: tl.int64,
@@ -207,14 +207,15 @@ def kernship_convolution(
     filter_sizes, DILATIONS: tl.constexpr, PHASES: tl.constexpr, TRANSPOSED: tl.constexpr,
     X_VECTOR: tl.constexpr, W_VECTOR: tl.constexpr, OUT_VECTOR: tl.constexpr,
     CHANNELS_LAST: tl.constexpr, WIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    TAP_BITS: tl.constexpr, SKIP_PADDING: tl.constexpr,
+    LONG: tl.constexpr, TAP_BITS: tl.constexpr, SKIP_PADDING: tl.constexpr,
     DEPTH: tl.constexpr = 0, RUN: tl.constexpr = 0, RAGGED: tl.constexpr = False,
     TF32: tl.constexpr = False, ONE_TO_ONE: tl.constexpr = False, UNROLL: tl.constexpr = 1,
 ):  # fmt: skip
     """The grid is (tiles of columns * phases * tiles of rows, splits).
 
     `inputs` and `outputs` count one group's channels. An axis has `size` inputs and `length`
-    outputs. `out` is dense, with the splits outermost. With `WIDE`, offsets have 64 bits.
+    outputs. `out` is dense, with the splits outermost. With `WIDE`, offsets have 64 bits, and with
+    `LONG`, so do the numbers of a sum's terms.
 
     With a `DEPTH`, a tile lies within one group and is a sum of matrix products. Without, it may
     span groups. `ONE_TO_ONE` says that each of those has one input and one output.
@@ -224,6 +225,9 @@ def kernship_convolution(
     the groups. Sizes are run-time values, so that a model's layers share few binaries.
     """
     INDEX: tl.constexpr = tl.int64 if WIDE else tl.int32
+    TERM: tl.constexpr = tl.int64 if LONG else tl.int32
+    inputs, share = _cast((inputs, share), TERM)
+    filter_sizes = _cast(filter_sizes, TERM) if LONG else filter_sizes
     axes = (
         _cast((size0, length0, stride0, padding0, x_step0, w_step0), INDEX),
         _cast((size1, length1, stride1, padding1, x_step1, w_step1), INDEX),
@@ -271,7 +275,7 @@ def kernship_convolution(
         row, index = _divided(row, tl.cdiv(length, PHASES[axis]))
         x_start, w_start, window = _window(
             index, phases[axis], axes[axis], filter_sizes[axis], DILATIONS[axis], PHASES[axis],
-            TRANSPOSED, X_VECTOR, W_VECTOR,
+            TRANSPOSED, X_VECTOR, W_VECTOR, TERM,
         )  # fmt: skip
         windows += (window,)
         taps *= window[0]

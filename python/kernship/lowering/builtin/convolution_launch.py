@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..primitives import ONE_PATH, CannotLowerError, launch, primitive, settled, typical
+from ..primitives import ONE_PATH, launch, primitive, settled, typical
 from .common import blocks, fixed, known, power_of_two
 from .convolution_kernels import kernship_convolution
 from .layouts import dense_strides
@@ -64,8 +64,6 @@ def convolve(
     """
     inputs, outputs = group_channels(weight, transposed, groups)
     filter_sizes, dilations = [*map(settled, weight.shape[2:])], [*map(int, dilation)]
-    if inputs * math.prod(filter_sizes) >= 2**30:
-        raise CannotLowerError("takes filters of fewer than 2^30 weights")
     phases = [int(step) if transposed else 1 for step in stride]
     periods = (n // math.gcd(n, spacing) for n, spacing in zip(phases, dilations, strict=True))
     taps = [*map(blocks, filter_sizes, periods)]
@@ -113,6 +111,7 @@ def convolve(
         OUT_VECTOR=_most_per_access(stored, out) if channels_last else 1,
         CHANNELS_LAST=channels_last,
         WIDE=not _may_assume(_reach(x) + _reach(weight) + out.numel() + margins < 2**31 - 2**10),
+        LONG=not _may_assume(inputs * math.prod(filter_sizes) < 2**30),
         TAP_BITS=next((bits for bits in (32, 64) if known(math.prod(taps) < bits - 1)), 0),
         # 0 * inf is NaN. PyTorch multiplies by the padding, unless transposed or depthwise.
         SKIP_PADDING=transposed or is_depthwise(inputs, groups),

@@ -6,6 +6,7 @@ This file and `corrections` hold the uses of Inductor's private names.
 import contextlib
 import functools
 import importlib
+import logging
 import pkgutil
 import threading
 import types
@@ -172,6 +173,8 @@ def targeting(arch: int, multiprocessors: int, wide: bool) -> Iterator[Patches]:
         patches.enter(warnings.catch_warnings(action="ignore"))
         _configure(patches)
         internals.quieten_fakes(patches)
+        # Inductor asks for the range of a quotient of sizes, and does without if there is none.
+        patches.set(logging.getLogger("torch.utils._sympy.interp"), "disabled", True)
         corrections.apply(patches)
         for owner, name, answer in answers:
             patches.set_confined(owner, name, functools.partial(_answer, answer))
