@@ -19,7 +19,7 @@ from ...symbolic.functions import Expr
 from .kernels import GeneratedKernel
 
 # The total size of tensors for which a trial is made. With less, all configs take the same time.
-_BYTES = range(1 << 20, 2 << 30)
+_BYTES = range(4 << 20, 2 << 30)
 
 
 def choose(
