@@ -15,11 +15,12 @@ from .support.log import is_verbose, set_verbose
 
 if TYPE_CHECKING:
     from .api.capture import capture
-    from .api.compiled import Compiled, extract_libs, load, run
+    from .api.compiled import Compiled
     from .api.compiler import compile
     from .api.emulate import emulate
     from .api.jit.decorator import jit
     from .api.jit.jitted import Jitted
+    from .api.loading import extract_libs, load, run
     from .api.repository import model_repository
     from .frontends.cuda import cuda, first_of, strided, tensor_map
     from .runtime.timing import do_bench
@@ -34,13 +35,13 @@ _LAZY = {
     "cuda": ".frontends.cuda",
     "do_bench": ".runtime.timing",
     "emulate": ".api.emulate",
-    "extract_libs": ".api.compiled",
+    "extract_libs": ".api.loading",
     "first_of": ".frontends.cuda",
     "jit": ".api.jit.decorator",
-    "load": ".api.compiled",
+    "load": ".api.loading",
     "model_repository": ".api.repository",
     "multiprocessors": ".tracing.device",
-    "run": ".api.compiled",
+    "run": ".api.loading",
     "strided": ".frontends.cuda",
     "target": ".tracing.eager",
     "tensor_map": ".frontends.cuda",

@@ -308,12 +308,12 @@ def test_timings_that_cannot_be_kept_are_no_failure(tmp_path, monkeypatch, capsy
 
 
 def test_by_default_tensorrt_is_used_if_it_can_be(monkeypatch, capsys):
-    assert export(backends=None).manifest.backends == ["onnx", "tensorrt"]
+    assert export(backends=None).manifest.backends == ["native", "onnx", "tensorrt"]
     assert len(happened("build")) == 1
     agree(export(inputs=(X.double(),), backends=None), add_one, X.double())
     assert "no TensorRT engine: x is float64" in capsys.readouterr().err
     monkeypatch.setattr(sys.modules["tensorrt"], "__version__", "none")
-    assert export(backends=None).manifest.backends == ["onnx"]
+    assert export(backends=None).manifest.backends == ["native", "onnx"]
     assert "so it is not TensorRT" in capsys.readouterr().err
 
 

@@ -16,7 +16,8 @@ from ..serving.tf32 import Tf32Rule
 from ..support import disk, log, spellings
 from ..support.installation import ONNXRUNTIME_LIBRARY
 from . import unnamed
-from .compiled import Compiled, as_compiled
+from .compiled import Compiled
+from .loading import as_compiled
 
 BATCHING = ("auto", "on", "off")
 _VERSION = "1"

@@ -14,7 +14,7 @@ def resolved(path: Path) -> Path:
     with disk.refusing_os_errors(f"read {path}"):
         if path.exists() or path.suffix in (".onnx", ".ksop"):
             return path
-    from ..api.compiled import find
+    from ..api.loading import find
 
     try:
         return find(path)

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> Result:
         return Result(
             f"{whole}; pass --model to compare results", {"ops": count, "compared": False}
         )
-    from ..api.compiled import load
+    from ..api.loading import load
     from ..api.verify import Reference
     from ..assembly.analysis import analyse
     from ..assembly.function import assemble, op_options

@@ -14,8 +14,8 @@ import torch
 
 from ... import emulation
 from ...api.capture import capture
-from ...api.compiled import load
 from ...api.compiler import compile
+from ...api.loading import load
 from ...errors import Error, site_of
 from ...runtime.op import Op
 from ...runtime.tensors import arch_of, device_of, scratch_copies
