@@ -47,6 +47,15 @@ def test_a_weight_that_changes_in_place_is_seen(device, change, rank):
         torch.testing.assert_close(fast(x), scale(x))
 
 
+@pytest.mark.runs_python
+def test_a_weight_that_becomes_lazily_negated_is_seen(device):
+    model, x = _two_layers(device), torch.randn(3, 8, device=device)
+    fast = ks.jit(model)
+    for _ in range(3):
+        torch.testing.assert_close(fast(x), model(x))
+        model[0].bias = nn.Parameter(torch._neg_view(model[0].bias))
+
+
 def _two_layers(device):
     return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)).to(device)
 

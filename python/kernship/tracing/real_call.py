@@ -26,7 +26,6 @@ from .state.values import label_of
 from .state.watch import StateWatch
 
 _IS_INFERENCE, _DEVICE_COUNT = torch.is_inference_mode_enabled, torch.cuda.device_count
-_IS_CAPTURING = torch.cuda.is_current_stream_capturing
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,10 @@ class RealCall:
             _IS_INFERENCE,
         )
         if self.device.type == "cuda":
-            capturing, count = _IS_CAPTURING(), _DEVICE_COUNT()
-            answer(torch.cuda, "is_current_stream_capturing", lambda: capturing, _IS_CAPTURING)
+            capturing, count = internals.IS_CAPTURING(), _DEVICE_COUNT()
+            answer(
+                torch.cuda, "is_current_stream_capturing", lambda: capturing, internals.IS_CAPTURING
+            )
             answer(torch.cuda, "device_count", lambda: count, None)
             answer(torch.cuda, "current_device", lambda: self.device.index, None)
 

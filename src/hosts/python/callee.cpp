@@ -80,7 +80,7 @@ bool Callee::hold(Context& context, const Call& call, bool loud) const {
   bound.forget();
   const Scratch<DLTensor> tensors(held.size());
   for (size_t i = 0; i < held.size(); ++i) {
-    if (framework_->read(held[i], tensors[i])) continue;
+    if (framework_->read(held[i], tensors[i]) && !framework_->is_negated(held[i])) continue;
     if (!loud) return false;
     fail(KS_BAD_ARGUMENT, "held tensor ", i, " has no plain data that a kernel could read");
   }

@@ -24,12 +24,21 @@ class Fingerprints {
       return false;
     }
     const std::byte* kept = kept_.data();
+    // The objects are scattered, so most of the time goes to cache misses. Short loops overlap
+    // them.
     for (PyObject* tensor : tensors) {
       if (!framework_.knows(tensor)) return false;
       const std::byte* body = body_of(Unwrapped::handle_of(tensor));
+      for (size_t at = 0; at < tensor_bytes_; at += kLineBytes) __builtin_prefetch(body + at, 0, 2);
+    }
+    for (PyObject* tensor : tensors) {
+      const std::byte* body = body_of(Unwrapped::handle_of(tensor));
+      __builtin_prefetch(body_of(body), 0, 2);
       if (std::memcmp(kept, body, tensor_bytes_) != 0) return false;
       kept += tensor_bytes_;
-      if (std::memcmp(kept, body_of(body), kStorageBytes) != 0) return false;
+    }
+    for (PyObject* tensor : tensors) {
+      if (std::memcmp(kept, storage_of(tensor), kStorageBytes) != 0) return false;
       kept += kStorageBytes;
     }
     return true;
@@ -50,18 +59,24 @@ class Fingerprints {
       };
       if (!is_inside(read[i].shape) || !is_inside(read[i].strides)) return forget();
       kept_.insert(kept_.end(), body, body + tensor_bytes_);
-      kept_.insert(kept_.end(), body_of(body), body_of(body) + kStorageBytes);
+    }
+    for (PyObject* tensor : tensors) {
+      kept_.insert(kept_.end(), storage_of(tensor), storage_of(tensor) + kStorageBytes);
     }
   }
 
  private:
   static constexpr size_t kHeaderBytes = 16;
+  static constexpr size_t kLineBytes = 64;
   // The address, its owner, the owner's deleter, the device and the size.
   static constexpr size_t kStorageBytes = 40;
 
   // What follows the header of the object that the pointer at `place` points to.
   static const std::byte* body_of(const void* place) {
     return *static_cast<const std::byte* const*>(place) + kHeaderBytes;
+  }
+  static const std::byte* storage_of(PyObject* tensor) {
+    return body_of(body_of(Unwrapped::handle_of(tensor)));
   }
 
   const Framework& framework_;

@@ -75,16 +75,15 @@ class Framework {
   // False for anything but a tensor whose memory holds its values.
   bool read(PyObject* value, DLTensor& tensor) const {
     if (!knows(value) || !describe(value, tensor)) return false;
-    const auto has = [&](const nb::object& flag) {
-      return checked(PyObject_Vectorcall(flag.ptr(), &value, 1, nullptr)).ptr() != Py_False;
-    };
-    if (tensor.dtype.code == kDLComplex) return !has(is_conj_) && !has(is_neg_);
+    if (tensor.dtype.code == kDLComplex) return !has(is_conj_, value) && !is_negated(value);
     // What PyTorch negates lazily is the imaginary part of a conjugate, so it has gaps.
     for (int32_t dim = tensor.ndim; dim-- > 0;) {
       if (tensor.strides[dim] == 1 && tensor.shape[dim] > 1) return true;
     }
-    return !has(is_neg_);
+    return !is_negated(value);
   }
+
+  [[nodiscard]] bool is_negated(PyObject* tensor) const { return has(is_neg_, tensor); }
 
   [[nodiscard]] bool requires_grad(PyObject* tensor) const {
     return unwrapped.requires_grad != nullptr
@@ -122,6 +121,10 @@ class Framework {
   Unwrapped unwrapped;  // null unless this release of PyTorch is known to have them
 
  private:
+  static bool has(const nb::object& flag, PyObject* tensor) {
+    return checked(PyObject_Vectorcall(flag.ptr(), &tensor, 1, nullptr)).ptr() != Py_False;
+  }
+
   bool describe(PyObject* value, DLTensor& tensor) const {
     if (unwrapped.describe == nullptr) {
       if (api_->dltensor_from_py_object_no_sync(value, &tensor) == 0) return true;

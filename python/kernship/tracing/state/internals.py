@@ -44,6 +44,7 @@ MODE_COUNTS: dict[Any, str] = {
     torch._C._len_torch_function_stack: "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv",
     torch._C._len_torch_dispatch_stack: "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv",
 }
+IS_CAPTURING = torch.cuda.graphs._cuda_isCurrentStreamCapturing  # without its Python wrapper
 IS_TRACING = torch._C._is_tracing  # for TorchScript, which must see each operator
 PRECISION_GETTER = torch._C._get_fp32_precision_getter
 PRECISION_SETTER = torch._C._set_fp32_precision_setter
