@@ -171,6 +171,16 @@ def test_weights_and_state_of_every_kind(device):
     torch.testing.assert_close(compiled.state, dict(model.named_buffers()), check_device=False)
 
 
+def test_the_eager_reference_keeps_a_lazy_conjugate_that_it_copies(device):
+    """It copies the state here, and on a GPU the weights of a model on the CPU too."""
+
+    def model(x):
+        return wave.mul_(1j) * phase + x[0]
+
+    wave, phase = (torch.randn(4, dtype=torch.complex64).conj() for _ in range(2))
+    assert compile_native(model, (X,)).verify().checked
+
+
 def test_a_native_export_needs_neither_onnx_nor_triton_nor_its_source(tmp_path):
     """Another process can emulate fills and copies, but no kernel."""
     (tmp_path / "source.py").write_text(

@@ -125,6 +125,11 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def set_lazy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
+    torch._C._set_conj(tensor, conjugate and tensor.dtype.is_complex)
+    torch._C._set_neg(tensor, negative)
+
+
 def in_dual_level() -> bool:
     """Whether forward-mode differentiation is under way, so that tensors may have tangents."""
     return forward_ad._current_level >= 0

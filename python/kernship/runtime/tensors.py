@@ -122,7 +122,7 @@ def overlapping[Key](tensors: Mapping[Key, torch.Tensor]) -> Iterator[tuple[Key,
 
 
 def scratch_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    """Copy tensors to `device`, keeping their strides, alignment and sharing of memory."""
+    """Copy tensors to `device`, keeping their strides, alignment, lazy bits and shared memory."""
     storages: dict[tuple[torch.device, int], torch.UntypedStorage] = {}
     copies: dict[int, torch.Tensor] = {}
     for tensor in tensors:
@@ -133,4 +133,5 @@ def scratch_copies(tensors: Sequence[torch.Tensor], device: torch.device) -> lis
         copies[id(tensor)] = torch.empty(0, dtype=tensor.dtype, device=device).set_(
             storages[key], tensor.storage_offset(), tensor.shape, tensor.stride()
         )
+        internals.set_lazy_bits(copies[id(tensor)], tensor.is_conj(), tensor.is_neg())
     return [copies[id(tensor)] for tensor in tensors]

@@ -30,6 +30,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..errors import is_user_file, refusal
 from ..runtime.internals import hint_of
+from ..runtime.internals import set_lazy_bits as set_lazy_bits
 from ..support.patching import Patches
 from ..symbolic.functions import Expr, FAdd, FMul, FSub, real
 from ..symbolic.numbers import SYMBOLIC
@@ -407,11 +408,6 @@ def added_attribute(tensor: torch.Tensor) -> str | None:
         r"_?fake_|constant$|real_tensor|pytype|dispatch_keys|_debug|.*_(memo|capsule)"
     )
     return next((name for name in vars(tensor) if not pytorchs.match(name)), None)
-
-
-def set_lazy_bits(tensor: torch.Tensor, conjugate: bool, negative: bool) -> None:
-    torch._C._set_conj(tensor, conjugate and tensor.dtype.is_complex)
-    torch._C._set_neg(tensor, negative)
 
 
 def operand_names(operator: Operator) -> list[str]:
