@@ -112,6 +112,18 @@ def test_the_disk_cache_tells_layouts_of_weights_apart(device):
         torch.testing.assert_close(fast(x, total), x * weight)
 
 
+def test_complex_weights_and_state(device):
+    phases, state = torch.randn(2, 4, 3, dtype=torch.complex64, device=device)
+    phases = phases.T
+
+    def turn(x, state):
+        return torch.view_as_real(state.mul_(1j).T * phases * x), state[1]
+
+    fast, copied = ks.jit(lambda x: turn(x, state), strict=True), state.clone()
+    for x in torch.randn(3, 4, device=device):
+        torch.testing.assert_close((*fast(x), state), (*turn(x, copied), copied))
+
+
 def test_equal_layers_share_a_variant(device):
     class Layer(Affine):
         forward = ks.jit(Affine.forward, strict=True)

@@ -59,6 +59,20 @@ def test_the_default_back_ends_share_one_trace_and_one_state(device, monkeypatch
         ks.Op.load(compiled.op_path)(x, 1.0)
 
 
+def test_tf32_that_is_turned_off_after_the_export_is_not_used(device, backend_settings):
+    model = torch.nn.Linear(64, 64, bias=False).to(device)
+    torch.nn.init.eye_(model.weight)
+    x = torch.full((64, 64), 1 + 2**-15, device=device)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    compiled, alone = ks.compile(model, (x,)), compile_native(model, (x,))
+    assert compiled(x).unique().tolist() == alone(x).unique().tolist() == [1]
+    torch.backends.cuda.matmul.allow_tf32 = False
+    assert torch.equal(compiled(x), x)
+    for call in (lambda: alone(x), lambda: compiled.run(x, "native")):
+        with pytest.raises(GuardError, match="exported while PyTorch allowed TF32"):
+            call()
+
+
 def test_copies_share_the_weights_and_not_the_state(device, monkeypatch):
     read, load = [], weights.load
     compiled, x = compile_native(Summing(), (X, 2.0)), X.to(device)

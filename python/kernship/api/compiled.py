@@ -188,10 +188,21 @@ class Compiled:
         args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
         chosen = self.manifest.backends[0] if backend is None else self._backend(backend)
         if chosen == "native" and self._native:
-            result = self._native.attempt(args, self.state)
-            if result is not NotImplemented:
+            if self._native.rounds_too_much():
+                chosen = self._float32_backend(backend)
+            elif (result := self._native.attempt(args, self.state)) is not NotImplemented:
                 return result
         return self._run(args, self.state, chosen, bool(cuda_graph))
+
+    def _float32_backend(self, named: str | None) -> str:
+        """ONNX Runtime follows PyTorch's settings for TF32 on each call, and an op cannot."""
+        if named is None and "onnx" in self.manifest.backends:
+            return "onnx"
+        raise refusal(
+            f"{self.name} was exported while PyTorch allowed TF32, so its native back end uses it, "
+            "and it is now turned off; turn it on again, or export with it off",
+            kind=GuardError,
+        )
 
     def _backend(self, backend: str | None) -> str:
         return spellings.backend(self.manifest.backends[0] if backend is None else backend)

@@ -80,7 +80,7 @@ class Assembly:
             lowered.steps = [(start(step, where), where) for step, where in lowered.steps]
             steps = [step for step, _ in lowered.steps]
             places, temporaries = _share_temporaries(
-                steps, variant.places, lambda size: domain.value(size, variant.point) or 0
+                steps, variant.places, lambda size: int(domain.value(size, variant.point) or 0)
             )
             placed = [
                 Placed(step, compiled_for, tuple(places[v.buffer] for v in step.views))

@@ -44,15 +44,13 @@ def held_tensors(analysis: Analysis, names: Sequence[str] = ()) -> list[HeldTens
     }
     described = []
     for number, index in enumerate(sorted(buffers)):
-        buffer = buffers[index]
-        described.append(
-            HeldTensor(
-                names[number] if names else f"held{number}",
-                buffer.dtype,
-                tuple(map(int, buffer.sizes)),
-                tuple(map(int, strides_in(buffer.order, buffer.sizes))),
-                buffer.source in written,
-                alignment_of(job.constants.tensors[index]) if job.call else MAX_ALIGNMENT,
-            )
-        )
+        buffer, tensor = buffers[index], job.constants.tensors[index]
+        dtype, sizes = buffer.dtype, tuple(map(int, buffer.sizes))
+        strides = tuple(map(int, strides_in(buffer.order, buffer.sizes)))
+        if job.call and tensor.is_complex():  # its buffer is pairs of real numbers
+            dtype, sizes, strides = tensor.dtype, sizes[:-1], tuple(s // 2 for s in strides[:-1])
+        name = names[number] if names else f"held{number}"
+        alignment = alignment_of(tensor) if job.call else MAX_ALIGNMENT
+        is_written = buffer.source in written
+        described.append(HeldTensor(name, dtype, sizes, strides, is_written, alignment))
     return described

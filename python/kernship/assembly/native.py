@@ -9,8 +9,9 @@ import torch
 from ..ir.events import Source, View
 from ..ir.ops import Port
 from ..lowering.supported import OpOperators
-from ..runtime.tensors import real_pairs
+from ..runtime.tensors import allows_tf32, real_pairs
 from ..serving.op_file import NativeModel
+from ..tracing import tf32
 from ..tracing.options import DENSE, SizeRule, TraceOptions
 from .function import FunctionAssembler
 from .held import held_buffers, held_tensors, used_constants
@@ -56,7 +57,9 @@ def _for_python(interface: ModelInterface, held: dict[str, tuple[int, ...]]) -> 
     specs = zip(interface.inputs, interface.analysis.job.signature.tensors, strict=True)
     orders = {port.name: spec.order for port, spec in specs}
     orders |= {name: held[name] for name in interface.buffers}
+    rounding = tf32.kinds_that_round(interface.analysis.paths.traces)
     return {
+        "tf32": sorted(filter(allows_tf32, rounding)),  # the others are the model's own choice
         "orders": {name: order for name, order in orders.items() if [*order] != sorted(order)},
         "aligned": [*interface.buffers, *(orders if interface.tests_alignment else ())],
         "complex": [name for name, tensor in interface.buffers.items() if tensor.is_complex()],

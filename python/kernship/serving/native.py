@@ -14,7 +14,7 @@ from ..errors import refusal
 from ..runtime import callee
 from ..runtime.caller import FastPath
 from ..runtime.calling import Convention
-from ..runtime.tensors import real_pairs
+from ..runtime.tensors import allows_tf32, real_pairs
 from ..support import forks
 from . import weights
 
@@ -50,6 +50,7 @@ class NativeHost:
         self.orders: dict[str, list[int]] = notes["orders"]
         """The order of dimensions in memory, for each input and state that is not contiguous."""
         self.aligned: list[str] = notes["aligned"]
+        self._tf32: list[str] = notes["tf32"]
         self._complex: list[str] = notes["complex"]
         self._held_weights = [tensor for tensor in data.held if not tensor.written]
         self._held_state = [tensor for tensor in data.held if tensor.written]
@@ -74,6 +75,10 @@ class NativeHost:
             for name, tensor in zip(self._names, loaded, strict=True)
         }
         return state | {name: torch.view_as_complex(state[name]) for name in self._complex}
+
+    def rounds_too_much(self) -> bool:
+        """Whether the op uses TF32 by a setting of PyTorch's that has since been turned off."""
+        return not all(map(allows_tf32, self._tf32)) if self._tf32 else False
 
     def attempt(self, args: tuple[Any, ...], state: State) -> Any:
         """Try the C++ fast path. Returns NotImplemented if the call needs more than that."""

@@ -37,6 +37,13 @@ def allowed(operator: Operator, operands: Sequence[View]) -> bool:
     return setting is not None and setting() == "tf32"
 
 
+def kinds_that_round(traces: Sequence[Trace]) -> set[str]:
+    """Which of "matmul" and "conv" some operator of these traces computes in TF32."""
+    events = (event for trace in traces for event in trace.events)
+    operators = {e.operator.overloadpacket for e in events if isinstance(e, Compute) and e.tf32}
+    return {"conv" if operator in _CONVOLUTIONS else "matmul" for operator in operators}
+
+
 def settings_of(trace: Trace) -> list[functools.partial[str]]:
     """The settings that bear on any of the trace's operators."""
     found = (_setting_for(e.operator, e.views) for e in trace.events if isinstance(e, Compute))
