@@ -73,6 +73,20 @@ def test_tf32_that_is_turned_off_after_the_export_is_not_used(device, backend_se
             call()
 
 
+@pytest.mark.gpu
+def test_calls_on_two_streams_update_the_state_in_order():
+    model, x = Summing().cuda(), X.cuda()
+    compiled, streams = compile_native(model, (x, 2.0)), [torch.cuda.Stream() for _ in range(2)]
+    results = [compiled(x, 1.0)["y"]]
+    torch.cuda.synchronize()
+    for turn in range(6):
+        with torch.cuda.stream(streams[turn % 2]):
+            torch.cuda._sleep(20_000_000 * (1 - turn % 2))
+            results.append(compiled(x, turn + 2.0)["y"])
+    torch.cuda.synchronize()
+    torch.testing.assert_close(results, [model(x, turn + 1.0)["y"] for turn in range(7)])
+
+
 def test_copies_share_the_weights_and_not_the_state(device, monkeypatch):
     read, load = [], weights.load
     compiled, x = compile_native(Summing(), (X, 2.0)), X.to(device)

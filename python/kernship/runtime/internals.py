@@ -89,6 +89,11 @@ def tensor_object_bytes(sample: torch.Tensor) -> int:
     return int(min(measure(ctypes.c_void_p(tensor._cdata)) for tensor in others))
 
 
+def raw_stream(device: int) -> int:
+    """The address of a GPU's current stream, which is far cheaper to get than a `Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 def current_gpu() -> Callable[[], int]:
     return torch._C._cuda_getDevice
 

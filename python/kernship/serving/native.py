@@ -17,6 +17,7 @@ from ..runtime.calling import Convention
 from ..runtime.tensors import allows_tf32, real_pairs
 from ..support import forks
 from . import weights
+from .stream_order import StreamOrder
 
 type State = Mapping[str, torch.Tensor]
 
@@ -66,6 +67,7 @@ class NativeHost:
         self._preparing = forks.lock()
         # The launches of two calls must not alternate if both update the state.
         self._turn = forks.lock() if self._names else contextlib.nullcontext()
+        self._order = StreamOrder()
 
     def first_state(self) -> dict[str, torch.Tensor]:
         """New tensors on the CPU, with the values that the state had at export."""
@@ -86,8 +88,12 @@ class NativeHost:
             return self._fast.attempt(args, self._latest)
         if [*state] != self._names:
             return NotImplemented
+        held = (*self._latest, *state.values())
+        if not isinstance(held[-1], torch.Tensor):
+            return NotImplemented
         with self._turn:
-            return self._fast.attempt(args, (*self._latest, *state.values()))
+            self._order.follow(held[-1])
+            return self._fast.attempt(args, held)
 
     def call(self, tensors: list[torch.Tensor], scalars: list[Any], state: State) -> Any:
         """Run on the caller's own tensors, and return the model's result."""
@@ -108,6 +114,8 @@ class NativeHost:
         native, fixed = self._prepared(tensors[0].device, flat)
         held = [*fixed, *(real_pairs(state[name]) for name in self._names)]
         with self._turn:
+            if self._names:
+                self._order.follow(held[-1])
             return callee.call(native, tensors, callee.plain_numbers(scalars), held)
 
     def _prepared(
