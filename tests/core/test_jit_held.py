@@ -124,6 +124,25 @@ def test_complex_weights_and_state(device):
         torch.testing.assert_close((*fast(x), state), (*turn(x, copied), copied))
 
 
+@pytest.mark.parametrize("options", [{"kernel_size": 1}, {"kernel_size": 2, "groups": 4}])
+def test_a_weights_strides_at_sizes_of_1_decide_a_convolutions_layout(
+    device, backend_settings, options
+):
+    torch.backends.cudnn.allow_tf32 = False
+    conv, x = nn.Conv2d(4, 4, **options).to(device), torch.randn(2, 4, 3, 3, device=device)
+
+    def clip_if_contiguous(x):
+        (y := conv(x)).contiguous().relu_()
+        return y
+
+    fast = ks.jit(clip_if_contiguous, strict=True)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        conv.to(memory_format=layout)
+        torch.testing.assert_close(fast(x), clip_if_contiguous(x), check_stride=True)
+    exported = ks.compile(clip_if_contiguous, (x,), backends=["native"])
+    torch.testing.assert_close(exported(x), clip_if_contiguous(x))
+
+
 def test_equal_layers_share_a_variant(device):
     class Layer(Affine):
         forward = ks.jit(Affine.forward, strict=True)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import safetensors.torch
 import torch
-from support import ROWS, agree, compile_native, dim, output_of, python_calls
+from support import ROWS, agree, compile_native, dim, output_of, python_calls, refused_at
 
 import kernship as ks
 from kernship.api import backends, compiler, trial
@@ -85,6 +85,36 @@ def test_calls_on_two_streams_update_the_state_in_order():
             results.append(compiled(x, turn + 2.0)["y"])
     torch.cuda.synchronize()
     torch.testing.assert_close(results, [model(x, turn + 1.0)["y"] for turn in range(7)])
+
+
+def test_state_can_be_reset_after_the_export_is_replaced(device, tmp_path):
+    x = X.to(device)
+    compiled = compile_native(Summing(), (X, 2.0), out_dir=tmp_path / "export")
+    first = compiled(x, 1.0)["y"]
+    compile_native(Summing(), (X, 2.0), out_dir=tmp_path / "export")
+    compiled.reset_state()
+    assert torch.equal(compiled(x, 1.0)["y"], first)
+
+
+def _columns():
+    return torch.arange(32.0).view(4, 8)[:, :4]
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (_columns, lambda a: a.contiguous().mul_(2)[1]),  # refused
+        (_columns, lambda a: a.flatten().add_(1)[:4]),  # refused
+        (_columns, lambda a: a.as_strided((4,), (2,))),  # refused
+        (lambda: torch.zeros(4).expand(4, 4), lambda a: a[0].add_(1) + a[1]),  # refused
+    ],
+)
+def test_code_that_could_tell_a_weights_gaps_is_refused(emulated, make, use):
+    held = make()
+    with refused_at(use, "has gaps or repeats in memory"):
+        compile_native(lambda x: x * use(held), (X,))
+    compiled = compile_native(lambda x: x * held.contiguous()[1] + held.flatten()[4:8], (X,))
+    assert torch.equal(compiled(X), X * held[1] + held[1])
 
 
 def test_copies_share_the_weights_and_not_the_state(device, monkeypatch):

@@ -82,14 +82,15 @@ def test_nothing_is_captured_while_a_thread_waits_for_the_device(emulated, monke
     monkeypatch.setattr(
         emulation, "handle_launch", lambda x: in_graph.append(x.in_graph) or handle(x)
     )
+    # The CPU's allocator gives results one of four alignments, and each has a graph of its own.
     with finished:
         waiting = threading.Thread(target=namespace["synchronize"])
         waiting.start()
         entered.wait()
-        for _ in range(4):
+        for _ in range(5):
             fast(x)
         assert not any(in_graph)
     waiting.join()
-    for _ in range(2):
+    for _ in range(5):
         torch.testing.assert_close(fast(x), model(x + 1) + 1)
-    assert in_graph[-1]
+    assert any(in_graph)

@@ -174,7 +174,8 @@ class Compiled:
 
             return bundle.read_state(self.out_dir, self.manifest)
         state, file = self._native.first_state(), self._native.weights_path
-        if _identity(file) != self._identities[file]:  # a checksum would read all the weights too
+        # A file that is gone lives on in its mapping. A checksum would read all the weights too.
+        if _identity(file) not in (None, self._identities[file]):
             checksums.check(file, self.manifest.digests.get(file.name))
         return state
 

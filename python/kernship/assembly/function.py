@@ -49,8 +49,8 @@ def _refuse_held(analysis: Analysis) -> None:
             if view.buffer.source and not view.buffer.source.is_input:
                 raise refusal(
                     "this uses a tensor that is not among the inputs, and a captured op holds no "
-                    "data; pass it as an input, or export the op and its weights with "
-                    "kernship.compile",
+                    "data; pass it as an input, or export the op and its weights "
+                    "with kernship.compile",
                     site,
                 )
 

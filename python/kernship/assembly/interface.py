@@ -4,13 +4,14 @@ import base64
 import collections
 import functools
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
 import torch
 
 from ..errors import refusal
-from ..ir.events import LaunchEvent, Source
+from ..ir.events import Buffer, LaunchEvent, Source, Trace
 from ..ir.ops import Port
 from ..runtime.tensors import overlapping
 from ..serving.manifest import Manifest
@@ -24,6 +25,11 @@ from .sharing import stored_sharing
 
 def dense_port(name: str, dtype: torch.dtype, sizes: Sizes) -> Port:
     return Port(name, dtype, sizes, contiguous_strides(sizes))
+
+
+def _layout_matters(given: Buffer, made: Buffer | None, writes: Mapping[Buffer, int]) -> bool:
+    """For an entry of `Trace.layout_uses`. Making a copy is its first write."""
+    return made is None or writes[given] > 0 or writes[made] > 1
 
 
 class ModelInterface:
@@ -46,6 +52,7 @@ class ModelInterface:
         self.state = sorted(written, key=lambda source: (not source.is_input, source.index))
         self.names = self._name_sources()
         self._check_state()
+        self._check_gaps()
         self.buffers = {self.names[s]: self.tensor(s) for s in self.state if not s.is_input}
         """The model's own tensors that it updates."""
         self.returned = self._returned_state()
@@ -134,6 +141,40 @@ class ModelInterface:
         launches = (e for trace in self._traces for e in trace.events if isinstance(e, LaunchEvent))
         return any(view.buffer.alignment > 1 for launch in launches for view in launch.views)
 
+    def _writes(self, trace: Trace) -> collections.Counter[Buffer]:
+        written = map(self.analysis.kernels.written, trace.events)
+        return collections.Counter(buffer for buffers in written for buffer in buffers)
+
+    def _check_gaps(self) -> None:
+        """An export stores its tensors densely. Refuse code that could tell from the originals."""
+        for trace in self._traces:
+            writes = self._writes(trace)
+            uses = trace.held_layout_uses
+            minded = [(held, at) for held, made, at in uses if _layout_matters(held, made, writes)]
+            for event in trace.events:
+                written = self.analysis.kernels.written(event)
+                minded += [(b, event.site) for b in written if b.source and self._repeats(b.source)]
+            for buffer, site in minded:
+                assert buffer.source
+                tensor = self.tensor(buffer.source).detach()
+                if not tensor.permute(buffer.order[: tensor.dim()]).is_contiguous():
+                    raise refusal(
+                        f"{self.names[buffer.source]} has gaps or repeats in memory, and this "
+                        "depends on them, but an export stores it densely; make it contiguous",
+                        site,
+                    )
+
+    def _repeats(self, source: Source) -> bool:
+        """Whether a tensor of the model's may reach one element by several indices."""
+        if source.is_input:
+            return False
+        tensor, reach = self.tensor(source), 0
+        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += stride * max(size - 1, 0)
+        return False
+
     def _fixed_layouts(self) -> dict[str, list[int]]:
         """The inputs for which another layout would change the result, with the example's order.
 
@@ -141,11 +182,9 @@ class ModelInterface:
         """
         fixed = {}
         for trace in self._traces:
-            written = map(self.analysis.kernels.written, trace.events)
-            writes = collections.Counter(buffer for buffers in written for buffer in buffers)
+            writes = self._writes(trace)
             for given, made in trace.layout_uses:
-                # Making a copy is its first write.
-                if made is None or writes[given] or writes[made] > 1:
+                if _layout_matters(given, made, writes):
                     assert given.source
                     fixed[self.names[given.source]] = [*given.order]
         return fixed

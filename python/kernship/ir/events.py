@@ -237,6 +237,8 @@ class Trace:
     # Where the code depends on an input's layout: the input, and the buffer that is the input in
     # one layout and a copy in another. That is None if the layout matters in itself.
     layout_uses: list[tuple[Buffer, Buffer | None]] = field(default_factory=list)
+    # The same for the tensors that the model holds, each with its line.
+    held_layout_uses: list[tuple[Buffer, Buffer | None, Site]] = field(default_factory=list)
     # Where the user's code asks for the strides or contiguity of a tensor.
     layout_questions: set[tuple[View, Site]] = field(default_factory=set)
     # The buffers of the tensors that any code asked for their strides, or made contiguous.

@@ -61,6 +61,7 @@ def make_callee(
     flat: bool = False,
     inference: bool | None = None,
     updated: Sequence[int] = (),
+    held_strides: Sequence[Sequence[int]] = (),
 ) -> _native.Callee:
     """Prepare `op` to be called on `device`.
 
@@ -73,6 +74,7 @@ def make_callee(
       whose outputs must be rearranged to share memory.
     - `inference`: make the results with inference mode on or off, whatever the caller's is.
     - `updated`: the inputs among `versioned` that each call gives to `check_updates`.
+    - `held_strides`: what the held tensors must have even at sizes of 1; empty allows any there.
     """
     data, on_gpu = op.data(), device.type == "cuda"
     convention, outputs = Convention.of(data), range(len(data.outputs))
@@ -105,6 +107,7 @@ def make_callee(
         avoids_autocast=avoids_autocast,
         gradient_flags=gradient_flags,
         same_objects=same_objects,
+        held_strides=held_strides,
         new_views=convention.sharing.new_views,
         new_random_state=random.state_maker(device) if op.is_random() else None,
     )

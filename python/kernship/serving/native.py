@@ -68,10 +68,14 @@ class NativeHost:
         # The launches of two calls must not alternate if both update the state.
         self._turn = forks.lock() if self._names else contextlib.nullcontext()
         self._order = StreamOrder()
+        self._state_file: weights.MappedWeights | None = None
 
     def first_state(self) -> dict[str, torch.Tensor]:
         """New tensors on the CPU, with the values that the state had at export."""
-        loaded = weights.load(self.weights_path, self._held_state, torch.device("cpu"))
+        # The mapping is kept for when another export has replaced this one.
+        if self._state_file is None or self.weights_path.exists():
+            self._state_file = weights.MappedWeights(self.weights_path)
+        loaded = weights.load(self._state_file, self._held_state, torch.device("cpu"))
         state = {
             name: tensor.clone(memory_format=torch.contiguous_format)
             for name, tensor in zip(self._names, loaded, strict=True)
@@ -144,5 +148,7 @@ class NativeHost:
                 return found
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise refusal("the first call loads the weights; make one before you capture")
-            found = _Weights(weights.load(self.weights_path, self._held_weights, device))
+            found = _Weights(
+                weights.load(weights.MappedWeights(self.weights_path), self._held_weights, device)
+            )
         return _loaded.setdefault(key, found)  # only now is it known that the file was unchanged

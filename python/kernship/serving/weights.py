@@ -51,22 +51,29 @@ def extents(path: Path) -> dict[str, tuple[int, int]]:
             raise FormatError(f"{path} is damaged: {error}") from None
 
 
-def load(path: Path, held: Sequence[_native.Held], device: torch.device) -> list[torch.Tensor]:
-    """Copy tensors from a mapping of the file into one block of the device's memory."""
-    if not held:
-        return []
-    places, dtypes = extents(path), [TORCH_DTYPES[t.dtype_code, t.dtype_bits] for t in held]
+class MappedWeights:
+    """A mapping of a file of weights. It stays valid if the file is moved or deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.places = path, extents(path)
+        with disk.refusing_os_errors(f"read {path}"), path.open("rb") as file:
+            # PyTorch wants a buffer that it could write. The mapping ends with its last tensor.
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self.stored = torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def load(
+    file: MappedWeights, held: Sequence[_native.Held], device: torch.device
+) -> list[torch.Tensor]:
+    """Copy tensors from the file into one block of the device's memory."""
+    dtypes = [TORCH_DTYPES[t.dtype_code, t.dtype_bits] for t in held]
     counts = [math.prod(t.sizes) * dtype.itemsize for t, dtype in zip(held, dtypes, strict=True)]
-    with disk.refusing_os_errors(f"read {path}"), path.open("rb") as file:
-        # PyTorch wants a buffer that it could write. The mapping ends with its last tensor.
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    stored = torch.frombuffer(mapping, dtype=torch.uint8)
     block = torch.empty(sum(counts) + _ALIGNMENT * len(held), dtype=torch.uint8, device=device)
     tensors, at = [], 0
     for tensor, dtype, count in zip(held, dtypes, counts, strict=True):
-        source = stored[slice(*places.get(tensor.name, (0, 0)))]
+        source = file.stored[slice(*file.places.get(tensor.name, (0, 0)))]
         if len(source) != count:
-            raise FormatError(f"{path} does not have the {count} bytes of {tensor.name}")
+            raise FormatError(f"{file.path} does not have the {count} bytes of {tensor.name}")
         at += -(block.data_ptr() + at) % _ALIGNMENT
         target = block[at : at + count].copy_(source)
         tensors.append(target.view(dtype).as_strided(tensor.sizes, tensor.strides))

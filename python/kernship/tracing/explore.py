@@ -134,6 +134,9 @@ def _follow(
             for guard in guards:
                 finder.split(guard)
         return tracer.trace, [*tracer.path.guards.values(), *guards], failure
+    finally:
+        # PyTorch's C++ keeps the path for a while, and the finder leads to the caller's tensors.
+        tracer.path.observer = None
     if len(job.plain_comparisons) > plain:  # see `Comparisons`
         return _follow(job, point, finder)
     return trace, [*tracer.path.guards.values()], None

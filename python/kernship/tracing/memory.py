@@ -165,10 +165,11 @@ class Memory:
                 sizes = tuple(map(sympy.Integer, tensor.shape))
                 buffer = Buffer(tensor.dtype, sizes, tuple(order), Source(False, index))
                 given = tuple(map(sympy.Integer, tensor.stride()))
-                has_gaps = self._constants.in_place and not tensor.permute(order).is_contiguous()
-            self._held[index] = self._source(
-                buffer, given if has_gaps else strides_in(order, sizes)
-            )
+            # A stride at a size of 1 reaches no element, but can make a convolution channels-last.
+            in_place = self._constants.in_place
+            fake = self._source(buffer, given if in_place else strides_in(order, sizes))
+            self._held[index] = fake if in_place else self.with_free_strides(fake, given)
+            self._sources.add(id(self._held[index]))
         return self._held[index]
 
     def check_layouts_kept(self) -> None:

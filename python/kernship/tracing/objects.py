@@ -81,6 +81,7 @@ class Objects:
         self.updated: set[int] = set()  # as in `Trace`
         self.returned: list[object] = []  # the objects in the result that outlive the call
         self.layout_uses: list[tuple[Buffer, Buffer | None]] = []  # see `Trace`
+        self.held_layout_uses: list[tuple[Buffer, Buffer | None, Site]] = []  # see `Trace`
         self.layout_questions: set[tuple[View, Site]] = set()  # see `Trace`
         self.strides_minded: set[Buffer] = set()  # see `Trace`
         self.data_views: list[View] = []  # see `Trace`
@@ -226,9 +227,13 @@ class Objects:
             self.strides_minded.add(self._memory.view(args[0]).buffer)
         if args and (name in _VIEW_OR_COPY or name in _STRIDED) and torch.is_tensor(args[0]):
             buffer = self._memory.view(args[0]).buffer
-            if buffer.source and buffer.source.is_input:
+            if buffer.source:
                 made = self._memory.view(result).buffer if torch.is_tensor(result) else buffer
-                self.layout_uses.append((buffer, None if name in _STRIDED else made))
+                use = buffer, None if name in _STRIDED else made
+                if buffer.source.is_input:
+                    self.layout_uses.append(use)
+                else:
+                    self.held_layout_uses.append((*use, user_site()))
 
     def note_layout_question(self, func: Any, args: tuple[Any, ...], by_user: bool) -> None:
         name = _name_of(func)

@@ -330,6 +330,7 @@ class Tracer:
         trace.integer_results = self.path.integer_results
         trace.sets_tf32 = len(self._operators.tf32_settings) > 1
         trace.layout_uses = self._objects.layout_uses
+        trace.held_layout_uses = self._objects.held_layout_uses
         trace.layout_questions = self._objects.layout_questions
         trace.data_views = self._objects.data_views
         trace.strides_minded = self._objects.strides_minded

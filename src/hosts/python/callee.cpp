@@ -84,6 +84,12 @@ bool Callee::hold(Context& context, const Call& call, bool loud) const {
     if (!loud) return false;
     fail(KS_BAD_ARGUMENT, "held tensor ", i, " has no plain data that a kernel could read");
   }
+  for (size_t i = 0; i < std::min(held.size(), setup_.held_strides.size()); ++i) {
+    const std::span<const int64_t> strides(tensors[i].strides, tensors[i].ndim);
+    if (std::ranges::equal(strides, setup_.held_strides[i])) continue;
+    if (!loud) return false;
+    fail(KS_BAD_ARGUMENT, "held tensor ", i, " has other strides than at capture");
+  }
   if (loud) {
     context.hold(tensors.all());
   } else if (!context.try_hold(tensors.all())) {
@@ -292,17 +298,19 @@ void bind_callee(nb::module_& module) {
              const Allocator& allocator, const Result& result, std::vector<nb::object> dtypes,
              nb::object view, std::vector<size_t> versioned, const nb::object& check_updates,
              bool avoids_autocast, std::vector<size_t> same_objects, std::vector<bool> new_views,
-             std::vector<bool> gradient_flags, const nb::object& new_random_state) {
+             std::vector<bool> gradient_flags, std::vector<std::vector<int64_t>> held_strides,
+             const nb::object& new_random_state) {
             new (self)
                 Callee(std::move(op), std::move(framework),
                        {allocator, result, std::move(dtypes), std::move(view), std::move(versioned),
                         check_updates.is_none() ? nb::object() : check_updates, avoids_autocast,
                         std::move(same_objects), std::move(new_views), std::move(gradient_flags),
+                        std::move(held_strides),
                         new_random_state.is_none() ? nb::object() : new_random_state});
           },
           "op"_a, "framework"_a, "allocator"_a, "result"_a, "dtypes"_a, "view"_a, "versioned"_a,
           "check_updates"_a.none(), "avoids_autocast"_a, "same_objects"_a, "new_views"_a,
-          "gradient_flags"_a, "new_random_state"_a.none() = nb::none())
+          "gradient_flags"_a, "held_strides"_a, "new_random_state"_a.none() = nb::none())
       .def(
           "call",
           [](Callee& callee, const nb::list& tensors, const nb::list& scalars, nb::handle held) {

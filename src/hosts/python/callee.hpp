@@ -24,7 +24,9 @@ class Callee {
     std::vector<size_t> same_objects;  // for each input, the first that is that object; or empty
     std::vector<bool> new_views;       // outputs that are never an input's own object; or empty
     std::vector<bool> gradient_flags;  // what each input's requires_grad must be; empty for any
-    nb::object new_random_state;       // () -> tensor; null for an op that draws nothing
+    // Of each held tensor, those at sizes of 1 included. Empty where those do not matter.
+    std::vector<std::vector<int64_t>> held_strides;
+    nb::object new_random_state;  // () -> tensor; null for an op that draws nothing
   };
 
   Callee(std::shared_ptr<const Op> op, std::shared_ptr<const Framework> framework, Setup setup);

@@ -241,6 +241,7 @@ class Variants:
             made.same_objects,
             inference=real.result_mode(),
             updated=made.updated,
+            held_strides=[tensor.stride() for _, tensor in made.guard.held_among(made.found)],
         )
         # The new op may refuse the very call that it was captured for, for example one that breaks
         # a kernel's assumption. Raise without keeping the variant.

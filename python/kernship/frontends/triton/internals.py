@@ -172,7 +172,7 @@ def compiler_hash() -> str:
     Triton keeps the result, but would have each thread that asks meanwhile compute it too.
     """
     with _HASHING:
-        return str(triton_key())
+        return str(triton.runtime.cache.triton_key())
 
 
 def is_compiler_hashed() -> bool:
