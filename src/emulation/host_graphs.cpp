@@ -46,7 +46,8 @@ struct Streams {
   std::set<CUstream> foreign;
 };
 
-// Never destroyed, since an op may be freed at exit.
+// Never destroyed, since an op may be freed at exit. Made early, so that no run allocates it.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 Streams& all_streams = *new Streams;
 
 std::atomic<size_t> graphs = 0;

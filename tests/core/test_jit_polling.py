@@ -18,6 +18,21 @@ def empty_set():
     return lambda: len(members), lambda: members.add(1)
 
 
+def set_that_swaps_a_member():
+    members = {1, 2}
+    return lambda: sum(members), lambda: (members.remove(2), members.add(10))
+
+
+def set_that_moves_its_members():
+    members = {1, 2}
+
+    def change():
+        members.update(range(100))
+        members.difference_update(range(98))
+
+    return lambda: sum(members), change
+
+
 def name_of_a_function():
     def named(): ...
 
@@ -60,6 +75,8 @@ def object_that_may_take_the_address_of_another():
     "case",
     [
         empty_set,
+        set_that_swaps_a_member,
+        set_that_moves_its_members,
         name_of_a_function,
         name_of_a_class,
         second_of_two_equal_slots,

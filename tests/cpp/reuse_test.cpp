@@ -80,7 +80,10 @@ class Reuse : public Emulated {
                     call.fault == Fault::Workspace ? 1 : 4096, std::bit_cast<void*>(call.stream));
       }
     } catch (const Failure& failure) {
-      outcome.refusal = cat(failure.status(), " ", failure.what());
+      // A graph fails as a whole, and so cannot name the step.
+      const char* text = failure.what();
+      if (failure.status() == KS_DRIVER_ERROR) text = std::strrchr(text, ':');
+      outcome.refusal = cat(failure.status(), " ", text);
     }
     outcome.issued = std::exchange(issued, {});
     outcome.memory = Digest::of(memory);

@@ -121,7 +121,7 @@ class RealCall:
             given = trees.leaves(self.arguments, trees.is_custom)
             state.settings.depend_on_arithmetic((*reached, *given))
             if any(isinstance(event, Compute | Copy | Fill) for event in trace.events):
-                state.settings.depend_on("torch.jit.trace", internals.IS_TRACING)
+                state.settings.depend_on("torch.jit.trace", internals.IS_TRACING, "_is_tracing")
             if _computes(trace):
                 state.settings.depend_on_operators()
                 for setting in tf32.settings_of(trace):

@@ -49,6 +49,21 @@ Words item_words(const GuardStep& step, PyObject* list) {
   return words;
 }
 
+// The size of a set, and the entries that have the `expected` members, which lie in that order.
+Words member_words(PyObject* set, PyObject* expected) {
+  auto& layout = *reinterpret_cast<SetLayout*>(set);
+  if (layout.used != PyTuple_Size(expected)) return {};
+  if (layout.used == 0) return {&layout.used};
+  Words words{&layout.used, &layout.mask, static_cast<const void*>(&layout.entries)};
+  Py_ssize_t found = 0;
+  for (SetLayout::Entry& entry : std::span(layout.entries, layout.mask + 1)) {
+    if (found == layout.used || entry.member != PyTuple_GetItem(expected, found)) continue;
+    words.push_back(static_cast<const void*>(&entry.member));
+    ++found;
+  }
+  return found == layout.used ? words : Words();
+}
+
 }  // namespace
 
 Words deciding_words(const GuardStep& step, PyObject* parent, PyObject* value) {
@@ -64,7 +79,7 @@ Words deciding_words(const GuardStep& step, PyObject* parent, PyObject* value) {
       return step.check == Check::Items && PyList_Check(parent) ? item_words(step, parent)
                                                                 : Words();
     case Fetch::Members:
-      return Py_SIZE(value) == 0 ? Words{&reinterpret_cast<SetLayout*>(parent)->used} : Words();
+      return step.check == Check::Is ? member_words(parent, step.expected.ptr()) : Words();
     default: break;
   }
   Words words = fetching_words(step, parent, value);

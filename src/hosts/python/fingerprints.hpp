@@ -28,11 +28,11 @@ class Fingerprints {
     // them.
     for (PyObject* tensor : tensors) {
       if (!framework_.knows(tensor)) return false;
-      const std::byte* body = body_of(Unwrapped::handle_of(tensor));
+      const std::byte* body = object_of(tensor);
       for (size_t at = 0; at < tensor_bytes_; at += kLineBytes) __builtin_prefetch(body + at, 0, 2);
     }
     for (PyObject* tensor : tensors) {
-      const std::byte* body = body_of(Unwrapped::handle_of(tensor));
+      const std::byte* body = object_of(tensor);
       __builtin_prefetch(body_of(body), 0, 2);
       if (std::memcmp(kept, body, tensor_bytes_) != 0) return false;
       kept += tensor_bytes_;
@@ -51,7 +51,7 @@ class Fingerprints {
     forget();
     if (framework_.unwrapped.tensor_object_bytes == 0) return;
     for (size_t i = 0; i < tensors.size(); ++i) {
-      const std::byte* body = body_of(Unwrapped::handle_of(tensors[i]));
+      const std::byte* body = object_of(tensors[i]);
       // The sizes and strides of many dimensions lie elsewhere.
       const auto is_inside = [&](const int64_t* list) {
         const auto end = std::bit_cast<uintptr_t>(list + read[i].ndim);
@@ -75,9 +75,10 @@ class Fingerprints {
   static const std::byte* body_of(const void* place) {
     return *static_cast<const std::byte* const*>(place) + kHeaderBytes;
   }
-  static const std::byte* storage_of(PyObject* tensor) {
-    return body_of(body_of(Unwrapped::handle_of(tensor)));
+  static const std::byte* object_of(PyObject* tensor) {
+    return body_of(static_cast<const void*>(Unwrapped::handle_of(tensor)));
   }
+  static const std::byte* storage_of(PyObject* tensor) { return body_of(object_of(tensor)); }
 
   const Framework& framework_;
   std::vector<std::byte>& kept_;

@@ -37,6 +37,11 @@ struct SetLayout {
   PyObject head;
   Py_ssize_t fill;
   Py_ssize_t used;
+  Py_ssize_t mask;  // one less than the number of entries
+  struct Entry {
+    PyObject* member;
+    Py_hash_t hash;
+  }* entries;
 };
 
 // The start of a class object.
