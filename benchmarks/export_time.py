@@ -59,7 +59,7 @@ def export(tool: str, folder: Path) -> float:
     if tool == "kernship":
         import kernship as ks
 
-        run = ks.compile(model, (x,), dynamic_shapes=shapes, out_dir=folder)
+        run = ks.compile(model, (x,), backends=["onnx"], dynamic_shapes=shapes, out_dir=folder)
         took = time.perf_counter() - began
     else:
         from torch import _inductor

@@ -128,7 +128,7 @@ def chains(folder: Path) -> Iterator[Row]:
 def chain_in_onnx_runtime(folder: Path) -> Iterator[Row]:
     """Through prepared bindings, as a server would call it."""
     sets = torch.randn(SETS, 3, LENGTH, device="cuda")
-    model = ks.compile(Chain(8), (*sets[0, :2],), out_dir=folder / "chain")
+    model = ks.compile(Chain(8), (*sets[0, :2],), backends=["onnx"], out_dir=folder / "chain")
     options, unwaited = onnxruntime.SessionOptions(), onnxruntime.RunOptions()
     options.register_custom_ops_library(ks.library_path("onnxruntime"))
     unwaited.add_run_config_entry("disable_synchronize_execution_providers", "1")

@@ -78,7 +78,7 @@ def measure() -> Iterator[Row]:
     plain = PlainDecoder(llama.seeded(torch.bfloat16).cuda(), room=256)
     decoder = llama.Decoder(llama.with_liger(copy.deepcopy(plain.llama)), room=256)
     with tempfile.TemporaryDirectory() as folder:
-        compiled = decoder.export(out_dir=folder)
+        compiled = decoder.export(out_dir=folder, backends=["onnx"])
         steps = {
             "eager": decoder,
             "torch.compile": without_liger(torch.compile(plain, fullgraph=True)),

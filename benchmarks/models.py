@@ -10,7 +10,6 @@ import collections
 import gc
 import os
 import random
-import resource
 import statistics
 import subprocess
 import sys
@@ -177,7 +176,8 @@ def million_calls(name: str) -> Iterator[Row]:
             kept.extend(ours.run(*inputs) for _ in range(100))
         torch.cuda.synchronize()
         device = torch.cuda.mem_get_info()[1] - free_bytes()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, device / MIB
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGESIZE") / MIB, device / MIB
 
     before, after = memory_after(50_000), memory_after(1_000_000)
     for where, first, last in zip(("host", "device"), before, after, strict=True):
