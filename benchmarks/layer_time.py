@@ -24,11 +24,7 @@ def measure() -> Iterator[Row]:
     layer = DecoderLayer(Shape()).cuda()
     peer = torch.compile(layer.plain, fullgraph=True, dynamic=False)
     with tempfile.TemporaryDirectory() as folder:
-        export = layer.export(folder)
-
-        def compiled(*inputs: torch.Tensor) -> torch.Tensor:
-            return export.run(inputs, "onnx")
-
+        compiled = layer.export(folder)
         for batch, length in SHAPES:
             inputs = layer.inputs(batch, length)
             if not max(layer.error(run, inputs) for run in (compiled, peer)) <= TOLERANCE:
