@@ -105,6 +105,8 @@ def driver(monkeypatch):
     # It stands in for kernship's own code. A trace would undo the writes of a user's function.
     pack.__code__ = pack.__code__.replace(co_filename=requests.__file__)
     monkeypatch.setattr(requests, "pack", pack)
+    # A graph's first node has no edge, so it would not show that it asked for PDL.
+    monkeypatch.setenv("KERNSHIP_GRAPHS", "0")
     monkeypatch.setattr(emulation, "handle_launch", recording.handle)
     with ks.emulate():
         yield recording

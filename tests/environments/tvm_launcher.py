@@ -38,6 +38,7 @@ def run_script(script, folder):
     subprocess.run(build, input=source, text=True, check=True)
     paths = (Path(__file__).parent, Path(__file__).parents[1], EXAMPLES)
     settings = {"LD_PRELOAD": str(library), "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    settings["KERNSHIP_GRAPHS"] = "0"  # as in the fixture `recording.driver`
     done = subprocess.run(
         [sys.executable, script],
         env=os.environ | settings | {"CUDA_VISIBLE_DEVICES": ""},
