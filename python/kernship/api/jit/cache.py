@@ -97,9 +97,8 @@ def key_of(
         (signature.tensors, signature.trees, signature.domain.variables),
         (trace.region, trace.inputs, trace.events, trace.outputs, trace.result),
         trace.float_limits,
-        [
-            min(alignment_of(tensor), _VECTOR_BYTES) for tensor in held
-        ],  # the events have the layouts
+        # The events have the layouts of these tensors.
+        [min(alignment_of(tensor), _VECTOR_BYTES) for tensor in held],
     )
     try:
         return hashlib.sha256(json.dumps(_Describer()(parts)).encode()).hexdigest()[:40]

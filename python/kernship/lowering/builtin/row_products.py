@@ -16,8 +16,6 @@ from ..primitives import launch, primitive
 from .common import blocks, fixed, known, power_of_two
 from .row_product_kernels import kernship_row_products
 
-ENABLED = True  # otherwise cuBLASLt does these too
-
 _MOST_SIBLINGS = 4  # each adds a copy of the kernel's code
 _TILE_BYTES = 4096, 16384  # the least and the most weights that a block loads at once
 
@@ -25,8 +23,7 @@ _TILE_BYTES = 4096, 16384  # the least and the most weights that a block loads a
 def suits(a: Tensor, b: Tensor) -> bool:
     """Whether `a` is one row, and `b` has a fixed size and enough contiguous columns."""
     return (
-        ENABLED
-        and a.dim() == 2
+        a.dim() == 2
         and known(a.shape[0] == 1)
         and a.dtype in (torch.float16, torch.bfloat16, torch.float32)
         and all(isinstance(n, int) for n in (*b.shape, *b.stride()))

@@ -15,15 +15,13 @@ import triton
 from ...frontends.triton.call import Constexpr, Role, TritonArgument, TritonCall
 from . import kernels
 
-ENABLED = True
-
 _PROLOGUE = ast.parse("tl.extra.cuda.gdc_wait(); tl.extra.cuda.gdc_launch_dependents()").body
 _OPTION = TritonArgument("launch_pdl", (), Role.CONSTANT, Constexpr(True))
 
 
 def overlapping(call: TritonCall) -> TritonCall:
     """The launch with that prologue, if the target has it and the kernel does not wait itself."""
-    if not ENABLED or torch.cuda.get_device_capability() < (9, 0) or _OPTION in call.arguments:
+    if torch.cuda.get_device_capability() < (9, 0) or _OPTION in call.arguments:
         return call
     kernel = Constexpr(_waiting(call.kernel))
     return dataclasses.replace(call, kernel=kernel, arguments=(*call.arguments, _OPTION))
