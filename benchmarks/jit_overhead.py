@@ -86,7 +86,7 @@ def one_launch(folder: Path) -> Iterator[Row]:
     }
     limits = {"cuLaunchKernelEx from C++": 1.25, "apache-tvm-ffi": 1}
     yield from rows("output passed in", race(contenders, 500), limits)
-    framework().unwrap(0, 0, 0, 0)
+    framework().unwrap(*(0 for _ in unwrapped_functions()))
     yield from rows("the same, by the exchange table", race(contenders, 500), dict.fromkeys(limits))
     framework().unwrap(*unwrapped_functions())
     pairs = [triple[:2] for triple in triples]

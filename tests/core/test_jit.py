@@ -280,6 +280,17 @@ def reader(request):
     framework().unwrap(*found)
 
 
+@pytest.mark.runs_python
+def test_a_dense_argument_that_is_lazily_negated_is_not_read_as_plain(device, reader):
+    fast, x = ks.jit(lambda x: x * 2), torch.ones(4, device=device)
+    native = ks.compile(lambda x: x * 2, (x,), backends=["native"])
+    for _ in range(2):
+        assert fast(x).tolist() == native(x).tolist() == [2] * 4
+    assert fast(torch._neg_view(x)).tolist() == [-2] * 4
+    with pytest.raises(ks.Error, match="neg"):
+        native(torch._neg_view(x))
+
+
 def test_gradients_are_refused_but_a_function_may_give_them(device, reader):
     fast, x = ks.jit(affine, strict=True), torch.ones(3, device=device, requires_grad=True)
 

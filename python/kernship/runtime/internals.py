@@ -53,12 +53,12 @@ def cpp_address(mangled_name: str) -> int:
     return (function and ctypes.cast(function, ctypes.c_void_p).value) or 0
 
 
-def unwrapped_functions() -> tuple[int, int, int, int]:
+def unwrapped_functions() -> tuple[int, ...]:
     """What lets the extension avoid the cost of PyTorch's wrappers, or zeros.
 
     That is the addresses of at::toDLPackNonOwning, TensorImpl::requires_grad and bump_version, and
-    then `tensor_object_bytes`. The extension also has to know where a Python tensor object keeps
-    its C++ handle, which is checked here.
+    then `tensor_object_bytes` and `_negation_bit`. The extension also has to know where a Python
+    tensor object keeps its C++ handle, which is checked here.
     """
     reader = "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor"
     describe = cpp_address(reader) or cpp_address(f"{reader}b")  # later releases add a bool
@@ -67,8 +67,20 @@ def unwrapped_functions() -> tuple[int, int, int, int]:
     sample = bare_allocator(_CPU)((1,), (1,), torch.int8)
     with torch._C.DisableTorchFunction():
         if _word(id(sample) + object.__basicsize__) == sample._cdata and describe and requires_grad:
-            return describe, requires_grad, bump_version, tensor_object_bytes(sample)
-    return 0, 0, 0, 0
+            size = tensor_object_bytes(sample)
+            return describe, requires_grad, bump_version, size, *_negation_bit(sample, size)
+    return (0,) * 6
+
+
+def _negation_bit(sample: torch.Tensor, size: int) -> tuple[int, int]:
+    """The offset and mask of the one bit that lazy negation sets in a C++ tensor, or zeros."""
+    before = int.from_bytes(ctypes.string_at(sample._cdata, size), "little")
+    set_lazy_bits(sample, False, True)
+    gained = int.from_bytes(ctypes.string_at(sample._cdata, size), "little") ^ before
+    if gained.bit_count() != 1 or gained & before:
+        return 0, 0
+    offset, bit = divmod(gained.bit_length() - 1, 8)
+    return offset, 1 << bit
 
 
 def _word(address: int) -> int:

@@ -80,7 +80,7 @@ bool Callee::hold(Context& context, const Call& call, bool loud) const {
   bound.forget();
   const Scratch<DLTensor> tensors(held.size());
   for (size_t i = 0; i < held.size(); ++i) {
-    if (framework_->read(held[i], tensors[i]) && !framework_->is_negated(held[i])) continue;
+    if (framework_->read(held[i], tensors[i])) continue;
     if (!loud) return false;
     fail(KS_BAD_ARGUMENT, "held tensor ", i, " has no plain data that a kernel could read");
   }
@@ -273,13 +273,16 @@ void bind_callee(nb::module_& module) {
       .def(
           "unwrap",
           [](Framework& framework, uintptr_t describe, uintptr_t requires_grad,
-             uintptr_t bump_version, size_t tensor_object_bytes) {
+             uintptr_t bump_version, size_t tensor_object_bytes, size_t negation_offset,
+             uint8_t negation_mask) {
             framework.unwrapped = {std::bit_cast<decltype(Unwrapped::describe)>(describe),
                                    std::bit_cast<decltype(Unwrapped::requires_grad)>(requires_grad),
                                    std::bit_cast<decltype(Unwrapped::bump_version)>(bump_version),
-                                   tensor_object_bytes};
+                                   tensor_object_bytes,
+                                   negation_offset,
+                                   negation_mask};
           },
-          "Takes the addresses of three C++ functions and a size, or zeros.");
+          "Takes the members of `Unwrapped` in order, or zeros.");
   nb::class_<Allocator>(module, "Allocator")
       .def(
           "__init__",

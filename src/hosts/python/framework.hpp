@@ -39,6 +39,9 @@ struct Unwrapped {
   bool (*requires_grad)(const void* pointer) = nullptr;
   void (*bump_version)(const void* handle) = nullptr;  // may throw
   size_t tensor_object_bytes = 0;                      // see `Fingerprints`
+  // The byte and the bit of a tensor's C++ object that say it is lazily negated. 0 if unknown.
+  size_t negation_offset = 0;
+  uint8_t negation_mask = 0;
 
   // A handle is one pointer, and follows the header of the tensor's Python object.
   static void* const* handle_of(PyObject* tensor) { return reinterpret_cast<void**>(tensor + 1); }
@@ -75,15 +78,8 @@ class Framework {
   // False for anything but a tensor whose memory holds its values.
   bool read(PyObject* value, DLTensor& tensor) const {
     if (!knows(value) || !describe(value, tensor)) return false;
-    if (tensor.dtype.code == kDLComplex) return !has(is_conj_, value) && !is_negated(value);
-    // What PyTorch negates lazily is the imaginary part of a conjugate, so it has gaps.
-    for (int32_t dim = tensor.ndim; dim-- > 0;) {
-      if (tensor.strides[dim] == 1 && tensor.shape[dim] > 1) return true;
-    }
-    return !is_negated(value);
+    return !is_negated(value) && (tensor.dtype.code != kDLComplex || !has(is_conj_, value));
   }
-
-  [[nodiscard]] bool is_negated(PyObject* tensor) const { return has(is_neg_, tensor); }
 
   [[nodiscard]] bool requires_grad(PyObject* tensor) const {
     return unwrapped.requires_grad != nullptr
@@ -123,6 +119,12 @@ class Framework {
  private:
   static bool has(const nb::object& flag, PyObject* tensor) {
     return checked(PyObject_Vectorcall(flag.ptr(), &tensor, 1, nullptr)).ptr() != Py_False;
+  }
+
+  [[nodiscard]] bool is_negated(PyObject* tensor) const {
+    if (unwrapped.negation_mask == 0) return has(is_neg_, tensor);
+    const auto* bytes = static_cast<const uint8_t*>(*Unwrapped::handle_of(tensor));
+    return (bytes[unwrapped.negation_offset] & unwrapped.negation_mask) != 0;
   }
 
   bool describe(PyObject* value, DLTensor& tensor) const {
