@@ -25,7 +25,7 @@ _VIEW_OR_COPY = {"contiguous", "is_contiguous", "reshape", "reshape_as", "flatte
 _UNGUARDED = {
     **{
         getattr(_TENSOR, n).__get__: n
-        for n in ("grad", "grad_fn", "is_leaf", "retains_grad", "_version")
+        for n in ("grad", "grad_fn", "is_leaf", "retains_grad", "_version", "_cdata")
     },
     **{getattr(_TENSOR, n): n for n in ("is_inference", "is_pinned", "is_shared", "register_hook")},
 }

@@ -270,9 +270,15 @@ class Shims:
             is_needed = self._path.symbolic or name in ("type", "isinstance")
             if is_needed and scope.get(name, getattr(builtins, name)) is getattr(builtins, name):
                 self._set(scope, name, self._builtins[name])
+        for name in facts_of(code).address_functions if self._state.repeatable else ():
+            if name not in scope:
+                self._set(scope, name, self._reporting(getattr(builtins, name)))
         if (facts_of(code).asks_class or facts_of(code).dict_owners) and not self._reports_class:
             self._reports_class = True
             internals.report_class(self._patches, self._objects.asked_class)
+
+    def _reporting(self, function: Callable[[object], int]) -> object:
+        return self._patches.confined(self._state.judge.reporting(function), lambda: function)
 
     def _isinstance(self, value: object, classes: Any) -> bool:
         self._objects.note_class_question(value, classes)

@@ -58,6 +58,8 @@ class CodeFacts:
     compares_with_bool: bool = False  # one of them is `is True` or `is False`
     # It may get attributes by computed names in native code, as in reduce(getattr, path, x).
     gets_any_attribute: bool = False
+    # Of `id` and `hash`, those that it leaves to native code to call, as in map(id, items).
+    address_functions: set[str] = field(default_factory=set)
     asks_class: bool = False  # it reads `__class__` of something else than self, or matches a class
 
 
@@ -93,6 +95,8 @@ def _facts_of(code: types.CodeType, _line: int) -> CodeFacts:
             name in ("attrgetter", "methodcaller", "get_submodule")
             or (is_bare and name == "getattr")
         )
+        if is_bare and name in ("id", "hash"):
+            facts.address_functions.add(name)
         if isinstance(name, str) and _line_of(op) in storing:
             facts.stores.setdefault(name, _line_of(op))
         if isinstance(name, str) and _line_of(op) in assigning:

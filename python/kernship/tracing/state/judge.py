@@ -193,19 +193,48 @@ class CallJudge:
         if function is globals:
             self._snapshot.use_whole(self._snapshot.keys_of(scope, (), ""))
             self._snapshot.finish()
-        elif id(first) in self.inputs and module == "builtins" and name in ("id", "vars", "dir"):
+        elif function is id or function is hash:
+            self._on_address(name, first)
+        elif name == "__hash__":
+            self._on_address("hash", first if owner is None else owner)
+        elif id(first) in self.inputs and module == "builtins" and name in ("vars", "dir"):
             self._snapshot.unguardable(f"this takes the {name}() of an argument")
         elif read := self._snapshot.objects.get(id(first)):
             self._passed_to_library(read, module, name, offset in facts_of(code).literal_calls)
+
+    def reporting(self, function: Callable[[object], int]) -> Callable[[object], int]:
+        """A stand-in for `id` or `hash`, whose calls by native code we would not see."""
+
+        def call(value: object) -> int:
+            self._on_address(function.__name__, value)
+            return function(value)
+
+        return call
+
+    def _on_address(self, function: str, value: object) -> None:
+        """The code calls `id` or `hash`, and so may depend on which object this is."""
+        is_mixed = function != "id" and isinstance(value, tuple | frozenset)
+        for part in values.hashed_by_address([value]) if is_mixed else [value]:
+            if id(part) in self.inputs:
+                self._snapshot.unguardable(f"this takes the {function}() of an argument")
+            elif read := self._snapshot.objects.get(id(part)):
+                require_identity(self._snapshot, read)
+
+    def on_library_call(
+        self, code: types.CodeType, offset: int, function: Any, first: object
+    ) -> None:
+        """Like `on_call`, for a library's code. A layer may compute its parameters' names."""
+        is_lookup = function is getattr or function is hasattr
+        is_computed = is_lookup and offset not in facts_of(code).literal_calls
+        if is_computed and id(first) in self._snapshot.objects:
+            self._extend(id(first), lambda snapshot: snapshot.use_attributes(first))
 
     def _passed_to_library(self, read: Any, module: str, name: str, literal: bool) -> None:
         """An object of the snapshot is passed to code that may look at it in ways we cannot see."""
         value = read.value
         if module == "builtins" and name == "next" and not read.library:
             raise refusal(f"this uses up the iterator {read.label}", kind=StateError)
-        if module == "builtins" and name in ("id", "hash"):
-            require_identity(self._snapshot, read)
-        elif module in _COPIERS:
+        if module in _COPIERS:
             self._extend((id(value), "deep"), lambda snapshot: _use_deeply(snapshot, value))
         elif module == "builtins" and name in ("str", "repr", "format"):
             self.on_text(value)

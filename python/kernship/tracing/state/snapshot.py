@@ -70,6 +70,7 @@ class Snapshot:
             for names in (self.names, self.user_names)
         }
         self._positions: dict[Table, int] = {}  # in `tables`
+        self._roots: set[int] = set()
         self._whole_classes: set[type] = set()
         self.compares_identity = False  # the user's code has an `is` between two variables
         self._used_whole: set[str] = set()
@@ -87,12 +88,20 @@ class Snapshot:
     # What the running code tells us
 
     def root(self, value: Any, label: str) -> None:
-        """Add an object that is reached in some way that we cannot follow."""
-        if id(value) not in self.objects and not is_constant(value):
-            try:
-                self.reach(None, Fetch.Weak, weakref.ref(value), value, label)
-            except TypeError:
-                self.reach(None, Fetch.Held, value, value, label)
+        """Add an object that is reached in some way that we cannot follow, as a dict's key is.
+
+        That way always leads to this very object, so any other way to it must go on doing so.
+        """
+        first = self.objects.get(id(value))
+        is_pinned = first is not None and first.check in (Check.Is, Check.IsWeak)
+        if is_pinned or id(value) in self._roots or is_constant(value):
+            return
+        self._roots.add(id(value))
+        label = first.label if first else label
+        try:
+            self.reach(None, Fetch.Weak, weakref.ref(value), value, label)
+        except TypeError:
+            self.reach(None, Fetch.Held, value, value, label)
 
     def knows(self, code: types.CodeType) -> bool:
         """Whether a function with this code has been reached."""

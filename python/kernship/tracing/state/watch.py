@@ -54,6 +54,7 @@ class StateWatch:
         self.inference: list[bool] = []  # the modes of the `inference_mode` blocks that it is in
         self._started: dict[int, dict[str, Any]] = {}  # globals, by the id of the code
         self._unfollowed: dict[int, types.CodeType] = {}  # code whose start never matters, by id
+        self._looking_up: set[int] = set()  # the ids of libraries' code that uses getattr
         self._nested: set[int] = set()  # the ids of code that the run can make functions of
         self._imports: list[str] = []  # modules that the code names, and that are not loaded yet
         # The frame within which nothing counts, the earlier changes, and the event that ends it.
@@ -153,7 +154,11 @@ class StateWatch:
             self.changes.note_aliases([result], Site(caller.f_code.co_filename, caller.f_lineno))
 
     def _on_call(self, code: types.CodeType, offset: int, function: Any, first: object) -> None:
-        if self.is_on and not self._quiet:
+        if not self.is_on or self._quiet:
+            return
+        if id(code) in self._looking_up:
+            self.judge.on_library_call(code, offset, function, first)
+        else:
             stop_if_refusal_caught()
             if self.repeatable:
                 self.changes.lru_caches.note_hits()
@@ -204,6 +209,9 @@ class StateWatch:
             # An export guards nothing, and needs only the globals that it may have to put back.
             named = scope if self.repeatable or holds_settings(code.co_filename) else None
             self.extend(id(code), lambda snapshot: snapshot.start(code, named, as_user))
+            if self.repeatable and {"getattr", "hasattr"} & facts_of(code).globals:
+                self._looking_up.add(id(code))
+                self._monitor.add(code)
 
     def _start_users(self, frame: types.FrameType) -> None:
         code, scope, facts = frame.f_code, frame.f_globals, facts_of(frame.f_code)
