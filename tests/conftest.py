@@ -56,6 +56,15 @@ def _isolated(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _gpu_memory_is_given_back(request):
+    """Workers share one GPU, and PyTorch would keep the tens of gigabytes that some tests use."""
+    yield
+    if request.node.get_closest_marker("gpu") and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def _no_unexpected_python(request, monkeypatch):
     """A jitted function that falls back to Python is always right, so it would test nothing."""
 
