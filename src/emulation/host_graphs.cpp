@@ -226,6 +226,11 @@ void add_graph_functions(Driver& driver) {
   add_query_functions(driver);
   driver.cuGraphCreate = [](CUgraph* graph, unsigned) { return create(graph, nullptr); };
   driver.cuGraphAddNode = add_node;
+  // These two serve only to replace a library's memset, and the stand-in makes none.
+  driver.cuGraphAddDependencies = [](CUgraph, const CUgraphNode*, const CUgraphNode*,
+                                     const CUgraphEdgeData*,
+                                     size_t) { return CUDA_ERROR_NOT_SUPPORTED; };
+  driver.cuGraphDestroyNode = [](CUgraphNode) { return CUDA_ERROR_NOT_SUPPORTED; };
   driver.cuGraphKernelNodeSetAttribute = [](CUgraphNode handle, CUkernelNodeAttrID id,
                                             const CUkernelNodeAttrValue* value) {
     Node& node = node_of(handle);

@@ -44,6 +44,8 @@
 #define KERNSHIP_GRAPH_FUNCTIONS(X) \
   X(cuGraphCreate)                  \
   X(cuGraphAddNode)                 \
+  X(cuGraphAddDependencies)         \
+  X(cuGraphDestroyNode)             \
   X(cuGraphKernelNodeSetAttribute)  \
   X(cuStreamBeginCaptureToGraph)    \
   X(cuStreamGetCaptureInfo)         \

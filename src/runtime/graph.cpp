@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "op/error.hpp"
+#include "runtime/fill_kernel.hpp"
 
 namespace kernship::core {
 namespace {
@@ -65,7 +66,13 @@ CUstream Graph::capture_stream() {
   return stream_;
 }
 
-void Graph::add_captured(const Enqueue& enqueue) { capture(capture_stream(), enqueue); }
+void Graph::add_captured(const Enqueue& enqueue) {
+  const size_t first = nodes_.size();
+  capture(capture_stream(), enqueue);
+  for (size_t index = first; index + 1 < nodes_.size(); ++index) {
+    if (FillNode::can_replace(driver_, describe(nodes_[index]))) fills_.push_back(index);
+  }
+}
 
 void Graph::capture(CUstream stream, const Enqueue& enqueue) {
   const size_t before = nodes_.size();
@@ -107,7 +114,20 @@ void Graph::capture(CUstream stream, const Enqueue& enqueue) {
   ends_in_kernel_ = describe(last).type == CU_GRAPH_NODE_TYPE_KERNEL;
 }
 
+// A memset has only ordinary edges, and a library's kernel follows it.
+void Graph::replace_by_kernel(size_t fill) {
+  FillNode kernel(driver_, describe(nodes_[fill]));
+  CUgraphNode added = nullptr;
+  driver_.check(driver_.cuGraphAddNode(&added, graph_, fill == 0 ? nullptr : &nodes_[fill - 1],
+                                       nullptr, fill == 0 ? 0 : 1, &kernel.params()),
+                kBuilding);
+  driver_.check(driver_.cuGraphAddDependencies(graph_, &added, &nodes_[fill + 1], nullptr, 1),
+                kBuilding);
+  driver_.check(driver_.cuGraphDestroyNode(std::exchange(nodes_[fill], added)), kBuilding);
+}
+
 void Graph::instantiate() {
+  for (const size_t fill : fills_) replace_by_kernel(fill);
   driver_.check(driver_.cuGraphInstantiateWithFlags(&ready_, graph_, 0), kBuilding);
 }
 
@@ -142,10 +162,13 @@ void Graph::update_captured(size_t first, size_t count, const Enqueue& enqueue) 
     CUgraphNodeParams node = describe(fresh.nodes_[std::min(i, fresh.size() - 1)]);
     const bool known =
         node.type == CU_GRAPH_NODE_TYPE_KERNEL || node.type == CU_GRAPH_NODE_TYPE_MEMSET;
-    if (fresh.size() != count || !known || !run_the_same(node, describe(nodes_[first + i]))) {
+    const bool is_fill = std::ranges::binary_search(fills_, first + i);
+    const bool fits = is_fill ? FillNode::can_replace(driver_, node)
+                              : known && run_the_same(node, describe(nodes_[first + i]));
+    if (fresh.size() != count || !fits) {
       fail(KS_DRIVER_ERROR, "a library's call has changed its kernels");
     }
-    update(first + i, node);
+    update(first + i, is_fill ? FillNode(driver_, node).params() : node);
   }
 }
 

@@ -40,6 +40,7 @@ class Graph {
 
  private:
   void capture(CUstream stream, const Enqueue& enqueue);
+  void replace_by_kernel(size_t fill);
   [[nodiscard]] CUstream capture_stream();
   [[nodiscard]] CUgraphNodeParams describe(CUgraphNode node) const;
 
@@ -48,6 +49,7 @@ class Graph {
   CUgraphExec ready_ = nullptr;
   CUstream stream_ = nullptr;  // for captures; nothing runs on it
   std::vector<CUgraphNode> nodes_;
+  std::vector<size_t> fills_;  // libraries' memsets, which `instantiate` replaces by `FillNode`s
   bool ends_in_kernel_ = false;
 };
 

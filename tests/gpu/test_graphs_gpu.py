@@ -71,6 +71,23 @@ def test_a_repeated_call_is_one_graph(network):
     assert launches_of(with_library_kernels, x).total() > 10
 
 
+def test_large_products_keep_their_graph_of_kernels_when_their_operands_move():
+    """cuBLASLt clears a counter before such a product, and would go wrong if a replay did not."""
+    weight = torch.eye(4096, device="cuda")[torch.randperm(4096)].bfloat16()
+
+    def twice(x):
+        return x @ weight.T @ weight.T
+
+    fast = ks.jit(twice, strict=True)
+    inputs = torch.randint(-9, 9, (12, 8192, 4096), device="cuda", dtype=torch.int8).bfloat16()
+    results = [fast(x) for x in inputs]
+    assert all(torch.equal(y, twice(x)) for x, y in zip(inputs, results, strict=True))
+    with torch.profiler.profile() as profile:
+        fast(inputs[0])
+        torch.cuda.synchronize()
+    assert not [event.name for event in profile.events() if "Memset" in event.name]
+
+
 def test_changing_sizes_addresses_and_alignments_with_no_wait(network):
     fast, base = ks.jit(network, strict=True), numbers(2000).flatten()
     starts = [(i % 7) * 4096 + (8 if i % 11 == 0 else 0) + (i % 13 == 0) for i in range(600)]
