@@ -8,6 +8,7 @@ timed one at a time, with the contestants of a case interleaved.
 
 import collections
 import gc
+import operator
 import os
 import random
 import statistics
@@ -28,6 +29,7 @@ from stock_models import Call, Workload
 import kernship as ks
 
 ROUNDS, MOST_CALLS, SECONDS_A_ROUND = 7, 100, 0.1
+QUEUED_CALLS = 20
 READY = "ready to be timed"
 TUNED = {"triton.cudagraphs": True, "coordinate_descent_tuning": True}
 MIB = 2**20
@@ -75,6 +77,16 @@ class Contestant:
             self.host_times.append(time.perf_counter() - began)
             torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1000 / len(calls)
+
+    def queued_microseconds(self, inputs: Inputs) -> float:
+        """The host's median time in a call, when it does not wait between calls."""
+        self.module.start_over()
+        marks = [time.perf_counter()]
+        for _ in range(QUEUED_CALLS):
+            self.run(*inputs)
+            marks.append(time.perf_counter())
+        torch.cuda.synchronize()
+        return statistics.median(map(operator.sub, marks[1:], marks)) * 1e6
 
 
 def race(contestants: Sequence[Contestant], calls: Sequence[Inputs]) -> list[float]:
@@ -127,6 +139,8 @@ def fixed_sizes(
     yield Row(name, our_time, peer, their_time, "ms", limit)
     hosts = [statistics.median(each.host_times) * 1e6 for each in (ours, theirs)]
     yield Row(f"{name}, host", hosts[0], peer, hosts[1], "us")
+    hosts = [each.queued_microseconds(workload.inputs) for each in (ours, theirs)]
+    yield Row(f"{name}, host with no wait", hosts[0], peer, hosts[1], "us")
     if cold_seconds:
         yield Row(f"{name}, first call", ours.first_seconds, peer, cold_seconds, "s", 0.5)
     # Graphs and the workspace are not PyTorch's memory. They show when they are freed.
