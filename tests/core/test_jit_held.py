@@ -356,31 +356,3 @@ def test_inside_torch_compile(device):
         same(compiled, lambda x: model(x + 1) * 2, x)
     whole = torch.compile(lambda x: wrap(x).sum * 2, backend="eager", fullgraph=True)
     same(whole, lambda x: (x + 1) * 2, x)
-
-
-def _is_traced():
-    return torch.compiler.is_compiling()
-
-
-def _masked(x, mask):
-    if not _is_traced() and mask.all():
-        return x
-    return x * mask
-
-
-def test_only_a_question_that_leads_to_a_test_of_contents_is_told_of_a_compiler(device):
-    def function(x, mask):
-        return _masked(x, mask) + (100 if _is_traced() else 1)
-
-    fast, x = ks.jit(function, strict=True), torch.randn(8, device=device)
-    for mask in (x > -100, x > 0):
-        same(fast, function, x, mask)
-    assert len(fast.ops) == 1
-
-
-def test_a_number_from_contents_is_never_avoided(device):
-    def function(x):
-        return x if _is_traced() else x * x.sum().item()
-
-    with pytest.raises(ks.Error, match="reads a tensor's value"):
-        ks.jit(function, strict=True)(torch.ones(8, device=device))

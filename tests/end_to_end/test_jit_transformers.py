@@ -68,6 +68,15 @@ def test_vit(device):
     check_one_op(model, [{"pixel_values": image}])
 
 
+@pytest.mark.runs_python
+def test_a_llama_that_attends_both_ways_once_it_drops_its_mask(device):
+    model, ids = llama(device, torch.float32), tokens(6, device)
+    for layer in model.model.layers:
+        layer.self_attn.is_causal = False
+    call = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    check(ks.jit(model)(**call), model(**call), model.dtype)
+
+
 def test_llamas_prefill_keeps_packed_sequences_apart(device):
     calls = [
         {

@@ -22,6 +22,12 @@ def widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
+def tolerance_for(tensor: torch.Tensor, tf32: bool, given: float | None = None) -> float | None:
+    """The tolerance to pass to `compare`. TF32 has as many digits as float16."""
+    coarse = given is None and tf32 and tensor.dtype == torch.float32
+    return TOLERANCES[torch.float16] if coarse else given
+
+
 def check_form(actual: torch.Tensor, expected: torch.Tensor, what: str) -> None:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise VerificationError(

@@ -5,18 +5,51 @@ an argmax. So the eager model runs again with other rounding errors, with ties b
 and with other contents in unwritten memory. A right export is about as near as those runs are.
 """
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from ..errors import UserCodeError, VerificationError
 from ..support import trees
 from ..tracing import internals
-from .comparing import as_numbers, widened
+from .comparing import as_numbers, compare, tolerance_for, widened
 
+_JITTERED_RUNS = 6
 _MARGIN = 4  # how many times as far from eager as the furthest jittered run an export may be
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 # These give values and their indices, and do not promise which of equal values comes first.
 _SELECTIONS = {"kthvalue", "median", "mode", "nanmedian", "sort", "topk"}
+
+
+type _Named = Mapping[str, torch.Tensor]
+
+
+def check_within_rounding(
+    actual: _Named, expected: _Named, rerun: Callable[["Jitter"], _Named], tf32: bool
+) -> None:
+    """Raise VerificationError if the example's results differ by more than rounding.
+
+    `rerun` computes `expected` again, within the mode that it is given.
+    """
+    doubts: dict[str, tuple[Spread, VerificationError]] = {}
+    for name, tensor in actual.items():
+        try:
+            compare(tensor, expected[name], tolerance_for(tensor, tf32), f"the example's {name}")
+        except VerificationError as error:
+            doubts[name] = Spread(expected[name]), error
+    for number in range(_JITTERED_RUNS):
+        if not doubts:
+            return
+        jittered = rerun(jitter := Jitter(number, tf32))
+        if jitter.saw_a_race:
+            raise UserCodeError("the example scatters several values to one element")
+        for name, (spread, _) in [*doubts.items()]:
+            spread.add(jittered[name])
+            if spread.covers(actual[name]):
+                del doubts[name]
+    for _, failure in doubts.values():
+        raise failure
 
 
 class Jitter(internals.OperatorHook):

@@ -1,8 +1,8 @@
 """Compares an export with the eager model at the boundary sizes of every variant."""
 
 import contextlib
+import functools
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import sympy
 import torch
 
-from .. import emulation
 from ..assembly.analysis import Analysis, analyse
 from ..assembly.interface import ModelInterface
 from ..assembly.native import assemble_model
@@ -28,15 +27,14 @@ from ..tracing import eager, user_code
 from ..tracing.declared import DeclaredSizes
 from ..tracing.rerun import edges
 from .backends import build_graph, trace_options
-from .comparing import TOLERANCES, check_form, compare
-from .jitter import Jitter, Spread
+from .comparing import check_form, compare, tolerance_for
+from .jitter import Jitter, check_within_rounding
 from .models import as_model
 
 # `run(arguments, state)` runs the export. `state` holds the model's own buffers, by name.
 type _RunExport = Callable[[Any, dict[str, torch.Tensor]], Any]
 type _Named = dict[str, torch.Tensor]
 
-_JITTERED_RUNS = 6
 _MAX_ELEMENTS, _MAX_EMULATED_ELEMENTS, _MAX_EMULATED_PROGRAMS = 2**28, 2**21, 600
 
 
@@ -164,10 +162,8 @@ class Reference:
             actual = self._exported(run, tensors, point, device, expected)
             report.skipped |= {f"the values of {n}": "they are random" for n in self._random(point)}
             errors = (
-                compare(
-                    actual[n], expected[n], _allowed(actual[n], tolerance, tf32), f"at {at}, {n}"
-                )
-                for n in actual
+                compare(x, expected[name], tolerance_for(x, tf32, tolerance), f"at {at}, {name}")
+                for name, x in actual.items()
             )
             report.checked[at] = max(errors, default=0.0)
         return report
@@ -190,26 +186,8 @@ class Reference:
         tensors = eager.inputs_at(self._signature, point)
         expected = self._eager(tensors, point, device)
         actual = self._exported(run, tensors, point, device, expected)
-        doubts: dict[str, tuple[Spread, VerificationError]] = {}
-        for name, tensor in actual.items():
-            try:
-                compare(
-                    tensor, expected[name], _allowed(tensor, None, tf32), f"the example's {name}"
-                )
-            except VerificationError as error:
-                doubts[name] = Spread(expected[name]), error
-        for number in range(_JITTERED_RUNS):
-            if not doubts:
-                return
-            jittered = self._eager(tensors, point, device, jitter := Jitter(number, tf32))
-            if jitter.saw_a_race:
-                raise UserCodeError("the example scatters several values to one element")
-            for name, (spread, _) in [*doubts.items()]:
-                spread.add(jittered[name])
-                if spread.covers(actual[name]):
-                    del doubts[name]
-        for _, failure in doubts.values():
-            raise failure
+        rerun = functools.partial(self._eager, tensors, point, device)
+        check_within_rounding(actual, expected, rerun, tf32)
 
     def _exported(
         self,
@@ -269,37 +247,20 @@ class Reference:
         jitter: Jitter | None = None,
     ) -> _Named:
         """Run the eager model on copies. Raises UserCodeError if it fails."""
-        job, arch = self._analysis.job, emulation.active_arch()
-        held, state = job.constants.tensors, [*self._buffers.values()]
+        job, traces = self._analysis.job, self._analysis.paths.traces
         given = scratch_copies(tensors, device)
-        traces = self._analysis.paths.traces
+        if jitter:
+            for tensor in given:
+                jitter.shake(tensor)
         with interrupts.deferred():
             try:
-                with contextlib.ExitStack() as stack:
-                    stack.enter_context(eager.keeping_generators(traces, device))
-                    stack.enter_context(
-                        eager.on_copies(job.footprint, held, state, device, job.sessions)
-                    )
-                    if device.type == "cuda":
-                        stack.enter_context(torch.cuda.device(device))
-                    if jitter:
-                        for tensor in given:
-                            jitter.shake(tensor)
-                    thread = threading.get_ident()
-                    pretence = eager.pretending(arch, thread) if arch else contextlib.nullcontext()
-                    with pretence, jitter or contextlib.nullcontext():
-                        arguments = self._arguments(given, point)
-                        result = user_code.call(job.function, *arguments)
+                with eager.plain_run(job, traces, [*self._buffers.values()], device):
+                    with jitter or contextlib.nullcontext():
+                        result = user_code.call(job.function, *self._arguments(given, point))
                     return self._named(result, given, self._buffers)
             except Exception as failure:
                 message = f"{site_of(failure)}: the eager model fails: {summary(failure)}"
                 raise UserCodeError(message) from failure
-
-
-def _allowed(tensor: torch.Tensor, tolerance: float | None, tf32: bool) -> float | None:
-    """The tolerance for a tensor. TF32 has as many digits as float16."""
-    coarse = tolerance is None and tf32 and tensor.dtype == torch.float32
-    return TOLERANCES[torch.float16] if coarse else tolerance
 
 
 def reference_for(

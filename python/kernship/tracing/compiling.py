@@ -7,22 +7,57 @@ tensor's contents to choose a shortcut or to check an input, and leave that out 
         mask = None
 
 An op cannot make such a test. So if a function asks, and then tests a tensor, the code is traced
-again. That one question is then answered with yes.
+again. That one question is then answered with yes. `api/jit/skipped_tests.py` checks the outcome.
 """
 
 import sys
 import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
 from types import CodeType
 
 import torch
 
-from ..errors import Error, UnsupportedError, is_user_file
+from ..errors import Error, Site, UnsupportedError, is_user_file, refusal, user_site
+from ..ir.events import Buffer, Compute, Copy, Event
 from ..support.interrupts import outwards
 from ..support.patching import Patches
 
 
+@dataclass(frozen=True)
+class TensorTest:
+    """A condition on a tensor's contents."""
+
+    site: Site
+    inputs: frozenset[int]  # the call's tensors that it depends on
+    floats: bool  # whether it depends on any floats besides those, such as weights
+
+
 class TensorTestError(UnsupportedError):
     """The traced code has a condition on a tensor's contents."""
+
+    test: TensorTest
+
+
+def refuse_test(message: str, tested: Buffer, events: Sequence[Event]) -> Error:
+    """The error for a condition on `tested`, which some of the `events` have computed."""
+    needed = {tested}
+    for event in reversed(events):
+        if isinstance(event, Compute):
+            made = [view for view in event.results if view]
+        else:
+            made = [event.target] if isinstance(event, Copy) else [*event.views]
+        if any(view.buffer in needed for view in made):
+            needed.update(view.buffer for view in event.views)
+    sources = [(buffer.source, buffer.dtype) for buffer in needed if buffer.source]
+    error = refusal(message, kind=TensorTestError)
+    assert isinstance(error, TensorTestError)
+    error.test = TensorTest(
+        user_site(),
+        frozenset(source.index for source, _ in sources if source.is_input),
+        any(dtype.is_floating_point for source, dtype in sources if not source.is_input),
+    )
+    return error
 
 
 class CompilingAnswers:
@@ -32,6 +67,8 @@ class CompilingAnswers:
     """
 
     def __init__(self) -> None:
+        self.skipped: list[TensorTest] = []
+        self.misled: set[Site] = set()  # the lines of the functions that have been told yes
         self._affirmed: set[tuple[CodeType, int]] = set()
         self._denied: dict[CodeType, int] = {}  # the latest such question of each function
 
@@ -41,8 +78,10 @@ class CompilingAnswers:
         def is_compiling() -> bool:
             frames = (f for f in outwards(sys._getframe()) if is_user_file(f.f_code.co_filename))
             calls = [(frame.f_code, frame.f_lasti) for frame in frames]
-            if not self._affirmed.isdisjoint(calls):
-                return True
+            for depth, call in enumerate(calls, 1):
+                if call in self._affirmed:
+                    self.misled.update(*(_lines_of(code) for code, _ in calls[:depth]))
+                    return True
             self._denied.update(calls)
             return true_answer()
 
@@ -58,4 +97,9 @@ class CompilingAnswers:
         if tester not in self._denied:
             return False
         self._affirmed.add((tester, self._denied.pop(tester)))
+        self.skipped.append(error.test)
         return True
+
+
+def _lines_of(code: CodeType) -> set[Site]:
+    return {Site(code.co_filename, line) for _, _, line in code.co_lines() if line}

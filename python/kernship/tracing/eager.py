@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from .. import emulation
 from ..frontends import plugins
 from ..frontends.seeds import SeedRequest
 from ..ir.events import LaunchEvent, Trace
@@ -19,6 +20,7 @@ from . import device as pretence
 from .memory import strides_in
 from .signature import Signature
 from .state.footprint import Footprint, restoring
+from .tracer import TraceJob
 
 
 @contextlib.contextmanager
@@ -43,6 +45,22 @@ def on_copies(
             stack.enter_context(copies.on_this_thread(moved, made))
         with torch.no_grad():
             yield
+
+
+@contextlib.contextmanager
+def plain_run(
+    job: TraceJob, traces: Sequence[Trace], state: Sequence[torch.Tensor], device: torch.device
+) -> Iterator[None]:
+    """`on_copies` for a run that gives what the traces should, on a real or an emulated GPU."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(keeping_generators(traces, device))
+        held = job.constants.tensors
+        stack.enter_context(on_copies(job.footprint, held, state, device, job.sessions))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if arch := emulation.active_arch():
+            stack.enter_context(pretending(arch, threading.get_ident()))
+        yield
 
 
 def keeping_generators(

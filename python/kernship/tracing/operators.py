@@ -8,13 +8,13 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..errors import UnsupportedError, refusal, user_site
+from ..errors import refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
 from . import device, internals, overlap, rewrites, tf32, unheeded
 from .autocast import AutocastCheck
-from .compiling import TensorTestError
+from .compiling import refuse_test
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .complex_transforms import transform_to_pairs
 from .draws import Draws
@@ -315,11 +315,13 @@ class Operators:
             return self._literals[view.buffer]
         as_stored = view.dtype == view.buffer.dtype and not involves_complex(tensor)
         if source is None or source.is_input or not as_stored or self._constants.in_place:
-            raise refusal(
+            message = (
                 "this reads a tensor's value into Python (.item(), a condition or an index), "
-                "which an op cannot do",
-                kind=TensorTestError if view.dtype == torch.bool else UnsupportedError,
+                "which an op cannot do"
             )
+            if view.dtype == torch.bool:
+                raise refuse_test(message, view.buffer, self._events)
+            raise refusal(message)
         self._constants.inspected.add(source.index)
         position = self._path.plain(self._path.number(view.offset)) // view.dtype.itemsize
         with internals.unobserved():

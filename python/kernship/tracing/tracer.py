@@ -186,7 +186,9 @@ class Tracer:
         if not assignments.may_stay(self.writes, self.state):
             return False
         # A stored estimate would be wrong for other architectures, for probes and for eager calls.
-        if not job.informed_lines().isdisjoint(write.site for write in self.writes):
+        # So would a stored yes to `is_compiling()`.
+        untrue = {*job.informed_lines(), *(job.call.compiling.misled if job.call else ())}
+        if not untrue.isdisjoint(write.site for write in self.writes):
             return False
         with Patches() as patches:
             trial = Trial(patches, self.state.changes, self.writes)

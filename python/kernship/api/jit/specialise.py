@@ -27,7 +27,7 @@ from ...tracing.real_call import RealCall
 from ...tracing.signature import Signature
 from ...tracing.state.errors import SideEffectError, StateError
 from ...tracing.state.guards import SHARED_CONTAINER, StateGuard, TensorUses
-from . import cache
+from . import cache, skipped_tests
 from .arguments import Arguments
 from .cache_uses import CacheUses
 from .held import tensor_uses
@@ -123,7 +123,10 @@ def _capture(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
             if not (minded := stride_probes.free_strides_minded(job, trace)):
-                return _describe(_op_of(tracing, name, device), tracing, guard, found, call, real)
+                op = _op_of(tracing, name, device)
+                if real.compiling.skipped:
+                    skipped_tests.check(tracing, real, op)
+                return _describe(op, tracing, guard, found, call, real)
         log.detail(f"{name}: tracing again, since the stride of a dimension of size 1 matters")
         exact = around.exact_strides | minded
         return _capture(call, name, real, dataclasses.replace(around, exact_strides=exact))
