@@ -9,6 +9,7 @@ import inspect
 import pickle
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -34,8 +35,11 @@ class Skip(nn.Module):
     def twice(self, x):
         return self(self(x))
 
+    def wider_by(self, more):
+        return self.k + more
+
     def wider(self):
-        return type(self)(self.k + 1)
+        return type(self)(self.wider_by(1))
 
 
 class Counted(nn.Linear):
@@ -188,17 +192,73 @@ def test_the_class_may_change_later():
     assert sorted(lazy.state_dict()) == ["bias", "weight"]
 
 
-def test_a_new_class_or_dict_reaches_both():
+@pytest.mark.parametrize("through", [0, 1], ids=["plain", "jitted"])
+def test_a_new_class_or_dict_reaches_both(through):
     class Thrice(Skip):
         def twice(self, x):
             return self(super().twice(x))
 
     module = Skip()
     fast = ks.jit(module)
-    fast.__class__ = Thrice
+    (module, fast)[through].__class__ = Thrice
     assert fast.twice(X).tolist() == module.twice(X).tolist() == X[3:].tolist()
-    fast.__dict__ = vars(Skip(2))
+    (module, fast)[through].__dict__ = vars(Skip(2))
     assert (fast.k, module.k, fast(X).tolist()) == (2, 2, X[2:].tolist())
+
+
+@pytest.mark.parametrize("name", ["forward", "__call__"])
+@pytest.mark.parametrize("bases", [(), (abc.ABC,)])
+def test_a_patch_of_its_class_reaches_calls_and_can_be_undone(name, bases):
+    class Layer(Skip, *bases):
+        def forward(self, x):
+            return x[2:]
+
+    module = Layer()
+    fast, members = ks.jit(module, strict=True), dict(vars(Layer))
+    assert len(fast(X)) == 4
+    old = getattr(type(fast), name)
+    with mock.patch.object(type(fast), name, lambda self, x: old(self, x)[1:]):
+        assert len(fast(X)) == len(module(X)) == 3
+    assert (len(fast(X)), len(fast.ops), vars(Layer)) == (4, 2, members)
+    del type(fast).forward
+    assert len(fast(X)) == 5
+
+
+def test_its_class_stands_for_the_plain_one():
+    class Layer(nn.Module):
+        start = 1
+
+        @classmethod
+        def configure(cls, start):
+            cls.start = start
+
+        def forward(self, x):
+            return x[self.start :]
+
+    module = Layer()
+    fast = ks.jit(module, strict=True)
+    assert isinstance(module, type(fast))
+    assert len(fast(X)) == 5
+    fast.configure(2)
+    assert len(fast(X)) == 4
+
+    class Derived(type(fast)):
+        start = 3
+
+    fast.__class__ = Derived
+    assert len(fast(X)) == len(module(X)) == 3
+
+
+def test_a_graph_module_may_be_compiled_again():
+    module = torch.fx.symbolic_trace(lambda x: x[1:])
+    fast = ks.jit(module, strict=True)
+    assert len(fast(X)) == 5
+    given, sliced, _ = fast.graph.nodes
+    for start, either in ((2, fast), (3, module), (4, fast)):
+        sliced.args = given, slice(start, None)
+        either.recompile()
+        assert fast(X).tolist() == module(X).tolist() == X[start:].tolist()
+    assert len(fast.ops) == 4
 
 
 @pytest.mark.runs_python
@@ -283,7 +343,7 @@ def test_inside_torch_compile():
             self.child = ks.jit(Skip())
 
         def forward(self, x):
-            return self.child(x) * self.child.k
+            return self.child(x) * self.child.wider_by(self.child.k) / 2
 
     parent = Parent()
     whole, alone = (

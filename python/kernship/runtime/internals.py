@@ -132,6 +132,11 @@ def may_change_functions(tensor: torch.Tensor) -> bool:
     return has_torch_function(tensor) and package.partition(".")[0] not in ("torch", "torchvision")
 
 
+def is_dynamo_working() -> bool:
+    """Whether this thread is within torch.compile's compiler, as opposed to the compiled code."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether this is a fake tensor, such as PyTorch's own tracers use."""
     return has_dispatch(tensor) and torch._subclasses.fake_tensor.is_fake(tensor)
