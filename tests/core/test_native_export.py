@@ -106,6 +106,9 @@ def _columns():
         (_columns, lambda a: a.contiguous().mul_(2)[1]),  # refused
         (_columns, lambda a: a.flatten().add_(1)[:4]),  # refused
         (_columns, lambda a: a.as_strided((4,), (2,))),  # refused
+        (_columns, lambda a: a[0] * a.stride(0)),  # refused
+        (_columns, lambda a: a[0] * (2 if a.is_contiguous() else 3)),  # refused
+        (lambda: _columns().t(), lambda a: (b := a * 2).flatten().add_(1)[:4] + b[0]),  # refused
         (lambda: torch.zeros(4).expand(4, 4), lambda a: a[0].add_(1) + a[1]),  # refused
     ],
 )
@@ -113,8 +116,16 @@ def test_code_that_could_tell_a_weights_gaps_is_refused(emulated, make, use):
     held = make()
     with refused_at(use, "has gaps or repeats in memory"):
         compile_native(lambda x: x * use(held), (X,))
-    compiled = compile_native(lambda x: x * held.contiguous()[1] + held.flatten()[4:8], (X,))
-    assert torch.equal(compiled(X), X * held[1] + held[1])
+
+
+def test_code_that_cannot_tell_a_weights_gaps_is_exported(emulated):
+    held = _columns()
+
+    def function(x):
+        dense = held if held.is_contiguous() else held.contiguous()
+        return x * dense[1] + held.flatten()[4:8] + held[2, 1].item()
+
+    assert torch.equal(compile_native(function, (X,))(X), function(X))
 
 
 def test_copies_share_the_weights_and_not_the_state(device, monkeypatch):

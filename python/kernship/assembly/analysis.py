@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 
 from ..errors import Site
-from ..ir.events import Compute, Trace
+from ..ir.events import Compute, LaunchEvent, Trace, Written
 from ..lowering.steps import Lowering
 from ..runtime.demands import Demand
 from ..symbolic.domain import Region
@@ -103,6 +103,17 @@ def analyse(function: Callable[..., Any], inputs: Any, options: TraceOptions) ->
             return
 
 
+def written_by(tracing: Tracing) -> Written:
+    """Tells what the traces' events write. It compiles the kernels only once asked about one."""
+
+    @functools.cache
+    def kernels(of_launches: bool) -> Kernels:
+        traces = tracing.paths.traces if of_launches else []
+        return Kernels(tracing.job.signature, traces, tracing.progress)
+
+    return lambda event: kernels(isinstance(event, LaunchEvent)).written(event)
+
+
 def compiled(tracing: Tracing) -> Analysis:
     """Compile the traces' kernels, and meanwhile check each trace with plain integers."""
     job, paths, progress = tracing.job, tracing.paths, tracing.progress
@@ -117,7 +128,7 @@ def compiled(tracing: Tracing) -> Analysis:
     for trace in paths.traces:
         if trace not in unchecked:
             rerun.check(job, trace, progress)
-    probes.check(job, paths, progress)
+    probes.check(job, paths, kernels.written, progress)
     kernels.wait()
     probes.check_binaries(job, paths, kernels.alternatives)
     for trace in paths.traces:

@@ -4,14 +4,14 @@ import base64
 import collections
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
 import torch
 
 from ..errors import refusal
-from ..ir.events import Buffer, LaunchEvent, Source, Trace
+from ..ir.events import Buffer, LaunchEvent, LayoutCall, LayoutEffect, Source, Trace
 from ..ir.ops import Port
 from ..runtime.tensors import overlapping
 from ..serving.manifest import Manifest
@@ -27,9 +27,9 @@ def dense_port(name: str, dtype: torch.dtype, sizes: Sizes) -> Port:
     return Port(name, dtype, sizes, contiguous_strides(sizes))
 
 
-def _layout_matters(given: Buffer, made: Buffer | None, writes: Mapping[Buffer, int]) -> bool:
-    """For an entry of `Trace.layout_uses`. Making a copy is its first write."""
-    return made is None or writes[given] > 0 or writes[made] > 1
+def _calls_on_inputs(trace: Trace) -> Iterator[tuple[int, LayoutCall]]:
+    sources = ((call.given.buffer.source, call) for call in trace.layout_calls)
+    return ((source.index, call) for source, call in sources if source and source.is_input)
 
 
 class ModelInterface:
@@ -52,7 +52,6 @@ class ModelInterface:
         self.state = sorted(written, key=lambda source: (not source.is_input, source.index))
         self.names = self._name_sources()
         self._check_state()
-        self._check_gaps()
         self.buffers = {self.names[s]: self.tensor(s) for s in self.state if not s.is_input}
         """The model's own tensors that it updates."""
         self.returned = self._returned_state()
@@ -145,49 +144,22 @@ class ModelInterface:
         written = map(self.analysis.kernels.written, trace.events)
         return collections.Counter(buffer for buffers in written for buffer in buffers)
 
-    def _check_gaps(self) -> None:
-        """An export stores its tensors densely. Refuse code that could tell from the originals."""
-        for trace in self._traces:
-            writes = self._writes(trace)
-            uses = trace.held_layout_uses
-            minded = [(held, at) for held, made, at in uses if _layout_matters(held, made, writes)]
-            for event in trace.events:
-                written = self.analysis.kernels.written(event)
-                minded += [(b, event.site) for b in written if b.source and self._repeats(b.source)]
-            for buffer, site in minded:
-                assert buffer.source
-                tensor = self.tensor(buffer.source).detach()
-                if not tensor.permute(buffer.order[: tensor.dim()]).is_contiguous():
-                    raise refusal(
-                        f"{self.names[buffer.source]} has gaps or repeats in memory, and this "
-                        "depends on them, but an export stores it densely; make it contiguous",
-                        site,
-                    )
-
-    def _repeats(self, source: Source) -> bool:
-        """Whether a tensor of the model's may reach one element by several indices."""
-        if source.is_input:
-            return False
-        tensor, reach = self.tensor(source), 0
-        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-            if size > 1 and stride <= reach:
-                return True
-            reach += stride * max(size - 1, 0)
-        return False
-
     def _fixed_layouts(self) -> dict[str, list[int]]:
         """The inputs for which another layout would change the result, with the example's order.
 
         For instance, `x.contiguous().add_(1)` writes the caller's tensor only if it is contiguous.
         """
-        fixed = {}
+        fixed = set[int]()
         for trace in self._traces:
             writes = self._writes(trace)
-            for given, made in trace.layout_uses:
-                if _layout_matters(given, made, writes):
-                    assert given.source
-                    fixed[self.names[given.source]] = [*given.order]
-        return fixed
+            fixed |= trace.laid_out
+            for index, call in _calls_on_inputs(trace):
+                # Making a copy is its first write.
+                is_written = writes[call.given.buffer] or writes[call.made] > 1
+                if is_written or call.effect is LayoutEffect.ADDRESSES:
+                    fixed.add(index)
+        buffers = [view.buffer for view in self._traces[0].inputs]
+        return {self.names[Source(True, i)]: [*buffers[i].order] for i in sorted(fixed)}
 
     @functools.cached_property
     def sharing(self) -> list[dict[str, Any]]:
@@ -201,8 +173,9 @@ class ModelInterface:
                 ports[source] = dense_port(self.names[source], tensor.dtype, sizes)
                 orders.append(buffer.order[: len(sizes)])
         sources = {source: index for index, source in enumerate(ports)}
-        uses = (given.source for trace in self._traces for given, _ in trace.layout_uses)
-        layouts = {"orders": orders, "copied": sorted({use.index for use in uses if use})}
+        copied = {index for trace in self._traces for index, _ in _calls_on_inputs(trace)}
+        copied = copied.union(*(trace.laid_out for trace in self._traces))
+        layouts = {"orders": orders, "copied": sorted(copied)}
         cases = stored_sharing(
             self.analysis, self.name, [*ports.values()], sources, views_inputs=False
         )

@@ -1,5 +1,7 @@
 """What a trace records: buffers, views of them, and the events that use those views, in order."""
 
+import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -175,6 +177,26 @@ class FloatLimit:
 # The events that write into existing buffers, as opposed to returning new ones.
 type MemoryEvent = LaunchEvent | Fill | Copy
 type Event = MemoryEvent | Compute
+type Written = Callable[[Event], set[Buffer]]  # gives the buffers that an event may write
+
+
+class LayoutEffect(enum.Enum):
+    """What a tensor's layout decides in a `LayoutCall`."""
+
+    COPY = enum.auto()  # whether there is a copy, as in `reshape`; or the code may decide that
+    FORMAT = enum.auto()  # the same, and strides at sizes of 1 count too, as in `to`
+    ADDRESSES = enum.auto()  # which elements it reaches, as in `as_strided`
+
+
+@dataclass(frozen=True)
+class LayoutCall:
+    """A call by the user's code that acts on the layout of `given`."""
+
+    effect: LayoutEffect
+    given: View
+    made: Buffer  # that of `given`, unless the call made a copy
+    site: Site
+    entries: int  # how long the journal was when it returned
 
 
 @dataclass(frozen=True)
@@ -234,11 +256,9 @@ class Trace:
     integer_results: dict[Expr, Site] = field(default_factory=dict)
     # Free choices made while tracing, such as autotuning picks, which a rerun must repeat.
     settled: list[Any] = field(default_factory=list)
-    # Where the code depends on an input's layout: the input, and the buffer that is the input in
-    # one layout and a copy in another. That is None if the layout matters in itself.
-    layout_uses: list[tuple[Buffer, Buffer | None]] = field(default_factory=list)
-    # The same for the tensors that the model holds, each with its line.
-    held_layout_uses: list[tuple[Buffer, Buffer | None, Site]] = field(default_factory=list)
+    layout_calls: list[LayoutCall] = field(default_factory=list)
+    # The indices of the inputs for which a probe has shown that their layout changes the result.
+    laid_out: set[int] = field(default_factory=set)
     # Where the user's code asks for the strides or contiguity of a tensor.
     layout_questions: set[tuple[View, Site]] = field(default_factory=set)
     # The buffers of the tensors that any code asked for their strides, or made contiguous.

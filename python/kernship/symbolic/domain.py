@@ -42,6 +42,7 @@ class Variable:
     low: int = 0
     high: int = 0
     buffer: int = 0  # for an address symbol, the index of the buffer whose address it is
+    is_free_stride: bool = False  # it is the stride of a dimension of size 1, or of an empty tensor
 
     def declaration(self) -> _native.Symbol:
         return _native.Symbol(

@@ -124,7 +124,7 @@ class TracedCalls(device.PretendCuda):
         if self._borrowed and _moves_to_gpu(func, args, kwargs or {}) and self._is_borrowed(result):
             result = self.call(torch.clone, (result,), {})
         self._objects.pass_on_flag(func, args, result)
-        self._objects.note_layout_use(func, args, result)
+        self._objects.note_layout_use(func, args, kwargs or {}, result, len(self._journal))
         self._objects.note_origin(func, args, kwargs or {}, result)
         return self._objects.as_in_eager(result)
 

@@ -48,6 +48,9 @@ class Journal:
         self._names: dict[int, object] = {}
         self._tensors: dict[object, torch.Tensor] = {}
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def _name(self, tensor: torch.Tensor, fresh: object = None) -> object:
         """An identifier for a tensor that is the same in a trace and in its rerun.
 

@@ -12,7 +12,7 @@ import collections
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ import torch
 
 from ..errors import Error, Site, refusal
 from ..frontends.seeds import SeedRequest
-from ..ir.events import Buffer, Compute, Event, JournalEntry, LaunchEvent, Trace, View
+from ..ir.events import Buffer, Compute, Event, JournalEntry, LaunchEvent, Trace, View, Written
 from ..support import trees
 from ..support.log import Progress
 from ..support.patching import MISSING
@@ -38,8 +38,6 @@ from .workspaces import Alternatives, is_workspace
 
 _MAX_CALLS = 8
 
-type _Written = Callable[[Event], set[Buffer]]
-
 
 @dataclass(frozen=True)
 class _Kept:
@@ -54,7 +52,7 @@ class _Kept:
 def check(
     job: TraceJob,
     traces: Sequence[Trace],
-    written: _Written,
+    written: Written,
     compiled: Alternatives,
     progress: Progress,
 ) -> None:
@@ -395,7 +393,7 @@ def _dtypes(entry: JournalEntry) -> list[object]:
 
 
 def _made_once(
-    job: TraceJob, trace: Trace, skipped: Sequence[int], written: _Written
+    job: TraceJob, trace: Trace, skipped: Sequence[int], written: Written
 ) -> tuple[list[Buffer], list[Event]] | None:
     """The buffers that the skipped entries make, and the events of all other entries.
 

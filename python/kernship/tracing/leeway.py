@@ -18,7 +18,7 @@ import torch
 
 from .._native import SymbolKind
 from ..errors import Error, Site, is_user_file, refusal, site_of, user_site
-from ..ir.events import Buffer, Compute, Event, LaunchEvent, Source, Trace
+from ..ir.events import Compute, LaunchEvent, Source, Trace, Written
 from ..runtime import names
 from ..runtime.containers import fields_of
 from ..runtime.demands import (
@@ -45,8 +45,6 @@ from .signature import TensorSpec
 from .stride_probes import free_strides_fixed, may_be_empty
 from .tracer import TraceJob, Tracer
 
-type _Written = Callable[[Event], set[Buffer]]
-
 _INTEGER = 3  # in place of a float; 0, 1 and 2 more often make a divisor zero
 # A longdouble stands for the floats that are not Python's, since it rounds nothing away.
 _NUMPY_PROBES: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.longdouble}
@@ -55,7 +53,7 @@ _OTHER_KIND: dict[type, type] = {list: tuple, tuple: list, dict: Mapping, Mappin
 
 
 def demands(
-    job: TraceJob, traces: Sequence[Trace], written: _Written, progress: Progress
+    job: TraceJob, traces: Sequence[Trace], written: Written, progress: Progress
 ) -> list[Demand]:
     """What calls must have in common with the example. Raises if no call could be right."""
     progress("checking the trace with other spellings of the arguments")
@@ -70,7 +68,7 @@ def demands(
         *finder.keywords(),
         *finder.tensor_properties(),
         *finder.places(),
-        *finder.strides(),
+        *finder.strides(written),
         *finder.alignments(written),
         *finder.identities(),
         *finder.autocast(),
@@ -178,7 +176,7 @@ class _DemandFinder:
             classes = [names.name_of_class(kind), *(name for name, at in sites.items() if not at)]
             yield from (Demand(Topic.CLASS, path, site.short, classes) for path in paths)
 
-    def floats(self, written: _Written) -> Iterator[Demand]:
+    def floats(self, written: Written) -> Iterator[Demand]:
         floats = self._signature.domain.of_kind(SymbolKind.FloatScalar)
         found = {
             symbol: site
@@ -297,11 +295,11 @@ class _DemandFinder:
             if source.is_input:
                 yield Demand(topic, self._tensors[source.index], site.short)
 
-    def strides(self) -> Iterator[Demand]:
+    def strides(self, written: Written) -> Iterator[Demand]:
         """A call may have any stride where it reaches no element, and the code is not told it."""
         sites: dict[tuple[int, Topic], Site] = {}
         for trace in self._traces:
-            for index, site in free_strides_fixed(self._job, trace).items():
+            for index, site in free_strides_fixed(self._job, trace, written).items():
                 sites.setdefault((index, Topic.STRIDES), site)
                 if may_be_empty(self._job, trace, index):
                     sites.setdefault((index, Topic.EMPTY_STRIDES), site)
@@ -317,7 +315,7 @@ class _DemandFinder:
                 )
             yield Demand(topic, self._tensors[index], site.short, rules)
 
-    def alignments(self, written: _Written) -> Iterator[Demand]:
+    def alignments(self, written: Written) -> Iterator[Demand]:
         """A model's trace takes each input to have any alignment that the code tests for."""
         found: dict[tuple[int, int], Site] = {}
         for trace in (trace for trace in self._traces if trace.asked.addresses):
@@ -427,7 +425,7 @@ def _traced_kind(container: object) -> type:
     return plain_class(container if kept else trees.rebuild(container, {}))
 
 
-def _used_with_integers(trace: Trace, written: _Written) -> Iterator[tuple[sympy.Symbol, Site]]:
+def _used_with_integers(trace: Trace, written: Written) -> Iterator[tuple[sympy.Symbol, Site]]:
     """The symbols that make integers be computed as floats, although the dtypes do not show it."""
     for event in trace.events:
         numbers: Collection[object] = ()

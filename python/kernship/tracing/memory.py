@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,11 @@ from .path import TracePath
 from .shape_memo import KnownResults, ShapeMemo
 from .signature import MAX_RANK, TensorSpec
 
+CHANNELS_LAST: dict[int, tuple[int, ...]] = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}  # by the rank
+
+# The strides that an operator is told an operand has, by the operator and that operand's shape.
+type Formats = Mapping[tuple[object, tuple[Any, ...]], Sizes]
+
 
 @dataclass
 class Constants:
@@ -43,8 +48,10 @@ class Constants:
     # Indices of the tensors whose values Python code has read, as with .item().
     inspected: set[int] = field(default_factory=set)
     _indices: dict[object, int] = field(default_factory=dict)
-    # Under `ks.jit` an op runs on these very tensors: their values may change, and their gaps stay.
-    in_place: bool = False
+    # The indices of those that are dense in no order of their dimensions.
+    with_gaps: set[int] = field(default_factory=set)
+    keeps_gaps: bool = False  # or else the code is given dense tensors in their place
+    in_place: bool = False  # under `ks.jit` an op runs on these very tensors, which may change
 
     @property
     def literals(self) -> set[int]:
@@ -58,7 +65,8 @@ class Constants:
         return self._indices[key]
 
     def copy(self) -> "Constants":
-        return Constants([*self.tensors], {*self.inspected}, {**self._indices})
+        sets = {*self.inspected}, {**self._indices}, {*self.with_gaps}
+        return Constants([*self.tensors], *sets, self.keeps_gaps)
 
 
 def strides_in(order: Sequence[int], sizes: Sequence[Expr]) -> Sizes:
@@ -89,8 +97,10 @@ def _is_packed(sizes: Sizes, strides: Sizes, wanted: Sizes) -> Expr:
 class Memory:
     """Creates the fake tensors of one trace, and maps each to its `View` of a `Buffer`."""
 
-    def __init__(self, path: TracePath, constants: Constants, results: KnownResults) -> None:
-        self._path, self._constants = path, constants
+    def __init__(
+        self, path: TracePath, constants: Constants, results: KnownResults, formats: Formats
+    ) -> None:
+        self._path, self._constants, self._formats = path, constants, formats
         self.mode = internals.fake_mode(path.environment)
         self._memo = ShapeMemo(path, self.mode, results)
         self._views: dict[int, tuple[torch.Tensor, View]] = {}
@@ -132,6 +142,18 @@ class Memory:
         given = trees.map_leaves((args, kwargs), lambda value: moved(value, CUDA))
         return trees.map_leaves(self.run(operator, *given), lambda value: moved(value, CPU))
 
+    def in_formats(self, operator: Any, arguments: Any) -> Any:
+        """The arguments from which an operator's results get their layout. A probe changes them."""
+
+        def restrided(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            view = self.view(value)
+            strides = self._formats.get((operator, tuple(map(int, view.sizes))))
+            return self._empty(view.dtype, view.sizes, strides) if strides else value
+
+        return trees.map_leaves(arguments, restrided) if self._formats else arguments
+
     def _empty(self, dtype: torch.dtype, sizes: Sizes, strides: Sizes) -> Any:
         numbers = ([*map(self._path.number, exprs)] for exprs in (sizes, strides))
         return self._fresh(dtype, CPU, *numbers)
@@ -160,15 +182,17 @@ class Memory:
                     raise refusal(f"a {type(tensor).__name__} on {tensor.device} has no plain data")
                 dtype_code(tensor.dtype)
                 order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
-                if tensor.is_contiguous() or not tensor.permute(order).is_contiguous():
+                if not tensor.permute(order).is_contiguous():
+                    self._constants.with_gaps.add(index)
+                if tensor.is_contiguous() or index in self._constants.with_gaps:
                     order.sort()
                 sizes = tuple(map(sympy.Integer, tensor.shape))
                 buffer = Buffer(tensor.dtype, sizes, tuple(order), Source(False, index))
                 given = tuple(map(sympy.Integer, tensor.stride()))
             # A stride at a size of 1 reaches no element, but can make a convolution channels-last.
-            in_place = self._constants.in_place
-            fake = self._source(buffer, given if in_place else strides_in(order, sizes))
-            self._held[index] = fake if in_place else self.with_free_strides(fake, given)
+            as_given = self._constants.keeps_gaps
+            fake = self._source(buffer, given if as_given else strides_in(order, sizes))
+            self._held[index] = fake if as_given else self.with_free_strides(fake, given)
             self._sources.add(id(self._held[index]))
         return self._held[index]
 

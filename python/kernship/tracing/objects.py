@@ -7,7 +7,7 @@ from typing import Any, NoReturn, get_args
 import torch
 
 from ..errors import Site, refusal, user_site
-from ..ir.events import Buffer, View
+from ..ir.events import Buffer, LayoutCall, LayoutEffect, View
 from ..support import trees
 from . import internals
 from .memory import Memory
@@ -37,6 +37,16 @@ REQUIRES_GRAD = _TENSOR.requires_grad.__get__
 def _name_of(func: Any) -> str:
     """The name of a PyTorch function or method, or of an operator without its overload."""
     return str(getattr(func, "__name__", "")).partition(".")[0]
+
+
+def _layout_effect(name: str, kwargs: Mapping[str, Any]) -> LayoutEffect | None:
+    if name in _STRIDED:
+        return LayoutEffect.ADDRESSES
+    if name in _VIEW_OR_COPY:
+        return LayoutEffect.COPY
+    is_new = name == "clone" or name.endswith("_like") or kwargs.get("copy")
+    has_format = kwargs.get("memory_format") not in (None, torch.preserve_format)
+    return LayoutEffect.FORMAT if has_format and not is_new else None
 
 
 def flag_set_by(func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool | None:
@@ -80,8 +90,7 @@ class Objects:
         self.devices_asked: set[int] = set()  # those that it was told are on the call's GPU
         self.updated: set[int] = set()  # as in `Trace`
         self.returned: list[object] = []  # the objects in the result that outlive the call
-        self.layout_uses: list[tuple[Buffer, Buffer | None]] = []  # see `Trace`
-        self.held_layout_uses: list[tuple[Buffer, Buffer | None, Site]] = []  # see `Trace`
+        self.layout_calls: list[LayoutCall] = []  # see `Trace`
         self.layout_questions: set[tuple[View, Site]] = set()  # see `Trace`
         self.strides_minded: set[Buffer] = set()  # see `Trace`
         self.data_views: list[View] = []  # see `Trace`
@@ -221,27 +230,27 @@ class Objects:
             made = (leaf for leaf in trees.leaves(result) if isinstance(leaf, torch.Tensor))
             self._flagged.update(id(t) for t in made if view(t).buffer is view(args[0]).buffer)
 
-    def note_layout_use(self, func: Any, args: tuple[Any, ...], result: Any) -> None:
-        name = _name_of(func)
-        if name in ("stride", "contiguous") and isinstance(args[0], torch.Tensor):
-            self.strides_minded.add(self._memory.view(args[0]).buffer)
-        if args and (name in _VIEW_OR_COPY or name in _STRIDED) and torch.is_tensor(args[0]):
-            buffer = self._memory.view(args[0]).buffer
-            if buffer.source:
-                made = self._memory.view(result).buffer if torch.is_tensor(result) else buffer
-                use = buffer, None if name in _STRIDED else made
-                if buffer.source.is_input:
-                    self.layout_uses.append(use)
-                else:
-                    self.held_layout_uses.append((*use, user_site()))
+    def note_layout_use(
+        self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any, entries: int
+    ) -> None:
+        """A call has returned, and the journal now has so many `entries`."""
+        name, tensor = _name_of(func), args[0] if args else kwargs.get("input")
+        if not isinstance(tensor, torch.Tensor):
+            return
+        if name in ("stride", "contiguous"):
+            self.strides_minded.add(self._memory.view(tensor).buffer)
+        if effect := _layout_effect(name, kwargs):
+            given = self._memory.view(tensor)
+            made = self._memory.view(result) if torch.is_tensor(result) else given
+            if made.dtype == given.dtype:
+                call = LayoutCall(effect, given, made.buffer, user_site(), entries)
+                self.layout_calls.append(call)
 
     def note_layout_question(self, func: Any, args: tuple[Any, ...], by_user: bool) -> None:
         name = _name_of(func)
         # The first two come through PyTorch's Python code, whoever calls them.
         if name in ("dim_order", "sym_stride") or (by_user and name in ("stride", "is_contiguous")):
-            view = self._memory.view(args[0])
-            if not view.buffer.source or view.buffer.source.is_input:
-                self.layout_questions.add((view, user_site()))
+            self.layout_questions.add((self._memory.view(args[0]), user_site()))
 
     def copies_to_cpu(self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
         """Whether eager would copy a tensor off the GPU here. A jitted function may not."""

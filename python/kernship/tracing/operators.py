@@ -20,7 +20,7 @@ from .complex_transforms import transform_to_pairs
 from .draws import Draws
 from .host_memory import BorrowedMemory, contents
 from .internals import Operator
-from .memory import Constants, Memory, is_packed
+from .memory import CHANNELS_LAST, Constants, Memory, is_packed
 from .options import OperatorSet
 from .overflow import StoredNumbers
 from .path import TracePath
@@ -52,7 +52,7 @@ _AS_ON_GPU = {
     *(aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional),
     *(aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional),
 }
-_ORDERS = {torch.channels_last: (0, 2, 3, 1), torch.channels_last_3d: (0, 2, 3, 4, 1)}
+_ORDERS = {torch.channels_last: CHANNELS_LAST[4], torch.channels_last_3d: CHANNELS_LAST[5]}
 
 
 def _lacks_dtype(operator: Operator, args: Any, kwargs: Any) -> bool:
@@ -327,6 +327,8 @@ class Operators:
         with internals.unobserved():
             real = self._constants.tensors[source.index]
             real = torch.view_as_real(real.resolve_conj()) if real.is_complex() else real
+            if self._constants.keeps_gaps:
+                return real.as_strided((), (), real.storage_offset() + position).item()
             return real.permute(view.buffer.order).reshape(-1)[position].item()
 
     _aten_item = _aten__local_scalar_dense
@@ -427,7 +429,8 @@ class Operators:
             if operator.overloadpacket in _AS_ON_GPU
             else self._memory.run
         )
-        result = run(shapes, args, kwargs) if known or supported else None
+        laid_out = self._memory.in_formats(operator, (args, kwargs))
+        result = run(shapes, *laid_out) if known or supported else None
         made = [item for item in trees.leaves(result) if isinstance(item, torch.Tensor)]
         if known and not made:
             return result  # a question about shapes, or an assertion

@@ -11,7 +11,7 @@ from ..support import trees
 from ..support.archs import ARCHS
 from ..symbolic.functions import ZERO, Sizes
 from .device import MULTIPROCESSORS
-from .memory import strides_in
+from .memory import CHANNELS_LAST, strides_in
 from .signature import TensorSpec
 from .state.footprint import Footprint
 
@@ -20,14 +20,13 @@ type Arrangement = Callable[[int, TensorSpec], Sizes]  # other strides for the i
 _MAKES = ("NVIDIA", "Tesla", "Quadro")
 _GPU_MODEL = re.compile(rf"\b({'|'.join(_MAKES)}|RTX|G?[A-Z]\d+)")
 _TABLES = (tuple, list, dict, set, frozenset)
-_CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
 # If an input's layout reaches a tensor at all, one of these changes that tensor's strides.
 FIRST_ARRANGEMENTS: Sequence[Arrangement] = (
     lambda index, spec: _scaled(spec, _gap(index), _gap(index)),
     lambda _, spec: strides_in(range(len(spec.sizes)), spec.sizes),
     lambda _, spec: strides_in(range(len(spec.sizes))[::-1], spec.sizes),
-    lambda _, spec: strides_in(_CHANNELS_LAST.get(len(spec.sizes), spec.order), spec.sizes),
+    lambda _, spec: strides_in(CHANNELS_LAST.get(len(spec.sizes), spec.order), spec.sizes),
 )
 
 
@@ -62,7 +61,7 @@ def _orders(spec: TensorSpec) -> list[tuple[int, ...]]:
     dims = tuple(range(len(spec.sizes)))
     innermost = ((*dims[:dim], *dims[dim + 1 :], dim) for dim in dims)
     swapped = ((*dims[:a], b, a, *dims[b + 1 :]) for a, b in itertools.pairwise(dims))
-    tried = (dims, dims[::-1], _CHANNELS_LAST.get(len(dims)))
+    tried = (dims, dims[::-1], CHANNELS_LAST.get(len(dims)))
     return [order for order in dict.fromkeys((*innermost, *swapped)) if order not in tried]
 
 

@@ -63,6 +63,7 @@ class TracePath:
             at_most(2, symbol)
             for symbol in domain.of_kind(SymbolKind.Size)
             if domain.variables[symbol].low < 2 <= domain.variables[symbol].high
+            and not domain.variables[symbol].is_free_stride
         ]
         self._oblivious = False
         # Asking again gives the same answer, and records no further guard.

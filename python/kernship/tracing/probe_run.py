@@ -2,13 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from ..errors import UnsupportedError
-from ..ir.events import Trace
+from ..ir.events import Trace, Written
 from ..symbolic.domain import Point
 from ..symbolic.functions import Sizes
-from . import resemblance
+from . import aliasing, resemblance
 from .resemblance import ProbeOutcome
 from .tracer import TraceJob, Tracer
 
@@ -17,16 +17,47 @@ def run_probe(
     job: TraceJob,
     trace: Trace,
     answers: Mapping[str, int | str],
-    strides: Mapping[int, Sizes],
     at: Point | None = None,
     copies: Collection[str] = (),
 ) -> ProbeOutcome:
-    """Run the code with other estimates or other strides, by default at the trace's sizes.
+    """Run the code with other estimates, by default at the trace's sizes.
 
-    With other estimates, it may also differ in its calls of the functions named in `copies`.
+    It may differ in its calls of the functions named in `copies`.
     """
     point: Point = {**job.signature.example, **(at or trace.point)}
-    tracer, finished = Tracer(scratch_job(job, strides), point, False, trace, answers), True
+    return _outcome(
+        scratch_job(job, {}), trace, point, answers, lambda p: p.differ_only_in_schedule(copies)
+    )
+
+
+def run_layout_probe(
+    job: TraceJob,
+    trace: Trace,
+    strides: Mapping[int, Sizes],
+    written: Written,
+    at: Point | None = None,
+) -> ProbeOutcome:
+    """Run the code with other strides of its inputs, or with those that `job` gives elsewhere."""
+    point: Point = {**job.signature.example, **(at or trace.point)}
+
+    def is_same(pair: resemblance.TracePair) -> bool:
+        # A difference costs `ks.jit` only a variant, where an export would refuse calls.
+        if not pair.differ_only_in_strides(cautious=job.call is not None):
+            return False
+        domain = job.signature.domain
+        return not (pair.finished and aliasing.changes_values(domain, point, *pair.traces, written))
+
+    return _outcome(scratch_job(job, strides), trace, point, {}, is_same)
+
+
+def _outcome(
+    job: TraceJob,
+    trace: Trace,
+    point: Point,
+    answers: Mapping[str, int | str],
+    is_same: Callable[[resemblance.TracePair], bool],
+) -> ProbeOutcome:
+    tracer, finished = Tracer(job, point, False, trace, answers), True
     try:
         tracer.run()
     except UnsupportedError:
@@ -34,11 +65,7 @@ def run_probe(
     except Exception:
         finished = False
     pair = resemblance.TracePair(job.signature.domain, point, trace, tracer.trace, finished)
-    # A difference costs `ks.jit` only a variant, where an export would refuse calls.
-    cautious = job.call is not None
-    if not (
-        pair.differ_only_in_strides(cautious) if strides else pair.differ_only_in_schedule(copies)
-    ):
+    if not is_same(pair):
         return ProbeOutcome.DIFFERENT
     if not finished:
         return ProbeOutcome.RAISES

@@ -11,29 +11,30 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import sympy
 
 from ..errors import Site, is_library_file, refusal
-from ..ir.events import Buffer, LaunchEvent, Trace
+from ..ir.events import Buffer, LaunchEvent, Trace, Written
 from ..ir.launches import MAX_ALIGNMENT, Alternative, Request
 from ..support.archs import ARCHS
 from ..support.log import Progress
 from ..symbolic.domain import Point
 from ..symbolic.functions import ZERO, at_most, equal
-from . import other_answers, resemblance
+from . import gaps, other_answers, resemblance
 from .device import CAPABILITY, MULTIPROCESSORS
 from .explore import Gap, Paths
 from .open_guesses import OpenGuesses
 from .probe_run import run_probe, scratch_job
 from .resemblance import ProbeOutcome
-from .stride_probes import asked_buffers, laid_out
+from .stride_probes import laid_out, minds_layouts
 from .tracer import TraceJob, shift_of
 
 
-def check(job: TraceJob, paths: Paths, progress: Progress) -> None:
+def check(job: TraceJob, paths: Paths, written: Written, progress: Progress) -> None:
     """Make the export refuse the calls for which a guess would give another result than eager."""
     for trace in paths.traces:
-        _check_weights_with_gaps(job, trace)
-        if asked_buffers(trace) and not job.options.layouts.strided:
+        if not job.call:
+            gaps.check(job, trace, written)
+        if not job.options.layouts.strided and minds_layouts(trace, written):
             progress("checking the trace with other layouts of the inputs")
-            trace.layout_uses += [(trace.inputs[i].buffer, None) for i in laid_out(job, trace)]
+            trace.laid_out = laid_out(job, trace, written)
         for what, (value, site) in trace.estimates.items():
             if what == CAPABILITY:  # see `check_binaries`
                 continue
@@ -67,7 +68,7 @@ def check_binaries(
 
 def _estimate_matters(job: TraceJob, trace: Trace, what: str, value: int | str) -> bool:
     def probe(answer: int | str, point: Point | None = None) -> ProbeOutcome:
-        return run_probe(job, trace, {what: answer}, {}, point)
+        return run_probe(job, trace, {what: answer}, point)
 
     if isinstance(value, str):
         return ProbeOutcome.DIFFERENT in map(probe, other_answers.names(value, job.footprint))
@@ -90,31 +91,13 @@ def alignments_fixed(job: TraceJob, trace: Trace, written: Collection[Buffer]) -
         copies = () if buffer in written else ("clone", "contiguous")
 
         def probe(point: Point, given: Mapping[sympy.Symbol, int]) -> ProbeOutcome:
-            return run_probe(job, trace, {what: given[symbol]}, {}, point, copies)
+            return run_probe(job, trace, {what: given[symbol]}, point, copies)
 
         return bool(guesses.that_matter(probe, resemblance.beyond_schedule))
 
     asked = (i for i, site in trace.asked.addresses.items() if not is_library_file(site.file))
     buffers = {index: trace.inputs[index].buffer for index in asked}
     return {i for i, buffer in buffers.items() if buffer.alignment > 1 and matters(i, buffer)}
-
-
-def _check_weights_with_gaps(job: TraceJob, trace: Trace) -> None:
-    """An export stores a weight without its gaps. Refuse code that knows the strides by heart."""
-    for event in trace.events:
-        for view in event.views:
-            source, step = view.buffer.source, view.derivation
-            by_address = step is None and isinstance(event, LaunchEvent)
-            if not (source and by_address) or source.is_input:
-                continue
-            held = job.constants.tensors[source.index]
-            order = [dim for dim in view.buffer.order if dim < held.dim()]  # less a complex pair's
-            if view.buffer not in trace.strides_minded and not held.permute(order).is_contiguous():
-                raise refusal(
-                    "this relies on the strides of a weight that is not dense, and an export "
-                    "stores weights densely; read the strides in the call, with .stride()",
-                    event.site,
-                )
 
 
 def _other_gpus(job: TraceJob, trace: Trace, cause: str) -> Gap:
@@ -129,7 +112,7 @@ def _later_gpus(job: TraceJob, trace: Trace, arch: int, site: Site) -> list[Gap]
     for later in sorted(other for other in ARCHS if other > arch):
         if later in job.signature.archs:
             break
-        if run_probe(job, trace, {CAPABILITY: later}, {}) is ProbeOutcome.DIFFERENT:
+        if run_probe(job, trace, {CAPABILITY: later}) is ProbeOutcome.DIFFERENT:
             reason = f"the result depends on {CAPABILITY}; export again with this GPU in archs"
             return [Gap((*trace.region, at_most(later, job.signature.device_arch())), site, reason)]
     return []

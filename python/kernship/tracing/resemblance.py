@@ -6,8 +6,8 @@ from typing import Any
 
 import sympy
 
-from ..errors import is_library_file
-from ..ir.events import JournalEntry, LaunchEvent, Source, Trace
+from ..errors import Site, is_library_file
+from ..ir.events import JournalEntry, LaunchEvent, Source, Trace, View
 from ..support import trees
 from ..symbolic.domain import Domain, Point, is_condition
 from ..symbolic.functions import Expr
@@ -27,6 +27,16 @@ class ProbeOutcome(enum.Enum):
     SAME = enum.auto()
     DIFFERENT = enum.auto()
     RAISES = enum.auto()  # so eager has no result with these answers
+
+
+def asked_about(trace: Trace) -> list[tuple[View, Site]]:
+    """Where the code asks about a layout. The library's kernels are right for every layout."""
+    return [(view, site) for view, site in trace.layout_questions if not is_library_file(site.file)]
+
+
+def _layouts_used(trace: Trace) -> Iterator[tuple[View, Site]]:
+    yield from trace.layout_questions
+    yield from ((c.given, c.site) for c in trace.layout_calls if not c.given.buffer.source)
 
 
 def beyond_strides(trace: Trace) -> Iterator[Expr]:
@@ -64,6 +74,14 @@ def _is_product(number: Expr) -> bool:
     return not is_condition(number) and bool(number.is_polynomial())
 
 
+def _wholes(views: Sequence[View]) -> Iterator[View]:
+    """For each view of a weight, that weight."""
+    for view in (v for v in views if v.buffer.source and not v.buffer.source.is_input):
+        while view.derivation:
+            view = view.derivation.parent
+        yield view
+
+
 def _is_launch(entry: JournalEntry) -> bool:
     return "tensor 0" in entry.operands
 
@@ -79,8 +97,8 @@ class TracePair:
     def __init__(
         self, domain: Domain, point: Point, trace: Trace, probe: Trace, finished: bool
     ) -> None:
-        self._domain, self._point, self._finished = domain, point, finished
-        self._traces = (trace, probe)
+        self._domain, self._point, self.finished = domain, point, finished
+        self.traces = (trace, probe)
         self._twins: set[tuple[object, object]] = set()  # names of tensors with the same values
 
     def differ_only_in_strides(self, cautious: bool) -> bool:
@@ -88,19 +106,19 @@ class TracePair:
 
         With `cautious`, a kernel that may do more with a stride counts as one that does.
         """
-        computed = (_computed_with(trace, cautious) for trace in self._traces)
+        computed = (_computed_with(trace, cautious) for trace in self.traces)
         if not all(self._same(a, b, ()) for a, b in zip(*computed, strict=False)):
             return False
-        ours, theirs = (_renamed(trace, ["contiguous"], lambda _: False) for trace in self._traces)
-        events = ([e for e in t.events if isinstance(e, LaunchEvent)] for t in self._traces)
+        ours, theirs = (_renamed(trace, ["contiguous"], lambda _: False) for trace in self.traces)
+        events = ([e for e in t.events if isinstance(e, LaunchEvent)] for t in self.traces)
         ratios = [*{r for a, b in zip(*events, strict=False) for r in self._stride_pairs(a, b)}]
         return self._same_calls(ours, theirs, ratios)
 
     def ask_about_equal_strides(self) -> bool:
-        """Whether the tensors whose layout the code asks about have the same strides in both."""
+        """Whether the tensors whose layout the code asks about or acts on have the same strides."""
         ours, theirs = (
-            {(site, *self._plain(view.strides)) for view, site in trace.layout_questions}
-            for trace in self._traces
+            {(site, *self._plain(view.strides)) for view, site in _layouts_used(trace)}
+            for trace in self.traces
         )
         return ours == theirs
 
@@ -112,12 +130,12 @@ class TracePair:
         """
         ours, theirs = (
             _renamed(trace, copies, lambda entry: _is_launch(entry) or entry.name in _ALLOCATIONS)
-            for trace in self._traces
+            for trace in self.traces
         )
-        shapes = ([self._plain(view.sizes) for view in t.outputs] for t in self._traces)
-        floats = map(self._floats, self._traces)
+        shapes = ([self._plain(view.sizes) for view in t.outputs] for t in self.traces)
+        floats = map(self._floats, self.traces)
         same_ends = next(shapes) == next(shapes) and next(floats) == next(floats)
-        return self._same_calls(ours, theirs, ()) and (same_ends or not self._finished)
+        return self._same_calls(ours, theirs, ()) and (same_ends or not self.finished)
 
     def _floats(self, trace: Trace) -> set[str]:
         given = (x for entry in trace.journal if _is_launch(entry) for x in entry.operands.values())
@@ -126,12 +144,13 @@ class TracePair:
     def _stride_pairs(self, a: LaunchEvent, b: LaunchEvent) -> Iterator[tuple[int, int]]:
         """Each offset and stride of a launch's tensors, as it is in the trace and in the probe.
 
-        So are those of the inputs that they are views of.
+        So are those of the inputs and weights that they are views of.
         """
         pairs = [*zip(a.views, b.views, strict=False)]
         viewed = {x.buffer.source for x, y in pairs if x.buffer.source == y.buffer.source}
-        inputs = zip(*(trace.inputs for trace in self._traces), strict=False)
-        for views in (*pairs, *(pair for pair in inputs if pair[0].buffer.source in viewed)):
+        wholes = zip(*map(_wholes, (a.views, b.views)), strict=False)
+        inputs = zip(*(trace.inputs for trace in self.traces), strict=False)
+        for views in (*pairs, *wholes, *(p for p in inputs if p[0].buffer.source in viewed)):
             yield from zip(*(self._plain((v.offset, *v.strides)) for v in views), strict=False)
 
     def _plain(self, operand: Any) -> Any:
@@ -154,7 +173,7 @@ class TracePair:
                     if not self._same(operand, b.operands[key], scaled):
                         return False
             self._twins.update((x, y) for (x, _), (y, _) in zip(a.results, b.results, strict=True))
-        return len(ours) == len(theirs) if self._finished else len(ours) >= len(theirs)
+        return len(ours) == len(theirs) if self.finished else len(ours) >= len(theirs)
 
     def _same(self, a: Any, b: Any, ratios: _Ratios) -> bool:
         """Whether two operands are equal, or are integers in one of these ratios."""

@@ -288,7 +288,9 @@ class Signature:
 
     def _stride(self, tensor: torch.Tensor, name: str, dim: int, high: int) -> sympy.Symbol:
         label = f"{_identifier(name)}_stride{dim}"
-        return self._add(Variable(label, SymbolKind.Size, 0, high), tensor.stride(dim))
+        is_free = tensor.shape[dim] == 1 or not tensor.numel()
+        variable = Variable(label, SymbolKind.Size, 0, high, is_free_stride=is_free)
+        return self._add(variable, tensor.stride(dim))
 
     def _size(
         self, size: int, where: str, label: str, dim: Any, kind: SymbolKind = SymbolKind.Size

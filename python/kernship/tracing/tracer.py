@@ -31,7 +31,7 @@ from .cached_calls import CachedTensor
 from .functions import TracedCalls, are_plain
 from .host_memory import LastingArrays
 from .journal import END_OF_CALL, Journal
-from .memory import Constants, Memory
+from .memory import Constants, Formats, Memory
 from .objects import Objects
 from .operators import Operators
 from .options import TraceOptions
@@ -75,6 +75,7 @@ class TraceJob:
     keyed_by_text: set[Hashable] = field(default_factory=set)
     cached: dict[Trace, list[CachedTensor]] = field(default_factory=dict)  # by each path
     respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
+    formats: Formats = field(default_factory=dict)  # for a probe of `formats`
     rerun_at: dict[Trace, list[Point]] = field(default_factory=dict)  # where each has passed
     known_results: KnownResults = field(default_factory=dict)  # of operators; see `ShapeMemo`
 
@@ -130,7 +131,7 @@ class Tracer:
         self.trace = Trace(point)
         self.path = TracePath(self.domain, point, symbolic)
         self._job, self._reference = job, reference
-        self._memory = Memory(self.path, job.constants, job.known_results)
+        self._memory = Memory(self.path, job.constants, job.known_results, job.formats)
         self._objects = (
             Objects(self._memory)
             if job.call
@@ -271,7 +272,7 @@ class Tracer:
         if self.path.symbolic and isinstance(self._objects, Questions):
             self._objects.watch_identities(patches, self.state)
         if call := job.call:
-            job.constants.in_place = True
+            job.constants.in_place = job.constants.keeps_gaps = True
             self._shims.pin_where_cheap()
             internals.report_text(patches, self._objects.refuse_text)
             call.answer_queries(patches, self.state)
@@ -331,8 +332,7 @@ class Tracer:
         trace.integer_limits = self.path.whole_numbers.limits
         trace.integer_results = self.path.integer_results
         trace.sets_tf32 = len(self._operators.tf32_settings) > 1
-        trace.layout_uses = self._objects.layout_uses
-        trace.held_layout_uses = self._objects.held_layout_uses
+        trace.layout_calls = self._objects.layout_calls
         trace.layout_questions = self._objects.layout_questions
         trace.data_views = self._objects.data_views
         trace.strides_minded = self._objects.strides_minded

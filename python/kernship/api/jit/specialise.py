@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..._native import Leaf, SymbolKind
-from ...assembly.analysis import compiled
+from ...assembly.analysis import compiled, written_by
 from ...assembly.function import assemble, op_options
 from ...assembly.held import held_buffers
 from ...errors import Error, is_user_file, refusal
@@ -122,7 +122,7 @@ def _capture(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             rerun.check_at(job, trace, job.signature.example, tracing.progress)
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
-            if not (minded := stride_probes.free_strides_minded(job, trace)):
+            if not (minded := stride_probes.free_strides_minded(job, trace, written_by(tracing))):
                 op = _op_of(tracing, name, device)
                 if real.compiling.skipped:
                     skipped_tests.check(tracing, real, op)
