@@ -1,5 +1,6 @@
 """From a function and example inputs to checked traces with compiled kernels."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from typing import Any
 import sympy
 
 from ..errors import Site
-from ..ir.events import Compute, LaunchEvent, Trace, Written
+from ..ir.events import Buffer, Compute, LaunchEvent, Source, Trace, Written
 from ..lowering.steps import Lowering
 from ..runtime.demands import Demand
 from ..symbolic.domain import Region
@@ -35,6 +36,15 @@ class Analysis(Tracing):
         """Rerun the traces for which that was put off until their kernels are being compiled."""
         while self.unchecked:
             rerun.check(self.job, self.unchecked.pop(), self.progress)
+
+    def writes(self, trace: Trace) -> collections.Counter[Buffer]:
+        """How many of the trace's events may write each buffer."""
+        return collections.Counter(b for event in trace.events for b in self.kernels.written(event))
+
+    @functools.cached_property
+    def written(self) -> set[Source]:
+        """The arguments and held tensors that some path may write."""
+        return {b.source for trace in self.paths.traces for b in self.writes(trace) if b.source}
 
     @functools.cached_property
     def lowerings(self) -> dict[bool, Lowering]:

@@ -112,18 +112,11 @@ class FunctionAssembler:
         return assembly.finish(metadata=metadata)
 
     def _inputs(self) -> list[Port]:
-        written = {
-            buffer.source.index
-            for trace in self._traces
-            for event in trace.events
-            for buffer in self._analysis.kernels.written(event)
-            if buffer.source and buffer.source.is_input
-        }
         inputs = [
             Port(t.name, t.dtype, t.sizes, t.strides, storage=t.storage, same_as=t.same_as)
             for t in self._signature.tensors
         ]
-        for index in written:
+        for index in (source.index for source in self._analysis.written if source.is_input):
             inputs[index] = dataclasses.replace(inputs[index], access=Access.Write)
         return inputs
 

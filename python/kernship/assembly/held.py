@@ -36,12 +36,6 @@ def held_tensors(analysis: Analysis, names: Sequence[str] = ()) -> list[HeldTens
     """
     job, traces = analysis.job, analysis.paths.traces
     buffers = {index: buffer for trace in traces for index, buffer in held_buffers(trace).items()}
-    written = {
-        buffer.source
-        for trace in traces
-        for event in trace.events
-        for buffer in analysis.kernels.written(event)
-    }
     described = []
     for number, index in enumerate(sorted(buffers)):
         buffer, tensor = buffers[index], job.constants.tensors[index]
@@ -51,6 +45,6 @@ def held_tensors(analysis: Analysis, names: Sequence[str] = ()) -> list[HeldTens
             dtype, sizes, strides = tensor.dtype, sizes[:-1], tuple(s // 2 for s in strides[:-1])
         name = names[number] if names else f"held{number}"
         alignment = alignment_of(tensor) if job.call else MAX_ALIGNMENT
-        is_written = buffer.source in written
+        is_written = buffer.source in analysis.written
         described.append(HeldTensor(name, dtype, sizes, strides, is_written, alignment))
     return described

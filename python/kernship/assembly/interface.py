@@ -1,7 +1,6 @@
 """What the back ends of an export have in common: its names, its state and its signature."""
 
 import base64
-import collections
 import functools
 import json
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ import sympy
 import torch
 
 from ..errors import refusal
-from ..ir.events import Buffer, LaunchEvent, LayoutCall, LayoutEffect, Source, Trace
+from ..ir.events import LaunchEvent, LayoutCall, LayoutEffect, Source, Trace
 from ..ir.ops import Port
 from ..runtime.tensors import overlapping
 from ..serving.manifest import Manifest
@@ -46,10 +45,7 @@ class ModelInterface:
         if not self._signature.tensors:
             raise refusal("a model needs at least one tensor among its inputs", self._job.site)
         self._result = common_result(traces, self._domain, self._job.site)
-        events = (event for trace in traces for event in trace.events)
-        buffers = (buffer for event in events for buffer in analysis.kernels.written(event))
-        written = {buffer.source for buffer in buffers if buffer.source}
-        self.state = sorted(written, key=lambda source: (not source.is_input, source.index))
+        self.state = sorted(analysis.written, key=lambda s: (not s.is_input, s.index))
         self.names = self._name_sources()
         self._check_state()
         self.buffers = {self.names[s]: self.tensor(s) for s in self.state if not s.is_input}
@@ -140,10 +136,6 @@ class ModelInterface:
         launches = (e for trace in self._traces for e in trace.events if isinstance(e, LaunchEvent))
         return any(view.buffer.alignment > 1 for launch in launches for view in launch.views)
 
-    def _writes(self, trace: Trace) -> collections.Counter[Buffer]:
-        written = map(self.analysis.kernels.written, trace.events)
-        return collections.Counter(buffer for buffers in written for buffer in buffers)
-
     def _fixed_layouts(self) -> dict[str, list[int]]:
         """The inputs for which another layout would change the result, with the example's order.
 
@@ -151,7 +143,7 @@ class ModelInterface:
         """
         fixed = set[int]()
         for trace in self._traces:
-            writes = self._writes(trace)
+            writes = self.analysis.writes(trace)
             fixed |= trace.laid_out
             for index, call in _calls_on_inputs(trace):
                 # Making a copy is its first write.
