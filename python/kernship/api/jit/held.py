@@ -28,7 +28,7 @@ def tensor_uses(job: TraceJob, trace: Trace, real: RealCall) -> TensorUses:
             reason = (
                 "comes from a place where later calls could not find it; pass it as an argument"
             )
-        elif not tensor.detach().permute(held[index].order[: tensor.dim()]).is_contiguous():
+        elif index in job.constants.with_gaps:
             reason = (
                 "has gaps or repeats in memory; keep a contiguous copy, or slice it in the call"
             )
