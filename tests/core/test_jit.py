@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 from support import agree, compile_onnx, python_calls, refused_at
+from torch._subclasses.fake_tensor import is_fake
 
 import kernship as ks
 from kernship.runtime import internals
@@ -439,3 +440,17 @@ def test_numpy_arrays_go_through_plain_dlpack(emulated):
     out.flags.writeable = False
     with pytest.raises(ks.Error, match="writes y, which is immutable"):
         ks.jit(affine_into)(x, out, 3.0, 0.0)
+
+
+def test_the_code_is_not_told_that_its_tensors_are_fake(device):
+    def function(x):
+        from torch._guards import detect_fake_mode
+
+        fakes = torch._subclasses.fake_tensor
+        modes = fakes.maybe_get_fake_mode(x), detect_fake_mode([x])
+        return x + sum([is_fake(x * 2), fakes.is_fake(x), *map(bool, modes)])
+
+    fast, x = ks.jit(function, strict=True), torch.ones(4, device=device)
+    for _ in range(2):
+        assert torch.equal(fast(x), x)
+    assert len(fast.ops) == 1

@@ -31,6 +31,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from ..errors import is_user_file, refusal
 from ..runtime.internals import hint_of
 from ..runtime.internals import set_lazy_bits as set_lazy_bits
+from ..support import trees
 from ..support.patching import Patches
 from ..symbolic.functions import Expr, FAdd, FMul, FSub, real
 from ..symbolic.numbers import SYMBOLIC
@@ -40,6 +41,11 @@ __all__ = ["SYMBOLIC", "FakeTensor"]
 type Operator = Any  # an overload such as torch.ops.aten.add.Tensor
 
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+_TESTS_FOR_FAKES = (
+    (torch._subclasses.fake_tensor, "is_fake"),
+    (torch._subclasses.fake_tensor, "maybe_get_fake_mode"),
+    (torch._guards, "detect_fake_mode"),
+)
 # The methods of SymNode that record no guard. `wrap_int` makes a node of the other operand.
 _REMEMBERED = (
     *("add", "sub", "mul", "int_floordiv", "mod", "sym_max", "sym_min", "wrap_int"),
@@ -303,6 +309,31 @@ def report_class(patches: Patches, class_of: Callable[[torch.Tensor], type]) -> 
     for name, member in members.items():
         patches.set(gc.get_referents(vars(FakeTensor))[0], name, member)
     patches.set(FakeTensor, "_kernship_after", members)
+
+
+def hide_fakes(patches: Patches, mode: FakeTensorMode) -> dict[int, object]:
+    """Make PyTorch's tests for fake tensors say no to the user's code, for those of `mode`.
+
+    Returns the replacements by the ids of the originals, for code that has imported one by name.
+    """
+
+    def hidden(value: Any) -> Any:
+        return None if isinstance(value, FakeTensor) and value.fake_mode is mode else value
+
+    def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
+        def test(*args: Any, **kwargs: Any) -> Any:
+            if is_user_file(sys._getframe(1).f_code.co_filename):
+                args, kwargs = trees.map_leaves((args, kwargs), hidden)
+            return original(*args, **kwargs)
+
+        return test
+
+    replacements: dict[int, object] = {}
+    for owner, name in _TESTS_FOR_FAKES:
+        original = getattr(owner, name)
+        replacements[id(original)] = replacement(original)
+        patches.set(owner, name, replacements[id(original)])
+    return replacements
 
 
 def report_text(patches: Patches, report: Callable[[], None]) -> None:

@@ -275,6 +275,7 @@ class Tracer:
             job.constants.in_place = job.constants.keeps_gaps = True
             self._shims.pin_where_cheap()
             internals.report_text(patches, self._objects.refuse_text)
+            self._shims.aliases |= internals.hide_fakes(patches, memory.mode)
             call.answer_queries(patches, self.state)
             self.state.judge.inputs = {*map(id, inputs)}
             self._objects.inference = self.state.inference
