@@ -391,5 +391,6 @@ def _add_global_hooks(snapshot: Snapshot) -> None:
 def _add_module(name: str, snapshot: Snapshot) -> None:
     table = snapshot.keys_of(sys.modules, [name], "")
     table.read.library = True
+    snapshot.finish()  # a module that was there already then needs no further step
     if name in sys.modules:
         snapshot.root(sys.modules[name], name)
