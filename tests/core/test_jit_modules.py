@@ -361,6 +361,11 @@ class Negate(nn.Module):
         return -x
 
 
+def test_inside_fxs_tracer():
+    model = nn.Sequential(ks.jit(nn.LeakyReLU(0.5, inplace=True)), ks.jit(Negate()))
+    assert torch.fx.symbolic_trace(model)(-X).tolist() == (X / 2).tolist()
+
+
 def test_inside_torch_export():
     model = nn.Sequential(ks.jit(Negate()), ks.jit(Shift()))
     program = torch.export.export(model, (X,))

@@ -13,6 +13,7 @@ from ... import _native
 from ...errors import Error, Site, refusal
 from ...runtime import internals
 from ...runtime.op import Op
+from ...support import trees
 from . import foreign
 from .arguments import Arguments, is_foreign
 from .tokens import by_token
@@ -102,7 +103,7 @@ class Jitted:
                 raise reason from None
             self._variants.say(str(reason))
             call = None
-        if call is None:
+        if call is None or _has_proxy(call):
             return self._wrapper(*args, **kwargs)
         if any(map(is_foreign, call.leaves)):
             return foreign.call(self._variants, call)
@@ -155,6 +156,12 @@ def plain(jitted: Jitted) -> Any:
 def jitted_callable(wrapper: Callable[..., Any], max_variants: int, strict: bool) -> Jitted:
     defined = {name for base in type(wrapper).__mro__ for name in vars(base)}
     return _native_class(frozenset(defined & _SPECIAL.keys()))(wrapper, max_variants, strict)
+
+
+def _has_proxy(call: Arguments) -> bool:
+    """Whether torch.fx is recording this call. It would record each run of a capture too."""
+    given = trees.leaves(call.values, trees.is_custom) if call.objects else ()
+    return any(isinstance(value, torch.fx.Proxy) for value in given)
 
 
 def _bind(self: Jitted, instance: object, owner: type | None = None) -> Any:
