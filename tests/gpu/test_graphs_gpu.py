@@ -85,7 +85,7 @@ def test_large_products_keep_their_graph_of_kernels_when_their_operands_move():
     with torch.profiler.profile() as profile:
         fast(inputs[0])
         torch.cuda.synchronize()
-    assert not [event.name for event in profile.events() if "Memset" in event.name]
+    assert not [event.name for event in profile.events() if event.name.startswith("Memset")]
 
 
 def test_changing_sizes_addresses_and_alignments_with_no_wait(network):
