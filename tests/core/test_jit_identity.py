@@ -55,6 +55,10 @@ MEMORIES = {
     "hash": (hash, lambda w, notes: notes["memory"] == hash(w)),
     "__hash__": (hash, lambda w, notes: notes["memory"] == w.__hash__()),
     "hash of a pair": (lambda w: hash((w, 1)), lambda w, notes: notes["memory"] == hash((w, 1))),
+    "kept id": (
+        lambda w: (id, [id(w)]),
+        lambda w, notes: notes["memory"][1] == [*map(notes["memory"][0], [w])],
+    ),
     "mapped id": (lambda w: [id(w)], lambda w, notes: notes["memory"] == [*map(id, [w])]),
 }
 

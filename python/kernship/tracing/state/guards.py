@@ -1,5 +1,6 @@
 """Turns what a trace read into a guard that runs in C++."""
 
+import builtins
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,7 @@ class StateGuard:
             *own.values(),
             *_key_checks(watch),
             *_cache_checks(watch),
+            *_address_checks(watch),
             *_tensor_checks(watch, uses),
             *absences,
             *_config_checks(watch),
@@ -171,6 +173,17 @@ def _cache_checks(watch: StateWatch) -> Iterator[Read]:
             yield _checking(None, Fetch.Held, entries, label, Check.Present, None)
             # It need not be polled, since a new result comes with a change to the cache's dict.
             yield Read(None, Fetch.Call, test, None, label, Check.Equal, True)
+
+
+def _address_checks(watch: StateWatch) -> Iterator[Read]:
+    """That objects are the very same, if the state holds `id` or `hash`, as in `key=id`.
+
+    Native code may call those unseen. Lists and dicts are left out, which a step would keep alive.
+    """
+    ways = (r for r in watch.snapshot.reads if (r.value is id or r.value is hash) and not r.library)
+    if any(way.parent and way.parent.value is not vars(builtins) for way in ways):
+        steps = (identity_step(r) for r in watch.snapshot.objects.values() if r.distinct)
+        yield from (step for step in steps if step.check is Check.IsWeak)
 
 
 def _tensor_checks(watch: StateWatch, uses: TensorUses) -> Iterator[Read]:
