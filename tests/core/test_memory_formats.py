@@ -174,3 +174,12 @@ def test_a_model_demands_a_layout_that_matters_through_a_new_tensor(emulated, fu
     torch.testing.assert_close(exported(x), function(x))
     with pytest.raises(GuardError, match="must be laid out as in the example"):
         exported(x.t().contiguous().t())
+
+
+def test_only_the_input_whose_layout_matters_is_held_to_it(emulated):
+    def function(x, other):
+        return write_the_copy(x) + other
+
+    x, other = torch.randn(2, 8), torch.randn(8, 2).t()
+    exported = compile_native(function, (x, other.contiguous()))
+    torch.testing.assert_close(exported(x, other), function(x, other))

@@ -7,6 +7,7 @@
 import collections
 from collections.abc import Hashable, Iterator, Mapping
 
+from ..errors import Site
 from ..ir.events import (
     Buffer,
     Compute,
@@ -16,9 +17,11 @@ from ..ir.events import (
     LayoutCall,
     LayoutEffect,
     Trace,
+    View,
     Written,
 )
 from ..symbolic.domain import Domain, Point
+from .resemblance import asked_about
 
 
 def telling_calls(trace: Trace, written: Written) -> Iterator[LayoutCall]:
@@ -34,6 +37,12 @@ def telling_calls(trace: Trace, written: Written) -> Iterator[LayoutCall]:
             buffer in written(trace.events[i]) for buffer, i in later
         ):
             yield call
+
+
+def suspects(trace: Trace, written: Written) -> Iterator[tuple[View, Site]]:
+    """The tensors whose layout could change values, each with the line for a message."""
+    yield from ((call.given, call.site) for call in telling_calls(trace, written))
+    yield from sorted(asked_about(trace), key=lambda question: str(question[1]))
 
 
 def changes_values(

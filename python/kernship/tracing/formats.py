@@ -18,7 +18,7 @@ from ..symbolic.functions import ONE, Expr, Sizes, equal
 from . import aliasing
 from .memory import CHANNELS_LAST, strides_in
 from .probe_run import run_layout_probe
-from .resemblance import ProbeOutcome, asked_about
+from .resemblance import ProbeOutcome
 from .tracer import TraceJob
 
 
@@ -103,9 +103,7 @@ class MemoryFormats:
 
     def _first_use(self) -> Site | None:
         """A line at which the layout of a new tensor could change values."""
-        calls = aliasing.telling_calls(self._trace, self._written)
-        questions = sorted(asked_about(self._trace), key=lambda question: str(question[1]))
-        uses = itertools.chain(((call.given, call.site) for call in calls), questions)
+        uses = aliasing.suspects(self._trace, self._written)
         return next((site for view, site in uses if not view.buffer.source), None)
 
     def _formats_matter(self, operands: Sequence[tuple[object, View, Sequence[int]]]) -> bool:

@@ -1,7 +1,6 @@
 """An export stores its tensors densely. This refuses code that could tell from the originals."""
 
 import dataclasses
-import itertools
 
 import torch
 
@@ -38,10 +37,8 @@ def check(job: TraceJob, trace: Trace, written: Written) -> None:
                 raise refusal(_MINDS_GAPS, event.site)
     probed = dataclasses.replace(job, constants=dataclasses.replace(job.constants, keeps_gaps=True))
     if run_layout_probe(probed, trace, {}, written) is ProbeOutcome.DIFFERENT:
-        calls = ((call.given, call.site) for call in aliasing.telling_calls(trace, written))
-        questions = sorted(trace.layout_questions, key=lambda question: str(question[1]))
         # It is most likely a line that has the tensor itself, and not one computed from it.
-        suspects = itertools.chain(calls, questions)
+        suspects = aliasing.suspects(trace, written)
         first = min(suspects, key=lambda s: s[0].buffer.source not in gapped, default=None)
         raise refusal(_MINDS_GAPS, first[1] if first else job.site)
 

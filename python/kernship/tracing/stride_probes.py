@@ -29,10 +29,10 @@ def minds_layouts(trace: Trace, written: Written) -> bool:
 def laid_out(job: TraceJob, trace: Trace, written: Written) -> set[int]:
     """The inputs for which another layout changes what the code does."""
     # Inputs that the same lines ask about are probed together, such as the caches of all layers.
-    groups: dict[frozenset[Site], list[int]] = {}
+    groups: dict[frozenset[Site] | int, list[int]] = {}
     for index, view in enumerate(trace.inputs):
         sites = frozenset(site for v, site in trace.layout_questions if v.buffer is view.buffer)
-        groups.setdefault(sites, []).append(index)
+        groups.setdefault(sites or index, []).append(index)
     specs, found = job.signature.tensors, set[int]()
 
     def probe(arrange: other_answers.Arrangement, indices: Collection[int]) -> ProbeOutcome:
