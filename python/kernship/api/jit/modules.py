@@ -18,7 +18,7 @@ from .jitted import Jitted, jitted_callable, plain
 
 
 class _ModuleCall(property):
-    """Serves as `__call__`, and gives Python the jitted call without running any Python code."""
+    """The `__call__` that torch.compile sees. Python takes the slot itself, which is faster."""
 
     def __call__(self, module: Jitted, /, *args: Any, **kwargs: Any) -> Any:
         """torch.compile calls it as it would a method that it has found on the class."""
@@ -34,9 +34,11 @@ class _ClassMirror(type):
         return type(name, tuple(plain_bases), *args, **kwargs)
 
     def __getattribute__(cls, name: str) -> Any:
-        if name in _SAVED_BY_PATCHES and not internals.is_dynamo_working():
-            return getattr(_plain_class(cls), name)
-        return super().__getattribute__(name)
+        if name not in _SAVED_BY_PATCHES:
+            return super().__getattribute__(name)
+        if internals.is_dynamo_working():  # it must find the members of the base
+            return {} if name == "__dict__" else getattr(cls.__base__, name)
+        return getattr(_plain_class(cls), name)
 
     def __setattr__(cls, name: str, value: Any) -> None:
         setattr(_plain_class(cls), name, value)
@@ -48,8 +50,7 @@ class _ClassMirror(type):
         return isinstance(value, _plain_class(cls))
 
 
-# Code that patches a class reads these first, to call them or to put them back. torch.compile
-# reads them to find the jitted call.
+# Code that patches a class reads these first, to call them or to put them back.
 _SAVED_BY_PATCHES = {"__dict__", "__call__", "__getattr__", "__setattr__", "__repr__"}
 
 
@@ -140,7 +141,7 @@ def _class_for(cls: type) -> type[JittedModule]:
 
 
 def _new_class(cls: type) -> Any:
-    """A mirror hides its own members, so it has none, and a base holds them."""
+    """A mirror hides its own members, so a base holds those that others must find."""
     names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     members = {
         **names,
@@ -152,7 +153,8 @@ def _new_class(cls: type) -> Any:
         cls.__name__, (JittedModule, cls), None, lambda n: n.update(members)
     )
     base.__call__ = _ModuleCall(base._jitted_call.__get__)
-    return type.__new__(_mirror_for(type(cls)), cls.__name__, (base,), {**names, "__slots__": ()})
+    own = {**names, "__slots__": (), "__call__": base._jitted_call}
+    return type.__new__(_mirror_for(type(cls)), cls.__name__, (base,), own)
 
 
 @functools.cache
