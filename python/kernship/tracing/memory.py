@@ -240,7 +240,7 @@ class Memory:
         Returns the tensor to use from here on, which is a replacement if the result was not laid
         out densely or is already registered.
         """
-        view = self._measure(tensor, Buffer(torch.uint8, (), ()), None)
+        view = self._layout(tensor)
         dtype_code(view.dtype)
         if len(view.sizes) > MAX_RANK:
             raise refusal(f"a tensor has more than {MAX_RANK} dimensions")
@@ -251,6 +251,25 @@ class Memory:
         internals.set_lazy_bits(tensor, False, False)
         buffer = Buffer(view.dtype, sizes, order)
         return self._keep(tensor, View(buffer, view.dtype, ZERO, sizes, strides))
+
+    def laid_out(self, tensor: Any, order: Sequence[int]) -> Any:
+        """A tensor like an operator's result, with its dimensions in `order`."""
+        sizes = tuple(map(cancelled, self._layout(tensor).sizes))
+        return self._empty(tensor.dtype, sizes, strides_in(order, sizes))
+
+    def order_of(self, tensor: Any) -> tuple[int, ...]:
+        """The order of dimensions in an operator's result."""
+        return self._make_dense(self._layout(tensor))[2]
+
+    def lies_in(self, tensor: Any, order: Sequence[int]) -> bool:
+        """Whether strides fall in this order in the example. Fixed sizes of 1 do not count."""
+        view, example = self._layout(tensor), self._path.point
+        strides = [view.strides[dim] for dim in order if view.sizes[dim] != 1]
+        numbers = [self._path.domain.value(stride, example) or 0 for stride in strides]
+        return len(order) == len(view.sizes) and numbers == sorted(numbers, reverse=True)
+
+    def _layout(self, tensor: Any) -> View:
+        return self._measure(tensor, Buffer(torch.uint8, (), ()), None)
 
     def _make_dense(self, view: View) -> tuple[Sizes, Sizes, tuple[int, ...]]:
         """The sizes, strides and order of dimensions of the buffer for such a result."""

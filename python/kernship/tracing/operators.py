@@ -12,7 +12,7 @@ from ..errors import refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
 from ..symbolic.functions import Expr
-from . import device, internals, overlap, rewrites, tf32, unheeded
+from . import device, gpu_layouts, internals, overlap, rewrites, tf32, unheeded
 from .autocast import AutocastCheck
 from .compiling import refuse_test
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
@@ -444,6 +444,7 @@ class Operators:
             raise refusal(self._target.why_not(self._outermost, operator))
         unheeded.check_determinism(self._outermost, operator, args, kwargs)
         unheeded.check_default_dtype(self._outermost, self._default_dtype, args, kwargs, made)
+        result = gpu_layouts.corrected(self._memory, self._outermost, operator, laid_out, result)
         items = result if isinstance(result, tuple | list) else [result]
         results = [None if item is None else self._memory.new(item) for item in items]
         self._record_compute(operator, args, kwargs, results)
