@@ -23,9 +23,9 @@ from ...tracing.compiling import TensorTest
 from ...tracing.driver import Tracing
 from ...tracing.real_call import RealCall
 from ...tracing.state.errors import StateError
-from ..comparing import check_form
 from ..jitter import Jitter, check_within_rounding
 
+_MOST_COMPARED = 2**20  # elements of one tensor
 _SKIPPED = "this tests a tensor's contents, which an op cannot do"
 _FOR_A_COMPILER = f"{_SKIPPED}. The code leaves the test out if torch.compiler.is_compiling()"
 
@@ -96,16 +96,14 @@ class _PlainRuns:
             self._real.compiling.install(patches)
             actual = self.results(tensors)
         if [*actual] != [*expected]:
-            raise VerificationError("the results differ in number")
-        for name, tensor in actual.items():
-            check_form(tensor, expected[name], name)
+            raise VerificationError("the results differ in number, shape or dtype")
         rerun = functools.partial(self.results, tensors)
         check_within_rounding(actual, expected, rerun, bool(tf32.kinds_that_round([self._trace])))
 
     def results(
         self, tensors: list[torch.Tensor], jitter: Jitter | None = None
     ) -> dict[str, torch.Tensor]:
-        """A call's results, and its arguments and state afterwards."""
+        """Samples of a call's results, and of its arguments and state afterwards."""
         job, device = self._job, self._real.device
         given = scratch_copies(tensors, device)
         arguments = job.signature.arguments(given, job.signature.example.__getitem__)
@@ -113,4 +111,10 @@ class _PlainRuns:
             with jitter or contextlib.nullcontext():
                 result = user_code.call(job.function, *arguments)
             made = (*containers.tensors_in(result), *given, *self._state)
-            return {f"tensor {i}": tensor.detach().clone() for i, tensor in enumerate(made)}
+            return {f"{i}: {x.dtype} {x.shape}": _thinned(x) for i, x in enumerate(made)}
+
+
+def _thinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced elements. Comparing a whole tensor would take many times its memory."""
+    step = -(-tensor.numel() // _MOST_COMPARED) | 1  # odd, to visit all columns of most tensors
+    return tensor.detach().flatten()[::step].clone()
