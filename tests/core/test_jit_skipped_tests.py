@@ -1,7 +1,10 @@
 """`ks.jit` on code that tests a tensor's contents unless it is being compiled."""
 
+import types
+
 import pytest
 import torch
+import torch.nn.functional as F
 from support import refused_at
 from torch import nn
 
@@ -127,3 +130,46 @@ def test_a_yes_is_not_left_in_the_model(device):
     model, x = Remembers(), torch.randn(8, device=device)
     assert torch.equal(ks.jit(model)(x, x > 0), x * (x > 0))
     assert model.compiled is False
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("kind", ["tensor", "statistics", "generator", "list"])
+def test_an_effect_of_the_plain_path_alone_happens_just_as_in_eager(device, kind):
+    def run(prepare):
+        total, norm, seen = torch.zeros(2, 4, device=device), nn.BatchNorm1d(4).to(device), []
+        generator = torch.Generator().manual_seed(0)
+
+        def function(x, mask):
+            if not _is_traced() and mask.all():
+                if kind == "tensor":
+                    total.view(-1).add_(x.flatten())
+                elif kind == "statistics":
+                    F.batch_norm(x, norm.running_mean, norm.running_var, training=True)
+                elif kind == "generator":
+                    torch.rand(1, generator=generator)
+                else:
+                    seen.append(1)
+            return x * mask
+
+        fast, x = prepare(function), torch.arange(8.0, device=device).view(2, 4)
+        for mask in (x > 0, x >= 0, x > 0):
+            fast(x, mask)
+        return total, norm.running_mean, generator.get_state(), len(seen)
+
+    torch.testing.assert_close(run(ks.jit), run(lambda function: function))
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, batch: _differs_when_full(x, batch.mask),
+        lambda x, batch: _differs_when_full(x, batch.mask).masked_fill(x == 0, -1e9),
+        lambda x, batch: (x + 1, 1 if not _is_traced() and batch.mask.all() else 2),
+    ],
+)
+def test_other_results_are_found_through_objects_bans_and_numbers(device, function):
+    fast, x = ks.jit(function), torch.arange(6.0, device=device)
+    for mask in (x < 5, x < 6):
+        same(fast, function, x, types.SimpleNamespace(mask=mask))
+    assert not fast.ops

@@ -34,6 +34,7 @@ def normalising(sizes, order, dtype=torch.float32):
 
 
 IMAGE, FILTER = laid_out((2, 4, 6, 6), LAST), laid_out((4, 4, 3, 3))
+ONE_IMAGE = torch.ones(6, 6, 4).permute(2, 0, 1)[None]
 VOLUME, GROUPED = laid_out((2, 3, 4, 4, 4), LAST_3D), laid_out((3, 2, 3, 3, 3))
 TURNED, ROWS, ROW = laid_out((6, 5), (1, 0)), laid_out((6, 5)), laid_out((5,))
 CASES = {
@@ -46,6 +47,11 @@ CASES = {
         (0, 1, 2),
     ),
     "convolution": (F.conv2d, [IMAGE, FILTER], LAST),
+    "convolution of one image": (
+        F.conv2d,
+        [ONE_IMAGE, FILTER],
+        PLAIN,
+    ),
     "convolution in float64": (F.conv2d, [IMAGE.double(), FILTER.double()], PLAIN),
     "convolution that cuDNN lacks": (
         lambda x, w: F.conv_transpose2d(x, w, output_padding=1, dilation=2),

@@ -29,8 +29,8 @@ class TensorTest:
     """A condition on a tensor's contents."""
 
     site: Site
-    inputs: frozenset[int]  # the call's tensors that it depends on
-    floats: bool  # whether it depends on any floats besides those, such as weights
+    inputs: frozenset[int]  # the positions of the call's tensors that it depends on
+    held: Sequence[torch.Tensor]  # the other tensors that it depends on
 
 
 class TensorTestError(UnsupportedError):
@@ -39,7 +39,9 @@ class TensorTestError(UnsupportedError):
     test: TensorTest
 
 
-def refuse_test(message: str, tested: Buffer, events: Sequence[Event]) -> Error:
+def refuse_test(
+    message: str, tested: Buffer, events: Sequence[Event], constants: Sequence[torch.Tensor]
+) -> Error:
     """The error for a condition on `tested`, which some of the `events` have computed."""
     needed = {tested}
     for event in reversed(events):
@@ -49,14 +51,11 @@ def refuse_test(message: str, tested: Buffer, events: Sequence[Event]) -> Error:
             made = [event.target] if isinstance(event, Copy) else [*event.views]
         if any(view.buffer in needed for view in made):
             needed.update(view.buffer for view in event.views)
-    sources = [(buffer.source, buffer.dtype) for buffer in needed if buffer.source]
     error = refusal(message, kind=TensorTestError)
     assert isinstance(error, TensorTestError)
-    error.test = TensorTest(
-        user_site(),
-        frozenset(source.index for source, _ in sources if source.is_input),
-        any(dtype.is_floating_point for source, dtype in sources if not source.is_input),
-    )
+    inputs = frozenset(b.source.index for b in needed if b.source and b.source.is_input)
+    held = [constants[b.source.index] for b in needed if b.source and not b.source.is_input]
+    error.test = TensorTest(user_site(), inputs, held)
     return error
 
 

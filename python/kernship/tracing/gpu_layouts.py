@@ -80,7 +80,7 @@ def _of_batch_norm(memory: Memory, named: dict[str, Any]) -> _Order | None:
         return None
     if torch.bfloat16 in (x.dtype, weight.dtype) or weight.dtype == torch.float16:
         return None
-    return None if memory.lies_in(x, CHANNELS_LAST.get(x.dim(), ())) else range(x.dim())
+    return None if memory.looks_channels_last(x) else range(x.dim())
 
 
 def _of_convolution(memory: Memory, named: dict[str, Any]) -> _Order | None:
@@ -91,9 +91,7 @@ def _of_convolution(memory: Memory, named: dict[str, Any]) -> _Order | None:
     pads_much = named["transposed"] and any(extra >= stride for extra, stride in extras)
     if not torch.backends.cudnn.enabled or pads_much or operands[0].dtype == torch.float64:
         return range(rank)
-    last = CHANNELS_LAST.get(rank, ())
-    is_last = (memory.lies_in(x, last) and not memory.lies_in(x, range(rank)) for x in operands)
-    return last if any(is_last) else None
+    return CHANNELS_LAST[rank] if any(map(memory.looks_channels_last, operands)) else None
 
 
 def _of_attention(memory: Memory, named: dict[str, Any]) -> _Order | None:

@@ -400,6 +400,16 @@ class OperatorHook(TorchDispatchMode):
         return self._handle(func, args, kwargs or {})
 
 
+def looks_channels_last(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """PyTorch's own judgement, in which the strides at sizes of 1 count."""
+    return bool(torch._prims_common.are_strides_like_channels_last_or_false(sizes, strides))
+
+
+def written_arguments(operator: Operator) -> list[str]:
+    """The names of the arguments that an operator declares that it writes."""
+    return [a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     with torch._C.DisableTorchFunction():
         return int(tensor.untyped_storage()._cdata)

@@ -263,10 +263,17 @@ class Memory:
 
     def lies_in(self, tensor: Any, order: Sequence[int]) -> bool:
         """Whether strides fall in this order in the example. Fixed sizes of 1 do not count."""
-        view, example = self._layout(tensor), self._path.point
-        strides = [view.strides[dim] for dim in order if view.sizes[dim] != 1]
-        numbers = [self._path.domain.value(stride, example) or 0 for stride in strides]
-        return len(order) == len(view.sizes) and numbers == sorted(numbers, reverse=True)
+        view = self._layout(tensor)
+        strides = self._in_example([view.strides[dim] for dim in order if view.sizes[dim] != 1])
+        return strides == sorted(strides, reverse=True)
+
+    def looks_channels_last(self, tensor: Any) -> bool:
+        """Whether PyTorch would take it for that in the example."""
+        view = self._layout(tensor)
+        return internals.looks_channels_last(*map(self._in_example, (view.sizes, view.strides)))
+
+    def _in_example(self, exprs: Sequence[Expr]) -> list[int]:
+        return [int(self._path.domain.value(expr, self._path.point) or 0) for expr in exprs]
 
     def _layout(self, tensor: Any) -> View:
         return self._measure(tensor, Buffer(torch.uint8, (), ()), None)

@@ -320,7 +320,7 @@ class Operators:
                 "which an op cannot do"
             )
             if view.dtype == torch.bool:
-                raise refuse_test(message, view.buffer, self._events)
+                raise refuse_test(message, view.buffer, self._events, self._constants.tensors)
             raise refusal(message)
         self._constants.inspected.add(source.index)
         position = self._path.plain(self._path.number(view.offset)) // view.dtype.itemsize
