@@ -52,10 +52,14 @@ class RowFlow:
     """The `RowValue` of each buffer, as the events of one trace are added in order.
 
     `count` is the symbol for the number of rows. If `single`, the trace runs only with one row, so
-    nothing can mix rows, and only the terms are of interest.
+    nothing can mix rows, and only the terms are of interest. Terms have 1 in place of `count`, and
+    of the sizes in `ones`.
     """
 
-    def __init__(self, count: sympy.Symbol, single: bool, terms: Terms, site: Site) -> None:
+    def __init__(
+        self, count: sympy.Symbol, single: bool, terms: Terms, site: Site, ones: Iterable[Expr]
+    ) -> None:
+        self._ones = dict.fromkeys((count, *ones), ONE)
         self._count, self._single, self._terms = count, single, terms
         self.site = site  # of the code that is reading tensors, for messages
         self._contents: dict[Buffer, RowValue] = {}
@@ -80,7 +84,7 @@ class RowFlow:
         return not self._single and any(self._count in n.free_symbols for n in numbers)
 
     def _for_one_row(self, numbers: Iterable[Expr]) -> Sizes:
-        return tuple(cancelled(number).xreplace({self._count: ONE}) for number in numbers)
+        return tuple(cancelled(number).xreplace(self._ones) for number in numbers)
 
     def _mixed(self, why: str) -> Mixed:
         return Mixed(f"{self.site.short}: {why}")

@@ -9,7 +9,7 @@ from ...errors import Site
 from ...frontends.seeds import SeedRequest
 from ...ir.events import LaunchEvent, Trace
 from ...symbolic.domain import Domain, Region
-from ...symbolic.functions import ONE, at_most, free_symbols
+from ...symbolic.functions import ONE, Expr, at_most, equal, free_symbols
 from ...tracing.explore import Gap
 from ...tracing.signature import Signature
 from ..terms import Term, Terms
@@ -39,11 +39,17 @@ def batching_obstacle(
         results = _results(trace, domain, count, terms, site)
         if isinstance(results, Mixed):
             return results.why
-        alone.append((results, _without(count, trace.region)))
+        alone.append((trace, results, _without(count, trace.region)))
     # PyTorch itself branches on the number of rows, for instance to skip a copy of a single row.
     # That is harmless if the paths compute the same for each row.
-    for (first, here), (second, there) in itertools.combinations(alone, 2):
-        if first != second and domain.possible(*here, *there):
+    for (one, first, here), (other, second, there) in itertools.combinations(alone, 2):
+        if first == second or not domain.possible(*here, *there):
+            continue
+        # Where both paths have a size of 1, one may write the number and the other the symbol.
+        both = (*here, *there)
+        ones = [size for size in free_symbols(both) if domain.proves(equal(size, ONE), both)]
+        ours, theirs = (_results(t, domain, count, terms, site, ones) for t in (one, other))
+        if ours != theirs or isinstance(ours, Mixed):
             return "what the model computes may depend on the number of rows"
     return ""
 
@@ -54,11 +60,16 @@ def _without(count: sympy.Symbol, region: Region) -> Region:
 
 
 def _results(
-    trace: Trace, domain: Domain, count: sympy.Symbol, terms: Terms, site: Site
+    trace: Trace,
+    domain: Domain,
+    count: sympy.Symbol,
+    terms: Terms,
+    site: Site,
+    ones: Sequence[Expr] = (),
 ) -> list[Term] | Mixed:
     """What the trace computes for one row: its outputs, and its inputs afterwards."""
     single = domain.proves(at_most(count, 1), trace.region)
-    flow = RowFlow(count, single, terms, site)
+    flow = RowFlow(count, single, terms, site, ones)
     for event in trace.events:
         if not isinstance(event, LaunchEvent):
             flow.add(event)
