@@ -9,6 +9,7 @@ from support import refused_at
 from torch import nn
 
 import kernship as ks
+from kernship.testing.conformance.kernels import add_one
 
 
 def same(fast, plain, *args):
@@ -173,3 +174,15 @@ def test_other_results_are_found_through_objects_bans_and_numbers(device, functi
     for mask in (x < 5, x < 6):
         same(fast, function, x, types.SimpleNamespace(mask=mask))
     assert not fast.ops
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_kernels_and_layers_that_only_read_their_weights_are_taken(device, mode):
+    weight, layer = torch.randn(8, device=device), nn.Linear(8, 8).to(device)
+
+    def function(x, mask):
+        return layer(_masked(x, mask) + add_one(weight)).relu_() * torch.tensor(2.0).mul_(2)
+
+    with mode():
+        x = torch.randn(8, device=device)
+        same(ks.jit(function, strict=True), function, x, x > 0)
