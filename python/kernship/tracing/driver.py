@@ -137,7 +137,7 @@ def may_be_written(job: TraceJob, paths: Paths) -> list[torch.Tensor]:
 
 def _tune(job: TraceJob, paths: Paths, gpu: torch.device, progress: log.Progress) -> None:
     """Run the user's code on the GPU, on copied tensors, at the sizes that tuners ask for."""
-    signature, held, arch = job.signature, job.constants.tensors, arch_of(gpu)
+    signature, arch = job.signature, arch_of(gpu)
     if torch.cuda.is_current_stream_capturing():
         raise refusal("kernels cannot be tuned while a CUDA graph is captured; call once before")
     written = may_be_written(job, paths)
@@ -166,12 +166,7 @@ def _tune(job: TraceJob, paths: Paths, gpu: torch.device, progress: log.Progress
         progress(f"tuning at {signature.domain.point_text(point)}")
         tensors = scratch_copies(eager.inputs_at(signature, point), gpu)
         try:
-            with (
-                eager.keeping_generators(paths.traces, gpu),
-                eager.on_copies(job.footprint, held, written, gpu, job.sessions),
-                torch.cuda.device(gpu),
-                session.tuning(arch),
-            ):
+            with eager.plain_run(job, paths.traces, written, gpu), session.tuning(arch):
                 user_code.call(job.function, *signature.arguments(tensors, point.__getitem__))
         except Exception as failure:
             if is_example:

@@ -529,7 +529,7 @@ def _defaults(operator: Operator) -> dict[str, Any]:
 def functional_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
     """The functional form of an in-place or out= operator, and its written arguments' names."""
     schema = operator._schema
-    targets = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    targets = written_arguments(operator)
     wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
     name = schema.name.partition("::")[2].removesuffix("_")
     packet = getattr(torch.ops.aten, name, None) if operator.namespace == "aten" else None
@@ -539,7 +539,7 @@ def functional_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
         fits = arguments[: len(wanted)] == wanted and len(twin._schema.returns) == len(targets)
         optional = all(a.has_default_value() for a in twin._schema.arguments[len(wanted) :])
         if fits and optional and not twin._schema.is_mutable:
-            return twin, [target.name for target in targets]
+            return twin, targets
     return None
 
 
@@ -549,7 +549,7 @@ def pure_twin(operator: Operator) -> tuple[Operator, list[str]] | None:
     Also returns the names of those arguments.
     """
     schema = operator._schema
-    targets = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+    targets = written_arguments(operator)
     packet = getattr(torch.ops.aten, f"{schema.name.partition('::')[2]}_functional", None)
     if packet is None or operator.namespace != "aten" or any(a.is_out for a in schema.arguments):
         return None

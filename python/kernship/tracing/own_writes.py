@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from ..errors import refusal
 from ..frontends import substitutes
 from ..support import trees
 from . import internals
-from .state.errors import StateError
+
+
+class RealWriteError(Exception):
+    """The run was about to change a real tensor or generator."""
 
 
 class OwnWrites(internals.OperatorHook):
@@ -21,7 +23,12 @@ class OwnWrites(internals.OperatorHook):
     def __init__(self, copies: Iterable[torch.Tensor]) -> None:
         super().__init__(self._operate)
         self._own = _storages([*copies])
-        self.stopped = False  # in case the code catches the error
+        self._stopped = False
+
+    def __exit__(self, *failure: Any) -> None:
+        super().__exit__(*failure)
+        if self._stopped:  # the code may have caught the error
+            raise RealWriteError
 
     def _operate(self, operator: Any, args: Any, kwargs: Any) -> Any:
         named = internals.named_arguments(operator, args, kwargs)
@@ -29,8 +36,8 @@ class OwnWrites(internals.OperatorHook):
         if named.get("training"):  # batch norm does not declare these
             written += named.keys() & {"running_mean", "running_var"}
         if named.get("generator") or not _storages([named[name] for name in written]) <= self._own:
-            self.stopped = True
-            raise refusal("this changes a tensor or a generator", kind=StateError)
+            self._stopped = True
+            raise RealWriteError
         given = set() if operator is torch.ops.aten.lift_fresh.default else _storages(named)
         result = operator(*args, **kwargs)
         self._own |= _storages(result) - given

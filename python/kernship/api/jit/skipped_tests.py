@@ -22,13 +22,13 @@ from ...support import trees
 from ...support.patching import Patches
 from ...tracing import eager, tf32, user_code
 from ...tracing.driver import Tracing
-from ...tracing.own_writes import OwnWrites
+from ...tracing.own_writes import OwnWrites, RealWriteError
 from ...tracing.real_call import RealCall
 from ...tracing.state.errors import StateError
 from ..jitter import Jitter, check_within_rounding
 
 _MOST_COMPARED = 2**20  # elements of one tensor
-_LEAST_BAN = 6e4  # the size of a value such as -1e9, which stands for infinity
+_HUGE = 6e4  # beyond this, a value such as -1e9 may stand for infinity
 _SKIPPED = "this tests a tensor's contents, which an op cannot do"
 _FOR_A_COMPILER = f"{_SKIPPED}. The code leaves the test out if torch.compiler.is_compiling()"
 
@@ -37,10 +37,6 @@ class _Masks(enum.Enum):
     AS_GIVEN = enum.auto()
     FULL = enum.auto()
     PADDED = enum.auto()
-
-
-class _EffectError(Exception):
-    """A plain run would change a tensor or a generator that the trace leaves alone."""
 
 
 def check(tracing: Tracing, real: RealCall, op: Op) -> None:
@@ -52,7 +48,7 @@ def check(tracing: Tracing, real: RealCall, op: Op) -> None:
     for masks in runs.samples():
         try:
             expected = runs.results(masks)
-        except _EffectError:
+        except RealWriteError:
             message = f"{_FOR_A_COMPILER}, but otherwise changes a further tensor or a generator"
             raise refusal(message, site, kind=StateError) from None
         except Exception as failure:
@@ -62,7 +58,7 @@ def check(tracing: Tracing, real: RealCall, op: Op) -> None:
             raise refusal(message, site, kind=StateError) from failure
         try:
             runs.compare(masks, expected)
-        except (Error, RuntimeError, _EffectError) as failure:
+        except (Error, RuntimeError, RealWriteError) as failure:
             differs = isinstance(failure, VerificationError)
             outcome = "gives other results" if differs else f"fails: {summary(failure)}"
             message = f"{_FOR_A_COMPILER}, but then {outcome}"
@@ -129,12 +125,8 @@ class _PlainRuns:
                 elif masks is _Masks.PADDED and mask.shape[-1] > 1:
                     mask[..., -1].fill_(0)
             writes = OwnWrites((*given, *self._state))
-            try:
-                with jitter or contextlib.nullcontext(), writes:
-                    result = user_code.call(job.function, *arguments)
-            finally:
-                if writes.stopped:
-                    raise _EffectError
+            with jitter or contextlib.nullcontext(), writes:
+                result = user_code.call(job.function, *arguments)
             made = (*containers.tensors_in(result), *given, *self._state)
             plain = [x for x in trees.leaves(result) if isinstance(x, int | float | str | None)]
             changed = sorted(write.label for write in changes.writes())
@@ -149,6 +141,6 @@ def _thinned(tensor: torch.Tensor) -> torch.Tensor:
     if values.is_floating_point() and values.itemsize > 1 and values.numel():
         # Tolerances follow a tensor's typical size, so a few huge values would hide all the others.
         sizes = values.abs().float()
-        is_ban = (sizes > _LEAST_BAN) & (sizes > 1000 * sizes.median())
-        values = torch.where(is_ban, values * torch.inf, values)
+        is_huge = (sizes > _HUGE) & (sizes > 1000 * sizes.median())
+        values = torch.where(is_huge, values * torch.inf, values)
     return values
