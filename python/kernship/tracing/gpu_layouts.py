@@ -21,7 +21,7 @@ _ALWAYS_CONTIGUOUS = {
     *(aten.native_group_norm, aten.nll_loss2d_forward),
     *(aten.pixel_shuffle, aten.pixel_unshuffle),
 }
-# Fake tensors get their layout from the last of several steps, and not from both operands.
+# Eager lays these out as it does `a * b`. Fake tensors compute them in steps, which loses that.
 _AS_A_PRODUCT = {
     *(aten.copysign, aten.div, aten.floor_divide, aten.heaviside, aten.ldexp, aten.logaddexp),
     *(aten.logical_and, aten.logical_or, aten.logical_xor, aten.xlogy),

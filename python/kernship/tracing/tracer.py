@@ -187,7 +187,7 @@ class Tracer:
         if not assignments.may_stay(self.writes, self.state):
             return False
         # A stored estimate would be wrong for other architectures, for probes and for eager calls.
-        # So would a stored yes to `is_compiling()`.
+        # So would a flag that remembers that the trace was told `is_compiling()` is true.
         untrue = {*job.informed_lines(), *(job.call.compiling.misled if job.call else ())}
         if not untrue.isdisjoint(write.site for write in self.writes):
             return False
