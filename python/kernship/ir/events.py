@@ -269,6 +269,8 @@ class Trace:
     updated: set[int] = field(default_factory=set)
     # Under `ks.jit`, the results of `.data`. Each has a version counter of its own.
     data_views: list[View] = field(default_factory=list)
+    # The lines that were told that a compiler runs them, or that their tensors are fake.
+    told_of_compiler: list[Site] = field(default_factory=list)
     asked: Asked = field(default_factory=Asked)
     asks_gradient_flags: bool = False  # the code reads some tensor's requires_grad
     sets_tf32: bool = False  # the code changes PyTorch's TF32 settings around some operator

@@ -29,6 +29,8 @@ from .explore import Paths, explore, follow_example
 from .observer import NotDynamicError
 from .options import TraceOptions
 from .real_call import RealCall
+from .shortcuts import proof
+from .shortcuts.answers import TensorTestError
 from .signature import Signature
 from .tracer import TraceJob
 
@@ -61,7 +63,7 @@ def traced(
     while the front ends' sessions are open.
 
     Tracing starts over when an input turns out to have to be a constant, when a kernel language is
-    first imported during a trace, and after tuning.
+    first imported during a trace, after tuning, and if its path for fake tensors is in doubt.
     """
     if not callable(function):
         raise refusal(
@@ -89,6 +91,7 @@ def traced(
     can_tune = gpu is not None and arch_of(gpu) in archs
     fixed: dict[str, str] = {}
     guessing = one_path = options.sizes.one_path
+    doubt: Error | None = None  # about the path that an export's code takes for fake tensors
     with user_code.capturing(), contextlib.ExitStack() as stack:
         sessions = plugins.Sessions(stack)
         while True:
@@ -96,6 +99,7 @@ def traced(
             signature = Signature(function, inputs, options, archs, fixed)
             notes = dict.fromkeys(fixed.values())
             job = TraceJob(function, signature, options, sessions, counts, notes=notes, call=call)
+            job.admits_fakes = not (call or doubt)
             languages = plugins.imported()
             try:
                 paths = (follow_example if one_path else explore)(job, progress)
@@ -105,7 +109,9 @@ def traced(
                     for name, at in found.sites.items()
                 }
                 continue
-            except Error:
+            except Error as error:
+                if isinstance(doubt, proof.ShortcutError) and isinstance(error, TensorTestError):
+                    raise doubt from None
                 if plugins.imported() == languages:
                     raise
             # A language that was first imported during the trace did not have its launches
@@ -116,9 +122,23 @@ def traced(
             if gpu and can_tune and arch_of(gpu) in untuned:
                 _tune(job, paths, gpu, progress)
             elif not (guessing and untuned):
-                break
+                if not (job.admits_fakes and (doubt := _doubt_about(job, paths, progress))):
+                    break
+                log.detail(f"tracing again, without admitting that tensors are fake: {doubt}")
+                continue
             can_tune = guessing = False
         yield Tracing(job, paths, progress, {arch_of(gpu): gpu} if gpu else {})
+
+
+def _doubt_about(job: TraceJob, paths: Paths, progress: log.Progress) -> Error | None:
+    """Why the paths that the code has taken for fake tensors may differ from a plain call's."""
+    try:
+        for trace in paths.traces:
+            if trace.told_of_compiler:
+                proof.check(job, trace, progress)
+    except Error as error:
+        return error
+    return None
 
 
 def may_be_written(job: TraceJob, paths: Paths) -> list[torch.Tensor]:

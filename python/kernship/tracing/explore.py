@@ -52,7 +52,7 @@ def explore(job: TraceJob, progress: Progress) -> Paths:
         point = {**signature.example, **point}
         progress(f"tracing at {domain.point_text(point)}")
         finder = ForkFinder(signature, budget, region, point)
-        trace, _, failure = _follow(job, point, finder)
+        trace, _, failure = follow(job, point, finder)
         pending.extendleft(fork for fork in finder.forks if fork.leaps)
         pending.extend(fork for fork in finder.forks if not fork.leaps)
         if failure is None:
@@ -77,7 +77,7 @@ def follow_example(job: TraceJob, progress: Progress) -> Paths:
     """The one path that the example takes. Every branch on it becomes a guard."""
     signature, domain = job.signature, job.signature.domain
     progress(f"tracing at {domain.point_text(signature.example)}")
-    trace, guards, failure = _follow(job, signature.example, FixedInputFinder(signature))
+    trace, guards, failure = follow(job, signature.example, FixedInputFinder(signature))
     if failure is not None:
         raise refusal(
             f"the call fails here: {summary(failure)}", site_of(failure), kind=UserCodeError
@@ -101,7 +101,7 @@ def _first_point(job: TraceJob) -> Point:
     return point if domain.contains((), point) else example
 
 
-def _follow(
+def follow(
     job: TraceJob, point: Point, finder: Observer
 ) -> tuple[Trace, list[Guard], Exception | None]:
     """Trace at `point`. Returns the trace, its guards, and the exception if the code raised one."""
@@ -112,7 +112,7 @@ def _follow(
             trace = tracer.run()
     except Exception as failure:
         if len(job.plain_comparisons) > plain:
-            return _follow(job, point, finder)
+            return follow(job, point, finder)
         if isinstance(failure, Error | NotDynamicError):
             raise
         # PyTorch rejects a SymBool for a flag such as is_causal. In that case, trace again with
@@ -122,7 +122,7 @@ def _follow(
         if "SymBool" in str(failure) and files:
             culprit = site_of(failure).file
             job.plain_comparisons |= {culprit} if culprit in files else files
-            return _follow(job, point, finder)
+            return follow(job, point, finder)
         _require_plain_failure(job, point, failure)
         # Code can fail at a size of 0 or 1 without branching on it, as in a division by zero. Add
         # guards for those values, so that the failure is not attributed to all other sizes too.
@@ -138,7 +138,7 @@ def _follow(
         # PyTorch's C++ keeps the path for a while, and the finder leads to the caller's tensors.
         tracer.path.observer = None
     if len(job.plain_comparisons) > plain:  # see `Comparisons`
-        return _follow(job, point, finder)
+        return follow(job, point, finder)
     return trace, [*tracer.path.guards.values()], None
 
 

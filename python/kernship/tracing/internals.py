@@ -311,14 +311,17 @@ def report_class(patches: Patches, class_of: Callable[[torch.Tensor], type]) -> 
     patches.set(FakeTensor, "_kernship_after", members)
 
 
-def hide_fakes(patches: Patches, mode: FakeTensorMode) -> dict[int, object]:
-    """Make PyTorch's tests for fake tensors say no to the user's code, for those of `mode`.
+def hide_fakes(
+    patches: Patches, mode: FakeTensorMode, admits: Callable[[], bool]
+) -> dict[int, object]:
+    """Let `admits` answer when the user's code asks PyTorch whether a tensor of `mode` is fake.
 
     Returns the replacements by the ids of the originals, for code that has imported one by name.
     """
 
     def hidden(value: Any) -> Any:
-        return None if isinstance(value, FakeTensor) and value.fake_mode is mode else value
+        is_ours = isinstance(value, FakeTensor) and value.fake_mode is mode
+        return None if is_ours and not admits() else value
 
     def replacement(original: Callable[..., Any]) -> Callable[..., Any]:
         def test(*args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,6 @@ from ..support import trees
 from ..symbolic.functions import Expr
 from . import device, gpu_layouts, internals, overlap, rewrites, tf32, unheeded
 from .autocast import AutocastCheck
-from .compiling import refuse_test
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .complex_transforms import transform_to_pairs
 from .draws import Draws
@@ -25,6 +24,8 @@ from .options import OperatorSet
 from .overflow import StoredNumbers
 from .path import TracePath
 from .recurrent import SHAPE_FUNCTIONS
+from .shortcuts.answers import TensorTestError
+from .shortcuts.plain_path import PlainPath
 from .statistics import STATISTIC_SHAPES
 from .views import VIEW_NAMES, Views
 
@@ -76,8 +77,9 @@ class Operators:
         target: OperatorSet,
         as_user: Callable[[], contextlib.AbstractContextManager[None]],
         on_event: Callable[[Event], None],
+        plain: PlainPath | None,
     ) -> None:
-        self._on_event = on_event
+        self._on_event, self._plain = on_event, plain
         self._path, self._memory, self._constants = path, memory, constants
         self._events, self._target, self._as_user = events, target, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
@@ -315,12 +317,14 @@ class Operators:
             return self._literals[view.buffer]
         as_stored = view.dtype == view.buffer.dtype and not involves_complex(tensor)
         if source is None or source.is_input or not as_stored or self._constants.in_place:
+            if view.dtype == torch.bool and self._plain:
+                return self._plain.outcome([*self.draws.seeds.launches(), *self._events], view)
             message = (
                 "this reads a tensor's value into Python (.item(), a condition or an index), "
                 "which an op cannot do"
             )
             if view.dtype == torch.bool:
-                raise refuse_test(message, view.buffer, self._events, self._constants.tensors)
+                raise refusal(message, kind=TensorTestError)
             raise refusal(message)
         self._constants.inspected.add(source.index)
         position = self._path.plain(self._path.number(view.offset)) // view.dtype.itemsize

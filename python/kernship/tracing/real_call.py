@@ -13,9 +13,9 @@ from ..ir.events import Compute, Copy, Fill, Trace
 from ..support import trees
 from ..support.patching import Patches
 from . import device, tf32
-from .compiling import CompilingAnswers
 from .memory import Constants
 from .objects import Objects
+from .shortcuts.answers import CompilingAnswers
 from .state import internals
 from .state.guards import StateGuard, TensorUses
 from .state.lru_caches import forget_written
@@ -82,7 +82,6 @@ class RealCall:
             pretence = getattr(owner, name)
             patches.set_confined(owner, name, ask)
 
-        self.compiling.install(patches)
         answer(
             torch,
             "is_inference_mode_enabled",
@@ -105,6 +104,14 @@ class RealCall:
             self._gains.extend(earlier.changes.lru_caches.gains())
         self._observed[:] = [(state, objects, trace, constants)]
         objects.on_gpu = self.device.type == "cuda"
+
+    def include(self, state: StateWatch, objects: Objects) -> None:
+        """Have the guard cover what another run has read, besides the latest trace."""
+        ours, asked, trace, _ = self._observed[0]
+        ours.include(state)
+        asked.absent |= objects.absent
+        asked.flags_asked |= objects.flags_asked
+        trace.asks_gradient_flags |= objects.asked_flags
 
     def give_up(self) -> None:
         """The call will run as Python, and must not find cache entries that a trace has changed."""

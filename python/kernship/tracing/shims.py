@@ -28,7 +28,7 @@ from .cached_calls import CachedCalls
 from .comparisons import Comparisons
 from .internals import SYMBOLIC
 from .memory import Memory
-from .objects import Objects
+from .objects import Objects, listed_classes
 from .path import TracePath
 from .state.code import facts_of
 from .state.values import is_user_code
@@ -197,7 +197,9 @@ class Shims:
         plain_comparisons: set[str],
         memory: Memory,
         events: Sequence[Event],
+        admits_fakes: Callable[[], bool],
     ) -> None:
+        self._admits_fakes = admits_fakes
         self._path, self._patches, self._state, self._objects = path, patches, state, objects
         self._seen: dict[int, types.CodeType] = {}  # by id, since hashing code is slow
         self._globals: list[tuple[dict[str, Any], str, object]] = []  # those that we have replaced
@@ -283,9 +285,11 @@ class Shims:
     def _isinstance(self, value: object, classes: Any) -> bool:
         self._objects.note_class_question(value, classes)
         if isinstance(value, internals.FakeTensor):
-            # Libraries ask for FakeTensor to take their paths for export. A jitted call is real.
+            real = self._objects.class_of(value)
+            if internals.FakeTensor in listed_classes(classes):
+                return issubclass(real, classes) or self._admits_fakes()
             as_fake = not self._state.repeatable and isinstance(value, classes)
-            return as_fake or issubclass(self._objects.class_of(value), classes)
+            return as_fake or issubclass(real, classes)
         return _isinstance(value, classes)
 
     def _set(self, scope: dict[str, Any], name: str, value: object) -> None:

@@ -42,6 +42,7 @@ from .respelling import Respelling
 from .results import ResultClasses, ResultReader
 from .shape_memo import KnownResults
 from .shims import Shims
+from .shortcuts.plain_path import PlainPath
 from .signature import Signature
 from .state.errors import SideEffectError
 from .state.footprint import Footprint
@@ -76,6 +77,8 @@ class TraceJob:
     cached: dict[Trace, list[CachedTensor]] = field(default_factory=dict)  # by each path
     respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
     formats: Formats = field(default_factory=dict)  # for a probe of `formats`
+    admits_fakes: bool = False  # code that asks is told that its tensors are fake
+    plain: PlainPath | None = None  # for the traces of `shortcuts.proof`
     rerun_at: dict[Trace, list[Point]] = field(default_factory=dict)  # where each has passed
     known_results: KnownResults = field(default_factory=dict)  # of operators; see `ShapeMemo`
 
@@ -160,6 +163,8 @@ class Tracer:
             if settled := bool(self.writes) and is_first and self._settles():
                 self.writes = []
         finally:
+            if job.call and job.plain and hasattr(self, "state"):
+                job.call.include(self.state, self._objects)
             if hasattr(self, "state"):
                 undone = () if settled else (write.site for write in self.state.writes)
                 self.state.changes.lru_caches.forget_made_at({*undone, *job.informed_lines()})
@@ -241,6 +246,7 @@ class Tracer:
             job.plain_comparisons,
             memory,
             self.trace.events,
+            self._admits_fakes,
         )
         self._arrays = LastingArrays(self.state, job.signature.examples, job.constants.tensors)
         self._operators = Operators(
@@ -251,6 +257,7 @@ class Tracer:
             job.options.operators,
             self._as_user,
             self._note_event,
+            job.plain,
         )
         self._functions = TracedCalls(
             memory,
@@ -271,18 +278,27 @@ class Tracer:
         internals.report_missing(patches, self._objects.check_missing_attribute)
         if self.path.symbolic and isinstance(self._objects, Questions):
             self._objects.watch_identities(patches, self.state)
+        self._shims.aliases |= internals.hide_fakes(patches, memory.mode, self._admits_fakes)
+        if job.plain:
+            job.plain.begin(self.path, patches)
+        elif job.call:
+            job.call.compiling.install(patches, self.trace.told_of_compiler)
         if call := job.call:
             job.constants.in_place = job.constants.keeps_gaps = True
             self._shims.pin_where_cheap()
             internals.report_text(patches, self._objects.refuse_text)
-            self._shims.aliases |= internals.hide_fakes(patches, memory.mode)
             call.answer_queries(patches, self.state)
             self.state.judge.inputs = {*map(id, inputs)}
             self._objects.inference = self.state.inference
             self.state.on_enable_grad = self._objects.refuse_gradients
-            if self.path.symbolic and not self._reference:
+            if self.path.symbolic and not (self._reference or job.plain):
                 call.observe(self.state, self._objects, self.trace, job.constants)
         return inputs
+
+    def _admits_fakes(self) -> bool:
+        if admits := self._job.admits_fakes and not self._job.plain:
+            self.trace.told_of_compiler.append(user_site())
+        return admits
 
     def _call(self, inputs: list[torch.Tensor]) -> Any:
         job = self._job

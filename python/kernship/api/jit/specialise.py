@@ -24,10 +24,11 @@ from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
 from ...tracing.images import ImageSizes
 from ...tracing.real_call import RealCall
+from ...tracing.shortcuts import proof
 from ...tracing.signature import Signature
 from ...tracing.state.errors import SideEffectError, StateError
 from ...tracing.state.guards import SHARED_CONTAINER, StateGuard, TensorUses
-from . import cache, skipped_tests
+from . import cache
 from .arguments import Arguments
 from .cache_uses import CacheUses
 from .held import tensor_uses
@@ -123,9 +124,12 @@ def _capture(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
             if not (minded := stride_probes.free_strides_minded(job, trace, written_by(tracing))):
+                if trace.told_of_compiler:
+                    proof.check(job, trace, tracing.progress)
+                    guard, found = _guard_of(tracing, call, real)
+                    if isinstance(found, str):
+                        continue
                 op = _op_of(tracing, name, device)
-                if real.compiling.skipped:
-                    skipped_tests.check(tracing, real, op)
                 return _describe(op, tracing, guard, found, call, real)
         log.detail(f"{name}: tracing again, since the stride of a dimension of size 1 matters")
         exact = around.exact_strides | minded

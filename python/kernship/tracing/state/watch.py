@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ..._native import Fetch
 from ...errors import Site, refusal, stop_if_refusal_caught
 from ...support import interrupts
 from ...support.patching import Patches
@@ -49,6 +50,7 @@ class StateWatch:
         self.snapshot, self.settings = self.changes.snapshot, ProcessSettings()
         self.writes: list[Write] = []  # once the run is over; they are then undone
         self.judge = CallJudge(self.snapshot, self.settings, self.extend, repeatable)
+        self._actions: dict[Hashable, Callable[[Snapshot], object]] = {}  # see `extend`
         self.is_on = False  # False while a compiler or an operator runs
         self.on_enable_grad: Callable[[], None] = lambda: None
         self.inference: list[bool] = []  # the modes of the `inference_mode` blocks that it is in
@@ -109,9 +111,31 @@ class StateWatch:
     def extend(self, key: Hashable, action: Callable[[Snapshot], object]) -> None:
         """Add to the snapshot, in a way that can be repeated on another."""
         self._footprint.actions.setdefault(key, action)
+        self._actions.setdefault(key, action)
         action(self.snapshot)
         self.snapshot.finish()
         self.changes.kernels.hide_stale()
+
+    def include(self, other: "StateWatch") -> None:
+        """Add the state that another run has read. Both must be over."""
+        for key, action in other._actions.items():
+            if key not in self._actions:
+                self._actions[key] = action
+                action(self.snapshot)
+                self.snapshot.finish()
+        # Dicts such as the environment are added as they are read, with no action.
+        for table in other.snapshot.tables.values():
+            if table.read.parent is None and table.read.fetch is Fetch.Held:
+                keys = [read.key for read in table.followed.values()]
+                own = self.snapshot.keys_of(
+                    table.table, keys, None if table.is_data else table.label_of("")
+                )
+                own.read.library |= table.read.library
+                if table.whole:
+                    self.snapshot.use_whole(own)
+        self.snapshot.finish()
+        self.settings.getters |= other.settings.getters
+        self.settings.asks_autocast |= other.settings.asks_autocast
 
     def _unguardable(self, what: str) -> None:
         if self.repeatable:

@@ -7,56 +7,22 @@ tensor's contents to choose a shortcut or to check an input, and leave that out 
         mask = None
 
 An op cannot make such a test. So if a function asks, and then tests a tensor, the code is traced
-again. That one question is then answered with yes. `api/jit/skipped_tests.py` checks the outcome.
+again. That one question is then answered with yes, and `proof` checks the outcome.
 """
 
 import sys
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass
 from types import CodeType
 
 import torch
 
-from ..errors import Error, Site, UnsupportedError, is_user_file, refusal, user_site
-from ..ir.events import Buffer, Compute, Copy, Event
-from ..support.interrupts import outwards
-from ..support.patching import Patches
-
-
-@dataclass(frozen=True)
-class TensorTest:
-    """A condition on a tensor's contents."""
-
-    site: Site
-    inputs: frozenset[int]  # the positions of the call's tensors that it depends on
-    held: Sequence[torch.Tensor]  # the other tensors that it depends on
+from ...errors import Error, Site, UnsupportedError, is_user_file, user_site
+from ...support.interrupts import outwards
+from ...support.patching import Patches
 
 
 class TensorTestError(UnsupportedError):
     """The traced code has a condition on a tensor's contents."""
-
-    test: TensorTest
-
-
-def refuse_test(
-    message: str, tested: Buffer, events: Sequence[Event], constants: Sequence[torch.Tensor]
-) -> Error:
-    """The error for a condition on `tested`, which some of the `events` have computed."""
-    needed = {tested}
-    for event in reversed(events):
-        if isinstance(event, Compute):
-            made = [view for view in event.results if view]
-        else:
-            made = [event.target] if isinstance(event, Copy) else [*event.views]
-        if any(view.buffer in needed for view in made):
-            needed.update(view.buffer for view in event.views)
-    error = refusal(message, kind=TensorTestError)
-    assert isinstance(error, TensorTestError)
-    inputs = frozenset(b.source.index for b in needed if b.source and b.source.is_input)
-    held = [constants[b.source.index] for b in needed if b.source and not b.source.is_input]
-    error.test = TensorTest(user_site(), inputs, held)
-    return error
 
 
 class CompilingAnswers:
@@ -66,12 +32,12 @@ class CompilingAnswers:
     """
 
     def __init__(self) -> None:
-        self.skipped: list[TensorTest] = []
         self.misled: set[Site] = set()  # the lines of the functions that have been told yes
         self._affirmed: set[tuple[CodeType, int]] = set()
         self._denied: dict[CodeType, int] = {}  # the latest such question of each function
 
-    def install(self, patches: Patches) -> None:
+    def install(self, patches: Patches, told: list[Site]) -> None:
+        """Each line that is told yes is added to `told`."""
         true_answer = torch.compiler.is_compiling
 
         def is_compiling() -> bool:
@@ -80,6 +46,7 @@ class CompilingAnswers:
             for depth, call in enumerate(calls, 1):
                 if call in self._affirmed:
                     self.misled.update(*(_lines_of(code) for code, _ in calls[:depth]))
+                    told.append(user_site())
                     return True
             self._denied.update(calls)
             return true_answer()
@@ -96,7 +63,6 @@ class CompilingAnswers:
         if tester not in self._denied:
             return False
         self._affirmed.add((tester, self._denied.pop(tester)))
-        self.skipped.append(error.test)
         return True
 
 

@@ -1,0 +1,127 @@
+"""What the outcome of a test says about tensors: if `mask.all()` is true, each element is."""
+
+import functools
+import itertools
+
+import torch
+
+from ...symbolic.functions import ONE, ZERO, Sizes, product
+from . import rules
+from .algebra import Algebra
+from .values import (
+    Number,
+    OpaqueTensor,
+    Selection,
+    Value,
+    formula_of,
+    indices,
+    only_number,
+    uniform,
+)
+
+
+class Facts:
+    """The parts of opaque tensors that are known to hold one number each."""
+
+    def __init__(self, algebra: Algebra) -> None:
+        self._algebra, self._formulas = algebra, algebra.formulas
+        self._boxes: dict[
+            OpaqueTensor, list[tuple[Sizes, Sizes, Number]]
+        ] = {}  # start, sizes, number
+
+    def applied(self, value: Value) -> Value:
+        """`value` as a pattern, if all of its elements are known."""
+        if not isinstance(value, Selection) or value.base not in self._boxes:
+            return value
+        sizes = tuple(segment.size for segment in value.segments)
+        places = [*value.start]
+        for index, (_, dim, step) in zip(indices(len(sizes)), value.segments, strict=True):
+            if dim is not None:
+                places[dim] += index * step
+        known = uniform(None, sizes, value.dtype)
+        for start, extents, number in self._boxes[value.base]:
+            margins = (
+                self._formulas.not_negative(margin, sizes)
+                for place, first, size in zip(places, start, extents, strict=True)
+                for margin in (place - first, first + size - 1 - place)
+            )
+            choose = functools.partial(_if_inside, number)
+            known = self._formulas.combined(choose, [known, *margins], sizes, value.dtype)
+        if any(number is None for _, number in known.rows):
+            return value
+        return self._algebra.reshaped(known, value.sizes)
+
+    def learn(self, value: Value, number: Number) -> None:
+        """Every element of `value` is `number`."""
+        if not isinstance(value, Selection):
+            return
+        base, extents = value.base, [ONE] * len(value.start)
+        for size, dim, step in value.segments:
+            if dim is not None and step == ONE and extents[dim] == ONE:
+                extents[dim] = size
+            elif dim is not None or not self._formulas.is_negative(-size, ()):
+                return  # it has gaps, or may repeat its elements no times
+        self._boxes.setdefault(base, []).append((value.start, (*extents,), number))
+        if rules.name_of(base.operator) == "cumsum":
+            self._from_last_sums(base, value.start, (*extents,), number)
+        elif (*extents,) == base.sizes:
+            self._from_result(base, number)
+
+    def _from_last_sums(
+        self, sums: OpaqueTensor, start: Sizes, extents: Sizes, number: Number
+    ) -> None:
+        counted, dim = sums.arguments["self"], sums.arguments["dim"] % max(len(start), 1)
+        ends = [first + size for first, size in zip(start, extents, strict=True)]
+        starts = {first for other, first in enumerate(start) if other != dim}
+        are_last = (*ends,) == sums.sizes and starts <= {ZERO} and extents[dim:][:1] == (ONE,)
+        if are_last and number == 0 and _counts(sums):
+            self.learn(counted, False)
+
+    def _from_result(self, result: OpaqueTensor, number: Number) -> None:
+        """Learn about the operands of an operator whose results are all `number`."""
+        name, arguments = rules.name_of(result.operator), result.arguments
+        tensors = rules.tensors_in(arguments)
+        if (name, number) in (("all", True), ("any", False)):
+            self.learn(arguments["self"], number)
+        elif name == "sum" and number == 0 and _counts(result):
+            self.learn(arguments["self"], False)
+        elif not rules.is_pointwise(result.operator):
+            return
+        elif all(v.dtype == torch.bool for v in tensors.values()):
+            self._from_bools(result, tensors, number)
+        elif (name, number) in (("eq", True), ("ne", False)):
+            self._from_equality(arguments["self"], arguments["other"])
+
+    def _from_bools(self, result: OpaqueTensor, tensors: dict[str, Value], number: Number) -> None:
+        if not rules.has_only_constants(result.arguments):
+            return
+        choices = itertools.product((False, True), repeat=len(tensors))
+        fitting = [
+            choice
+            for choice in (dict(zip(tensors, bools, strict=True)) for bools in choices)
+            if rules.on_numbers(result.operator, result.arguments, choice) == number
+        ]
+        for name, value in tensors.items():
+            if len(found := {choice[name] for choice in fitting}) == 1:
+                self.learn(value, *found)
+
+    def _from_equality(self, value: Value, other: object) -> None:
+        if not isinstance(value, Selection) or getattr(other, "dtype", value.dtype) != value.dtype:
+            return
+        total, number = value.base, only_number(other)
+        if rules.name_of(total.operator) == "sum" and not total.sizes and _counts(total):
+            counted = total.arguments["self"]
+            if formula_of(other) == self._formulas.size(product(counted.sizes)):
+                self.learn(counted, True)
+        # Every dtype holds 1 exactly, and only floats have a second 0.
+        if number == 1 or (number == 0 and not value.dtype.is_floating_point):
+            self.learn(value, torch.tensor(number, device="cpu").to(value.dtype).item())
+
+
+def _if_inside(number: Number, otherwise: Number, *inside: bool) -> Number:
+    return number if all(inside) else otherwise
+
+
+def _counts(total: OpaqueTensor) -> bool:
+    """Whether a sum is the number of true elements."""
+    return bool(total.arguments["self"].dtype == torch.bool and total.dtype == torch.int64)

@@ -1,0 +1,283 @@
+"""The values that operators give. Most are opaque; the rules here follow masks and positions."""
+
+import contextlib
+import operator as python
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from ...symbolic.functions import ONE, ZERO, Expr, Sizes, product
+from .algebra import Algebra
+from .values import (
+    Number,
+    Pattern,
+    Ramp,
+    Selection,
+    Value,
+    formula_of,
+    indices,
+    is_repeated,
+    only_number,
+    opposite,
+    uniform,
+)
+
+aten = torch.ops.aten
+
+type Arguments = Mapping[str, Any]  # by name, with a `Value` for each tensor
+
+_ARITHMETIC = {"add": python.add, "sub": python.sub, "mul": python.mul, "rsub": lambda a, b: b - a}
+_OF_ONE = {"neg": python.neg, "abs": sympy.Abs}
+# The formulas that are all at least 0 where `a - b` makes the comparison true.
+_COMPARISONS: dict[str, Callable[[Expr], list[Expr]]] = {
+    "ge": lambda d: [d],
+    "gt": lambda d: [d - 1],
+    "le": lambda d: [-d],
+    "lt": lambda d: [opposite(d)],
+    "eq": lambda d: [d, -d],
+    "ne": lambda d: [d, -d],  # and then negated
+}
+# The operand that leaves the other one as it is. Those of the second table are for bools.
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1}
+_NEUTRAL_BOOL = {
+    f"{kind}_{name}": number
+    for kind in ("bitwise", "logical")
+    for name, number in (("and", True), ("or", False))
+}
+
+
+def name_of(operator: Any) -> str:
+    is_aten = getattr(operator, "namespace", None) == "aten"
+    return str(operator.overloadpacket.__name__) if is_aten else ""
+
+
+def is_pointwise(operator: Any) -> bool:
+    return operator is aten._to_copy.default or torch.Tag.pointwise in getattr(operator, "tags", ())
+
+
+def tensors_in(arguments: Arguments) -> dict[str, Value]:
+    return {k: v for k, v in arguments.items() if isinstance(v, Selection | Ramp | Pattern)}
+
+
+def on_numbers(operator: Any, arguments: Arguments, numbers: Mapping[str, Number]) -> Number:
+    """What a pointwise operator gives if its tensors hold these numbers."""
+    given = {
+        name: torch.full(
+            [1] * len(value.sizes), numbers[name] or 0, dtype=value.dtype, device="cpu"
+        )
+        for name, value in tensors_in(arguments).items()
+    }
+    number: Number = operator(**{**arguments, **given}).item()
+    return number
+
+
+def has_only_constants(arguments: Arguments) -> bool:
+    return not any(isinstance(argument, sympy.Basic) for argument in arguments.values())
+
+
+class Rules:
+    """A method named `_aten_<name>` is the rule for that operator, or returns None to pass."""
+
+    def __init__(self, algebra: Algebra) -> None:
+        self._algebra, self._formulas = algebra, algebra.formulas
+
+    def result(
+        self, operator: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value:
+        """The value of an operator that has one result."""
+        if ZERO in sizes:
+            return uniform(0, sizes, dtype)
+        if is_pointwise(operator):
+            return self._pointwise(operator, arguments, dtype, sizes)
+        rule = getattr(self, f"_aten_{name_of(operator)}", None)
+        found: Value | None = rule(operator, arguments, dtype, sizes) if rule else None
+        return found or self._algebra.opaque(operator, arguments, dtype, sizes)
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        if value.dtype == dtype:
+            return value
+        return self.result(
+            aten._to_copy.default, {"self": value, "dtype": dtype}, dtype, value.sizes
+        )
+
+    def _pointwise(
+        self, operator: Any, given: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value:
+        # An operand with no dimensions keeps them, since it counts for less in type promotion.
+        wide = {
+            k: self._algebra.expanded(v, sizes) for k, v in tensors_in(given).items() if v.sizes
+        }
+        repeated = [all(is_repeated(v, dim) for v in wide.values()) for dim in range(len(sizes))]
+        small = tuple(ONE if is_same else n for n, is_same in zip(sizes, repeated, strict=True))
+        arguments = {**given, **{k: self._algebra.expanded(v, small) for k, v in wide.items()}}
+        name = name_of(operator)
+        found = (
+            self._folded(operator, arguments, dtype, small)
+            or self._of_ramps(name, arguments, dtype, small)
+            or self._unchanged(name, arguments, dtype)
+            or self._algebra.opaque(operator, arguments, dtype, small)
+        )
+        return self._algebra.expanded(found, sizes)
+
+    def _folded(
+        self, operator: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value | None:
+        def function(*numbers: Number) -> Number:
+            return on_numbers(operator, arguments, dict(zip(tensors, numbers, strict=True)))
+
+        tensors = tensors_in(arguments)
+        patterns = [value for value in tensors.values() if isinstance(value, Pattern)]
+        if len(patterns) == len(tensors) and has_only_constants(arguments):
+            with contextlib.suppress(RuntimeError):  # the CPU lacks some dtypes
+                return self._formulas.combined(function, patterns, sizes, dtype)
+        return None
+
+    def _of_ramps(
+        self, name: str, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value | None:
+        a, b = (formula_of(arguments.get(key)) for key in ("self", "other"))
+        is_wide = all(value.dtype == torch.int64 for value in tensors_in(arguments).values())
+        if a is None or not is_wide:
+            return None
+        if name in _OF_ONE:
+            return self._formulas.ramp(_OF_ONE[name](a), sizes)
+        if b is None:
+            return None
+        if name in _ARITHMETIC and dtype == torch.int64 and arguments.get("alpha", 1) == 1:
+            return self._formulas.ramp(_ARITHMETIC[name](a, b), sizes)
+        if name in _COMPARISONS:
+            masks = [self._formulas.not_negative(f, sizes) for f in _COMPARISONS[name](a - b)]
+            return self._formulas.combined(lambda *m: all(m) != (name == "ne"), masks, sizes, dtype)
+        return None
+
+    def _unchanged(self, name: str, arguments: Arguments, dtype: torch.dtype) -> Value | None:
+        """The operand that an operator passes on, as when it multiplies by ones."""
+        a, b, kept = arguments.get("self"), arguments.get("other"), None
+        neutral = (_NEUTRAL_BOOL if dtype == torch.bool else _NEUTRAL).get(name)
+        if name == "where" and (taken := only_number(arguments["condition"])) is not None:
+            kept = a if taken else b
+        elif name == "masked_fill" and only_number(arguments["mask"]) is False:
+            kept = a
+        elif neutral is not None and arguments.get("alpha", 1) == 1:
+            is_second = name != "sub" and only_number(a) == neutral
+            kept = a if only_number(b) == neutral else b if is_second else None
+        return self.cast(kept, dtype) if isinstance(kept, Selection | Ramp | Pattern) else None
+
+    def _aten_arange(
+        self, _: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value | None:
+        start, step = formula_of(arguments.get("start", 0)), formula_of(arguments.get("step", 1))
+        if start is None or step is None or dtype != torch.int64:
+            return None
+        return self._formulas.ramp(start + step * indices(1)[0], sizes)
+
+    def _aten_index(self, _: Any, arguments: Arguments, __: Any, sizes: Sizes) -> Value | None:
+        """Indices that are formulas, and follow each other, select as a view does."""
+        value, given = arguments["self"], arguments["indices"]
+        used = [dim for dim, index in enumerate(given) if index is not None]
+        if used != [*range(used[0], used[-1] + 1)]:
+            return None
+        own, after = indices(len(sizes)), len(value.sizes) - used[-1] - 1
+        moved = dict(zip(reversed(own), reversed(own[: len(own) - after]), strict=False))
+        places = []
+        for index in (given[dim] for dim in used):
+            place = formula_of(index) if index.dtype == torch.int64 else None
+            # A negative index counts from the end, and one that is too large is an error.
+            if place is None or not all(
+                self._formulas.is_negative(beyond, index.sizes)
+                for beyond in (opposite(place), place - value.sizes[used[len(places)]])
+            ):
+                return None
+            places.append(place.xreplace(moved))
+        return self._algebra.taken(
+            value, [*own[: used[0]], *places, *own[len(own) - after :]], sizes
+        )
+
+    def _aten_sum(
+        self, _: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value | None:
+        value = arguments["self"]
+        if dtype != torch.int64 or not isinstance(number := only_number(value), int):
+            return None
+        dims = arguments.get("dim") or range(len(value.sizes))
+        count = product(value.sizes[dim] for dim in dims) if value.sizes else ONE
+        return self._formulas.ramp(int(number) * count, sizes)
+
+    def _aten_cumsum(
+        self, _: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value | None:
+        number = only_number(arguments["self"])
+        if dtype != torch.int64 or not isinstance(number, int) or not sizes:
+            return None
+        return self._formulas.ramp(int(number) * (indices(len(sizes))[arguments["dim"]] + 1), sizes)
+
+    def _aten_all(
+        self, operator: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value | None:
+        value, if_empty = self.cast(arguments["self"], torch.bool), name_of(operator) == "all"
+        number = if_empty if ZERO in value.sizes else only_number(value)
+        has_elements = all(self._formulas.is_negative(-n, ()) for n in value.sizes)
+        if number == if_empty or (number is not None and has_elements):
+            return uniform(number, sizes, dtype)
+        return self._algebra.opaque(operator, {**arguments, "self": value}, dtype, sizes)
+
+    _aten_any = _aten_all
+
+    def _aten_scaled_dot_product_attention(
+        self, operator: Any, given: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value | None:
+        """The same attention, spelled with a mask, and with a key for each head of queries."""
+        query, key, value, mask = (given[n] for n in ("query", "key", "value", "attn_mask"))
+        scores = (*sizes[:-1], key.sizes[-2])
+        if given["is_causal"] and mask:
+            return None
+        if given["enable_gqa"]:
+            key, value = (self._with_heads(x, query.sizes[-3]) for x in (key, value))
+        mask = self._algebra.expanded(
+            mask or uniform(not given["is_causal"], (), torch.bool), scores
+        )
+        causal = self._formulas.not_negative(python.sub(*indices(2)), scores)
+        if given["is_causal"]:
+            mask = causal
+        elif isinstance(mask, Pattern) and mask.dtype.is_floating_point:
+            mask = self._as_bools(mask, (causal, uniform(True, scores, torch.bool)))
+        # No query sees the keys beyond the last query's position.
+        rows, columns = scores[-2:]
+        if mask == causal and self._formulas.is_negative(rows - columns - 1, ()):
+            mask, key, value = (
+                self._cut(mask, -1, rows),
+                *(self._cut(x, -2, rows) for x in (key, value)),
+            )
+        plain = {
+            "key": key,
+            "value": value,
+            "attn_mask": mask,
+            "is_causal": False,
+            "enable_gqa": False,
+        }
+        return self._algebra.opaque(operator, {**given, **plain}, dtype, sizes)
+
+    def _with_heads(self, value: Value, heads: Expr) -> Value:
+        *outer, own, tokens, width = value.sizes
+        places = [*indices(len(value.sizes) + 1)]
+        del places[-3]
+        repeats = self._formulas.size(sympy.cancel(heads / own)) if own != ZERO else ZERO
+        apart = self._algebra.taken(value, places, (*outer, own, repeats, tokens, width))
+        return self._algebra.reshaped(apart, (*outer, heads, tokens, width))
+
+    def _as_bools(self, mask: Pattern, usual: tuple[Pattern, ...]) -> Pattern:
+        """A mask of 0 and the lowest float, if it means one of `usual`. Those mask no whole row."""
+        lowest = torch.finfo(mask.dtype).min
+
+        def attends(number: float) -> Number:
+            return True if number == 0 else False if number <= lowest else None
+
+        bools = self._formulas.combined(attends, [mask], mask.sizes, torch.bool)
+        return bools if bools in usual else mask
+
+    def _cut(self, value: Value, dim: int, size: Expr) -> Value:
+        sizes = [*value.sizes]
+        sizes[dim] = size
+        return self._algebra.taken(value, indices(len(sizes)), (*sizes,))

@@ -1,0 +1,414 @@
+"""Code that tests a tensor's contents unless it is being compiled."""
+
+import itertools
+import logging
+import os
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import refused_at
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+
+import kernship as ks
+from kernship.testing.conformance.kernels import add_one
+
+UNPROVEN = "could not be shown to give the same results"
+
+
+def same(fast, plain, *args):
+    torch.testing.assert_close(fast(*args), plain(*args), equal_nan=True)
+
+
+def _is_traced():
+    return torch.compiler.is_compiling()
+
+
+def all_masks(device, length=3):
+    bits = itertools.product((True, False), repeat=length)
+    return [torch.tensor([mask], device=device) for mask in bits]
+
+
+def _masked(x, mask):
+    if not _is_traced() and mask.all():
+        return x
+    return x * mask
+
+
+def test_only_a_question_that_leads_to_a_test_of_contents_is_told_of_a_compiler(device):
+    def function(x, mask):
+        return _masked(x, mask) + (100 if _is_traced() else 1)
+
+    fast, x = ks.jit(function, strict=True), torch.randn(8, device=device)
+    for mask in (x > -100, x > 0):
+        same(fast, function, x, mask)
+    assert len(fast.ops) == 1
+
+
+def test_a_number_from_contents_is_never_avoided(device):
+    def function(x):
+        return x if _is_traced() else x * x.sum().item()
+
+    with pytest.raises(ks.Error, match="reads a tensor's value"):
+        ks.jit(function, strict=True)(torch.ones(8, device=device))
+
+
+# Each gives two conditions, which are both true if all of the mask is, and only then.
+IS_FULL = {
+    "all": lambda mask: (mask.all(), True),
+    "count": lambda mask: (mask.sum() == mask.numel(), True),
+    "none missing": lambda mask: (~(~mask).any(), True),
+    "zero missing": lambda mask: (mask.logical_not().sum() == 0, True),
+    "equal": lambda mask: (torch.all(mask == 1), True),
+    "running count": lambda mask: (((~mask).cumsum(-1)[:, -1] == 0).all(), True),
+    "two parts": lambda mask: (mask[:, :1].all(), mask[:, 1:].all()),
+}
+# Each is true of a full mask, and of some others.
+SEEMS_FULL = {
+    "any": lambda mask: (mask.any(), True),
+    "all but one": lambda mask: (mask.sum() >= mask.numel() - 1, True),
+    "the end": lambda mask: (mask[:, 1:].all(), True),
+    "every other": lambda mask: (mask[:, ::2].all(), True),
+    "both ends": lambda mask: (mask[:, :1].all(), mask[:, 2:].all()),
+    "early count": lambda mask: (((~mask).cumsum(-1)[:, 1] == 0).all(), True),
+    "either": lambda mask: ((mask | mask.flip(-1)).all(), True),
+}
+# Each leaves `x` as it is under a full mask.
+APPLIED = {
+    "product": lambda x, mask: mask * x,
+    "where": lambda x, mask: torch.where(mask, x, -1.0),
+    "fill": lambda x, mask: x.masked_fill(~mask, -torch.inf),
+    "bias": lambda x, mask: x + (1.0 - mask.to(x.dtype)) * -1e4,
+}
+
+
+def with_shortcut(conditions, applied):
+    def function(x, mask):
+        first, second = conditions(mask)
+        is_full = not _is_traced() and bool(first) and bool(second)  # refused
+        return (x if is_full else applied(x, mask)).exp()
+
+    return function
+
+
+@pytest.mark.parametrize(("test", "applied"), [*zip(IS_FULL, itertools.cycle(APPLIED))])
+def test_a_shortcut_for_a_full_mask_is_proved(device, test, applied):
+    function = with_shortcut(IS_FULL[test], APPLIED[applied])
+    fast, x = ks.jit(function, strict=True), torch.randn(1, 3, device=device)
+    for mask in all_masks(device):
+        same(fast, function, x, mask)
+
+
+@pytest.mark.parametrize("test", SEEMS_FULL)
+def test_a_shortcut_that_other_masks_take_too_is_refused(device, test):
+    function = with_shortcut(SEEMS_FULL[test], APPLIED["product"])
+    with refused_at(function, UNPROVEN):
+        ks.jit(function, strict=True)(torch.randn(1, 3, device=device), all_masks(device)[0])
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_numbers_that_are_all_true_need_not_be_ones(device, dtype):
+    fast, x = ks.jit(_masked), torch.randn(4, device=device)
+    for value in (1, 2):
+        same(fast, _masked, x, torch.full([4], value, dtype=dtype, device=device))
+
+
+def _differs_when_full(x, mask):
+    if not _is_traced() and mask.all():  # refused
+        return x
+    return (x * mask).cumsum(0)
+
+
+def _differs_when_padded(x, mask):
+    if _is_traced() or mask.all():  # refused
+        return x
+    return x * mask
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("function", [_differs_when_full, _differs_when_padded])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+@pytest.mark.parametrize("last", [0, 1])
+def test_a_compilers_path_with_other_results_is_found_from_any_mask(device, function, dtype, last):
+    x = torch.randn(4, device=device)
+    masks = [torch.tensor([1, 1, 1, n], dtype=dtype, device=device) for n in (last, 1 - last)]
+    with refused_at(function, UNPROVEN):
+        ks.jit(function, strict=True)(x, masks[0])
+    fast = ks.jit(function)
+    for mask in masks:
+        same(fast, function, x, mask)
+    assert [int(mask[-1]) for mask in masks] == [last, 1 - last]
+
+
+def _mends_nan(x):
+    if not _is_traced() and x.isnan().any():  # refused
+        return x.nan_to_num()
+    return x * 1
+
+
+@pytest.mark.runs_python
+def test_a_repair_of_rare_floats_is_never_left_out(device):
+    fast, x = ks.jit(_mends_nan), torch.randn(4, device=device)
+    with refused_at(_mends_nan, UNPROVEN):
+        ks.jit(_mends_nan, strict=True)(x)
+    for given in (x, x.log() + torch.nan):
+        same(fast, _mends_nan, given)
+
+
+def _computed_mask(x, ids):
+    return _differs_when_full(x, ids != 0)
+
+
+def _mask_from_lengths(x, ids):
+    return _differs_when_full(x, torch.arange(4, device=x.device) < ids.sum())
+
+
+def _two_masks(x, ids):
+    left, right = ids[:2] != 0, ids[2:] != 0
+    return x + 1 if not _is_traced() and left.all() and not right.all() else x * 1
+
+
+def _empty_mask(x, ids):
+    return x if not _is_traced() and not ids.any() else x * (ids != 0)
+
+
+def _differs_for_other_floats(x, ids):
+    return x * 2 if not _is_traced() and ids.all() else x * (ids != 0)
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize(
+    "function",
+    [_computed_mask, _mask_from_lengths, _two_masks, _empty_mask, _differs_for_other_floats],
+)
+def test_the_first_calls_values_do_not_matter(device, function):
+    fast = ks.jit(function)
+    same(fast, function, torch.zeros(4, device=device), torch.tensor([0, 1, 1, 0], device=device))
+    for ids in all_masks(device, 4):
+        same(fast, function, torch.randn(4, device=device), ids[0].long())
+
+
+def _differs_when_long(x, mask):
+    if not _is_traced() and mask.all():  # refused
+        return x.flip(0) if len(x) > 40 else x
+    return x * mask
+
+
+@pytest.mark.runs_python
+def test_a_shortcut_is_checked_at_all_sizes_that_the_op_takes(device):
+    fast = ks.jit(_differs_when_long)
+    for length in (4, 41):
+        x = torch.randn(length, device=device)
+        same(fast, _differs_when_long, x, x < 100)
+    assert len(fast.ops) == 1
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("place", ["attribute", "environment"])
+def test_state_that_only_a_shortcut_reads_is_guarded(device, monkeypatch, place):
+    settings = types.SimpleNamespace(doubles=False)
+
+    def shortcut(x):
+        return x * 2 if settings.doubles or os.environ.get("DOUBLES") else x
+
+    def function(x, mask):
+        return shortcut(x) if not _is_traced() and mask.all() else x * mask
+
+    fast, x = ks.jit(function), torch.randn(4, device=device)
+    same(fast, function, x, x < 100)
+    assert len(fast.ops) == 1
+    if place == "attribute":
+        settings.doubles = True
+    else:
+        monkeypatch.setenv("DOUBLES", "1")
+    same(fast, function, x, x < 100)
+
+
+def test_a_check_is_left_out_and_warns_of_nothing(device, caplog):
+    def function(ids):
+        if not _is_traced():
+            if (ids < 0).any():
+                raise ValueError("negative")
+            if (ids > 9).any():
+                logging.getLogger(__name__).warning("large")
+        return ids + 1
+
+    same(ks.jit(function, strict=True), function, torch.tensor([2, 1], device=device))
+    assert "large" not in caplog.text
+
+
+def test_the_comparison_leaves_state_and_arguments_alone(device):
+    total, x = torch.zeros(8, device=device), torch.ones(8, device=device)
+
+    def function(x, mask):
+        total.add_(_masked(x, mask))
+        return x.mul_(2)
+
+    ks.jit(function, strict=True)(x, x > 0)
+    assert (total.tolist(), x.tolist()) == ([1] * 8, [2] * 8)
+
+
+@pytest.mark.runs_python
+def test_paths_that_round_differently_are_told_apart(device):
+    def function(x, mask):
+        if not _is_traced() and mask.all():
+            return (x + 100) - 100
+        return x * mask
+
+    x = torch.randn(64, device=device).bfloat16()
+    assert torch.equal(ks.jit(function)(x, x < 100), function(x, x < 100))
+
+
+@pytest.mark.runs_python
+def test_a_yes_is_not_left_in_the_model(device):
+    class Remembers(nn.Module):
+        compiled = None
+
+        def forward(self, x, mask):
+            if self.compiled is None:
+                self.compiled = _is_traced()
+            return x if not self.compiled and mask.all() else x * mask
+
+    model, x = Remembers(), torch.randn(8, device=device)
+    assert torch.equal(ks.jit(model)(x, x > 0), x * (x > 0))
+    assert model.compiled is False
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("kind", ["tensor", "statistics", "generator", "list", "print"])
+def test_an_effect_of_the_plain_path_alone_happens_just_as_in_eager(device, capsys, kind):
+    def run(prepare):
+        total, norm, seen = torch.zeros(2, 4, device=device), nn.BatchNorm1d(4).to(device), []
+        generator = torch.Generator().manual_seed(0)
+
+        def function(x, mask):
+            if not _is_traced() and mask.all():
+                if kind == "tensor":
+                    total.view(-1).add_(x.flatten())
+                elif kind == "statistics":
+                    F.batch_norm(x, norm.running_mean, norm.running_var, training=True)
+                elif kind == "generator":
+                    torch.rand(1, generator=generator)
+                elif kind == "print":
+                    print("full")
+                else:
+                    seen.append(1)
+            return x * mask
+
+        fast, x = prepare(function), torch.arange(8.0, device=device).view(2, 4)
+        for mask in (x > 0, x >= 0, x > 0):
+            fast(x, mask)
+        return (
+            total,
+            norm.running_mean,
+            generator.get_state(),
+            len(seen),
+            len(capsys.readouterr().out),
+        )
+
+    torch.testing.assert_close(run(ks.jit), run(lambda function: function))
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, batch: _differs_when_full(x, batch.mask),
+        lambda x, batch: _differs_when_full(x, batch.mask).masked_fill(x == 0, -1e9),
+        lambda x, batch: (x + 1, 1 if not _is_traced() and batch.mask.all() else 2),
+    ],
+)
+def test_other_results_are_found_through_objects_bans_and_numbers(device, function):
+    fast, x = ks.jit(function), torch.arange(6.0, device=device)
+    for mask in (x < 5, x < 6):
+        same(fast, function, x, types.SimpleNamespace(mask=mask))
+    assert not fast.ops
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_kernels_and_layers_that_only_read_their_weights_are_taken(device, mode):
+    weight, layer = torch.randn(8, device=device), nn.Linear(8, 8).to(device)
+
+    def function(x, mask):
+        return layer(_masked(x, mask) + add_one(weight)).relu_() * torch.tensor(2.0).mul_(2)
+
+    with mode():
+        x = torch.randn(8, device=device)
+        same(ks.jit(function, strict=True), function, x, x > 0)
+
+
+def attention(window=None, causal=True, lowest=False):
+    """Attention to fewer heads of keys, whose shortcut needs no mask and no copies of those."""
+
+    def function(query, keys, mask):
+        if not isinstance(query, FakeTensor) and not _is_traced() and mask.all():  # refused
+            return F.scaled_dot_product_attention(
+                query, keys, keys, is_causal=causal, enable_gqa=True
+            )
+        places = torch.arange(query.shape[2], device=query.device)
+        seen = (places <= places[:, None]) & mask[:, None, None]
+        if window:
+            seen = seen & (places[:, None] - places < window)
+        if lowest:
+            seen = torch.where(seen, 0.0, torch.finfo(query.dtype).min)
+        keys = keys.repeat_interleave(2, 1)
+        return F.scaled_dot_product_attention(query, keys, keys, seen)
+
+    return function
+
+
+def attention_inputs(device, length, kept):
+    query, keys = (torch.randn(2, heads, length, 16, device=device) for heads in (4, 2))
+    return query, keys, (torch.arange(length, device=device) < kept).repeat(2, 1)
+
+
+@pytest.mark.parametrize("lowest", [False, True])
+def test_attention_with_and_without_a_mask_is_proved_the_same(device, lowest):
+    function = attention(lowest=lowest)
+    fast = ks.jit(function, strict=True)
+    for length, kept in ((5, 5), (9, 4), (9, 9)):
+        torch.testing.assert_close(
+            fast(*(inputs := attention_inputs(device, length, kept))),
+            function(*inputs),
+            atol=1e-4,
+            rtol=1e-4,
+        )
+    assert len(fast.ops) == 1
+
+
+def test_a_shortcut_that_forgets_the_window_is_taken_only_for_shorter_sequences(device):
+    function = attention(window=40)
+    fast = ks.jit(function, strict=True)
+    fast(*attention_inputs(device, 4, 4))
+    with refused_at(function, UNPROVEN):
+        fast(*attention_inputs(device, 41, 41))
+
+
+def export_attention(function, device):
+    length = torch.export.Dim("length", min=1, max=64)
+    shapes = {2: length}, {2: length}, {1: length}
+    inputs = attention_inputs(device, 5, 3)
+    return ks.compile(function, inputs, dynamic_shapes=shapes, backends=["native"])
+
+
+def test_an_export_takes_the_path_for_fake_tensors_if_it_is_the_same(device):
+    compiled, inputs = export_attention(attention(), device), attention_inputs(device, 7, 7)
+    torch.testing.assert_close(compiled(*inputs), attention()(*inputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mistake", [{"causal": False}, {"window": 40}])
+def test_an_export_whose_path_for_fake_tensors_differs_is_refused(device, mistake):
+    with refused_at(function := attention(**mistake), UNPROVEN):
+        export_attention(function, device)
+
+
+@pytest.mark.parametrize("asks", [lambda x: is_fake(x), lambda x: isinstance(x, FakeTensor)])
+def test_an_export_follows_the_plain_call_where_it_can(device, asks):
+    def function(x):
+        return torch.empty_like(x) if asks(x) else x + 1
+
+    x = torch.randn(8, device=device)
+    same(ks.compile(function, (x,), backends=["native"]), function, x)
