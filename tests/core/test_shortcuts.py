@@ -1,5 +1,6 @@
 """Code that tests a tensor's contents unless it is being compiled."""
 
+import io
 import itertools
 import logging
 import os
@@ -227,17 +228,20 @@ def test_state_that_only_a_shortcut_reads_is_guarded(device, monkeypatch, place)
     same(fast, function, x, x < 100)
 
 
-def test_a_check_is_left_out_and_warns_of_nothing(device, caplog):
+def test_a_check_is_left_out_and_warns_of_nothing(device):
+    logger, shown = logging.Logger("checks"), io.StringIO()
+    logger.addHandler(logging.StreamHandler(shown))
+
     def function(ids):
         if not _is_traced():
             if (ids < 0).any():
                 raise ValueError("negative")
             if (ids > 9).any():
-                logging.getLogger(__name__).warning("large")
+                logger.warning("large")
         return ids + 1
 
     same(ks.jit(function, strict=True), function, torch.tensor([2, 1], device=device))
-    assert "large" not in caplog.text
+    assert not shown.getvalue()
 
 
 def test_the_comparison_leaves_state_and_arguments_alone(device):

@@ -93,7 +93,7 @@ def test_tensorrt_is_compared_too(compared, tensorrt):
 
 def is_eager(x):
     """Lets a model differ from its export, here only as two right implementations could."""
-    return not isinstance(x, torch._subclasses.FakeTensor)
+    return not hasattr(x, "fake_mode")
 
 
 def deep(x, weight):

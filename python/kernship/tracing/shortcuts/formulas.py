@@ -32,12 +32,14 @@ class Formulas:
         return self._domain.proves(equal(a, b), self._region)
 
     def _candidates(self, symbol: sympy.Symbol) -> Iterator[Expr]:
-        """What the region may have tied a symbol to: a number, another, or a sum of two."""
+        """What the region may have tied a symbol to: a number, or a sum or product of others."""
         tied = {s for test in self._region if test.has(symbol) for s in test.free_symbols}
         others = [s for s in self._domain.integers() if s in tied - {symbol, *self._replaced}]
         yield sympy.Integer(self._point[symbol])
         yield from (other + self._point[symbol] - self._point[other] for other in others)
-        yield from (a + b for a, b in itertools.combinations(others, 2))
+        yield from (s * (self._point[symbol] // (self._point[s] or 1)) for s in others)
+        for a, b in itertools.combinations(others, 2):
+            yield from (a + b, a * b)
 
     def _size(self, expr: Expr) -> Expr:
         """One spelling for all integers that are equal in the region."""
