@@ -24,12 +24,11 @@ from ..runtime.tensors import arch_of, scratch_copies
 from ..support import log
 from ..support.archs import parse_archs
 from ..symbolic.functions import free_symbols
-from . import eager, user_code
+from . import eager, shortcut_proof, user_code
 from .explore import Paths, explore, follow_example
 from .observer import NotDynamicError
 from .options import TraceOptions
 from .real_call import RealCall
-from .shortcuts import proof
 from .shortcuts.answers import TensorTestError
 from .signature import Signature
 from .tracer import TraceJob
@@ -110,7 +109,9 @@ def traced(
                 }
                 continue
             except Error as error:
-                if isinstance(doubt, proof.ShortcutError) and isinstance(error, TensorTestError):
+                if isinstance(doubt, shortcut_proof.ShortcutError) and isinstance(
+                    error, TensorTestError
+                ):
                     raise doubt from None
                 if plugins.imported() == languages:
                     raise
@@ -135,7 +136,7 @@ def _doubt_about(job: TraceJob, paths: Paths, progress: log.Progress) -> Error |
     try:
         for trace in paths.traces:
             if trace.told_of_compiler:
-                proof.check(job, trace, progress)
+                shortcut_proof.check(job, trace, progress)
     except Error as error:
         return error
     return None

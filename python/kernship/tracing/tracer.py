@@ -78,7 +78,7 @@ class TraceJob:
     respelling: Respelling = field(default_factory=Respelling)  # for a probe of `leeway`
     formats: Formats = field(default_factory=dict)  # for a probe of `formats`
     admits_fakes: bool = False  # code that asks is told that its tensors are fake
-    plain: PlainPath | None = None  # for the traces of `shortcuts.proof`
+    plain: PlainPath | None = None  # for the traces of `shortcut_proof`
     rerun_at: dict[Trace, list[Point]] = field(default_factory=dict)  # where each has passed
     known_results: KnownResults = field(default_factory=dict)  # of operators; see `ShapeMemo`
 

@@ -19,12 +19,11 @@ from ...ir.events import Copy, Fill, Source
 from ...runtime.op import Op
 from ...support import log
 from ...symbolic.domain import Point
-from ...tracing import numpy_integers, rerun, stride_probes
+from ...tracing import numpy_integers, rerun, shortcut_proof, stride_probes
 from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
 from ...tracing.images import ImageSizes
 from ...tracing.real_call import RealCall
-from ...tracing.shortcuts import proof
 from ...tracing.signature import Signature
 from ...tracing.state.errors import SideEffectError, StateError
 from ...tracing.state.guards import SHARED_CONTAINER, StateGuard, TensorUses
@@ -125,7 +124,7 @@ def _capture(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
             if not (minded := stride_probes.free_strides_minded(job, trace, written_by(tracing))):
                 if trace.told_of_compiler:
-                    proof.check(job, trace, tracing.progress)
+                    shortcut_proof.check(job, trace, tracing.progress)
                     guard, found = _guard_of(tracing, call, real)
                     if isinstance(found, str):
                         continue

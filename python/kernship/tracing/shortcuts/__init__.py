@@ -1,5 +1,5 @@
-"""Proves that code computes the same on its path for compilers as in a plain call.
+"""The parts with which `shortcut_proof` compares the code's path for compilers with its plain ones.
 
-`answers` is what a trace tells the code, and `proof` follows the plain call's paths and compares
-them with that trace. The other modules give a trace's tensors a form that can be compared.
+`answers` and `plain_path` steer a trace along either kind of path. The other modules give a trace's
+tensors a form that can be compared, starting with `values`.
 """

@@ -7,7 +7,7 @@ tensor's contents to choose a shortcut or to check an input, and leave that out 
         mask = None
 
 An op cannot make such a test. So if a function asks, and then tests a tensor, the code is traced
-again. That one question is then answered with yes, and `proof` checks the outcome.
+again. That one question is then answered with yes, and `shortcut_proof` checks that.
 """
 
 import sys

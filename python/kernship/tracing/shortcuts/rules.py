@@ -181,7 +181,7 @@ class Rules:
             return None
         own, after = indices(len(sizes)), len(value.sizes) - used[-1] - 1
         moved = dict(zip(reversed(own), reversed(own[: len(own) - after]), strict=False))
-        places = []
+        places: list[Expr] = []
         for index in (given[dim] for dim in used):
             place = formula_of(index) if index.dtype == torch.int64 else None
             # A negative index counts from the end, and one that is too large is an error.

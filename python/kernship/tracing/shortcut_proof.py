@@ -12,21 +12,21 @@ from collections.abc import Iterator, Sequence
 
 import sympy
 
-from ..._native import SymbolKind
-from ...errors import Error, UnsupportedError, is_user_file, refusal
-from ...ir.events import Trace
-from ...support.log import Progress
-from ...symbolic.domain import Domain, Point, Region
-from ...symbolic.functions import Expr
-from ..explore import follow
-from ..observer import Observer
-from ..path import Guard
-from ..probe_run import scratch_job
-from ..tracer import TraceJob
-from .algebra import Algebra
-from .contents import BufferValues, facts_from
-from .formulas import Formulas
-from .plain_path import PlainPath
+from .._native import SymbolKind
+from ..errors import Error, UnsupportedError, is_user_file, refusal
+from ..ir.events import Trace
+from ..support.log import Progress
+from ..symbolic.domain import Domain, Point, Region
+from ..symbolic.functions import Expr
+from .explore import follow
+from .observer import Observer
+from .path import Guard
+from .probe_run import scratch_job
+from .shortcuts.algebra import Algebra
+from .shortcuts.contents import BufferValues, facts_from
+from .shortcuts.formulas import Formulas
+from .shortcuts.plain_path import PlainPath
+from .tracer import TraceJob
 
 _MOST_PATHS = 32
 
