@@ -67,11 +67,6 @@ CASES = {
     "batch norm, turned": (*normalising((2, 4, 6), (0, 2, 1)), (0, 1, 2)),
     "batch norm in bfloat16": (*normalising((2, 4, 6), (0, 2, 1), torch.bfloat16), (0, 2, 1)),
     "batch norm in float16": (*normalising((2, 4, 6), (0, 2, 1), torch.float16), (0, 2, 1)),
-    "attention": (*attending(PLAIN, torch.float32), TOKENS_FIRST),
-    "attention in groups": (*attending(TOKENS_FIRST, torch.float32, 2), PLAIN),
-    "attention in float64": (*attending(TOKENS_FIRST, torch.float64), PLAIN),
-    "attention in float16": (*attending(PLAIN, torch.float16), PLAIN),
-    "attention in float16, turned": (*attending(TOKENS_FIRST, torch.float16, 2), TOKENS_FIRST),
     "copysign": (torch.copysign, [TURNED, ROW], (1, 0)),
     "floor_divide": (torch.floor_divide, [ROWS, TURNED], (0, 1)),
     "div": (lambda x, y: torch.div(x, y, rounding_mode="floor"), [TURNED, ROW], (1, 0)),
@@ -92,6 +87,24 @@ def test_the_order_of_dimensions(device, name):
     expected = torch.empty_permuted(eager.shape, order).stride()
     assert device == "cpu" or eager.stride() == expected
     assert ks.jit(lambda *given: operator(*given).stride(), strict=True)(*arguments) == expected
+
+
+ATTENTIONS = {
+    "float32": (*attending(PLAIN, torch.float32), TOKENS_FIRST),
+    "groups": (*attending(TOKENS_FIRST, torch.float32, 2), PLAIN),
+    "float64": (*attending(TOKENS_FIRST, torch.float64), PLAIN),
+    "float16": (*attending(PLAIN, torch.float16), PLAIN),
+    "float16, turned": (*attending(TOKENS_FIRST, torch.float16, 2), TOKENS_FIRST),
+}
+
+
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_an_attention_returns_the_layout_of_the_usual_back_end(device, name):
+    operator, arguments, order = ATTENTIONS[name]
+    arguments = [x.to(device) for x in arguments]
+    expected = torch.empty_permuted(arguments[0].shape, order).stride()
+    assert device == "cpu" or operator(*arguments).stride() == expected
+    assert ks.jit(operator, strict=True)(*arguments).stride() == expected
 
 
 def test_a_kernel_that_takes_a_group_norms_result_for_contiguous(device):

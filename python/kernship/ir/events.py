@@ -40,6 +40,8 @@ class Buffer:
     # Inputs with the same number here may overlap even if one is written. None for other buffers.
     storage: int | None = None
     made_like: "Buffer | None" = None  # the one whose strides it copies, as by `empty_like`
+    # The very tensor that it was made like. `made_like` skips to the first in a chain of these.
+    template: "View | None" = field(default=None, compare=False, repr=False)
 
     @property
     def bytes(self) -> Expr:
@@ -149,6 +151,7 @@ class Compute:
     results: tuple[View | None, ...]
     site: Site
     tf32: bool = False  # PyTorch's settings let it round float32 operands to TF32
+    back_ends: tuple[str, ...] = field(default=(), compare=False)  # eager's, for an attention
 
 
 @dataclass(frozen=True)
@@ -261,6 +264,8 @@ class Trace:
     laid_out: set[int] = field(default_factory=set)
     # Where the user's code asks for the strides or contiguity of a tensor.
     layout_questions: set[tuple[View, Site]] = field(default_factory=set)
+    # Where it calls `view` in vain, and goes on.
+    failed_views: list[tuple[View, Site]] = field(default_factory=list)
     # The buffers of the tensors that any code asked for their strides, or made contiguous.
     strides_minded: set[Buffer] = field(default_factory=set)
     # What the code was told that may be different where it runs: the value and who asked, by name.

@@ -45,13 +45,22 @@ def suspects(trace: Trace, written: Written) -> Iterator[tuple[View, Site]]:
     yield from sorted(asked_about(trace), key=lambda question: str(question[1]))
 
 
+def acted_on(call: LayoutCall) -> Iterator[View]:
+    """The tensors whose layout bears on a call. `as_strided` of a slice may reach beyond it."""
+    yield (view := call.given)
+    while call.effect is LayoutEffect.ADDRESSES and (step := view.derivation):
+        if step.kind not in ("slice", "select"):
+            return
+        yield (view := step.parent)
+
+
 def changes_values(
     domain: Domain, point: Point, trace: Trace, probe: Trace, written: Written
 ) -> bool:
     """Whether two runs that make the same calls in other layouts may compute other values."""
 
     def steps(call: LayoutCall) -> list[object]:
-        strides = zip(call.given.sizes, call.given.strides, strict=True)
+        strides = (p for view in acted_on(call) for p in zip(view.sizes, view.strides, strict=True))
         return [domain.value(s, point) for size, s in strides if domain.value(size, point) != 1]
 
     ours, theirs = _by_place(trace), _by_place(probe)

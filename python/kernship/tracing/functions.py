@@ -120,7 +120,11 @@ class TracedCalls(device.PretendCuda):
             if self._objects.copies_to_cpu(func, args, kwargs or {}):
                 args = (self.call(torch.clone, args[:1], {}), *args[1:])
             run = functools.partial(self._objects.call_with_offsets, run, func)
-        result = run(args, kwargs or {})
+        try:
+            result = run(args, kwargs or {})
+        except (RuntimeError, ValueError):
+            self._objects.note_failure(func, args)
+            raise
         if self._borrowed and _moves_to_gpu(func, args, kwargs or {}) and self._is_borrowed(result):
             result = self.call(torch.clone, (result,), {})
         self._objects.pass_on_flag(func, args, result)

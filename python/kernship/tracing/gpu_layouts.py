@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import internals
+from . import attention, internals
 from .internals import Operator
 from .memory import CHANNELS_LAST, Memory
 
@@ -32,9 +32,8 @@ _BATCH_NORMS = {
 }
 _CORRECTED = {
     *(*_ALWAYS_CONTIGUOUS, *_AS_A_PRODUCT, *_BATCH_NORMS),
-    *(aten.convolution, aten.scaled_dot_product_attention),
+    *(aten.convolution, *(operator.overloadpacket for operator in attention.OPERATORS)),
 }
-_TOKENS_FIRST = (0, 2, 1, 3)
 
 
 def corrected(
@@ -56,7 +55,7 @@ def corrected(
     elif packet is aten.convolution:
         order = _of_convolution(memory, named)
     else:
-        order = _of_attention(memory, named)
+        order = attention.likely_order(memory, operator, named)
     if order is None:
         return result
     first = memory.laid_out(first, order)
@@ -92,18 +91,3 @@ def _of_convolution(memory: Memory, named: dict[str, Any]) -> _Order | None:
     if not torch.backends.cudnn.enabled or pads_much or operands[0].dtype == torch.float64:
         return range(rank)
     return CHANNELS_LAST[rank] if any(map(memory.looks_channels_last, operands)) else None
-
-
-def _of_attention(memory: Memory, named: dict[str, Any]) -> _Order | None:
-    """For the back end that PyTorch picks by default on Hopper.
-
-    Flash attention and cuDNN follow the query. The memory-efficient kernel, which takes float32,
-    always puts tokens before heads. The unfused form is contiguous.
-    """
-    query = named["query"]
-    if query.dim() != 4:
-        return None
-    if query.dtype == torch.float64 or (query.dtype == torch.float32 and named["enable_gqa"]):
-        return range(4)
-    follows = memory.lies_in(query, _TOKENS_FIRST) and not memory.lies_in(query, range(4))
-    return _TOKENS_FIRST if follows or query.dtype == torch.float32 else None

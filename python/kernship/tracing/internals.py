@@ -244,6 +244,19 @@ def fake_with(mode: FakeTensorMode, layout: Layout, base: FakeTensor | None) -> 
         return FakeTensor(mode, meta, device)
 
 
+ATTENTION_SWITCHES: dict[str, Callable[[], bool]] = {  # whether each back end is enabled
+    "cudnn": torch._C._get_cudnn_sdp_enabled,
+    "flash": torch._C._get_flash_sdp_enabled,
+    "efficient": torch._C._get_mem_efficient_sdp_enabled,
+    "math": torch._C._get_math_sdp_enabled,
+}
+
+
+def unfused_attention(*args: Any, **kwargs: Any) -> Any:
+    """`scaled_dot_product_attention` by its math back end, even if that is disabled."""
+    return torch.ops.aten._scaled_dot_product_attention_math.default(*args, **kwargs)[0]
+
+
 def layout_settings() -> tuple[object, ...]:
     """PyTorch's settings on which the dtype or the strides of an operator's result may depend."""
     return (

@@ -92,6 +92,7 @@ class Objects:
         self.returned: list[object] = []  # the objects in the result that outlive the call
         self.layout_calls: list[LayoutCall] = []  # see `Trace`
         self.layout_questions: set[tuple[View, Site]] = set()  # see `Trace`
+        self.failed_views: list[tuple[View, Site]] = []  # see `Trace`
         self.strides_minded: set[Buffer] = set()  # see `Trace`
         self.data_views: list[View] = []  # see `Trace`
         self.absent: set[tuple[int, str]] = set()  # attributes that inputs were found to lack
@@ -245,6 +246,10 @@ class Objects:
             if made.dtype == given.dtype:
                 call = LayoutCall(effect, given, made.buffer, user_site(), entries)
                 self.layout_calls.append(call)
+
+    def note_failure(self, func: Any, args: tuple[Any, ...]) -> None:
+        if _name_of(func) in ("view", "view_as"):
+            self.failed_views.append((self._memory.view(args[0]), user_site()))
 
     def note_layout_question(self, func: Any, args: tuple[Any, ...], by_user: bool) -> None:
         name = _name_of(func)

@@ -1,9 +1,10 @@
 """Records PyTorch operators as views, fills, copies and computations."""
 
 import contextlib
+import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -11,8 +12,8 @@ import torch
 from ..errors import refusal, user_site
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, Operand, View
 from ..support import trees
-from ..symbolic.functions import Expr
-from . import device, gpu_layouts, internals, overlap, rewrites, tf32, unheeded
+from ..symbolic.functions import ZERO, Expr
+from . import attention, device, gpu_layouts, internals, overlap, rewrites, tf32, unheeded
 from .autocast import AutocastCheck
 from .complex import MAKE_COMPLEX, ComplexOperators, involves_complex
 from .complex_transforms import transform_to_pairs
@@ -78,8 +79,10 @@ class Operators:
         as_user: Callable[[], contextlib.AbstractContextManager[None]],
         on_event: Callable[[Event], None],
         plain: PlainPath | None,
+        attention_strides: Mapping[int, attention.Strides],
     ) -> None:
         self._on_event, self._plain = on_event, plain
+        self._attention_strides = attention_strides
         self._path, self._memory, self._constants = path, memory, constants
         self._events, self._target, self._as_user = events, target, as_user
         self._literals: dict[Buffer, Any] = {}  # buffers that hold one known number
@@ -260,6 +263,7 @@ class Operators:
         if is_alike and kwargs.get("memory_format") in (None, torch.preserve_format):
             source = self._memory.view(args[0])
             view.buffer.made_like, asked = source.buffer.made_like or source.buffer, source.strides
+            view.buffer.template = source
         return self._memory.with_free_strides(result, asked) if asked else result
 
     def _literal(self, tensor: torch.Tensor) -> Any:
@@ -428,6 +432,7 @@ class Operators:
         """Record an ordinary operator, or refuse one that the target does not support."""
         known = operator.namespace in ("aten", "prims")
         shapes = SHAPE_FUNCTIONS.get(operator) or STATISTIC_SHAPES.get(operator, operator)
+        shapes = attention.shape_function(shapes, args, kwargs)
         run = (
             self._memory.run_as_on_gpu
             if operator.overloadpacket in _AS_ON_GPU
@@ -452,7 +457,19 @@ class Operators:
         items = result if isinstance(result, tuple | list) else [result]
         results = [None if item is None else self._memory.new(item) for item in items]
         self._record_compute(operator, args, kwargs, results)
+        if self._attention_strides and operator in attention.OPERATORS:
+            return self._as_probed(results[0])
         return type(result)(results) if isinstance(result, tuple | list) else results[0]
+
+    def _as_probed(self, result: Any) -> Any:
+        """The latest attention's result, with the strides that a probe wants for it."""
+        number = sum(map(attention.is_call, self._events)) - 1
+        if (wanted := self._attention_strides.get(number)) is None:
+            return result
+        layout = dataclasses.replace(
+            self._memory.view(result), strides=(*(ZERO + s for s in wanted),)
+        )
+        return self._memory.like(result, layout)
 
     def _record_compute(
         self, operator: Operator, args: Any, kwargs: Any, results: list[Any]
@@ -483,4 +500,5 @@ class Operators:
         made = tuple(None if item is None else self._memory.view(item) for item in results)
         self.tf32_settings.add(device.tf32_settings())
         site, rounds = user_site(), tf32.allowed(operator, views)
-        self.record(Compute(operator, arguments, (*views,), (*numbers,), made, site, rounds))
+        able = attention.back_ends(operator, views)
+        self.record(Compute(operator, arguments, (*views,), (*numbers,), made, site, rounds, able))

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
 
-from ..errors import UnsupportedError
+from ..errors import Site, UnsupportedError
 from ..ir.events import Trace, Written
 from ..symbolic.domain import Point
 from ..symbolic.functions import Sizes
@@ -48,6 +48,26 @@ def run_layout_probe(
         return not (pair.finished and aliasing.changes_values(domain, point, *pair.traces, written))
 
     return _outcome(scratch_job(job, strides), trace, point, {}, is_same)
+
+
+def run_result_probe(
+    job: TraceJob, trace: Trace, written: Written, point: Point
+) -> tuple[bool, Site | None]:
+    """Run the code with the strides that `job` gives some results, which no kernel can know.
+
+    Returns whether values may differ, and the line of a launch if it is to blame.
+    """
+    blamed: list[Site] = []
+
+    def is_same(pair: resemblance.TracePair) -> bool:
+        blamed.extend(launch.site for launch in pair.launches_without_strides())
+        if blamed or not pair.differ_only_in_strides(cautious=False):
+            return False
+        domain = job.signature.domain
+        return not (pair.finished and aliasing.changes_values(domain, point, *pair.traces, written))
+
+    outcome = _outcome(scratch_job(job, {}), trace, point, {}, is_same)
+    return outcome is ProbeOutcome.DIFFERENT, next(iter(blamed), None)
 
 
 def _outcome(

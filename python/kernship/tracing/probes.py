@@ -17,7 +17,7 @@ from ..support.archs import ARCHS
 from ..support.log import Progress
 from ..symbolic.domain import Point
 from ..symbolic.functions import ZERO, at_most, equal
-from . import gaps, other_answers, resemblance
+from . import attention_probes, gaps, other_answers, resemblance
 from .device import CAPABILITY, MULTIPROCESSORS
 from .explore import Gap, Paths
 from .open_guesses import OpenGuesses
@@ -32,6 +32,7 @@ def check(job: TraceJob, paths: Paths, written: Written, progress: Progress) -> 
     for trace in paths.traces:
         if not job.call:
             gaps.check(job, trace, written)
+            attention_probes.check(job, trace, written)
         if not job.options.layouts.strided and minds_layouts(trace, written):
             progress("checking the trace with other layouts of the inputs")
             trace.laid_out = laid_out(job, trace, written)

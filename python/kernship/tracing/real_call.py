@@ -12,7 +12,7 @@ from ..errors import is_user_file
 from ..ir.events import Compute, Copy, Fill, Trace
 from ..support import trees
 from ..support.patching import Patches
-from . import device, tf32
+from . import attention, device, tf32
 from .memory import Constants
 from .objects import Objects
 from .shortcuts.answers import CompilingAnswers
@@ -133,6 +133,8 @@ class RealCall:
                 state.settings.depend_on_operators()
                 for setting in tf32.settings_of(trace):
                     state.settings.depend_on("fp32_precision", setting, setting.args)
+                for switch in attention.settings_of(trace):
+                    state.settings.depend_on(switch.__name__, switch)
             elif objects.uses_default_dtype:
                 state.settings.depend_on("get_default_dtype", torch.get_default_dtype)
             nodes = trees.walk(self.arguments, trees.is_custom)

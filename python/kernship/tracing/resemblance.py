@@ -114,6 +114,26 @@ class TracePair:
         ratios = [*{r for a, b in zip(*events, strict=False) for r in self._stride_pairs(a, b)}]
         return self._same_calls(ours, theirs, ratios)
 
+    def launches_without_strides(self) -> Iterator[LaunchEvent]:
+        """The user's launches in which a tensor has another stride, and no argument tells so."""
+        events = ([e for e in t.events if isinstance(e, LaunchEvent)] for t in self.traces)
+        for a, b in zip(*events, strict=False):
+            if is_library_file(a.site.file):
+                continue
+            given = (self._plain((*trees.leaves(e.request.operands()),)) for e in (a, b))
+            told = [(x, y) for x, y in zip(*given, strict=False) if type(x) is type(y) is int]
+            changed = (
+                (s, t)
+                for v, w in zip(a.views, b.views, strict=False)
+                for size, s, t in zip(
+                    *map(self._plain, (v.sizes, v.strides, w.strides)), strict=False
+                )
+                if size > 1 and s != t
+            )
+            # A kernel may count a stride in other units, such as bytes.
+            if not all(any(x != y and x * t == y * s for x, y in told) for s, t in changed):
+                yield a
+
     def ask_about_equal_strides(self) -> bool:
         """Whether the tensors whose layout the code asks about or acts on have the same strides."""
         ours, theirs = (

@@ -79,6 +79,8 @@ class TraceJob:
     formats: Formats = field(default_factory=dict)  # for a probe of `formats`
     admits_fakes: bool = False  # code that asks is told that its tensors are fake
     plain: PlainPath | None = None  # for the traces of `shortcut_proof`
+    # For one of `attention_probes`: the strides of attentions' results, by the calls' numbers.
+    attention: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     rerun_at: dict[Trace, list[Point]] = field(default_factory=dict)  # where each has passed
     known_results: KnownResults = field(default_factory=dict)  # of operators; see `ShapeMemo`
 
@@ -258,6 +260,7 @@ class Tracer:
             self._as_user,
             self._note_event,
             job.plain,
+            job.attention,
         )
         self._functions = TracedCalls(
             memory,
@@ -351,6 +354,7 @@ class Tracer:
         trace.sets_tf32 = len(self._operators.tf32_settings) > 1
         trace.layout_calls = self._objects.layout_calls
         trace.layout_questions = self._objects.layout_questions
+        trace.failed_views = self._objects.failed_views
         trace.data_views = self._objects.data_views
         trace.strides_minded = self._objects.strides_minded
         trace.asked.autocast = (

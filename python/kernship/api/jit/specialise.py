@@ -19,7 +19,7 @@ from ...ir.events import Copy, Fill, Source
 from ...runtime.op import Op
 from ...support import log
 from ...symbolic.domain import Point
-from ...tracing import numpy_integers, rerun, shortcut_proof, stride_probes
+from ...tracing import attention_probes, numpy_integers, rerun, shortcut_proof, stride_probes
 from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
 from ...tracing.images import ImageSizes
@@ -122,7 +122,9 @@ def _capture(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             rerun.check_at(job, trace, job.signature.example, tracing.progress)
             if np.float32 in call.numpy_classes.values():
                 rerun.check_at(job, trace, _with_inexact_floats(job.signature), tracing.progress)
-            if not (minded := stride_probes.free_strides_minded(job, trace, written_by(tracing))):
+            written = written_by(tracing)
+            if not (minded := stride_probes.free_strides_minded(job, trace, written)):
+                attention_probes.check(job, trace, written)
                 if trace.told_of_compiler:
                     shortcut_proof.check(job, trace, tracing.progress)
                     guard, found = _guard_of(tracing, call, real)
