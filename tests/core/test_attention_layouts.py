@@ -150,6 +150,15 @@ def test_a_view_that_works_in_the_trace_may_be_caught_in_eager(emulated):
         ks.jit(after_attention(catch_a_view), strict=True)(query(order=PLAIN))
 
 
+def test_two_attentions_may_get_different_back_ends(emulated):
+    def function(q):
+        masked = F.scaled_dot_product_attention(q, q, q, q.new_zeros(5, 5))
+        return gathered(masked, *attend(q).stride()[:3])
+
+    with refused_at(gathered, VARIES):
+        ks.jit(function, strict=True)(query())
+
+
 def test_attention_with_dropout_has_the_same_layouts(emulated):
     def function(q):
         return as_it_lies(F.scaled_dot_product_attention(q, q, q, dropout_p=0.5))
