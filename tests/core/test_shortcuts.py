@@ -409,6 +409,20 @@ def test_an_export_whose_path_for_fake_tensors_differs_is_refused(device, mistak
         export_attention(function, device)
 
 
+def test_an_export_refuses_only_the_sizes_at_which_the_paths_differ(device):
+    def function(x, mask):
+        if not isinstance(x, FakeTensor) and mask.all():
+            return x.flip(0) if len(x) > 40 else x
+        return x * mask
+
+    x, shape = torch.randn(41, device=device), {0: torch.export.Dim("n", max=64)}
+    example = x[:8], x[:8] > 0
+    compiled = ks.compile(function, example, dynamic_shapes=(shape, shape), backends=["native"])
+    same(compiled, function, x[:40], x[:40] < 100)
+    with pytest.raises(ks.Error, match=UNPROVEN):
+        compiled(x, x < 100)
+
+
 @pytest.mark.parametrize("asks", [lambda x: is_fake(x), lambda x: isinstance(x, FakeTensor)])
 def test_an_export_follows_the_plain_call_where_it_can(device, asks):
     def function(x):

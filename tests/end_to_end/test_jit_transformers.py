@@ -89,6 +89,22 @@ def test_llamas_prefill_keeps_packed_sequences_apart(device):
     check_one_op(llama(device, torch.float32), calls)
 
 
+def test_llama_fills_a_static_cache_at_any_length(device):
+    model = llama(device, torch.float32)
+    fast = ks.jit(model, strict=True)
+    for length, padded in ((5, 0), (9, 2), (16, 0)):
+        ours, theirs = (transformers.StaticCache(model.config, max_cache_len=16) for _ in range(2))
+        for cache in (ours, theirs):
+            cache.early_initialization(1, 1, model.config.head_dim, model.dtype, device)
+        places = torch.arange(16, device=device)[None]
+        mask = (places < length - padded).long()
+        call = {"input_ids": tokens(length, device), "attention_mask": mask}
+        check(
+            fast(**call, past_key_values=ours), model(**call, past_key_values=theirs), model.dtype
+        )
+    assert len(fast.ops) == 1
+
+
 def test_llama_decodes_into_the_callers_cache(device):
     model = llama(device, torch.bfloat16)
     fast, places = ks.jit(model, strict=True), torch.arange(16, device=device)

@@ -136,7 +136,7 @@ def _doubt_about(job: TraceJob, paths: Paths, progress: log.Progress) -> Error |
     try:
         for trace in paths.traces:
             if trace.told_of_compiler:
-                shortcut_proof.check(job, trace, progress)
+                paths.gaps += shortcut_proof.check(job, trace, progress)
     except Error as error:
         return error
     return None

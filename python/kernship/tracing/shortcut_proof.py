@@ -7,18 +7,18 @@ must give the first one's values, given what those outcomes say.
 """
 
 import dataclasses
+import itertools
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import sympy
 
 from .._native import SymbolKind
-from ..errors import Error, UnsupportedError, is_user_file, refusal
+from ..errors import UnsupportedError, is_user_file, refusal
 from ..ir.events import Trace
 from ..support.log import Progress
 from ..symbolic.domain import Domain, Point, Region
-from ..symbolic.functions import Expr
-from .explore import follow
+from .explore import Gap, follow
 from .observer import Observer
 from .path import Guard
 from .probe_run import scratch_job
@@ -43,86 +43,100 @@ class _Bystander(Observer):
         """It lets each trace run to its end."""
 
 
-def check(job: TraceJob, trace: Trace, progress: Progress) -> None:
-    """Refuse a trace that may differ from a plain call. Errors that only the latter raises pass."""
-    domain, pending = job.signature.domain, [(PlainPath(trace.region, ()), trace.point)]
+def check(job: TraceJob, trace: Trace, progress: Progress) -> list[Gap]:
+    """The sizes at which a plain call may differ from `trace`. Raises if they are the example's.
+
+    A path on which the plain call raises an error has no result to differ from.
+    """
+    domain, example = job.signature.domain, job.signature.example
+    pending, gaps = [(PlainPath(trace.region, ()), trace.point)], list[Gap]()
     for _ in range(_MOST_PATHS):
         plain, point = pending.pop()
-        point = {**job.signature.example, **point}
+        point = {**example, **point}
         progress(f"tracing a plain call at {domain.point_text(point)}")
-        # A guard has to know the tensors that only a plain call looks at.
-        other = scratch_job(job, {})
-        constants = job.constants if job.call else other.constants
-        other = dataclasses.replace(other, plain=plain, constants=constants, cached={})
-        found, guards, failure = follow(other, point, _Bystander())
-        conditions = [guard.condition for guard in guards]
-        if failure is None:
-            algebra = Algebra(Formulas(domain, (*plain.region, *conditions), point))
-            changes = (
-                {w.label for w in j.writes.get(t, ())} for j, t in ((job, trace), (other, found))
-            )
-            if not (next(changes) >= next(changes) and _same(algebra, plain, trace, found)):
-                raise _refusal(trace, plain, "could not be shown to give the same results")
-        elif not any(is_user_file(f.filename) for f in traceback.extract_tb(failure.__traceback__)):
-            raise failure  # it is not the code that has failed
-        pending += _other_paths(domain, plain, point, conditions)
+        guards, agrees = _compare(job, trace, plain, point)
+        if not agrees:
+            gap = _gap(trace, plain, guards, "could not be shown to give the same results")
+            if domain.contains(gap.region, example):
+                raise refusal(gap.reason, gap.site, kind=ShortcutError)
+            gaps.append(gap)
+        pending += _other_outcomes(plain, point, guards)
+        pending += _other_sizes(domain, plain, point, guards)
         if not pending:
-            return
-    raise _refusal(trace, plain, f"stands for more than {_MOST_PATHS} paths")
+            return gaps
+    gap = _gap(trace, plain, (), f"stands for more than {_MOST_PATHS} paths")
+    raise refusal(gap.reason, gap.site, kind=ShortcutError)
 
 
-def _refusal(trace: Trace, plain: PlainPath, problem: str) -> Error:
+def _gap(trace: Trace, plain: PlainPath, guards: Region, problem: str) -> Gap:
+    region = _joined(plain.region, guards)
     if not plain.tests:
-        message = f"this takes another path for a compiler, which {problem}"
-        return refusal(message, trace.told_of_compiler[0], kind=ShortcutError)
-    return refusal(
+        reason = f"this takes another path for a compiler, which {problem}"
+        return Gap(region, trace.told_of_compiler[0], reason)
+    reason = (
         "this tests a tensor's contents, which an op cannot do. The code leaves the test out for "
-        f"a compiler, but that path {problem}",
-        plain.tests[0].site,
-        kind=ShortcutError,
+        f"a compiler, but that path {problem}"
     )
+    return Gap(region, plain.tests[0].site, reason)
 
 
-def _same(algebra: Algebra, plain: PlainPath, *traces: Trace) -> bool:
+def _joined(*regions: Region) -> Region:
+    return tuple(dict.fromkeys(itertools.chain(*regions)))
+
+
+def _compare(job: TraceJob, trace: Trace, plain: PlainPath, point: Point) -> tuple[Region, bool]:
+    """Trace a plain path. Returns its guards, and whether `trace` can stand for it."""
+    domain, other = job.signature.domain, scratch_job(job, {})
+    # A jitted call's guard has to know the tensors that only a plain call looks at.
+    constants = job.constants if job.call else other.constants
+    other = dataclasses.replace(other, plain=plain, constants=constants, cached={})
+    found, recorded, failure = follow(other, point, _Bystander())
+    for guard in recorded:
+        is_new = guard.condition not in plain.region
+        if is_new and guard.condition.has(*domain.of_kind(SymbolKind.FloatScalar)):
+            raise refusal("only a plain call tests this float", guard.site, kind=ShortcutError)
+    guards = tuple(guard.condition for guard in recorded)
+    if failure is not None:
+        if not any(is_user_file(f.filename) for f in traceback.extract_tb(failure.__traceback__)):
+            raise failure  # it is not the code that has failed
+        return guards, True
+    written = {write.label for write in job.writes.get(trace, ())}
+    if any(write.label not in written for write in other.writes[found]):
+        return guards, False
+    algebra = Algebra(Formulas(domain, _joined(plain.region, guards), point))
+    facts = facts_from(algebra, plain.informative())
+
     def effects(trace: Trace) -> object:
         values = BufferValues(algebra, facts, trace.events)
-        texts = [leaf for leaf in trace.journal[-1].operands.values() if isinstance(leaf, str)]
+        objects = [leaf for leaf in trace.journal[-1].operands.values() if isinstance(leaf, str)]
         outputs = [*map(values.read, trace.outputs)]
-        return trace.result.tree, texts, outputs, values.changed(), values.launches
+        return trace.result.tree, objects, outputs, values.changed(), values.launches
 
-    facts = facts_from(algebra, plain.informative())
-    ours, theirs = map(effects, traces)
-    return ours == theirs
+    theirs = effects(found)
+    if facts.learn_from_bounds(algebra.made()):
+        theirs = effects(found)
+    return guards, effects(trace) == theirs
 
 
-def _other_paths(
-    domain: Domain, plain: PlainPath, point: Point, guards: Sequence[Expr]
+def _other_outcomes(
+    plain: PlainPath, point: Point, guards: Region
 ) -> Iterator[tuple[PlainPath, Point]]:
-    """The paths that branch off from one that has been traced."""
-
-    def branch(region: Region, outcomes: Sequence[bool]) -> PlainPath:
-        return PlainPath((*dict.fromkeys((*plain.region, *region)),), outcomes)
-
-    outcomes, floats = (
-        [test.outcome[-1] for test in plain.tests],
-        domain.of_kind(SymbolKind.FloatScalar),
-    )
+    """The paths that branch off from a traced one at a test of a tensor."""
+    outcomes = [test.outcome[-1] for test in plain.tests]
     for position, test in enumerate(plain.tests):
         if test.is_open:
-            yield (
-                branch((*guards[: test.guards],), [*outcomes[:position], not outcomes[position]]),
-                point,
-            )
+            region = _joined(plain.region, guards[: test.guards])
+            yield PlainPath(region, [*outcomes[:position], not outcomes[position]]), point
+
+
+def _other_sizes(
+    domain: Domain, plain: PlainPath, point: Point, guards: Region
+) -> Iterator[tuple[PlainPath, Point]]:
+    """The paths that branch off from a traced one at a test of sizes."""
+    floats = domain.of_kind(SymbolKind.FloatScalar)
     for position, guard in enumerate(guards):
-        if guard in plain.region:
-            continue
-        if guard.has(*floats):
-            raise refusal(
-                "only a plain call tests this float",
-                plain.tests[0].site if plain.tests else None,
-                kind=ShortcutError,
-            )
-        earlier = sum(test.guards <= position for test in plain.tests)
-        other = branch((*guards[:position], sympy.Not(guard)), outcomes[:earlier])
-        if found := domain.typical([c for c in other.region if not c.has(*floats)]):
-            yield other, {**point, **found}
+        region = _joined(plain.region, guards[:position], (sympy.Not(guard),))
+        on_sizes = [condition for condition in region if not condition.has(*floats)]
+        if guard not in plain.region and (found := domain.typical(on_sizes)):
+            earlier = [test.outcome[-1] for test in plain.tests if test.guards <= position]
+            yield PlainPath(region, earlier), {**point, **found}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 
 from ..._native import Leaf, SymbolKind
@@ -126,7 +127,9 @@ def _capture(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
             if not (minded := stride_probes.free_strides_minded(job, trace, written)):
                 attention_probes.check(job, trace, written)
                 if trace.told_of_compiler:
-                    shortcut_proof.check(job, trace, tracing.progress)
+                    gaps = shortcut_proof.check(job, trace, tracing.progress)
+                    doubts = ({*gap.region} - {*trace.region} for gap in gaps)
+                    trace.region += tuple(sympy.Not(sympy.And(*doubt)) for doubt in doubts)
                     guard, found = _guard_of(tracing, call, real)
                     if isinstance(found, str):
                         continue

@@ -41,6 +41,9 @@ class Algebra:
             self._made[key] = whole(OpaqueTensor(operator, arguments, dtype, sizes))
         return self._made[key]
 
+    def made(self) -> list[OpaqueTensor]:
+        return [selection.base for selection in self._made.values()]
+
     def taken(self, value: Value, places: Sequence[Expr], sizes: Sizes) -> Value:
         """The tensor whose element at `indices` is that of `value` at `places`."""
         if ZERO in sizes:

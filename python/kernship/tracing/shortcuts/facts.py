@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterable
 
 import torch
 
@@ -11,12 +12,14 @@ from .algebra import Algebra
 from .values import (
     Number,
     OpaqueTensor,
+    Ramp,
     Selection,
     Value,
     formula_of,
     indices,
     only_number,
     uniform,
+    whole,
 )
 
 
@@ -66,6 +69,24 @@ class Facts:
             self._from_last_sums(base, value.start, (*extents,), number)
         elif (*extents,) == base.sizes:
             self._from_result(base, number)
+
+    def learn_from_bounds(self, results: Iterable[OpaqueTensor]) -> bool:
+        """Learn from these having been computed without an error. False if that says nothing.
+
+        A copy to `arange(n) + start` that is as long as its target must start at 0.
+        """
+        known = len(self._boxes)
+        for copy in (r for r in results if rules.name_of(r.operator) == "index_copy"):
+            index, length = copy.arguments["index"], copy.sizes[copy.arguments["dim"] :][:1]
+            if not isinstance(index, Selection) or index.sizes != length:
+                continue
+            total, arguments = index.base, index.base.arguments
+            is_sum = rules.name_of(total.operator) == "add" and arguments["alpha"] == 1
+            if is_sum and index == whole(total) and self._formulas.is_negative(-length[0], ()):
+                for a, b in itertools.permutations((arguments["self"], arguments["other"])):
+                    if a == Ramp(*indices(1), length) and isinstance(b, Selection) and not b.sizes:
+                        self.learn(b, 0)
+        return len(self._boxes) > known
 
     def _from_last_sums(
         self, sums: OpaqueTensor, start: Sizes, extents: Sizes, number: Number
