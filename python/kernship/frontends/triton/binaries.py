@@ -65,7 +65,7 @@ class Compiler:
         if running := wait(running, _GRACE_SECONDS).not_done:
             self._abandoned.set()
             internals.abandon(running)
-        else:
+        elif internals.is_compiler_hashed():  # a failed trace need not wait for the hash
             self._pool.shutdown()
 
 
