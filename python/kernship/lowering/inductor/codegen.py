@@ -175,6 +175,8 @@ def targeting(arch: int, multiprocessors: int, wide: bool) -> Iterator[Patches]:
         internals.quieten_fakes(patches)
         # Inductor asks for the range of a quotient of sizes, and does without if there is none.
         patches.set(logging.getLogger("torch.utils._sympy.interp"), "disabled", True)
+        # Even a hidden progress bar starts a thread for good, which makes every later trace slower.
+        patches.set_confined(torch.fx.interpreter, "tqdm", torch.hub._Faketqdm)
         corrections.apply(patches)
         for owner, name, answer in answers:
             patches.set_confined(owner, name, functools.partial(_answer, answer))
