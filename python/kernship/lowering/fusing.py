@@ -1,5 +1,6 @@
 """Lowers one run of ordinary operators to launches, generating code once for equal runs."""
 
+import contextvars
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from .inductor import codegen, graph, kernels, tuning
 from .inductor.graph import ValueLoweringError
 from .inductor.shapes import Shapes
 from .inductor.wrapper import HostCode, NoKernelError
-from .primitives import LIBRARIES, ONE_PATH, CannotLowerError
+from .primitives import LIBRARIES, ONE_PATH, PROVER, CannotLowerError
 from .runs import BoundRun, OperatorRun
 from .transfers import same_elements
 
@@ -75,7 +76,11 @@ class Fuser:
 
     def _attempt(self, bound: BoundRun, shapes: Shapes, target: FusionTarget) -> Fused:
         interrupts.check()
-        tokens = ONE_PATH.set(self._one_path), LIBRARIES.set(target.with_libraries)
+        tokens: list[contextvars.Token[Any]] = [
+            ONE_PATH.set(self._one_path),
+            LIBRARIES.set(target.with_libraries),
+            PROVER.set(shapes.proves),
+        ]
         try:
             with codegen.targeting(target.arch, target.multiprocessors, target.wide) as patches:
                 code = self._code(bound.run, shapes, target)
@@ -92,8 +97,8 @@ class Fuser:
                 failure.__cause__ = error
             return Fused([], tuple(shapes.guards), [], failure)
         finally:
-            ONE_PATH.reset(tokens[0])
-            LIBRARIES.reset(tokens[1])
+            for token in tokens:
+                token.var.reset(token)
         return Fused(events, tuple(shapes.guards), [*shapes.fixed, *code.fixed])
 
     def _code(self, run: OperatorRun, shapes: Shapes, target: FusionTarget) -> _Generated:

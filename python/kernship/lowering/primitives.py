@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..frontends.cases import Slots
 from ..ir.products import MatrixProduct
@@ -29,6 +30,8 @@ PRIMITIVES: dict[str, Implementation] = {}  # the wrapper behind each of NAMESPA
 
 ONE_PATH = contextvars.ContextVar("one_path", default=False)  # whether this is for `ks.jit`
 LIBRARIES = contextvars.ContextVar("libraries", default=False)  # whether cuBLASLt may be called
+# Tells whether a condition on sizes holds for every call.
+PROVER = contextvars.ContextVar[Callable[[Any], bool]]("prover", default=statically_known_true)
 # While an operator is decomposed: whether PyTorch's settings let it round float32 to TF32.
 TF32 = contextvars.ContextVar("tf32", default=False)
 # While an operator is decomposed: the strides that its first result must have in memory, or None if

@@ -9,7 +9,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..primitives import PROVER
 
 aten = torch.ops.aten
 
@@ -26,7 +27,7 @@ def unspecialised(function: Callable[..., Any]) -> Any:
 
 def known(condition: Any) -> bool:
     """Whether a condition on sizes holds for every call. Asking adds no guard."""
-    return bool(statically_known_true(condition))
+    return PROVER.get()(condition) if isinstance(condition, torch.SymBool) else bool(condition)
 
 
 def blocks(count: Any, size: Any) -> Any:

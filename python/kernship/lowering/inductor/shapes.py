@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, statically_known_true
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from ..._native import SymbolKind
@@ -117,6 +117,16 @@ class Shapes:
             self.guards[guard] = None
             self.fixed += [] if is_condition(expr) else [expr]
         return answer
+
+    def proves(self, condition: torch.SymBool) -> bool:
+        """Whether a condition follows from the guards so far.
+
+        PyTorch can take tenths of a second over one, so it is asked only if our solver cannot tell.
+        """
+        claim, guards = self.ours(condition.node.expr), tuple(self.guards)
+        if self.domain.find((*guards, sympy.Not(claim))):
+            return False
+        return self.domain.proves(claim, guards) or statically_known_true(condition)
 
     def _defined_everywhere(self, expr: Expr) -> Expr:
         """`expr` with 1 in place of any divisor that is 0, and a guard that none is.
