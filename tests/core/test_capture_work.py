@@ -1,9 +1,11 @@
 """A capture does not repeat for each layer what it has worked out for the first."""
 
 import gc
+import sys
 
 import pytest
 import torch
+from support import output_of
 from torch import nn
 from torch.nn import functional
 
@@ -170,3 +172,20 @@ def test_the_profile_hook_does_not_see_a_launch_being_recorded(monkeypatch):
     ks.capture(lambda x: affine(x, 2, 1), (torch.randn(4),))
     names = {frame.f_code.co_qualname for _, frame, *_ in events}
     assert "TritonWatcher.launch" in names and "CallBuilder.build" not in names
+
+
+@pytest.mark.cold_cache
+def test_a_first_capture_skips_setup_that_it_does_not_need():
+    code = """
+import sys, threading, jinja2, torch, kernship as ks
+
+compiled, original = [], jinja2.Environment.from_string
+jinja2.Environment.from_string = lambda *a: compiled.append(a) or original(*a)
+ks.capture(torch.sin, (torch.ones(8),), archs="sm_90")
+assert not compiled and "triton.runtime.interpreter" not in sys.modules
+assert threading.active_count() == 1, threading.enumerate()
+
+from torch._inductor.kernel.mm import mm_template
+assert mm_template.template.render and len(compiled) == 1  # as torch.compile would use it
+"""
+    output_of(sys.executable, "-c", code)

@@ -150,7 +150,7 @@ class Patches:
         """
         if self._thread is None:
             return ours
-        return _Chosen(lambda: ours if threading.get_ident() == self._thread else theirs())
+        return Chosen(lambda: ours if threading.get_ident() == self._thread else theirs())
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
@@ -170,7 +170,7 @@ class Patches:
                 _assign(change.owner, change.name, value)
 
 
-class _Chosen:
+class Chosen:
     """A proxy that forwards calls, attributes and `isinstance` to whatever `choose()` returns."""
 
     def __init__(self, choose: Callable[[], Any]) -> None:

@@ -93,8 +93,6 @@ def _compile(
     call: TritonCall, treatments: tuple[Treatment, ...], arch: int, abandoned: threading.Event
 ) -> TritonBinary:
     """Compile one specialisation, find what it writes, and tell the emulator how to run it."""
-    from .interpreter import run_packed  # Triton's interpreter is slow to import
-
     kernel, pairs = call.kernel.value, [*zip(call.arguments, treatments, strict=True)]
     compiled = internals.compile_kernel(
         kernel,
@@ -133,7 +131,13 @@ def _compile(
     assumed = _assumed.setdefault(_native.digest(binary.cubin), multiples)
     assumed &= multiples
     frozen = internals.globals_compiled_in(kernel)
-    run = functools.partial(run_packed, call, treatments, layout, assumed, built, metadata, frozen)
+    run = functools.partial(_emulate, call, treatments, layout, assumed, built, metadata, frozen)
     for image in filter(None, (binary.cubin, binary.ptx.encode())):
         emulation.register(image, run)
     return TritonBinary(built, metadata, written, operations, dict(owners))
+
+
+def _emulate(*arguments: Any) -> None:
+    from .interpreter import run_packed  # Triton's interpreter is slow to import
+
+    run_packed(*arguments)
