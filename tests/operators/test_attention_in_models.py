@@ -76,3 +76,13 @@ def test_a_short_masked_attention_reads_views_and_its_mask_where_they_are(device
     scaling, *others = launched(attend, values(device, 2, 150, 96), mask)
     assert "mul" in scaling
     assert set(others) <= {"kernship_attention", "kernship_attention_merge"}
+
+
+@pytest.mark.parametrize(("heads", "merges"), [(1, True), (12, False)])
+def test_keys_are_not_split_where_their_own_queries_fill_the_gpu(device, heads, merges):
+    def attend(x):
+        x = x.view(1, 1, -1, 1).expand(-1, heads, -1, 64).contiguous()
+        return F.scaled_dot_product_attention(x, x, x)
+
+    names = launched(attend, values(device, 40))
+    assert ("kernship_attention_merge" in names) == merges
