@@ -153,6 +153,11 @@ class Site:
 UNKNOWN_SITE = Site("<unknown>", 0)
 
 
+def is_within(path: Path, folder: Path) -> bool:
+    """A much quicker `path.is_relative_to(folder)`, for a folder with an absolute path."""
+    return f"{path}/".startswith(f"{folder}/")
+
+
 @functools.cache
 def is_user_file(file: str) -> bool:
     """Whether a file holds model or kernel code, as opposed to a framework or kernship itself.
@@ -162,17 +167,15 @@ def is_user_file(file: str) -> bool:
     path = Path(file)
     if file.startswith("<frozen ") or path.suffix in _COMPILED:
         return False
-    if path.is_relative_to(_PACKAGE):
-        return any(
-            path.is_relative_to(_PACKAGE / name) for name in ("testing/conformance", "kernels")
-        )
+    if is_within(path, _PACKAGE):
+        return any(is_within(path, _PACKAGE / name) for name in ("testing/conformance", "kernels"))
     for marker in ("site-packages", "dist-packages"):
         if marker in path.parts[:-1]:
             return path.parts[path.parts.index(marker) + 1] not in _FRAMEWORKS
-    if path.is_relative_to(_STDLIB):
+    if is_within(path, _STDLIB):
         return False
     loaded = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
-    return not any(root and path.is_relative_to(Path(root).parent) for root in loaded)
+    return not any(root and is_within(path, Path(root).parent) for root in loaded)
 
 
 @functools.cache

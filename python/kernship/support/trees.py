@@ -13,10 +13,10 @@ type LeafTest = Callable[[Any], bool] | None
 
 def children(value: Any, is_leaf: LeafTest = None) -> Mapping[Any, Any] | None:
     """A container's items by key or index, or None for a leaf."""
-    # Asking an abstract class runs Python code, which is slow while a trace watches.
+    # Asking an abstract class, or a fake tensor for its class, runs Python code, which is slow.
     kind = type(value)
     is_mapping = kind is dict or (hasattr(kind, "keys") and isinstance(value, Mapping))
-    if not (is_mapping or isinstance(value, (tuple, list))) or (is_leaf and is_leaf(value)):
+    if not (is_mapping or issubclass(kind, (tuple, list))) or (is_leaf and is_leaf(value)):
         return None
     return value if is_mapping else dict(enumerate(value))
 

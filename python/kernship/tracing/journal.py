@@ -155,9 +155,8 @@ class Journal:
                 f"and the trace has {expected.dtype} {sizes}",
                 kind=DivergenceError,
             )
-        same_layout = self._numbers([view.offset, *view.strides]) == self._numbers(
-            [expected.offset, *expected.strides]
-        )
+        layout = [self._path.number(expected.offset), *strides]
+        same_layout = self._numbers([view.offset, *view.strides]) == layout
         if not same_layout and not loose and all(size > 1 for size in sizes):
             raise refusal(
                 f"this gives strides {[*view.strides]}, and the trace has {strides}",

@@ -139,8 +139,11 @@ class Memory:
             with internals.without_function_modes():
                 return self._fresh(value.dtype, device, value.shape, value.stride())
 
-        given = trees.map_leaves((args, kwargs), lambda value: moved(value, CUDA))
-        return trees.map_leaves(self.run(operator, *given), lambda value: moved(value, CPU))
+        def run() -> Any:
+            given = trees.map_leaves((args, kwargs), lambda value: moved(value, CUDA))
+            return trees.map_leaves(self.run(operator, *given), lambda value: moved(value, CPU))
+
+        return self._memo.call(operator, args, kwargs, CUDA, run)
 
     def in_formats(self, operator: Any, arguments: Any) -> Any:
         """The arguments from which an operator's results get their layout. A probe changes them."""

@@ -55,9 +55,12 @@ class ShapeMemo:
         self._known = {} if path.symbolic else shared
 
     def call(
-        self, operator: Operator, args: Any, kwargs: Any, oblivious: bool, run: Callable[[], Any]
+        self, operator: Operator, args: Any, kwargs: Any, way: Hashable, run: Callable[[], Any]
     ) -> Any:
-        """The operator's results, from `run` unless they are known."""
+        """The operator's results, from `run` unless they are known.
+
+        `way` tells apart the functions that may be given as `run` for one call.
+        """
         if not internals.is_pure_aten(operator):
             return run()
         given: list[FakeTensor] = []
@@ -66,7 +69,7 @@ class ShapeMemo:
                 arguments = self._key((*args, *kwargs.values()), given)
         except _NotRememberedError:
             return run()
-        key = (operator, oblivious, arguments, *kwargs, internals.layout_settings())
+        key = (operator, way, arguments, *kwargs, internals.layout_settings())
         if known := self._known.get(key):
             return self._rebuilt(known, given)
         result = run()

@@ -1,6 +1,7 @@
 """Records how the result of a view operator follows from the tensor that it views."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,16 @@ import sympy
 import torch
 
 from ..ir.events import Derivation, View
-from ..symbolic.functions import ZERO, Expr, at_most, contiguous_strides, equal, floor_div, product
+from ..symbolic.functions import (
+    ZERO,
+    Expr,
+    Sizes,
+    at_most,
+    contiguous_strides,
+    equal,
+    floor_div,
+    product,
+)
 from . import internals
 from .internals import Operator
 from .memory import Memory, is_packed, root_view
@@ -53,6 +63,12 @@ def _shortened(view: View) -> View:
             return view
         step = step.parent.derivation
     return dataclasses.replace(view, derivation=Derivation("strided", root_view(view.buffer)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _have_count(sizes: Sizes, count: Expr) -> Expr:
+    """The condition that these are the sizes of a tensor with `count` elements."""
+    return sympy.And(equal(product(sizes), count), *(at_most(0, size) for size in sizes))
 
 
 class Views:
@@ -144,8 +160,7 @@ class Views:
                 if path.decide(equal(product(sizes), ZERO)):
                     raise RuntimeError("view(): a size of -1 is ambiguous beside a size of 0")
                 sizes[sizes.index(-1)] = floor_div(count, -product(sizes))
-            fits = [equal(product(sizes), count), *(at_most(0, size) for size in sizes)]
-            if not path.decide(sympy.And(*fits)):
+            if not path.decide(_have_count(tuple(sizes), count)):
                 return None
         return [[*map(path.number, exprs)] for exprs in (sizes, contiguous_strides(sizes))]
 

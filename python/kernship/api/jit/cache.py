@@ -33,6 +33,7 @@ from ...tracing.internals import is_overload
 from ...tracing.signature import Signature
 from ...tracing.tracer import TraceJob
 
+_PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
 _NAMED = (complex, torch.device, torch.layout, torch.memory_format)
 _VECTOR_BYTES = 16  # few kernels gain from more alignment, which an allocator may give by chance
 _compiled_here: set[str] = set()  # digests of the ops that this process has stored
@@ -47,14 +48,15 @@ class _Describer:
 
     def __init__(self) -> None:
         self._buffers: dict[Buffer, int] = {}
+        self._spelled = functools.cache(sympy.srepr)
 
     def __call__(self, value: Any) -> object:
-        if isinstance(value, type(None) | bool | int | float | str | enum.Enum | torch.dtype):
+        if isinstance(value, _PLAIN):
             return repr(value)
         if isinstance(value, _NAMED) or is_overload(value):
             return repr(value)
         if isinstance(value, sympy.Basic):
-            return sympy.srepr(value)
+            return self._spelled(value)
         if isinstance(value, bytes):
             return _native.digest(value)
         if isinstance(value, frozenset):

@@ -60,6 +60,8 @@ class Changes:
     def _copy(self, table: dict[Any, Any]) -> dict[Any, Any]:
         """The contents of a dict that the snapshot has found. Writes to it are logged from now."""
         self._log.add(table)
+        if type(table) is dict and id(table) not in self._originals():
+            return table.copy()
         return dict(self._items(table))
 
     def _originals(self) -> dict[int, dict[str, Any]]:

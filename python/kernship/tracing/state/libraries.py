@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ...errors import is_within
 from .internals import MODULE_CALLS
 
 _STDLIB = Path(sysconfig.get_path("stdlib"))
@@ -34,13 +35,11 @@ def is_followed(file: str) -> bool:
     if file.startswith("<frozen "):
         return "importlib" not in file and "zipimport" not in file
     path = Path(file)
-    if path.is_relative_to(_TORCH):
-        return not path.relative_to(_TORCH).as_posix().startswith(_MACHINERY)
-    if path.is_relative_to(_NUMPY):
+    if is_within(path, _TORCH):
+        return not str(path).removeprefix(f"{_TORCH}/").startswith(_MACHINERY)
+    if is_within(path, _NUMPY):
         return True
-    return (
-        path.is_relative_to(_STDLIB) and path.relative_to(_STDLIB).parts[0] not in _SELF_CONTAINED
-    )
+    return is_within(path, _STDLIB) and path.relative_to(_STDLIB).parts[0] not in _SELF_CONTAINED
 
 
 @functools.cache

@@ -34,16 +34,19 @@ _ORDINARY: tuple[str, ...] = (
 )
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _MAX_PARTS = 20_000
+_NUMPY_CONSTANTS = (np.number, np.bool_, np.dtype)
+_TRACED = (internals.FakeTensor, *internals.SYMBOLIC)
+_IMMUTABLE_CONTAINERS = (tuple, frozenset, torch.Size)
 
 
 def is_constant(value: Any) -> bool:
     """Whether the value can never change, and an equal one of its type would do as well."""
     kind = type(value)
-    if kind in _PLAIN or issubclass(kind, np.number | np.bool_ | np.dtype):
+    if kind in _PLAIN or issubclass(kind, _NUMPY_CONSTANTS):
         return True
     if kind is slice:
         return is_constant((value.start, value.stop, value.step))
-    return kind in (tuple, frozenset, torch.Size) and all(map(is_constant, value))
+    return kind in _IMMUTABLE_CONTAINERS and all(map(is_constant, value))
 
 
 def same(a: object, b: object) -> bool:
@@ -55,7 +58,7 @@ def same(a: object, b: object) -> bool:
 
 def is_traced(value: object) -> bool:
     """Whether this is a fake tensor or a symbolic number, which mean nothing after their trace."""
-    return issubclass(type(value), (internals.FakeTensor, *internals.SYMBOLIC))
+    return issubclass(type(value), _TRACED)
 
 
 def parts(value: object, older: Container[int] = (), frameworks: bool = True) -> Iterator[object]:
@@ -157,11 +160,11 @@ def is_immutable_class(cls: type) -> bool:
 
 def native_base(cls: type) -> type:
     """The nearest class of `cls` that is written in C. It is `object` for an ordinary class."""
-
-    def is_native(base: type) -> bool:
-        return is_immutable_class(base) or type(vars(base).get("__new__")) is type(len)
-
-    return next(base for base in cls.__mro__ if is_native(base) and base.__module__ != "typing")
+    for base in cls.__mro__:
+        has_native_new = type(vars(base).get("__new__")) is types.BuiltinFunctionType
+        if (has_native_new or base.__flags__ & _IMMUTABLE_TYPE) and base.__module__ != "typing":
+            return base
+    return object
 
 
 @functools.lru_cache(maxsize=1024)
