@@ -1,6 +1,7 @@
 """A caller can tell errors apart by class, and catch them as Python's own where that is usual."""
 
 import contextlib
+import copy
 import errno
 import pickle
 import re
@@ -170,3 +171,26 @@ def test_traced_code_may_catch_its_own_errors_and_missing_files(emulated, tmp_pa
         return add_one(x)
 
     assert ks.jit(wrapper)(X).tolist() == [2] * 4
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        copy.deepcopy,
+        lambda x: pickle.loads(pickle.dumps(x)),
+        lambda x: x.clone().share_memory_(),
+        lambda x: x.clone().apply_(abs),
+        lambda x: x.to_sparse().to_dense(),
+        lambda x: torch.histogram(x, 4)[0],
+        lambda x: torch.nested.nested_tensor([x])[0],
+    ],
+)
+def test_what_only_fake_tensors_cannot_do_does_not_lead_into_a_handler(emulated, step):
+    def function(x):
+        try:
+            return step(x) * 5
+        except Exception:
+            return x + 0
+
+    with pytest.raises(ks.Error, match="The code around"):
+        ks.jit(function, strict=True)(torch.ones(4))

@@ -28,7 +28,7 @@ class Workbench:
         self.point = {symbol: self.chance.randint(2, 6) for symbol in (self.n, self.m)}
         # The formulas are simplified at other sizes than they are checked at.
         self.algebra = Algebra(Formulas(domain, (), {self.n: 3, self.m: 3}))
-        self.rules, self.sources = Rules(self.algebra), {}
+        self.rules, self.sources = Rules(self.algebra, lambda value: value), {}
 
     def plain(self, exprs):
         return [int(sympy.sympify(expr).xreplace(self.point)) for expr in exprs]
@@ -126,6 +126,8 @@ def random_mask(bench):
     distance = bench.call(aten.sub.Tensor, self=row, other=column)
     ramp = chance.choice([row, column, distance, bench.call(aten.abs.default, self=distance)])
     comparison = chance.choice([aten.lt, aten.le, aten.gt, aten.ge, aten.eq, aten.ne]).Scalar
+    if chance.random() < 0.2:
+        ramp = bench.call(aten.floor_divide.Scalar, self=ramp, other=chance.randint(4, 7))
     return bench.call(comparison, self=ramp, other=chance.randint(-2, 6))
 
 
@@ -148,6 +150,11 @@ def test_masks_have_the_right_elements(seed):
     for _ in range(2):
         joined = bench.chance.choice([aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor]).Tensor
         check(bench, pair := bench.call(joined, self=pair, other=random_mask(bench)))
+    triangle, diagonal = (
+        bench.chance.choice([aten.tril, aten.triu]).default,
+        bench.chance.randint(-1, 2),
+    )
+    check(bench, bench.call(triangle, self=pair, diagonal=diagonal))
     x, y = (bench.source(bench.n, bench.m) for _ in range(2))
     check(bench, bench.call(aten.where.self, condition=pair, self=x, other=y))
     check(bench, bench.call(aten.mul.Tensor, self=x, other=pair))

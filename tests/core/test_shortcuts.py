@@ -1,5 +1,6 @@
 """Code that tests a tensor's contents unless it is being compiled."""
 
+import copy
 import io
 import itertools
 import logging
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from support import refused_at
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch.compiler import is_compiling
 
 import kernship as ks
 from kernship.testing.conformance.kernels import add_one
@@ -112,20 +114,23 @@ def test_a_shortcut_that_other_masks_take_too_is_refused(device, test):
 @pytest.mark.runs_python
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
 def test_numbers_that_are_all_true_need_not_be_ones(device, dtype):
-    fast, x = ks.jit(_masked), torch.randn(4, device=device)
+    def function(x, mask):
+        return -_masked(x, mask)
+
+    fast, x = ks.jit(function), torch.randn(4, device=device)
     for value in (1, 2):
-        same(fast, _masked, x, torch.full([4], value, dtype=dtype, device=device))
+        same(fast, function, x, torch.full([4], value, dtype=dtype, device=device))
 
 
 def _differs_when_full(x, mask):
     if not _is_traced() and mask.all():  # refused
-        return x
+        return x * 1
     return (x * mask).cumsum(0)
 
 
 def _differs_when_padded(x, mask):
     if _is_traced() or mask.all():  # refused
-        return x
+        return x * 1
     return x * mask
 
 
@@ -173,7 +178,7 @@ def _two_masks(x, ids):
 
 
 def _empty_mask(x, ids):
-    return x if not _is_traced() and not ids.any() else x * (ids != 0)
+    return x * 1 if not _is_traced() and not ids.any() else x * (ids != 0)
 
 
 def _differs_for_other_floats(x, ids):
@@ -194,7 +199,7 @@ def test_the_first_calls_values_do_not_matter(device, function):
 
 def _differs_when_long(x, mask):
     if not _is_traced() and mask.all():  # refused
-        return x.flip(0) if len(x) > 40 else x
+        return x.flip(0) if len(x) > 40 else x.clone()
     return x * mask
 
 
@@ -213,7 +218,7 @@ def test_state_that_only_a_shortcut_reads_is_guarded(device, monkeypatch, place)
     settings = types.SimpleNamespace(doubles=False)
 
     def shortcut(x):
-        return x * 2 if settings.doubles or os.environ.get("DOUBLES") else x
+        return x * 2 if settings.doubles or os.environ.get("DOUBLES") else x.clone()
 
     def function(x, mask):
         return shortcut(x) if not _is_traced() and mask.all() else x * mask
@@ -228,6 +233,46 @@ def test_state_that_only_a_shortcut_reads_is_guarded(device, monkeypatch, place)
     same(fast, function, x, x < 100)
 
 
+def _copies(x, mask):
+    return copy.deepcopy(x) * 5 if not _is_traced() and mask.all() else x * mask
+
+
+def _fails_unforeseen(x, mask):
+    if not _is_traced() and mask.all():
+        return x.view(-7) if vars(x) else x * 5  # only a fake tensor has attributes
+    return x * mask
+
+
+def _loops(x, mask):
+    while not _is_traced() and (x > 2).any():
+        x = x / 2
+    return x * mask
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("function", [_copies, _fails_unforeseen, _loops])
+def test_a_plain_path_that_cannot_be_traced_runs_as_python(device, function):
+    x = torch.arange(6.0, device=device)
+    same(ks.jit(function), function, x, x < 6)
+
+
+@pytest.mark.runs_python
+def test_a_shortcut_that_returns_its_argument_still_does(device):
+    x = torch.ones(4, device=device)
+    assert ks.jit(_masked)(x, x > 0) is x
+
+
+def test_ordinary_spellings_are_proved(device):
+    def function(x, mask):
+        if not is_compiling() and mask.all().item():
+            return x.exp()
+        return x.masked_fill(mask == 0, 0).exp()
+
+    fast, x = ks.jit(function, strict=True), torch.randn(1, 3, device=device)
+    for mask in all_masks(device):
+        same(fast, function, x, mask * 2)
+
+
 def test_a_check_is_left_out_and_warns_of_nothing(device):
     logger, shown = logging.Logger("checks"), io.StringIO()
     logger.addHandler(logging.StreamHandler(shown))
@@ -236,6 +281,7 @@ def test_a_check_is_left_out_and_warns_of_nothing(device):
         if not _is_traced():
             if (ids < 0).any():
                 raise ValueError("negative")
+            torch._check(bool((ids < 100).all()))
             if (ids > 9).any():
                 logger.warning("large")
         return ids + 1
@@ -381,6 +427,12 @@ def test_attention_with_and_without_a_mask_is_proved_the_same(device, lowest):
             rtol=1e-4,
         )
     assert len(fast.ops) == 1
+
+
+def test_the_lowest_float16_does_not_count_as_masking(device):
+    query, keys, mask = attention_inputs(device, 4, 4)
+    with refused_at(function := attention(lowest=True), UNPROVEN):
+        ks.jit(function, strict=True)(query.half(), keys.half(), mask)
 
 
 def test_a_shortcut_that_forgets_the_window_is_taken_only_for_shorter_sequences(device):

@@ -24,9 +24,9 @@ _ORDINARY = (torch.Tensor, int, float, str, type(None), torch.SymInt)
 _PLAIN = {FakeTensor, torch.Tensor, torch.nn.Parameter, *SYMBOLIC, int, float, bool, str}
 _PLAIN |= {NoneType, EllipsisType, torch.dtype, torch.device, torch.memory_format}
 _NEEDS_DATA = (
-    torch.Tensor.numpy,
-    torch.Tensor.__dlpack__,
-    torch.Tensor.__array__,
+    *(torch.Tensor.numpy, torch.Tensor.__dlpack__, torch.Tensor.__array__),
+    *(torch.Tensor.__deepcopy__, torch.Tensor.__reduce_ex__, torch.Tensor.share_memory_),
+    *(torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_),
 )
 
 

@@ -8,6 +8,7 @@ import logging
 import math
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensor,
     FakeTensorMode,
+    UnsupportedFakeTensorException,
+    UnsupportedOperatorException,
     in_kernel_invocation_manager,
 )
 from torch.fx.experimental.sym_node import SymNode
@@ -41,6 +44,7 @@ __all__ = ["SYMBOLIC", "FakeTensor"]
 type Operator = Any  # an overload such as torch.ops.aten.add.Tensor
 
 DATA_DEPENDENT = (DataDependentOutputException, DynamicOutputShapeException)
+CANNOT_FAKE = (UnsupportedOperatorException, UnsupportedFakeTensorException)
 _TESTS_FOR_FAKES = (
     (torch._subclasses.fake_tensor, "is_fake"),
     (torch._subclasses.fake_tensor, "maybe_get_fake_mode"),
@@ -475,6 +479,14 @@ def operand_names(operator: Operator) -> list[str]:
 
 def returns_tensors(operator: Operator) -> bool:
     return any("Tensor" in str(result.type) for result in operator._schema.returns)
+
+
+def is_failed_check(error: BaseException) -> bool:
+    """Whether the user's code has raised this with `torch._check` or one of its relatives."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    outer = [frame for frame in frames if frame.f_globals is not vars(torch)]
+    is_check = frames[-1].f_code is torch._check_with.__code__
+    return is_check and is_user_file(outer[-1].f_code.co_filename)
 
 
 def is_overload(operator: object) -> bool:

@@ -139,6 +139,8 @@ class Operators:
                 f"{self._outermost} makes a size or a Python value out of a tensor's contents, "
                 "which cannot be exported"
             ) from None
+        except internals.CANNOT_FAKE:
+            raise refusal(self._target.why_not(self._outermost, operator)) from None
         finally:
             self._outermost = outer
 

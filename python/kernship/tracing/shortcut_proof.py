@@ -8,16 +8,16 @@ must give the first one's values, given what those outcomes say.
 
 import dataclasses
 import itertools
-import traceback
 from collections.abc import Iterator
 
 import sympy
 
 from .._native import SymbolKind
-from ..errors import UnsupportedError, is_user_file, refusal
+from ..errors import UnsupportedError, refusal
 from ..ir.events import Trace
 from ..support.log import Progress
 from ..symbolic.domain import Domain, Point, Region
+from . import internals, user_code
 from .explore import Gap, follow
 from .observer import Observer
 from .path import Guard
@@ -46,7 +46,7 @@ class _Bystander(Observer):
 def check(job: TraceJob, trace: Trace, progress: Progress) -> list[Gap]:
     """The sizes at which a plain call may differ from `trace`. Raises if they are the example's.
 
-    A path on which the plain call raises an error has no result to differ from.
+    A path on which the code raises an error has no result to differ from.
     """
     domain, example = job.signature.domain, job.signature.example
     pending, gaps = [(PlainPath(trace.region, ()), trace.point)], list[Gap]()
@@ -97,9 +97,9 @@ def _compare(job: TraceJob, trace: Trace, plain: PlainPath, point: Point) -> tup
             raise refusal("only a plain call tests this float", guard.site, kind=ShortcutError)
     guards = tuple(guard.condition for guard in recorded)
     if failure is not None:
-        if not any(is_user_file(f.filename) for f in traceback.extract_tb(failure.__traceback__)):
-            raise failure  # it is not the code that has failed
-        return guards, True
+        # Any other error may be one that only a trace meets.
+        is_check = user_code.has_raised(failure) or internals.is_failed_check(failure)
+        return guards, is_check and failure.__context__ is None
     written = {write.label for write in job.writes.get(trace, ())}
     if any(write.label not in written for write in other.writes[found]):
         return guards, False
@@ -110,12 +110,19 @@ def _compare(job: TraceJob, trace: Trace, plain: PlainPath, point: Point) -> tup
         values = BufferValues(algebra, facts, trace.events)
         objects = [leaf for leaf in trace.journal[-1].operands.values() if isinstance(leaf, str)]
         outputs = [*map(values.read, trace.outputs)]
-        return trace.result.tree, objects, outputs, values.changed(), values.launches
+        shared = _sharing(trace) if job.call else None
+        return trace.result.tree, objects, shared, outputs, values.changed(), values.launches
 
     theirs = effects(found)
     if facts.learn_from_bounds(algebra.made()):
         theirs = effects(found)
     return guards, effects(trace) == theirs
+
+
+def _sharing(trace: Trace) -> object:
+    """Which results are the same object, or share memory, with an argument or with each other."""
+    buffers = [view.buffer for view in trace.outputs]
+    return trace.result.objects, [b.source or buffers.index(b) for b in buffers]
 
 
 def _other_outcomes(

@@ -285,7 +285,7 @@ class Tracer:
         if job.plain:
             job.plain.begin(self.path, patches)
         elif job.call:
-            job.call.compiling.install(patches, self.trace.told_of_compiler)
+            self._shims.aliases |= job.call.compiling.install(patches, self.trace.told_of_compiler)
         if call := job.call:
             job.constants.in_place = job.constants.keeps_gaps = True
             self._shims.pin_where_cheap()

@@ -1,6 +1,7 @@
 """Calls the user's code during a capture, such that it can be interrupted, and can fork."""
 
 import contextlib
+import dis
 import gc
 import os
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from ..errors import refusal
+from ..errors import is_user_file, refusal
 from ..frontends import substitutes
 from ..frontends.recorder import recording
 from ..support import interrupts
@@ -115,3 +116,13 @@ def _leave_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_leave_in_child)
+
+
+def has_raised(error: BaseException) -> bool:
+    """Whether the error comes from a `raise` or `assert` statement in the user's code."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if trace is None or not is_user_file(trace.tb_frame.f_code.co_filename):
+        return False
+    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"

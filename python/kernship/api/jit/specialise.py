@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import dis
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +14,19 @@ from ..._native import Leaf, SymbolKind
 from ...assembly.analysis import compiled, written_by
 from ...assembly.function import assemble, op_options
 from ...assembly.held import held_buffers
-from ...errors import Error, is_user_file, refusal
+from ...errors import Error, refusal
 from ...ir.events import Copy, Fill, Source
 from ...runtime.op import Op
 from ...support import log
 from ...symbolic.domain import Point
-from ...tracing import attention_probes, numpy_integers, rerun, shortcut_proof, stride_probes
+from ...tracing import (
+    attention_probes,
+    numpy_integers,
+    rerun,
+    shortcut_proof,
+    stride_probes,
+    user_code,
+)
 from ...tracing.around import Around, Reach
 from ...tracing.driver import Tracing, traced
 from ...tracing.images import ImageSizes
@@ -77,20 +83,9 @@ def specialise(call: Arguments, name: str, real: RealCall, images: ImageSizes) -
         return _attempt(call, name, real, Around(Reach.NONE, False, images))
     except Error as error:
         failure = error
-    raise failure.__cause__ if _raised_by_user(failure.__cause__) else failure  # type: ignore[misc]
-
-
-def _raised_by_user(error: BaseException | None) -> bool:
-    """Whether the error comes from a `raise` or `assert` statement in the user's code.
-
-    Such an error is passed on unchanged, since the function's callers may expect to catch it.
-    """
-    trace = error.__traceback__ if error else None
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    if trace is None or not is_user_file(trace.tb_frame.f_code.co_filename):
-        return False
-    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    # The function's callers may expect to catch its own errors.
+    cause = failure.__cause__
+    raise cause if cause and user_code.has_raised(cause) else failure
 
 
 def _attempt(call: Arguments, name: str, real: RealCall, around: Around) -> Specialised:

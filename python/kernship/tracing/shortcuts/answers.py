@@ -36,8 +36,11 @@ class CompilingAnswers:
         self._affirmed: set[tuple[CodeType, int]] = set()
         self._denied: dict[CodeType, int] = {}  # the latest such question of each function
 
-    def install(self, patches: Patches, told: list[Site]) -> None:
-        """Each line that is told yes is added to `told`."""
+    def install(self, patches: Patches, told: list[Site]) -> dict[int, object]:
+        """Each line that is told yes is added to `told`.
+
+        Returns the replacement by the id of the original, for code that has imported it by name.
+        """
         true_answer = torch.compiler.is_compiling
 
         def is_compiling() -> bool:
@@ -53,6 +56,7 @@ class CompilingAnswers:
 
         self._denied.clear()
         patches.set_confined(torch.compiler, "is_compiling", is_compiling)
+        return {id(true_answer): torch.compiler.is_compiling}
 
     def reconsider(self, error: Error) -> bool:
         """Change the answer that may have led to this error. False if there is none."""

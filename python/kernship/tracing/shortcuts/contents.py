@@ -22,7 +22,7 @@ class BufferValues:
     """The values after `events`, in the calls for which `facts` hold."""
 
     def __init__(self, algebra: Algebra, facts: Facts, events: Iterable[Event]) -> None:
-        self._algebra, self._facts, self._rules = algebra, facts, Rules(algebra)
+        self._algebra, self._facts, self._rules = algebra, facts, Rules(algebra, facts.applied)
         self._formulas = algebra.formulas
         self._values: dict[Buffer, Value] = {}
         self._shared: dict[int, Hashable] = {}  # the last write to inputs that may overlap

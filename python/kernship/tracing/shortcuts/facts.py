@@ -84,7 +84,11 @@ class Facts:
             is_sum = rules.name_of(total.operator) == "add" and arguments["alpha"] == 1
             if is_sum and index == whole(total) and self._formulas.is_negative(-length[0], ()):
                 for a, b in itertools.permutations((arguments["self"], arguments["other"])):
-                    if a == Ramp(*indices(1), length) and isinstance(b, Selection) and not b.sizes:
+                    if (
+                        a == Ramp(indices(1)[0], length)
+                        and isinstance(b, Selection)
+                        and not b.sizes
+                    ):
                         self.learn(b, 0)
         return len(self._boxes) > known
 
@@ -110,6 +114,8 @@ class Facts:
             return
         elif all(v.dtype == torch.bool for v in tensors.values()):
             self._from_bools(result, tensors, number)
+        elif name == "_to_copy" and result.dtype == torch.bool and not number:
+            self._from_equality(arguments["self"], 0)
         elif (name, number) in (("eq", True), ("ne", False)):
             self._from_equality(arguments["self"], arguments["other"])
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...errors import Site, user_site
+from ...errors import Site, refusal, user_site
 from ...ir.events import Event, View
 from ...support.patching import Patches
 from ...symbolic.domain import Region
@@ -15,6 +15,8 @@ from .algebra import Algebra
 from .contents import BufferValues, Outcome, facts_from
 from .formulas import Formulas
 from .values import only_number
+
+_MOST_TESTS, _MOST_OPEN_TESTS = 256, 24  # in one trace, since a loop may never run out of them
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class PlainPath:
         path, position = self._path, len(self.tests)
         if not path.symbolic:
             return next(self._repeated, False)
+        if position >= _MOST_TESTS or len(self.informative()) >= _MOST_OPEN_TESTS:
+            raise refusal("this tests tensors' contents again and again, which an op cannot do")
         known = self._planned[position] if position < len(self._planned) else None
         if known is None:
             with internals.unobserved():

@@ -54,7 +54,9 @@ def name_of(operator: Any) -> str:
 
 
 def is_pointwise(operator: Any) -> bool:
-    return operator is aten._to_copy.default or torch.Tag.pointwise in getattr(operator, "tags", ())
+    return name_of(operator) in ("_to_copy", "floor_divide") or torch.Tag.pointwise in getattr(
+        operator, "tags", ()
+    )
 
 
 def tensors_in(arguments: Arguments) -> dict[str, Value]:
@@ -78,10 +80,13 @@ def has_only_constants(arguments: Arguments) -> bool:
 
 
 class Rules:
-    """A method named `_aten_<name>` is the rule for that operator, or returns None to pass."""
+    """A method named `_aten_<name>` is the rule for that operator, or returns None to pass.
 
-    def __init__(self, algebra: Algebra) -> None:
-        self._algebra, self._formulas = algebra, algebra.formulas
+    `known` puts a pattern in the place of a value whose elements are known.
+    """
+
+    def __init__(self, algebra: Algebra, known: Callable[[Value], Value]) -> None:
+        self._algebra, self._formulas, self._known = algebra, algebra.formulas, known
 
     def result(
         self, operator: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
@@ -98,9 +103,8 @@ class Rules:
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         if value.dtype == dtype:
             return value
-        return self.result(
-            aten._to_copy.default, {"self": value, "dtype": dtype}, dtype, value.sizes
-        )
+        arguments = {"self": value, "dtype": dtype}
+        return self._known(self.result(aten._to_copy.default, arguments, dtype, value.sizes))
 
     def _pointwise(
         self, operator: Any, given: Arguments, dtype: torch.dtype, sizes: Sizes
@@ -116,6 +120,7 @@ class Rules:
         found = (
             self._folded(operator, arguments, dtype, small)
             or self._of_ramps(name, arguments, dtype, small)
+            or self._as_truth(name, arguments, dtype)
             or self._unchanged(name, arguments, dtype)
             or self._algebra.opaque(operator, arguments, dtype, small)
         )
@@ -147,10 +152,26 @@ class Rules:
             return None
         if name in _ARITHMETIC and dtype == torch.int64 and arguments.get("alpha", 1) == 1:
             return self._formulas.ramp(_ARITHMETIC[name](a, b), sizes)
+        if name == "floor_divide" and self._is_below(a, b, sizes) and dtype == torch.int64:
+            return uniform(0, sizes, dtype)
         if name in _COMPARISONS:
             masks = [self._formulas.not_negative(f, sizes) for f in _COMPARISONS[name](a - b)]
             return self._formulas.combined(lambda *m: all(m) != (name == "ne"), masks, sizes, dtype)
         return None
+
+    def _is_below(self, formula: Expr, limit: Expr, sizes: Sizes) -> bool:
+        """Whether all elements are from 0 to `limit - 1`."""
+        outside = opposite(formula), formula - limit
+        return all(self._formulas.is_negative(test, sizes) for test in outside)
+
+    def _as_truth(self, name: str, arguments: Arguments, dtype: torch.dtype) -> Value | None:
+        """`x != 0` and `x == 0`, in terms of `x.bool()`."""
+        value, other = arguments.get("self"), arguments.get("other")
+        if name not in ("eq", "ne") or not isinstance(value, Selection) or other != 0:
+            return None
+        truth = self.cast(value, torch.bool)
+        negated = aten.bitwise_not.default, {"self": truth}, dtype, truth.sizes
+        return truth if name == "ne" else self.result(*negated)
 
     def _unchanged(self, name: str, arguments: Arguments, dtype: torch.dtype) -> Value | None:
         """The operand that an operator passes on, as when it multiplies by ones."""
@@ -173,6 +194,19 @@ class Rules:
             return None
         return self._formulas.ramp(start + step * indices(1)[0], sizes)
 
+    def _aten_tril(
+        self, operator: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
+    ) -> Value | None:
+        value, diagonal = arguments["self"], formula_of(arguments["diagonal"])
+        if not isinstance(value, Pattern) or diagonal is None:
+            return None
+        above = indices(2)[1] - indices(2)[0] - diagonal
+        kept = self._formulas.not_negative(-above if name_of(operator) == "tril" else above, sizes)
+        zero = torch.zeros((), dtype=dtype, device="cpu").item()
+        return self._formulas.combined(lambda x, k: x if k else zero, [value, kept], sizes, dtype)
+
+    _aten_triu = _aten_tril
+
     def _aten_index(self, _: Any, arguments: Arguments, __: Any, sizes: Sizes) -> Value | None:
         """Indices that are formulas, and follow each other, select as a view does."""
         value, given = arguments["self"], arguments["indices"]
@@ -185,9 +219,8 @@ class Rules:
         for index in (given[dim] for dim in used):
             place = formula_of(index) if index.dtype == torch.int64 else None
             # A negative index counts from the end, and one that is too large is an error.
-            if place is None or not all(
-                self._formulas.is_negative(beyond, index.sizes)
-                for beyond in (opposite(place), place - value.sizes[used[len(places)]])
+            if place is None or not self._is_below(
+                place, value.sizes[used[len(places)]], index.sizes
             ):
                 return None
             places.append(place.xreplace(moved))
@@ -269,7 +302,7 @@ class Rules:
 
     def _as_bools(self, mask: Pattern, usual: tuple[Pattern, ...]) -> Pattern:
         """A mask of 0 and the lowest float, if it means one of `usual`. Those mask no whole row."""
-        lowest = torch.finfo(mask.dtype).min
+        lowest = torch.finfo(torch.bfloat16).min  # a score can outweigh that of float16
 
         def attends(number: float) -> Number:
             return True if number == 0 else False if number <= lowest else None
