@@ -19,7 +19,6 @@ from . import copies, generators, hints, user_code
 from . import device as pretence
 from .memory import strides_in
 from .signature import Signature
-from .state.changes import Changes
 from .state.footprint import Footprint, restoring
 from .tracer import TraceJob
 
@@ -31,7 +30,7 @@ def on_copies(
     written: Sequence[torch.Tensor],
     device: torch.device,
     sessions: plugins.Sessions,
-) -> Iterator[Changes]:
+) -> Iterator[None]:
     """Run the block on copies of the `held` tensors that are `written`, or are not on `device`.
 
     On exit, this thread's writes to Python state are undone. Call the model with `user_code.call`.
@@ -40,28 +39,28 @@ def on_copies(
     with user_code.capturing(), Patches() as patches, contextlib.ExitStack() as stack:
         sessions.pass_copies(patches)
         hints.ignore(stack.enter_context(Patches(threading.get_ident())))
-        changes = stack.enter_context(restoring(footprint))
+        stack.enter_context(restoring(footprint))
         if moved:
             made = scratch_copies([t.data for t in moved], device)
             stack.enter_context(copies.on_this_thread(moved, made))
         with torch.no_grad():
-            yield changes
+            yield
 
 
 @contextlib.contextmanager
 def plain_run(
     job: TraceJob, traces: Sequence[Trace], state: Sequence[torch.Tensor], device: torch.device
-) -> Iterator[Changes]:
+) -> Iterator[None]:
     """`on_copies` for a run that gives what the traces should, on a real or an emulated GPU."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(keeping_generators(traces, device))
         held = job.constants.tensors
-        changes = stack.enter_context(on_copies(job.footprint, held, state, device, job.sessions))
+        stack.enter_context(on_copies(job.footprint, held, state, device, job.sessions))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
         if arch := emulation.active_arch():
             stack.enter_context(pretending(arch, threading.get_ident()))
-        yield changes
+        yield
 
 
 def keeping_generators(

@@ -36,7 +36,8 @@ class Algebra:
     ) -> Value:
         if ZERO in sizes:
             return uniform(0, sizes, dtype)
-        key = operator, (*arguments.items(),), dtype, sizes
+        # 2 and 2.0 are equal, but make a comparison with integers round differently.
+        key = operator, (*arguments.items(),), (*map(type, arguments.values()),), dtype, sizes
         if key not in self._made:
             self._made[key] = whole(OpaqueTensor(operator, arguments, dtype, sizes))
         return self._made[key]

@@ -81,11 +81,8 @@ class BufferValues:
             return algebra.permuted(parent, step.dims)
         if step.kind == "expand":
             return algebra.expanded(parent, sizes)
-        places, (dim,), numbers = (
-            [*indices(len(sizes))],
-            step.dims,
-            self._formulas.sizes(step.numbers),
-        )
+        places, (dim,) = [*indices(len(sizes))], step.dims
+        numbers = self._formulas.sizes(step.numbers)
         if step.kind == "select":
             places.insert(dim, *numbers)
         else:

@@ -28,9 +28,8 @@ class Facts:
 
     def __init__(self, algebra: Algebra) -> None:
         self._algebra, self._formulas = algebra, algebra.formulas
-        self._boxes: dict[
-            OpaqueTensor, list[tuple[Sizes, Sizes, Number]]
-        ] = {}  # start, sizes, number
+        # Each part is a box: its first element's indices, its sizes, and the number.
+        self._boxes: dict[OpaqueTensor, list[tuple[Sizes, Sizes, Number]]] = {}
 
     def applied(self, value: Value) -> Value:
         """`value` as a pattern, if all of its elements are known."""
@@ -84,11 +83,8 @@ class Facts:
             is_sum = rules.name_of(total.operator) == "add" and arguments["alpha"] == 1
             if is_sum and index == whole(total) and self._formulas.is_negative(-length[0], ()):
                 for a, b in itertools.permutations((arguments["self"], arguments["other"])):
-                    if (
-                        a == Ramp(indices(1)[0], length)
-                        and isinstance(b, Selection)
-                        and not b.sizes
-                    ):
+                    is_start = isinstance(b, Selection) and not b.sizes
+                    if is_start and a == Ramp(indices(1)[0], length):
                         self.learn(b, 0)
         return len(self._boxes) > known
 

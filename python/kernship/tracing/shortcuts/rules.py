@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from ...symbolic.functions import ONE, ZERO, Expr, Sizes, product
+from . import attention_rule
 from .algebra import Algebra
 from .values import (
     Number,
@@ -54,9 +55,8 @@ def name_of(operator: Any) -> str:
 
 
 def is_pointwise(operator: Any) -> bool:
-    return name_of(operator) in ("_to_copy", "floor_divide") or torch.Tag.pointwise in getattr(
-        operator, "tags", ()
-    )
+    is_tagged = torch.Tag.pointwise in getattr(operator, "tags", ())
+    return is_tagged or name_of(operator) in ("_to_copy", "floor_divide")
 
 
 def tensors_in(arguments: Arguments) -> dict[str, Value]:
@@ -260,57 +260,6 @@ class Rules:
 
     def _aten_scaled_dot_product_attention(
         self, operator: Any, given: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value | None:
-        """The same attention, spelled with a mask, and with a key for each head of queries."""
-        query, key, value, mask = (given[n] for n in ("query", "key", "value", "attn_mask"))
-        scores = (*sizes[:-1], key.sizes[-2])
-        if given["is_causal"] and mask:
-            return None
-        if given["enable_gqa"]:
-            key, value = (self._with_heads(x, query.sizes[-3]) for x in (key, value))
-        mask = self._algebra.expanded(
-            mask or uniform(not given["is_causal"], (), torch.bool), scores
-        )
-        causal = self._formulas.not_negative(python.sub(*indices(2)), scores)
-        if given["is_causal"]:
-            mask = causal
-        elif isinstance(mask, Pattern) and mask.dtype.is_floating_point:
-            mask = self._as_bools(mask, (causal, uniform(True, scores, torch.bool)))
-        # No query sees the keys beyond the last query's position.
-        rows, columns = scores[-2:]
-        if mask == causal and self._formulas.is_negative(rows - columns - 1, ()):
-            mask, key, value = (
-                self._cut(mask, -1, rows),
-                *(self._cut(x, -2, rows) for x in (key, value)),
-            )
-        plain = {
-            "key": key,
-            "value": value,
-            "attn_mask": mask,
-            "is_causal": False,
-            "enable_gqa": False,
-        }
-        return self._algebra.opaque(operator, {**given, **plain}, dtype, sizes)
-
-    def _with_heads(self, value: Value, heads: Expr) -> Value:
-        *outer, own, tokens, width = value.sizes
-        places = [*indices(len(value.sizes) + 1)]
-        del places[-3]
-        repeats = self._formulas.size(sympy.cancel(heads / own)) if own != ZERO else ZERO
-        apart = self._algebra.taken(value, places, (*outer, own, repeats, tokens, width))
-        return self._algebra.reshaped(apart, (*outer, heads, tokens, width))
-
-    def _as_bools(self, mask: Pattern, usual: tuple[Pattern, ...]) -> Pattern:
-        """A mask of 0 and the lowest float, if it means one of `usual`. Those mask no whole row."""
-        lowest = torch.finfo(torch.bfloat16).min  # a score can outweigh that of float16
-
-        def attends(number: float) -> Number:
-            return True if number == 0 else False if number <= lowest else None
-
-        bools = self._formulas.combined(attends, [mask], mask.sizes, torch.bool)
-        return bools if bools in usual else mask
-
-    def _cut(self, value: Value, dim: int, size: Expr) -> Value:
-        sizes = [*value.sizes]
-        sizes[dim] = size
-        return self._algebra.taken(value, indices(len(sizes)), (*sizes,))
+    ) -> Value:
+        arguments = {**given, **attention_rule.respelled(self._algebra, given, sizes)}
+        return self._algebra.opaque(operator, arguments, dtype, sizes)

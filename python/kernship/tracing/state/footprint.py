@@ -29,7 +29,7 @@ class Footprint:
 
 
 @contextlib.contextmanager
-def restoring(footprint: Footprint) -> Iterator[Changes]:
+def restoring(footprint: Footprint) -> Iterator[None]:
     """Undo what this thread does in the block to the state that the traces reached."""
     with Patches(threading.get_ident()) as patches:
         changes = Changes(patches, lambda _: None)
@@ -58,4 +58,4 @@ def restoring(footprint: Footprint) -> Iterator[Changes]:
         changes.snapshot.finish()
         for code in changes.codes:
             monitor.add(code)
-        yield changes
+        yield

@@ -1,0 +1,55 @@
+"""Gives calls of `scaled_dot_product_attention` that mean the same thing the same arguments."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from ...symbolic.functions import ZERO, Expr, Sizes
+from .algebra import Algebra
+from .values import Number, Pattern, Value, indices, uniform
+
+_MASKED_OUT = torch.finfo(torch.bfloat16).min  # a score can outweigh the lowest float16
+
+
+def respelled(algebra: Algebra, given: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
+    """The arguments to change, so that there is a mask, and a key for each head of queries."""
+    query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
+    if given["is_causal"] and mask:
+        return {}
+    if given["enable_gqa"]:
+        key, value = (_with_heads(algebra, x, query.sizes[-3]) for x in (key, value))
+    formulas, rows, columns = algebra.formulas, sizes[-2], key.sizes[-2]
+    scores, (row, column) = (*sizes[:-1], columns), indices(2)
+    full, causal = uniform(True, scores, torch.bool), formulas.not_negative(row - column, scores)
+    mask = causal if given["is_causal"] else algebra.expanded(mask or full, scores)
+    if isinstance(mask, Pattern) and mask.dtype.is_floating_point:
+        # The two kinds of mask differ for a row that is all masked out, which these do not have.
+        bools = formulas.combined(_attends, [mask], scores, torch.bool)
+        mask = bools if bools in (full, causal) else mask
+    # No query sees the keys beyond the last query's position.
+    if mask == causal and formulas.is_negative(rows - columns - 1, ()):
+        mask = _cut(algebra, mask, -1, rows)
+        key, value = (_cut(algebra, x, -2, rows) for x in (key, value))
+    return {"key": key, "value": value, "attn_mask": mask, "is_causal": False, "enable_gqa": False}
+
+
+def _attends(added: float) -> Number:
+    return True if added == 0 else False if added <= _MASKED_OUT else None
+
+
+def _with_heads(algebra: Algebra, value: Value, heads: Expr) -> Value:
+    """`value`, with each head repeated until there are that many."""
+    *outer, own, tokens, width = value.sizes
+    places = [*indices(len(value.sizes) + 1)]
+    del places[-3]
+    repeats = algebra.formulas.size(sympy.cancel(heads / own)) if own != ZERO else ZERO
+    apart = algebra.taken(value, places, (*outer, own, repeats, tokens, width))
+    return algebra.reshaped(apart, (*outer, heads, tokens, width))
+
+
+def _cut(algebra: Algebra, value: Value, dim: int, size: Expr) -> Value:
+    sizes = [*value.sizes]
+    sizes[dim] = size
+    return algebra.taken(value, indices(len(sizes)), (*sizes,))
