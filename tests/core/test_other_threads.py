@@ -21,6 +21,7 @@ from kernship.frontends.triton import internals
 from kernship.lowering.inductor import codegen
 from kernship.support import forks
 from kernship.tracing import eager
+from kernship.tracing.state import changes
 from kernship.tracing.state.watch import Footprint
 
 pytestmark = [
@@ -365,3 +366,29 @@ def test_another_threads_turn_does_not_make_a_context_variable_seem_changed():
 
     with stopped(capture):
         assert depth.get() == 0
+
+
+def test_a_thread_may_ask_for_its_turn_while_the_run_reads_its_own_writes():
+    state, reading, is_source = {}, threading.Event(), changes._is_source
+
+    def slow_is_source(file):
+        if threading.current_thread() is threading.main_thread() and not reading.is_set():
+            reading.set()
+            time.sleep(0.3)
+        return is_source(file)
+
+    def function(x):
+        state["seen"] = True
+        return shift(x, 1.0)
+
+    def bystander():
+        reading.wait()
+        return state
+
+    def capture():
+        changes._is_source = slow_is_source
+        threading.Thread(target=bystander, daemon=True).start()
+        ks.capture(function, (X,), archs=["sm_90"])
+        assert reading.is_set()
+
+    assert in_a_child(capture) == 0

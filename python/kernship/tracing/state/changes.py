@@ -42,7 +42,7 @@ class Changes:
         self.aliased: dict[int, Site] = {}  # by the ids of objects; see `note_aliases`
         # The run's writes that no longer show, since other threads wrote to the same places.
         self.covered: list[Write] = []
-        self._reading = threading.RLock()  # of the log
+        self.reading = threading.RLock()  # held while the log is read
         self.snapshot = Snapshot(kinds, self._copy, unguardable)
         self.kernels = KernelCaches(self.snapshot)
         self.lru_caches = LruCaches(self.snapshot, self.kernels.holds_traced)
@@ -106,7 +106,7 @@ class Changes:
                     self._direct.add((address, token(key)))
 
     def _all(self) -> Iterator[Write]:
-        with self._reading:
+        with self.reading:
             self._read_log()
             tables = [*map(self.snapshot.tables.__getitem__, self._dirty)]
             contents = [self._items(table.table) for table in tables]
@@ -188,14 +188,14 @@ class Changes:
         self.lru_caches.forget_traced()
 
         def put_back() -> None:
-            with self._reading:
+            with self.reading:
                 self._read_log(after_lift=True)
             for variable in self.snapshot.variables.values():
                 if not _is_per_thread(variable.read):
                     variable.rebase()
             for write in writes:
                 write.place.put(write.key, write.new)
-            with self._reading:
+            with self.reading:
                 self._read_log()
                 for write in writes:
                     if isinstance(write.place, Table):
@@ -207,7 +207,7 @@ class Changes:
 
     def undo(self) -> list[Write]:
         """Undo the changes to the user's state, and return them. Nothing traced stays anywhere."""
-        self._reading = threading.RLock()  # in a forked child, the old one may be held for good
+        self.reading = threading.RLock()  # in a forked child, the old one may be held for good
         self.kernels.restore(self._all())
         undone = self._undoable()
         self._log.close()

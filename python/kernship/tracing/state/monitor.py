@@ -44,6 +44,8 @@ class CallMonitor:
         except BaseException:
             monitoring.free_tool_id(tool)
             raise
+        # Each thread may need one of these while it holds the other, so two locks would deadlock.
+        changes.reading = self.turns.lock
         self._tool = tool
         self._codes: list[types.CodeType] = []
         monitoring.register_callback(tool, _EVENTS.CALL, on_call)

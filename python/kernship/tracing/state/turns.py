@@ -85,7 +85,7 @@ class Turns:
         self.is_asked = False  # another thread is looking at the state, or has done so
         self.is_open = False  # the state is free of the run's writes
         self._put_backs: list[Callable[[], None]] = []
-        self._lock, self._over = threading.RLock(), threading.Event()
+        self.lock, self._over = threading.RLock(), threading.Event()
 
     def concerns(self, frame: types.FrameType | None) -> bool:
         """Whether another thread, which is in this frame, must not see the writes."""
@@ -100,7 +100,7 @@ class Turns:
         """On another thread, wait until the run's writes are out of the way."""
         deadline, was_waiting = time.monotonic() + _LONGEST_WAIT_SECONDS, False
         while True:
-            with self._lock:
+            with self.lock:
                 if self.is_open:
                     return
                 self.is_asked = True
@@ -128,7 +128,7 @@ class Turns:
 
     def take_back(self) -> None:
         """On the run's thread, end the turn of the others."""
-        with self._lock:
+        with self.lock:
             self._close()
 
     def _close(self) -> None:
@@ -141,7 +141,7 @@ class Turns:
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Keep the others waiting, for a block in which kernship itself changes the state."""
-        with self._lock:
+        with self.lock:
             self._close()
             yield
 
@@ -150,10 +150,10 @@ class Turns:
         """The block undoes the latest layer's writes. If that was the only one, nobody waits on."""
         global _current
         if os.getpid() != self._process:  # a thread that the fork has left behind may hold these
-            self._lock, self._over = threading.RLock(), threading.Event()
+            self.lock, self._over = threading.RLock(), threading.Event()
             if self.stops:
                 self.stops.lock = threading.RLock()
-        with self._lock:
+        with self.lock:
             try:
                 self._close()
                 yield
