@@ -15,7 +15,7 @@ from .values import (
     Ramp,
     Segment,
     Selection,
-    Value,
+    TensorValue,
     indices,
     is_repeated,
     uniform,
@@ -33,7 +33,7 @@ class Algebra:
 
     def opaque(
         self, operator: Hashable, arguments: Mapping[str, Any], dtype: torch.dtype, sizes: Sizes
-    ) -> Value:
+    ) -> TensorValue:
         if ZERO in sizes:
             return uniform(0, sizes, dtype)
         # 2 and 2.0 are equal, but make a comparison with integers round differently.
@@ -45,7 +45,7 @@ class Algebra:
     def made(self) -> list[OpaqueTensor]:
         return [selection.base for selection in self._made.values()]
 
-    def taken(self, value: Value, places: Sequence[Expr], sizes: Sizes) -> Value:
+    def taken(self, value: TensorValue, places: Sequence[Expr], sizes: Sizes) -> TensorValue:
         """The tensor whose element at `indices` is that of `value` at `places`."""
         if ZERO in sizes:
             return uniform(0, sizes, value.dtype)
@@ -92,16 +92,16 @@ class Algebra:
         repeats = {i: () if n == ONE else (Segment(n, None, ZERO),) for i, n in size_of.items()}
         return (*first,), (*(repeats | found).values(),)
 
-    def expanded(self, value: Value, sizes: Sizes) -> Value:
+    def expanded(self, value: TensorValue, sizes: Sizes) -> TensorValue:
         return (
             value if value.sizes == sizes else self.taken(value, indices(len(value.sizes)), sizes)
         )
 
-    def permuted(self, value: Value, dims: Sequence[int]) -> Value:
+    def permuted(self, value: TensorValue, dims: Sequence[int]) -> TensorValue:
         places = [indices(len(dims))[dims.index(dim)] for dim in range(len(dims))]
         return self.taken(value, places, tuple(value.sizes[dim] for dim in dims))
 
-    def reshaped(self, value: Value, sizes: Sizes) -> Value:
+    def reshaped(self, value: TensorValue, sizes: Sizes) -> TensorValue:
         if ZERO in sizes:
             return uniform(0, sizes, value.dtype)
         if isinstance(value, Selection):

@@ -8,7 +8,7 @@ import torch
 
 from ...symbolic.functions import ZERO, Expr, Sizes
 from .algebra import Algebra
-from .values import Number, Pattern, Value, indices, uniform
+from .values import ElementValue, Pattern, TensorValue, indices, uniform
 
 _MASKED_OUT = torch.finfo(torch.bfloat16).min  # a score can outweigh the lowest float16
 
@@ -35,11 +35,11 @@ def respelled(algebra: Algebra, given: Mapping[str, Any], sizes: Sizes) -> dict[
     return {"key": key, "value": value, "attn_mask": mask, "is_causal": False, "enable_gqa": False}
 
 
-def _attends(added: float) -> Number:
+def _attends(added: float) -> ElementValue:
     return True if added == 0 else False if added <= _MASKED_OUT else None
 
 
-def _with_heads(algebra: Algebra, value: Value, heads: Expr) -> Value:
+def _with_heads(algebra: Algebra, value: TensorValue, heads: Expr) -> TensorValue:
     """`value`, with each head repeated until there are that many."""
     *outer, own, tokens, width = value.sizes
     places = [*indices(len(value.sizes) + 1)]
@@ -49,7 +49,7 @@ def _with_heads(algebra: Algebra, value: Value, heads: Expr) -> Value:
     return algebra.reshaped(apart, (*outer, heads, tokens, width))
 
 
-def _cut(algebra: Algebra, value: Value, dim: int, size: Expr) -> Value:
+def _cut(algebra: Algebra, value: TensorValue, dim: int, size: Expr) -> TensorValue:
     sizes = [*value.sizes]
     sizes[dim] = size
     return algebra.taken(value, indices(len(sizes)), (*sizes,))

@@ -12,10 +12,10 @@ from ..complex_views import as_pairs
 from .algebra import Algebra
 from .facts import Facts
 from .rules import Rules
-from .values import Value, comparable, formula_of, indices, uniform
+from .values import TensorValue, comparable, formula_of, indices, uniform
 
 # A test of a tensor's contents: the events before it, the tensor, and how the test came out.
-type Outcome = tuple[Sequence[Event], View, bool]
+type TestOutcome = tuple[Sequence[Event], View, bool]
 
 
 class BufferValues:
@@ -24,9 +24,9 @@ class BufferValues:
     def __init__(self, algebra: Algebra, facts: Facts, events: Iterable[Event]) -> None:
         self._algebra, self._facts, self._rules = algebra, facts, Rules(algebra, facts.applied)
         self._formulas = algebra.formulas
-        self._values: dict[Buffer, Value] = {}
+        self._values: dict[Buffer, TensorValue] = {}
         self._shared: dict[int, Hashable] = {}  # the last write to inputs that may overlap
-        self.launches: list[Value] = []
+        self.launches: list[TensorValue] = []
         for event in events:
             if isinstance(event, Compute):
                 self._compute(event)
@@ -39,7 +39,7 @@ class BufferValues:
             else:
                 self._write(event.target, self._filled(event))
 
-    def changed(self) -> dict[Source, Value]:
+    def changed(self) -> dict[Source, TensorValue]:
         """What has been written to the arguments, and to the model's own tensors."""
         written = ((b, self._facts.applied(v)) for b, v in self._values.items() if b.source)
         return {
@@ -48,14 +48,14 @@ class BufferValues:
             if b.source and v != self._facts.applied(self._initial(b))
         }
 
-    def read(self, view: View) -> Value:
+    def read(self, view: View) -> TensorValue:
         return self._facts.applied(self._viewed(as_pairs(view)))
 
-    def _initial(self, buffer: Buffer) -> Value:
+    def _initial(self, buffer: Buffer) -> TensorValue:
         sizes = self._formulas.sizes(buffer.sizes)
         return self._algebra.opaque(buffer.source, {}, buffer.dtype, sizes)
 
-    def _held(self, buffer: Buffer) -> Value:
+    def _held(self, buffer: Buffer) -> TensorValue:
         value = self._values.get(buffer) or self._initial(buffer)
         if buffer.storage is not None and (write := self._shared.get(buffer.storage)):
             return self._algebra.opaque(
@@ -68,7 +68,7 @@ class BufferValues:
         numbers = self._formulas.sizes((view.offset, *view.sizes, *view.strides))
         return self._facts.applied(self._held(view.buffer)), view.buffer.order, view.dtype, numbers
 
-    def _viewed(self, view: View) -> Value:
+    def _viewed(self, view: View) -> TensorValue:
         step, algebra, sizes = view.derivation, self._algebra, self._formulas.sizes(view.sizes)
         if step is None:
             return self._held(view.buffer)
@@ -89,7 +89,7 @@ class BufferValues:
             places[dim] = numbers[0] + numbers[1] * places[dim]
         return algebra.taken(parent, places, sizes)
 
-    def _write(self, view: View, value: Value) -> None:
+    def _write(self, view: View, value: TensorValue) -> None:
         buffer = view.buffer
         if not view.is_whole:
             arguments = {"self": self._in_memory(view), "source": value}
@@ -106,13 +106,13 @@ class BufferValues:
                 value = self._algebra.reshaped(value, self._formulas.sizes(view.sizes))
         self._store(buffer, value)
 
-    def _store(self, buffer: Buffer, value: Value) -> None:
+    def _store(self, buffer: Buffer, value: TensorValue) -> None:
         self._values[buffer] = value
         if buffer.storage is not None:
             write = {"self": value, "to": buffer.source, "after": self._shared.get(buffer.storage)}
             self._shared[buffer.storage] = self._algebra.opaque("write", write, torch.bool, ())
 
-    def _filled(self, event: Fill) -> Value:
+    def _filled(self, event: Fill) -> TensorValue:
         dtype, sizes = event.target.dtype, self._formulas.sizes(event.target.sizes)
         number = self._formulas.number(event.value)
         if ZERO not in sizes and isinstance(number, int | float):
@@ -162,7 +162,7 @@ class BufferValues:
                 )
 
 
-def facts_from(algebra: Algebra, outcomes: Iterable[Outcome]) -> Facts:
+def facts_from(algebra: Algebra, outcomes: Iterable[TestOutcome]) -> Facts:
     facts = Facts(algebra)
     for events, tested, outcome in outcomes:
         facts.learn(BufferValues(algebra, facts, events).read(tested), outcome)

@@ -10,11 +10,11 @@ from ...symbolic.functions import ONE, ZERO, Sizes, product
 from . import rules
 from .algebra import Algebra
 from .values import (
-    Number,
+    ElementValue,
     OpaqueTensor,
     Ramp,
     Selection,
-    Value,
+    TensorValue,
     formula_of,
     indices,
     only_number,
@@ -29,9 +29,9 @@ class Facts:
     def __init__(self, algebra: Algebra) -> None:
         self._algebra, self._formulas = algebra, algebra.formulas
         # Each part is a box: its first element's indices, its sizes, and the number.
-        self._boxes: dict[OpaqueTensor, list[tuple[Sizes, Sizes, Number]]] = {}
+        self._boxes: dict[OpaqueTensor, list[tuple[Sizes, Sizes, ElementValue]]] = {}
 
-    def applied(self, value: Value) -> Value:
+    def applied(self, value: TensorValue) -> TensorValue:
         """`value` as a pattern, if all of its elements are known."""
         if not isinstance(value, Selection) or value.base not in self._boxes:
             return value
@@ -53,7 +53,7 @@ class Facts:
             return value
         return self._algebra.reshaped(known, value.sizes)
 
-    def learn(self, value: Value, number: Number) -> None:
+    def learn(self, value: TensorValue, number: ElementValue) -> None:
         """Every element of `value` is `number`."""
         if not isinstance(value, Selection):
             return
@@ -89,7 +89,7 @@ class Facts:
         return len(self._boxes) > known
 
     def _from_last_sums(
-        self, sums: OpaqueTensor, start: Sizes, extents: Sizes, number: Number
+        self, sums: OpaqueTensor, start: Sizes, extents: Sizes, number: ElementValue
     ) -> None:
         counted, dim = sums.arguments["self"], sums.arguments["dim"] % max(len(start), 1)
         ends = [first + size for first, size in zip(start, extents, strict=True)]
@@ -98,7 +98,7 @@ class Facts:
         if are_last and number == 0 and _counts(sums):
             self.learn(counted, False)
 
-    def _from_result(self, result: OpaqueTensor, number: Number) -> None:
+    def _from_result(self, result: OpaqueTensor, number: ElementValue) -> None:
         """Learn about the operands of an operator whose results are all `number`."""
         name, arguments = rules.name_of(result.operator), result.arguments
         tensors = rules.tensors_in(arguments)
@@ -115,7 +115,9 @@ class Facts:
         elif (name, number) in (("eq", True), ("ne", False)):
             self._from_equality(arguments["self"], arguments["other"])
 
-    def _from_bools(self, result: OpaqueTensor, tensors: dict[str, Value], number: Number) -> None:
+    def _from_bools(
+        self, result: OpaqueTensor, tensors: dict[str, TensorValue], number: ElementValue
+    ) -> None:
         if not rules.has_only_constants(result.arguments):
             return
         choices = itertools.product((False, True), repeat=len(tensors))
@@ -128,7 +130,7 @@ class Facts:
             if len(found := {choice[name] for choice in fitting}) == 1:
                 self.learn(value, *found)
 
-    def _from_equality(self, value: Value, other: object) -> None:
+    def _from_equality(self, value: TensorValue, other: object) -> None:
         if not isinstance(value, Selection) or getattr(other, "dtype", value.dtype) != value.dtype:
             return
         total, number = value.base, only_number(other)
@@ -141,7 +143,7 @@ class Facts:
             self.learn(value, torch.tensor(number, device="cpu").to(value.dtype).item())
 
 
-def _if_inside(number: Number, otherwise: Number, *inside: bool) -> Number:
+def _if_inside(number: ElementValue, otherwise: ElementValue, *inside: bool) -> ElementValue:
     return number if all(inside) else otherwise
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ...symbolic.domain import Domain, Point, Region
 from ...symbolic.functions import ONE, ZERO, Expr, Sizes, at_most, cancelled, equal
-from .values import Number, Pattern, Ramp, Row, comparable, indices, opposite, uniform
+from .values import ElementValue, Pattern, PatternRow, Ramp, comparable, indices, opposite, uniform
 
 
 class Formulas:
@@ -56,7 +56,7 @@ class Formulas:
     def sizes(self, exprs: Iterable[Expr]) -> Sizes:
         return tuple(map(self.size, exprs))
 
-    def number(self, expr: Expr) -> Expr | Number:
+    def number(self, expr: Expr) -> Expr | ElementValue:
         """An operator's argument, as a Python number if it is constant."""
         expr = self.size(expr) if expr.is_integer else expr
         return expr if expr.free_symbols else comparable(self._domain.value(expr, self._point))
@@ -89,7 +89,7 @@ class Formulas:
 
     def combined(
         self,
-        function: Callable[..., Number],
+        function: Callable[..., ElementValue],
         patterns: Iterable[Pattern],
         sizes: Sizes,
         dtype: torch.dtype,
@@ -101,9 +101,9 @@ class Formulas:
         )
         return self.pattern(rows, sizes, dtype)
 
-    def pattern(self, rows: Iterable[Row], sizes: Sizes, dtype: torch.dtype) -> Pattern:
+    def pattern(self, rows: Iterable[PatternRow], sizes: Sizes, dtype: torch.dtype) -> Pattern:
         """A pattern without the rows that no element has, and the tests that decide nothing."""
-        kept = set[Row]()
+        kept = set[PatternRow]()
         for given, number in rows:
             tests = frozenset(_within(test, sizes) for test in given)
             pairs = itertools.combinations_with_replacement(tests, 2)

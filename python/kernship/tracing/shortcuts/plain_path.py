@@ -12,7 +12,7 @@ from ...symbolic.domain import Region
 from .. import internals
 from ..path import TracePath
 from .algebra import Algebra
-from .contents import BufferValues, Outcome, facts_from
+from .contents import BufferValues, TestOutcome, facts_from
 from .formulas import Formulas
 from .values import only_number
 
@@ -23,7 +23,7 @@ _MOST_TESTS, _MOST_OPEN_TESTS = 256, 24  # in one trace, since a loop may never 
 class TensorTest:
     """A condition on a tensor's contents."""
 
-    outcome: Outcome
+    outcome: TestOutcome
     site: Site
     guards: int  # how many the trace had recorded by then
     is_open: bool  # the other outcome is possible too, and no other trace is planned for it
@@ -64,7 +64,7 @@ class PlainPath:
         self.tests.append(TensorTest(outcome, user_site(), len(path.guards), known is None))
         return outcome[-1]
 
-    def informative(self) -> list[Outcome]:
+    def informative(self) -> list[TestOutcome]:
         """The outcomes so far, less some that follow from earlier ones."""
         planned = len(self._planned)
         return [t.outcome for n, t in enumerate(self.tests) if t.is_open or n < planned]

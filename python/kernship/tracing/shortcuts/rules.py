@@ -12,11 +12,11 @@ from ...symbolic.functions import ONE, ZERO, Expr, Sizes, product
 from . import attention_rule
 from .algebra import Algebra
 from .values import (
-    Number,
+    ElementValue,
     Pattern,
     Ramp,
     Selection,
-    Value,
+    TensorValue,
     formula_of,
     indices,
     is_repeated,
@@ -27,7 +27,7 @@ from .values import (
 
 aten = torch.ops.aten
 
-type Arguments = Mapping[str, Any]  # by name, with a `Value` for each tensor
+type NamedValues = Mapping[str, Any]  # by name, with a `TensorValue` for each tensor
 
 _ARITHMETIC = {"add": python.add, "sub": python.sub, "mul": python.mul, "rsub": lambda a, b: b - a}
 _OF_ONE = {"neg": python.neg, "abs": sympy.Abs}
@@ -59,11 +59,13 @@ def is_pointwise(operator: Any) -> bool:
     return is_tagged or name_of(operator) in ("_to_copy", "floor_divide")
 
 
-def tensors_in(arguments: Arguments) -> dict[str, Value]:
+def tensors_in(arguments: NamedValues) -> dict[str, TensorValue]:
     return {k: v for k, v in arguments.items() if isinstance(v, Selection | Ramp | Pattern)}
 
 
-def on_numbers(operator: Any, arguments: Arguments, numbers: Mapping[str, Number]) -> Number:
+def on_numbers(
+    operator: Any, arguments: NamedValues, numbers: Mapping[str, ElementValue]
+) -> ElementValue:
     """What a pointwise operator gives if its tensors hold these numbers."""
     given = {
         name: torch.full(
@@ -71,11 +73,11 @@ def on_numbers(operator: Any, arguments: Arguments, numbers: Mapping[str, Number
         )
         for name, value in tensors_in(arguments).items()
     }
-    number: Number = operator(**{**arguments, **given}).item()
+    number: ElementValue = operator(**{**arguments, **given}).item()
     return number
 
 
-def has_only_constants(arguments: Arguments) -> bool:
+def has_only_constants(arguments: NamedValues) -> bool:
     return not any(isinstance(argument, sympy.Basic) for argument in arguments.values())
 
 
@@ -85,30 +87,30 @@ class Rules:
     `known` puts a pattern in the place of a value whose elements are known.
     """
 
-    def __init__(self, algebra: Algebra, known: Callable[[Value], Value]) -> None:
+    def __init__(self, algebra: Algebra, known: Callable[[TensorValue], TensorValue]) -> None:
         self._algebra, self._formulas, self._known = algebra, algebra.formulas, known
 
     def result(
-        self, operator: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value:
+        self, operator: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue:
         """The value of an operator that has one result."""
         if ZERO in sizes:
             return uniform(0, sizes, dtype)
         if is_pointwise(operator):
             return self._pointwise(operator, arguments, dtype, sizes)
         rule = getattr(self, f"_aten_{name_of(operator)}", None)
-        found: Value | None = rule(operator, arguments, dtype, sizes) if rule else None
+        found: TensorValue | None = rule(operator, arguments, dtype, sizes) if rule else None
         return found or self._algebra.opaque(operator, arguments, dtype, sizes)
 
-    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+    def cast(self, value: TensorValue, dtype: torch.dtype) -> TensorValue:
         if value.dtype == dtype:
             return value
         arguments = {"self": value, "dtype": dtype}
         return self._known(self.result(aten._to_copy.default, arguments, dtype, value.sizes))
 
     def _pointwise(
-        self, operator: Any, given: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value:
+        self, operator: Any, given: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue:
         # An operand with no dimensions keeps them, since it counts for less in type promotion.
         wide = {
             k: self._algebra.expanded(v, sizes) for k, v in tensors_in(given).items() if v.sizes
@@ -127,9 +129,9 @@ class Rules:
         return self._algebra.expanded(found, sizes)
 
     def _folded(
-        self, operator: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value | None:
-        def function(*numbers: Number) -> Number:
+        self, operator: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue | None:
+        def function(*numbers: ElementValue) -> ElementValue:
             return on_numbers(operator, arguments, dict(zip(tensors, numbers, strict=True)))
 
         tensors = tensors_in(arguments)
@@ -140,8 +142,8 @@ class Rules:
         return None
 
     def _of_ramps(
-        self, name: str, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value | None:
+        self, name: str, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue | None:
         a, b = (formula_of(arguments.get(key)) for key in ("self", "other"))
         is_wide = all(value.dtype == torch.int64 for value in tensors_in(arguments).values())
         if a is None or not is_wide:
@@ -164,7 +166,9 @@ class Rules:
         outside = opposite(formula), formula - limit
         return all(self._formulas.is_negative(test, sizes) for test in outside)
 
-    def _as_truth(self, name: str, arguments: Arguments, dtype: torch.dtype) -> Value | None:
+    def _as_truth(
+        self, name: str, arguments: NamedValues, dtype: torch.dtype
+    ) -> TensorValue | None:
         """`x != 0` and `x == 0`, in terms of `x.bool()`."""
         value, other = arguments.get("self"), arguments.get("other")
         if name not in ("eq", "ne") or not isinstance(value, Selection) or other != 0:
@@ -173,7 +177,9 @@ class Rules:
         negated = aten.bitwise_not.default, {"self": truth}, dtype, truth.sizes
         return truth if name == "ne" else self.result(*negated)
 
-    def _unchanged(self, name: str, arguments: Arguments, dtype: torch.dtype) -> Value | None:
+    def _unchanged(
+        self, name: str, arguments: NamedValues, dtype: torch.dtype
+    ) -> TensorValue | None:
         """The operand that an operator passes on, as when it multiplies by ones."""
         a, b, kept = arguments.get("self"), arguments.get("other"), None
         neutral = (_NEUTRAL_BOOL if dtype == torch.bool else _NEUTRAL).get(name)
@@ -187,16 +193,16 @@ class Rules:
         return self.cast(kept, dtype) if isinstance(kept, Selection | Ramp | Pattern) else None
 
     def _aten_arange(
-        self, _: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value | None:
+        self, _: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue | None:
         start, step = formula_of(arguments.get("start", 0)), formula_of(arguments.get("step", 1))
         if start is None or step is None or dtype != torch.int64:
             return None
         return self._formulas.ramp(start + step * indices(1)[0], sizes)
 
     def _aten_tril(
-        self, operator: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value | None:
+        self, operator: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue | None:
         value, diagonal = arguments["self"], formula_of(arguments["diagonal"])
         if not isinstance(value, Pattern) or diagonal is None:
             return None
@@ -207,7 +213,9 @@ class Rules:
 
     _aten_triu = _aten_tril
 
-    def _aten_index(self, _: Any, arguments: Arguments, __: Any, sizes: Sizes) -> Value | None:
+    def _aten_index(
+        self, _: Any, arguments: NamedValues, __: Any, sizes: Sizes
+    ) -> TensorValue | None:
         """Indices that are formulas, and follow each other, select as a view does."""
         value, given = arguments["self"], arguments["indices"]
         used = [dim for dim, index in enumerate(given) if index is not None]
@@ -229,8 +237,8 @@ class Rules:
         )
 
     def _aten_sum(
-        self, _: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value | None:
+        self, _: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue | None:
         value = arguments["self"]
         if dtype != torch.int64 or not isinstance(number := only_number(value), int):
             return None
@@ -239,16 +247,16 @@ class Rules:
         return self._formulas.ramp(int(number) * count, sizes)
 
     def _aten_cumsum(
-        self, _: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value | None:
+        self, _: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue | None:
         number = only_number(arguments["self"])
         if dtype != torch.int64 or not isinstance(number, int) or not sizes:
             return None
         return self._formulas.ramp(int(number) * (indices(len(sizes))[arguments["dim"]] + 1), sizes)
 
     def _aten_all(
-        self, operator: Any, arguments: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value | None:
+        self, operator: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue | None:
         value, if_empty = self.cast(arguments["self"], torch.bool), name_of(operator) == "all"
         number = if_empty if ZERO in value.sizes else only_number(value)
         has_elements = all(self._formulas.is_negative(-n, ()) for n in value.sizes)
@@ -259,7 +267,7 @@ class Rules:
     _aten_any = _aten_all
 
     def _aten_scaled_dot_product_attention(
-        self, operator: Any, given: Arguments, dtype: torch.dtype, sizes: Sizes
-    ) -> Value:
+        self, operator: Any, given: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue:
         arguments = {**given, **attention_rule.respelled(self._algebra, given, sizes)}
         return self._algebra.opaque(operator, arguments, dtype, sizes)

@@ -15,8 +15,8 @@ import torch
 
 from ...symbolic.functions import ONE, ZERO, Expr, Sizes
 
-type Number = bool | int | float | None  # None for one that is not known
-type Row = tuple[frozenset[Expr], Number]
+type ElementValue = bool | int | float | None  # None for one that is not known
+type PatternRow = tuple[frozenset[Expr], ElementValue]
 
 
 @functools.cache
@@ -80,12 +80,12 @@ class Pattern:
     Each row has every test of the pattern, or else its `opposite`.
     """
 
-    rows: frozenset[Row]
+    rows: frozenset[PatternRow]
     sizes: Sizes
     dtype: torch.dtype
 
 
-type Value = Selection | Ramp | Pattern
+type TensorValue = Selection | Ramp | Pattern
 
 
 def opposite(test: Expr) -> Expr:
@@ -102,11 +102,11 @@ def comparable(number: Any) -> Any:
     return math.nan if isinstance(number, float) and math.isnan(number) else number
 
 
-def uniform(number: Number, sizes: Sizes, dtype: torch.dtype) -> Pattern:
+def uniform(number: ElementValue, sizes: Sizes, dtype: torch.dtype) -> Pattern:
     return Pattern(frozenset({(frozenset(), comparable(number))}), sizes, dtype)
 
 
-def only_number(value: Any) -> Number:
+def only_number(value: Any) -> ElementValue:
     """The number in all of a value's elements, or None. An argument may be a number itself."""
     if isinstance(value, Pattern):
         return next((number for tests, number in value.rows if not tests), None)
@@ -122,7 +122,7 @@ def formula_of(value: Any) -> Expr | None:
     return value if isinstance(value, sympy.Expr) and value.is_integer else None
 
 
-def is_repeated(value: Value, dim: int) -> bool:
+def is_repeated(value: TensorValue, dim: int) -> bool:
     """Whether the elements are the same all along a dimension."""
     if isinstance(value, Selection):
         return all(segment.dim is None for segment in value.dims[dim])
