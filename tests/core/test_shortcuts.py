@@ -262,6 +262,20 @@ def test_a_shortcut_that_returns_its_argument_still_does(device):
     assert ks.jit(_masked)(x, x > 0) is x
 
 
+@pytest.mark.runs_python
+@pytest.mark.parametrize(
+    "applied",
+    [lambda x, mask: x + ~mask * 1.0, lambda x, mask: x - ~mask * -1.0],
+)
+def test_the_sign_of_zero_counts(device, applied):
+    def function(x, mask):
+        y = x if not _is_traced() and mask.all() else applied(x, mask)
+        return y.atan2(x - 1)
+
+    x = torch.tensor([-0.0, 0.0], device=device)
+    same(ks.jit(function), function, x, x < 1)
+
+
 def test_ordinary_spellings_are_proved(device):
     def function(x, mask):
         if not is_compiling() and mask.all().item():

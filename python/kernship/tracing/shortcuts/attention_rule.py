@@ -36,7 +36,7 @@ def respelled(algebra: Algebra, given: Mapping[str, Any], sizes: Sizes) -> dict[
 
 
 def _attends(added: float) -> ElementValue:
-    return True if added == 0 else False if added <= _MASKED_OUT else None
+    return True if abs(added) == 0 else False if added <= _MASKED_OUT else None
 
 
 def _with_heads(algebra: Algebra, value: TensorValue, heads: Expr) -> TensorValue:

@@ -12,6 +12,7 @@ from ...symbolic.functions import ONE, ZERO, Expr, Sizes, product
 from . import attention_rule
 from .algebra import Algebra
 from .values import (
+    NEGATIVE_ZERO,
     ElementValue,
     Pattern,
     Ramp,
@@ -63,14 +64,10 @@ def tensors_in(arguments: NamedValues) -> dict[str, TensorValue]:
     return {k: v for k, v in arguments.items() if isinstance(v, Selection | Ramp | Pattern)}
 
 
-def on_numbers(
-    operator: Any, arguments: NamedValues, numbers: Mapping[str, ElementValue]
-) -> ElementValue:
+def on_numbers(operator: Any, arguments: NamedValues, numbers: Mapping[str, Any]) -> ElementValue:
     """What a pointwise operator gives if its tensors hold these numbers."""
     given = {
-        name: torch.full(
-            [1] * len(value.sizes), numbers[name] or 0, dtype=value.dtype, device="cpu"
-        )
+        name: torch.full([1] * len(value.sizes), numbers[name], dtype=value.dtype, device="cpu")
         for name, value in tensors_in(arguments).items()
     }
     number: ElementValue = operator(**{**arguments, **given}).item()
@@ -182,7 +179,9 @@ class Rules:
     ) -> TensorValue | None:
         """The operand that an operator passes on, as when it multiplies by ones."""
         a, b, kept = arguments.get("self"), arguments.get("other"), None
-        neutral = (_NEUTRAL_BOOL if dtype == torch.bool else _NEUTRAL).get(name)
+        neutral: float | None = (_NEUTRAL_BOOL if dtype == torch.bool else _NEUTRAL).get(name)
+        if name == "add" and dtype.is_floating_point:
+            neutral = NEGATIVE_ZERO  # adding 0.0 would change -0.0
         if name == "where" and (taken := only_number(arguments["condition"])) is not None:
             kept = a if taken else b
         elif name == "masked_fill" and only_number(arguments["mask"]) is False:

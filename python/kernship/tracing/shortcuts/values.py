@@ -97,9 +97,26 @@ def whole(base: OpaqueTensor) -> Selection:
     return Selection(base, (ZERO,) * len(base.sizes), tuple(dims), base.sizes)
 
 
+class _NegativeZero(float):
+    """-0.0, which does not equal 0.0 here, since `atan2` and division tell them apart."""
+
+    def __eq__(self, other: object) -> bool:
+        return other is self
+
+    def __ne__(self, other: object) -> bool:
+        return other is not self
+
+    __hash__ = float.__hash__
+
+
+NEGATIVE_ZERO = _NegativeZero(-0.0)
+
+
 def comparable(number: Any) -> Any:
     """Tuples and sets take NaN for equal to itself only if it is the same object."""
-    return math.nan if isinstance(number, float) and math.isnan(number) else number
+    if not isinstance(number, float):
+        return number
+    return math.nan if math.isnan(number) else NEGATIVE_ZERO if repr(number) == "-0.0" else number
 
 
 def uniform(number: ElementValue, sizes: Sizes, dtype: torch.dtype) -> Pattern:
