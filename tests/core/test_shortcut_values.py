@@ -190,3 +190,23 @@ def test_different_ways_to_the_same_elements_give_equal_values():
         for a, b in ways
     }
     assert shaped == {value}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_softmax_that_ignores_added_zeros_gets_the_right_elements(seed):
+    bench = Workbench(seed)
+
+    def floats(pair):
+        return bench.call(aten._to_copy.default, self=pair, dtype=torch.float64)
+
+    pair = floats(bench.source(bench.n, 4, bench.m))
+    for _ in range(4):
+        pair = bench.call(aten.add.Tensor, self=bench.viewed(*pair), other=0.0)
+        operator = bench.chance.choice([aten.add, aten.sub, aten.mul]).Tensor
+        other = bench.chance.choice([floats(bench.source(*pair[0].sizes)), 0.0, 0.5])
+        pair = bench.viewed(*bench.call(operator, self=pair, other=other))
+    value, tensor = pair
+    result = bench.rules.result(
+        aten.softmax.int, {"self": value, "dim": 0}, value.dtype, value.sizes
+    )
+    check(bench, (result.base.arguments["self"], tensor))

@@ -276,6 +276,39 @@ def test_the_sign_of_zero_counts(device, applied):
     same(ks.jit(function), function, x, x < 1)
 
 
+@pytest.mark.parametrize(
+    "used",
+    [
+        lambda x, add: add(x).softmax(-1),
+        lambda x, add: add(x).log_softmax(-1),
+        lambda x, add: add(x.view(2, 2, 3)).view(4, 3).double().softmax(-1),
+        lambda x, add: (x + add(x * 2).t().t() * 0.5).softmax(-1),
+        lambda x, add: F.scaled_dot_product_attention(x[None], x[None, 1:], x[None, 1:], add(x)),
+    ],
+)
+def test_a_softmax_cannot_tell_that_zeros_were_added(device, used):
+    def function(x, mask):
+        if not _is_traced() and mask.all():
+            return used(x, lambda scores: scores)
+        return used(x, lambda scores: scores + torch.where(mask[0], 0.0, -1e9))
+
+    fast, x = ks.jit(function, strict=True), torch.randn(4, 3, device=device)
+    x[0] = -0.0
+    for mask in all_masks(device)[:-1]:
+        same(fast, function, x, mask)
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("told", [lambda y: 1 / y, lambda y: y.atan2(y * 0 - 1), torch.signbit])
+def test_the_sign_of_zero_counts_on_the_way_to_a_softmax(device, told):
+    def function(x, mask):
+        y = x if not _is_traced() and mask.all() else x + ~mask * 1.0
+        return told(y).float().clamp(-4, 4).softmax(-1)
+
+    x = torch.tensor([-0.0, 0.0], device=device)
+    same(ks.jit(function), function, x, x < 1)
+
+
 def test_ordinary_spellings_are_proved(device):
     def function(x, mask):
         if not is_compiling() and mask.all().item():

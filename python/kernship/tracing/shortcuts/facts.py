@@ -18,6 +18,7 @@ from .values import (
     formula_of,
     indices,
     only_number,
+    places_of,
     uniform,
     whole,
 )
@@ -35,11 +36,7 @@ class Facts:
         """`value` as a pattern, if all of its elements are known."""
         if not isinstance(value, Selection) or value.base not in self._boxes:
             return value
-        sizes = tuple(segment.size for segment in value.segments)
-        places = [*value.start]
-        for index, (_, dim, step) in zip(indices(len(sizes)), value.segments, strict=True):
-            if dim is not None:
-                places[dim] += index * step
+        places, sizes = places_of(value)
         known = uniform(None, sizes, value.dtype)
         for start, extents, number in self._boxes[value.base]:
             margins = (

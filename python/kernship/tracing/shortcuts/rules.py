@@ -25,6 +25,7 @@ from .values import (
     opposite,
     uniform,
 )
+from .zero_signs import PASSING_IT_ON, ZeroSigns
 
 aten = torch.ops.aten
 
@@ -86,6 +87,7 @@ class Rules:
 
     def __init__(self, algebra: Algebra, known: Callable[[TensorValue], TensorValue]) -> None:
         self._algebra, self._formulas, self._known = algebra, algebra.formulas, known
+        self._signs = ZeroSigns(algebra)
 
     def result(
         self, operator: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
@@ -120,10 +122,24 @@ class Rules:
             self._folded(operator, arguments, dtype, small)
             or self._of_ramps(name, arguments, dtype, small)
             or self._as_truth(name, arguments, dtype)
-            or self._unchanged(name, arguments, dtype)
-            or self._algebra.opaque(operator, arguments, dtype, small)
+            or self._unchanged(name, arguments, dtype, NEGATIVE_ZERO)
+            or self._computed(operator, arguments, dtype, small)
         )
         return self._algebra.expanded(found, sizes)
+
+    def _computed(
+        self, operator: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue:
+        """A pointwise result that no rule simplifies, unless the sign of zeros is ignored."""
+        result, name = self._algebra.opaque(operator, arguments, dtype, sizes), name_of(operator)
+        if name in PASSING_IT_ON and dtype.is_floating_point and isinstance(result, Selection):
+            signless = {k: self._signs.ignored(v) for k, v in tensors_in(arguments).items()}
+            signless = {**arguments, **signless}
+            if kept := self._unchanged(name, signless, dtype, 0.0):
+                self._signs.note(result.base, kept)
+            elif signless != arguments:
+                self._signs.note(result.base, self._pointwise(operator, signless, dtype, sizes))
+        return result
 
     def _folded(
         self, operator: Any, arguments: NamedValues, dtype: torch.dtype, sizes: Sizes
@@ -175,13 +191,13 @@ class Rules:
         return truth if name == "ne" else self.result(*negated)
 
     def _unchanged(
-        self, name: str, arguments: NamedValues, dtype: torch.dtype
+        self, name: str, arguments: NamedValues, dtype: torch.dtype, zero: float
     ) -> TensorValue | None:
-        """The operand that an operator passes on, as when it multiplies by ones."""
+        """The operand that an operator passes on, as when it multiplies by ones, or adds `zero`."""
         a, b, kept = arguments.get("self"), arguments.get("other"), None
         neutral: float | None = (_NEUTRAL_BOOL if dtype == torch.bool else _NEUTRAL).get(name)
         if name == "add" and dtype.is_floating_point:
-            neutral = NEGATIVE_ZERO  # adding 0.0 would change -0.0
+            neutral = zero
         if name == "where" and (taken := only_number(arguments["condition"])) is not None:
             kept = a if taken else b
         elif name == "masked_fill" and only_number(arguments["mask"]) is False:
@@ -265,8 +281,18 @@ class Rules:
 
     _aten_any = _aten_all
 
+    def _aten_softmax(
+        self, operator: Any, given: NamedValues, dtype: torch.dtype, sizes: Sizes
+    ) -> TensorValue:
+        arguments = {**given, "self": self._signs.ignored(given["self"])}
+        return self._algebra.opaque(operator, arguments, dtype, sizes)
+
+    _aten__softmax = _aten_log_softmax = _aten__log_softmax = _aten_softmax
+
     def _aten_scaled_dot_product_attention(
         self, operator: Any, given: NamedValues, dtype: torch.dtype, sizes: Sizes
     ) -> TensorValue:
+        if mask := given["attn_mask"]:
+            given = {**given, "attn_mask": self._signs.ignored(mask)}
         arguments = {**given, **attention_rule.respelled(self._algebra, given, sizes)}
         return self._algebra.opaque(operator, arguments, dtype, sizes)

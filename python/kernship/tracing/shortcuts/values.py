@@ -97,6 +97,15 @@ def whole(base: OpaqueTensor) -> Selection:
     return Selection(base, (ZERO,) * len(base.sizes), tuple(dims), base.sizes)
 
 
+def places_of(value: Selection) -> tuple[Sizes, Sizes]:
+    """Where in the base each element is, and the sizes, with a dimension for each segment."""
+    sizes, places = tuple(segment.size for segment in value.segments), [*value.start]
+    for index, (_, dim, step) in zip(indices(len(sizes)), value.segments, strict=True):
+        if dim is not None:
+            places[dim] += index * step
+    return (*places,), sizes
+
+
 class _NegativeZero(float):
     """-0.0, which does not equal 0.0 here, since `atan2` and division tell them apart."""
 
