@@ -1,6 +1,7 @@
 """`ks.jit` on code that holds tensors: weights and state."""
 
 import abc
+import collections
 import copy
 import gc
 import weakref
@@ -332,6 +333,74 @@ def test_variants_keep_no_model_alive(device):
     del model, own
     gc.collect()
     assert [reference() for reference in references] == [None] * 4
+
+
+Pair = collections.namedtuple("Pair", "weight number")
+KEYS = {
+    "weight": lambda model: model.weight,
+    "module": lambda model: model.inner,
+    "tuple": lambda model: (1, (model.weight, "a")),
+    "named tuple": lambda model: Pair(model.weight, 1),
+    "frozen set": lambda model: frozenset([model.weight]),
+}
+TABLES = {
+    "dict": dict.fromkeys,
+    "ordered dict": collections.OrderedDict.fromkeys,
+    "set": set,
+    "deque": collections.deque,
+}
+
+
+@pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
+@pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
+def test_variants_keep_no_key_alive(emulated, key, table):
+    def function(model, x):
+        return model(x) + sum(1 if isinstance(item, str) else 10 for item in model.table)
+
+    fast, model, x = ks.jit(function, strict=True), Affine("cpu"), torch.randn(3, 8)
+    model.inner = nn.Linear(2, 2)
+    model.table = table([key(model), "other"])
+    for _ in range(2):
+        same(fast, function, model, x)
+    assert len(fast.ops) == 1
+    references = [weakref.ref(part) for part in (model.weight, model.inner.weight)]
+    model.weight, model.inner = nn.Parameter(model.weight + 1), nn.Linear(2, 2)
+    model.table = table(["one", "other"])
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+    same(fast, function, model, x)
+
+
+@pytest.mark.parametrize("key", KEYS.values(), ids=KEYS)
+def test_the_value_under_a_key_that_is_not_kept_alive_is_guarded(emulated, key):
+    def function(model, x):
+        return model(x) * sum(model.table.values())
+
+    fast, model, x = ks.jit(function, strict=True), Affine("cpu"), torch.randn(3, 8)
+    model.inner, model.table = nn.Linear(2, 2), {}
+    for value, variants in ((2, 1), (3, 2), (2, 2)):
+        model.table[next(iter(model.table), key(model))] = value
+        same(fast, function, model, x)
+        assert len(fast.ops) == variants
+
+
+def test_a_member_that_takes_the_address_of_an_earlier_one(emulated):
+    class Factor:
+        def __init__(self, value):
+            self.value = value
+
+        def __hash__(self):
+            return 0
+
+    def function(x):
+        return x * sum(factor.value for factor in factors)
+
+    fast, x, factors = ks.jit(function, strict=True), torch.ones(8), set()
+    for value in range(2, 6):
+        factors.clear()
+        factors.add(Factor(value))
+        for _ in range(2):
+            same(fast, function, x)
 
 
 def test_only_a_registration_that_changes_an_answer_ends_a_variant(device):

@@ -2,6 +2,7 @@
 // constants, hears of the end of a dict or a class, and sees a weak reference being cleared.
 #include "hosts/python/deciding_words.hpp"
 
+#include "hosts/python/constants.hpp"
 #include "hosts/python/interpreter.hpp"
 
 namespace kernship::core {
@@ -57,8 +58,12 @@ Words member_words(PyObject* set, PyObject* expected) {
   Words words{&layout.used, &layout.mask, static_cast<const void*>(&layout.entries)};
   Py_ssize_t found = 0;
   for (SetLayout::Entry& entry : std::span(layout.entries, layout.mask + 1)) {
-    if (found == layout.used || entry.member != PyTuple_GetItem(expected, found)) continue;
+    if (found == layout.used) break;
+    PyObject* member = PyTuple_GetItem(expected, found);
+    PyObject* reference = reference_in(member);
+    if (entry.member != (reference == nullptr ? member : referent(reference))) continue;
     words.push_back(static_cast<const void*>(&entry.member));
+    if (reference != nullptr) words.push_back(first_field(reference));
     ++found;
   }
   return found == layout.used ? words : Words();

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 
+#include "hosts/python/constants.hpp"
 #include "hosts/python/deciding_words.hpp"
 #include "hosts/python/interpreter.hpp"
 
@@ -14,37 +15,10 @@ constexpr size_t kMaxPasses = 1024;
 
 PyObject* class_of(PyObject* value) { return reinterpret_cast<PyObject*>(Py_TYPE(value)); }
 
-PyObject* referent(nb::handle reference) {
-  PyObject* object = PyWeakref_GetObject(reference.ptr());
-  return object == Py_None ? nullptr : object;
-}
-
 uintptr_t word_at(const void* address) {
   uintptr_t word = 0;
   std::memcpy(&word, address, sizeof(word));
   return word;
-}
-
-// Whether two values are the same constant, which 1 and 1.0 are not, nor the two zeros. Unless
-// `trusted`, == is used only on Python's own types, so other objects have to be identical.
-bool same_value(PyObject* ours, PyObject* theirs, bool trusted) {
-  if (ours == theirs) return true;
-  if (Py_TYPE(ours) != Py_TYPE(theirs)) return false;
-  if (PyFloat_Check(ours)) {
-    return std::bit_cast<uint64_t>(PyFloat_AsDouble(ours)) ==
-           std::bit_cast<uint64_t>(PyFloat_AsDouble(theirs));
-  }
-  if (PyTuple_Check(ours)) {
-    const Py_ssize_t size = PyTuple_Size(ours);
-    if (size != PyTuple_Size(theirs)) return false;
-    for (Py_ssize_t i = 0; i < size; ++i) {
-      if (!same_value(PyTuple_GetItem(ours, i), PyTuple_GetItem(theirs, i), trusted)) return false;
-    }
-    return true;
-  }
-  const bool plain =
-      PyLong_CheckExact(ours) || PyUnicode_CheckExact(ours) || PyBytes_CheckExact(ours);
-  return (trusted || plain) && nb::handle(ours).equal(nb::handle(theirs));
 }
 
 // The item of a list or tuple. Null if there is none.
@@ -98,6 +72,11 @@ nb::object unless_raised(PyObject* result) {
     PyErr_Clear();
   }
   return nb::steal(result);
+}
+
+nb::object item_of(PyObject* dict, nb::handle key) {
+  return key.is_valid() ? unless_raised(Py_XNewRef(PyDict_GetItemWithError(dict, key.ptr())))
+                        : nb::object();
 }
 
 // Reading these as attributes would run the program's audit hooks, which are Python code.
@@ -318,8 +297,7 @@ nb::object Guard::fetch(const GuardStep& step, PyObject* parent, const Given& gi
     case Fetch::Argument: return at(given.arguments);
     case Fetch::Tensor: return at(given.tensors);
     case Fetch::Self: return nb::borrow(parent);
-    case Fetch::Item:
-      return unless_raised(Py_XNewRef(PyDict_GetItemWithError(parent, step.key.ptr())));
+    case Fetch::Item: return item_of(parent, with_objects(step.key));
     case Fetch::Index: return nb::borrow(item_at(parent, step.number));
     case Fetch::Cell: return unless_raised(PyCell_Get(parent));
     case Fetch::Class: return nb::borrow(class_of(parent));
@@ -393,6 +371,7 @@ void bind_guard(nb::module_& module) {
       .value("Count", Check::Count)
       .value("Items", Check::Items)
       .value("Other", Check::Other);
+  nb::class_<WeakConstant>(module, "WeakConstant").def(nb::init<nb::weakref>(), "reference"_a);
   const auto pointers = [](const nb::sequence& values) {
     std::vector<PyObject*> all;
     for (const nb::handle value : values) all.push_back(value.ptr());

@@ -1,7 +1,8 @@
 """Turns what a trace read into a guard that runs in C++."""
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from .internals import MODE_COUNTS, computed_settings
 from .lru_entries import entries_test
 from .places import Read
 from .steps import attribute, identity_step
-from .values import hashed_by_address, is_constant
+from .values import hashed_by_address, is_constant, is_plain_tuple
 from .watch import StateWatch
 
 SHARED_CONTAINER = "a list or dict among the arguments is also reached in another way"
@@ -70,7 +71,7 @@ class StateGuard:
             *_config_checks(watch),
             *_setting_checks(watch),
         ]
-        steps = _steps(reads, 0)
+        steps = _steps(reads, 0, watch.snapshot.keys)
         # The trace had copies of the arguments' lists and dicts, which nothing else refers to.
         stores = any(facts_of(code).stores for code in watch.changes.codes)
         apart = has_containers and (stores or watch.snapshot.compares_identity)
@@ -120,21 +121,50 @@ class StateGuard:
         return self._outline == other._outline
 
 
-def _steps(reads: Sequence[Read], start: int) -> list[tuple[Any, ...]]:
-    """The reads as `_native.Guard` takes them, numbered from `start`."""
+def _steps(reads: Sequence[Read], start: int, keys: Container[int] = ()) -> list[tuple[Any, ...]]:
+    """The reads as `_native.Guard` takes them, numbered from `start`.
+
+    They do not keep alive the keys of dicts and members of sets whose ids are in `keys`.
+    """
+
+    def weak_if_key(value: Any) -> Any:
+        return _weakened(value) if id(value) in keys else value
+
+    def key(read: Read) -> Any:
+        is_entry = read.fetch is Fetch.Item and read.check is not Check.Absent
+        return weak_if_key(read.key) if is_entry else read.key
+
+    def expected(read: Read) -> Any:
+        is_probe = read.check is Check.Is and read.fetch in (Fetch.Call, Fetch.Members)
+        if read.check is Check.Keys or (is_probe and type(read.expected) is tuple):
+            return tuple(map(weak_if_key, read.expected))
+        return position[read.expected] if read.check is Check.IsStep else read.expected
+
     position = {read: i for i, read in enumerate(reads, start)}
     return [
         (
             position[read.parent] if read.parent else -1,
             read.fetch,
-            read.key,
+            key(read),
             read.check,
-            position[read.expected] if read.check is Check.IsStep else read.expected,
+            expected(read),
             read.polled,
             read.distinct,
         )
         for read in reads
     ]
+
+
+def _weakened(value: Any) -> Any:
+    """A guard's constant that equals `value`, and keeps as little of it alive as can be."""
+    if is_constant(value):
+        return value
+    if is_plain_tuple(value):
+        return tuple.__new__(type(value), map(_weakened, value))
+    try:
+        return _native.WeakConstant(weakref.ref(value))
+    except TypeError:
+        return value
 
 
 def _checking(

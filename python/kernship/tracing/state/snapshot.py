@@ -20,7 +20,7 @@ from ...support.patching import MISSING
 from .code import MUTATORS, OWN_FIELDS, facts_of, nested_codes
 from .lru_entries import Entries
 from .places import Contents, Holder, Read, Table, token
-from .values import contents_of, has_other_threads, is_constant, is_user_function
+from .values import contents_of, has_other_threads, is_constant, is_plain_tuple, is_user_function
 
 # Python or PyTorch use these attributes without any code naming them.
 _IMPLIED = {"__call__", "__getattr__", "__getattribute__", "__bool__", "__len__", "forward"}
@@ -98,6 +98,10 @@ class Snapshot:
             return
         self._roots.add(id(value))
         label = first.label if first else label
+        if is_plain_tuple(value):  # it cannot be referred to weakly, but its parts may be
+            for part in value if type(value) is tuple else (type(value), *value):
+                self.root(part, label)
+            return
         try:
             self.reach(None, Fetch.Weak, weakref.ref(value), value, label)
         except TypeError:

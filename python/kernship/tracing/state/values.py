@@ -9,7 +9,7 @@ import sys
 import threading
 import types
 from collections.abc import Container, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -47,6 +47,13 @@ def is_constant(value: Any) -> bool:
     if kind is slice:
         return is_constant((value.start, value.stop, value.step))
     return kind in _IMMUTABLE_CONTAINERS and all(map(is_constant, value))
+
+
+def is_plain_tuple(value: object) -> TypeGuard[tuple[Any, ...]]:
+    """Whether this is a tuple or a named tuple, with no state but its items."""
+    kind = type(value)
+    is_named = kind.__bases__ == (tuple,) and "_fields" in vars(kind) and not kind.__dictoffset__
+    return kind is tuple or is_named
 
 
 def same(a: object, b: object) -> bool:
