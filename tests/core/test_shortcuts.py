@@ -263,6 +263,15 @@ def test_a_shortcut_that_returns_its_argument_still_does(device):
 
 
 @pytest.mark.runs_python
+def test_a_shortcuts_result_keeps_its_layout(device):
+    def function(x, mask):
+        return x * 2 if not _is_traced() and mask.all() else mask * x * 2
+
+    x, mask = torch.randn(3, 2, device=device).t(), torch.ones(2, 3, device=device).bool()
+    torch.testing.assert_close(ks.jit(function)(x, mask), function(x, mask), check_stride=True)
+
+
+@pytest.mark.runs_python
 @pytest.mark.parametrize(
     "applied",
     [lambda x, mask: x + ~mask * 1.0, lambda x, mask: x - ~mask * -1.0],

@@ -64,6 +64,14 @@ def check(job: TraceJob, trace: Trace, written: Written) -> None:
                     )
 
 
+def varying_outputs(trace: Trace) -> list[int]:
+    """The positions of the outputs whose layouts may depend on the back end that eager picks."""
+    calls = (call for group in _alike_calls(trace) for call in group.values())
+    results = [attention.result_of(call).buffer for call in calls]
+    other = _OtherLayout(trace, results, None, _no_values)
+    return [position for position, view in enumerate(trace.outputs) if other.differs(view)]
+
+
 def _alike_calls(trace: Trace) -> list[dict[int, Compute]]:
     """The calls with four dimensions, by their numbers. Eager picks one back end for each group."""
     groups: dict[Hashable, dict[int, Compute]] = {}

@@ -14,10 +14,12 @@ import sympy
 
 from .._native import SymbolKind
 from ..errors import UnsupportedError, refusal
-from ..ir.events import Trace
+from ..ir.events import Trace, View
 from ..support.log import Progress
 from ..symbolic.domain import Domain, Point, Region
+from ..symbolic.functions import Sizes
 from . import internals, user_code
+from .attention_probes import varying_outputs
 from .explore import Gap, follow
 from .observer import Observer
 from .path import Guard
@@ -116,13 +118,26 @@ def _compare(job: TraceJob, trace: Trace, plain: PlainPath, point: Point) -> tup
     theirs = effects(found)
     if facts.learn_from_bounds(algebra.made()):
         theirs = effects(found)
-    return guards, effects(trace) == theirs
+    agrees = effects(trace) == theirs
+    return guards, agrees and (not job.call or _same_layouts(trace, found, algebra.formulas))
 
 
 def _sharing(trace: Trace) -> object:
     """Which results are the same object, or share memory, with an argument or with each other."""
     buffers = [view.buffer for view in trace.outputs]
     return trace.result.objects, [b.source or buffers.index(b) for b in buffers]
+
+
+def _same_layouts(a: Trace, b: Trace, formulas: Formulas) -> bool:
+    """Whether the results lie alike in memory, unless eager's own layout varies for them."""
+
+    def layout(view: View) -> Sizes:
+        dims = zip(formulas.sizes(view.sizes), view.strides, strict=True)
+        return formulas.sizes((view.offset, *(stride for size, stride in dims if size != 1)))
+
+    pairs = enumerate(zip(a.outputs, b.outputs, strict=True))
+    others = {position for position, (x, y) in pairs if layout(x) != layout(y)}
+    return not others or others <= {*varying_outputs(a), *varying_outputs(b)}
 
 
 def _other_outcomes(
