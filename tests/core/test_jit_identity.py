@@ -1,5 +1,7 @@
 """`ks.jit` on code that depends on which object a weight is."""
 
+import collections
+import gc
 import weakref
 
 import pytest
@@ -100,13 +102,95 @@ def test_a_key_that_no_guard_covers_runs_as_python(key):
 
 
 @pytest.mark.runs_python
-@pytest.mark.parametrize("name", ["set", "dict", "weak ids", "id", "hash", "__hash__", "mapped id"])
+@pytest.mark.parametrize(
+    "name", ["set", "dict", "pair", "weak ids", "id", "hash", "__hash__", "mapped id"]
+)
 def test_a_remembered_argument_is_told_from_another(name):
     remember, knows = MEMORIES[name]
     notes = {"memory": remember(X)}
     for order in ((X, X + 1), (X + 1, X)):
         fast = ks.jit(lambda x: x[1:] if knows(x, notes) else x[2:])
         assert [len(fast(x)) for x in order] == [3 if x is X else 2 for x in order]
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("table", [set, frozenset, dict.fromkeys])
+@pytest.mark.parametrize("key", [lambda x: (x, "a"), lambda x: Pair(1, (x,))])
+def test_an_argument_is_found_inside_a_key(table, key):
+    known = table([key(X)])
+    for order in ((X, X + 1), (X + 1, X)):
+        made = ks.jit(lambda x: x[1:] if key(x) in known else x[2:])
+        given = ks.jit(lambda x, k: x[1:] if k in known else x[2:])
+        for x in order:
+            assert len(made(x)) == len(given(X * 2, key(x))) == (3 if x is X else 2)
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("first", [(1, 2), Pair(1, 2), (nn.Identity(), 1)])
+@pytest.mark.parametrize("table", [list, set])
+def test_a_tuple_is_told_from_an_equal_one(first, table):
+    def by_argument(x, given):
+        return x[1:] if next(iter(known)) is given else x[2:]
+
+    def by_state(x):
+        return x[1:] if next(iter(known)) is notes["other"] else x[2:]
+
+    known, notes, equal = table([first]), {}, tuple.__new__(type(first), [*first])
+    for order in ((first, equal), (equal, first)):
+        given, held = ks.jit(by_argument), ks.jit(by_state)
+        for notes["other"] in order:
+            wanted = 3 if notes["other"] is first else 2
+            assert len(given(X, notes["other"])) == len(held(X)) == wanted
+
+
+def test_a_tuple_may_be_told_from_another_kind_of_object():
+    missing = nn.Identity()
+    fast = ks.jit(lambda x, cut: x if cut is missing else x[cut[0] :], strict=True)
+    assert [len(fast(X, cut)) for cut in ((1,), missing)] == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("base", "items", "name", "use"),
+    [
+        (Pair, (1, 1), "__getitem__", lambda x: x[1]),
+        (dict, ({1: 1},), "__getitem__", lambda x: x[1]),
+        (list, ([1],), "__contains__", lambda x: 1 + (2 in x)),
+        (tuple, ([1],), "__eq__", lambda x: 1 + bool(x == ())),
+        (list, ([1],), "__radd__", lambda x: y if isinstance(y := [] + x, int) else 1),  # noqa: RUF005
+        (object, (), "__eq__", lambda x: 1 + bool(x == 0)),
+    ],
+)
+def test_a_class_gains_a_special_method(base, items, name, use):
+    kind = type("Kind", (base,), {"__module__": __name__})
+    value = kind(*items)
+    fast = ks.jit(lambda x: x[use(value) :], strict=True)
+    assert len(fast(X)) == len(fast(X)) == 3
+    setattr(kind, name, lambda *_: 2)
+    assert len(fast(X)) == 2
+
+
+def test_an_op_keeps_the_class_that_its_function_has_made():
+    def function(x):
+        return collections.namedtuple("Made", "doubled")(x * 2)
+
+    fast = ks.jit(function, strict=True)
+    kind, (op,) = weakref.ref(type(fast(X))), fast.ops
+    fast.reset()
+    gc.collect()
+    assert type(op(X)) is kind()
+
+
+def test_a_returned_class_is_not_kept_for_ever():
+    kinds = [type("Kind", (), {"__module__": __name__})]
+    fast, reference = ks.jit(lambda x: (x + 1, kinds[0]), strict=True), weakref.ref(kinds[0])
+    assert fast(X)[1] is fast(X)[1] is kinds[0]
+    kinds.clear()
+    fast.reset()
+    gc.collect()
+    assert reference() is None
 
 
 @pytest.mark.runs_python

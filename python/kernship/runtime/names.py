@@ -4,20 +4,24 @@ A name is "module:qualified.name". Finding one never imports a module.
 """
 
 import inspect
+import itertools
 import sys
 import threading
+import weakref
 from typing import Any
 
 # Classes that their names do not lead to, such as those defined in a function. Each has a number
 # after its name, and is found only in this process.
-_local: dict[str, type] = {}
+_local = weakref.WeakValueDictionary[str, type]()
+_kept: list[type] = []
+_numbers = itertools.count()
 _lock = threading.Lock()
 
 
 def find(name: str) -> Any:
     """The object of this name, or None if this process has none."""
-    if name in _local:
-        return _local[name]
+    if (kind := _local.get(name)) is not None:
+        return kind
     module, _, path = name.partition("#")[0].partition(":")
     found: Any = sys.modules.get(module)
     for attribute in path.split("."):
@@ -42,10 +46,13 @@ def is_name_of(name: str, kind: type) -> bool:
     return name.partition("#")[0] == f"{kind.__module__}:{kind.__qualname__}"
 
 
-def name_of_class(kind: type) -> str:
+def name_of_class(kind: type, keep: bool = True) -> str:
+    """A name for any class. Without `keep`, a local class is found only while it is in use."""
     with _lock:
         name = name_of(kind) or next((n for n, known in _local.items() if known is kind), None)
         if name is None:
-            name = f"{kind.__module__}:{kind.__qualname__}#{len(_local)}"
+            name = f"{kind.__module__}:{kind.__qualname__}#{next(_numbers)}"
             _local[name] = kind
+        if keep and name in _local and not any(kind is known for known in _kept):
+            _kept.append(kind)
         return name

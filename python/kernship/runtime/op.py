@@ -30,6 +30,8 @@ def manifest_text(op: _native.Op) -> str | None:
 class Op:
     """What `kernship.capture` returns. Call it as you called the captured function."""
 
+    _classes: tuple[type, ...] = ()  # those of a jitted call's result, which nothing else keeps
+
     def __init__(self, data: Buffer) -> None:
         if not isinstance(data, Buffer):
             raise refusal(

@@ -22,14 +22,19 @@ UNKNOWN = object()
 
 
 class IdentityWatch:
-    """Calls `report(left, right, site)` for each `is` in the functions that are added to it."""
+    """Calls `report(left, right, site)` for each `is` in the functions that are added to it.
 
-    def __init__(self, state: StateWatch, report: Callable[[object, object, Site], None]) -> None:
-        self._state, self._report = state, report
+    Without `bools`, it need not report `is True` and `is False`.
+    """
+
+    def __init__(
+        self, state: StateWatch, report: Callable[[object, object, Site], None], bools: bool
+    ) -> None:
+        self._state, self._report, self._bools = state, report, bools
 
     def add(self, code: types.CodeType) -> None:
         facts = facts_of(code)
-        if facts.compares_identity or facts.compares_with_bool:
+        if facts.compares_identity or (self._bools and facts.compares_with_bool):
             self._state.watch_lines(code, self._on_line)
         if "id" in facts.globals or {"is_", "is_not"} & (facts.globals | facts.names):
             self._report(UNKNOWN, UNKNOWN, Site(code.co_filename, code.co_firstlineno))

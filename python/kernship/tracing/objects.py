@@ -9,10 +9,13 @@ import torch
 from ..errors import Site, refusal, user_site
 from ..ir.events import Buffer, LayoutCall, LayoutEffect, View
 from ..support import trees
+from ..support.patching import Patches
 from . import internals
+from .identity import UNKNOWN, IdentityWatch
 from .memory import Memory
 from .state.errors import StateError
 from .state.snapshot import Snapshot
+from .state.watch import StateWatch
 
 _TENSOR: Any = torch.Tensor
 _CUTS = (torch.Tensor.detach, torch.detach, _TENSOR.data.__get__)
@@ -103,6 +106,8 @@ class Objects:
         self._on_host: set[Buffer] = set()  # in eager, these would be in the CPU's memory
         self._fakes: Sequence[torch.Tensor] = ()
         self._located: set[Buffer] = set()  # the code has read a storage offset in these
+        self._identities: IdentityWatch | None = None
+        self._compares_tuples: Site | None = None
 
     def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
         """Register the real example behind each fake input."""
@@ -128,8 +133,20 @@ class Objects:
     def note_arguments(self, arguments: Sequence[Any]) -> None:
         """The function is about to be called with these."""
 
+    def watch_identities(self, patches: Patches, state: StateWatch) -> None:
+        """From now on, see what the user's code compares with `is`."""
+        self._identities = IdentityWatch(state, self._compared, bools=False)
+
     def on_code(self, code: types.CodeType) -> None:
         """One of the user's functions starts for the first time."""
+        if self._identities:
+            self._identities.add(code)
+
+    def _compared(self, left: object, right: object, site: Site) -> None:
+        # A trace gets copies of the arguments' tuples, and a guard checks only a tuple's items.
+        kinds = {type(operand) for operand in (left, right) if operand is not UNKNOWN}
+        if len(kinds) == 1 and issubclass(kinds.pop(), tuple):
+            self._compares_tuples = self._compares_tuples or site
 
     def note_origin(
         self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any
@@ -180,6 +197,9 @@ class Objects:
 
     def check_results(self, result: Any, state: Snapshot, site: Site) -> None:
         """Refuse what the real tensors would have and an op's would lack."""
+        if self._compares_tuples:
+            message = "this compares tuples with `is`, which later calls could not check; use =="
+            raise refusal(message, self._compares_tuples, kind=StateError)
         results = [leaf for leaf in trees.leaves(result) if isinstance(leaf, internals.FakeTensor)]
         for extra in filter(None, map(internals.added_to, self._fakes)):
             raise refusal(f"this gives an argument {extra}", site, kind=StateError)

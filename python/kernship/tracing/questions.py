@@ -6,7 +6,6 @@ since a call would not repeat that on the caller's tensors.
 
 import enum
 import sys
-import types
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -52,7 +51,6 @@ class Questions(Objects):
         # The tensors and containers among the arguments, with their paths, by their ids.
         self._parts: dict[int, tuple[trees.KeyPath, object]] = {}
         self._scalars: dict[trees.KeyPath, object] = {}  # among the arguments
-        self._identities: IdentityWatch | None = None
         self._sought: dict[int, Site] = {}  # inputs that were compared with something unknown
         self._objection: tuple[str, Site] | None = None
         self._texts = 0
@@ -66,12 +64,8 @@ class Questions(Objects):
         }
 
     def watch_identities(self, patches: Patches, state: StateWatch) -> None:
-        self._identities = IdentityWatch(state, self._compared)
+        self._identities = IdentityWatch(state, self._compared, bools=True)
         internals.report_hash(patches, lambda fake: self._compared(fake, UNKNOWN, user_site()))
-
-    def on_code(self, code: types.CodeType) -> None:
-        if self._identities:
-            self._identities.add(code)
 
     def note_arguments(self, arguments: Sequence[Any]) -> None:
         if self._identities:

@@ -187,7 +187,7 @@ class ResultReader:
         first = self._classes.setdefault(key, kind)
         if first is not kind and self._jitted and not fields:
             self._refuse(("result",), f"holds a {kind.__name__}, a class that each call defines")
-        return names.name_of_class(first)
+        return names.name_of_class(first, keep=not self._jitted)
 
     def _check_lazy_views(self) -> None:
         """A lazily conjugated result is returned as a copy, which must not hide any sharing."""

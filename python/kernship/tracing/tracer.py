@@ -279,7 +279,7 @@ class Tracer:
         imports.run_untraced(patches, self.state, pretend=not job.multiprocessors)
         internals.report_storage_address(patches, self._objects.refuse_storage_address)
         internals.report_missing(patches, self._objects.check_missing_attribute)
-        if self.path.symbolic and isinstance(self._objects, Questions):
+        if self.path.symbolic:
             self._objects.watch_identities(patches, self.state)
         self._shims.aliases |= internals.hide_fakes(patches, memory.mode, self._admits_fakes)
         if job.plain:

@@ -129,6 +129,7 @@ def _capture(call: Arguments, name: str, real: RealCall, around: Around) -> Spec
                     if isinstance(found, str):
                         continue
                 op = _op_of(tracing, name, device)
+                op._classes = (*job.classes.values(),)
                 return _describe(op, tracing, guard, found, call, real)
         log.detail(f"{name}: tracing again, since the stride of a dimension of size 1 matters")
         exact = around.exact_strides | minded

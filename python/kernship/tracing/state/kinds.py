@@ -52,6 +52,13 @@ _KERNEL_PARTS |= {"num_warps", "num_stages", "num_ctas", "maxnreg", "pre_hook", 
 _OPERATORS = {
     name for name in dir(operator) if name.startswith("__") and name[2:-2] in dir(operator)
 }
+# The methods that Python looks for by itself. A class may gain one at any time.
+_SPECIAL = frozenset(
+    name
+    for base in (*_CONTAINERS, collections.defaultdict, int, float, str, property)
+    for name in dir(base)
+    if name.startswith("__") and callable(getattr(base, name)) and name != "__class__"
+) | {*_OPERATORS, "__rmatmul__", "__instancecheck__", "__subclasscheck__", "__torch_function__"}
 _FIELD_PARTS = ("name", "default", "default_factory", "metadata")
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__")
 
@@ -118,8 +125,11 @@ def _class(snapshot: Snapshot, read: Read) -> None:
             snapshot.follow(table, name)
     for table in () if read.library else snapshot.attributes[id(cls)]:
         for name, value in table.before.items():  # Python calls these without any code naming them
-            if type(value) is types.FunctionType and name.startswith("__"):
+            if name in _SPECIAL or (type(value) is types.FunctionType and name.startswith("__")):
                 snapshot.follow(table, name)
+        label = f"the set of special methods of {cls.__name__}"
+        special = snapshot.add(table.read, Fetch.Self, None, None, label)
+        special.check, special.expected = Check.Count, (_SPECIAL, len(_SPECIAL & {*table.before}))
     # Python reads these attributes of an instance for a class pattern, and for a Protocol.
     snapshot.add_names({*vars(cls).get("__protocol_attrs__", ())}, by_user=True)
     if names := {*vars(cls).get("__match_args__", ())}:
@@ -284,5 +294,4 @@ def _members(snapshot: Snapshot, read: Read, base: Any) -> None:
     add_probe(snapshot, read, tuple, Check.Is, Fetch.Members if type(owner) is set else Fetch.Call)
     add_contents(snapshot, read, lambda: tuple(base.__iter__(owner)), put)
     for item in base.__iter__(owner):
-        snapshot.keys.add(id(item))
-        snapshot.root(item, f"an item of {read.label}")
+        snapshot.add_key(item, f"an item of {read.label}")

@@ -20,7 +20,14 @@ from ...support.patching import MISSING
 from .code import MUTATORS, OWN_FIELDS, facts_of, nested_codes
 from .lru_entries import Entries
 from .places import Contents, Holder, Read, Table, token
-from .values import contents_of, has_other_threads, is_constant, is_plain_tuple, is_user_function
+from .values import (
+    contents_of,
+    has_other_threads,
+    hashed_by_address,
+    is_constant,
+    is_plain_tuple,
+    is_user_function,
+)
 
 # Python or PyTorch use these attributes without any code naming them.
 _IMPLIED = {"__call__", "__getattr__", "__getattribute__", "__bool__", "__len__", "forward"}
@@ -60,7 +67,7 @@ class Snapshot:
         self.caches: list[tuple[Any, Entries]] = []  # lru_caches, and what they held
         self.cache_counts: dict[int, Any] = {}  # the `cache_info()` of each at that time, by its id
         self.has_threads = has_other_threads()  # or has had during the run
-        self.keys: set[int] = set()  # the ids of the objects that are keys or members of sets
+        self.keys: set[int] = set()  # the ids of dicts' keys and sets' members, and of their parts
         # Attributes of the user's objects are followed if any running code names them. Those of
         # modules and of frameworks' objects are followed only if the user's code does.
         self.names, self.user_names = set(_IMPLIED), set[str]()
@@ -106,6 +113,11 @@ class Snapshot:
             self.reach(None, Fetch.Weak, weakref.ref(value), value, label)
         except TypeError:
             self.reach(None, Fetch.Held, value, value, label)
+
+    def add_key(self, key: object, label: str) -> None:
+        """Add a dict's key or a set's member, by whose parts the code may look it up."""
+        self.keys.update(map(id, (key, *hashed_by_address([key]))))
+        self.root(key, label)
 
     def knows(self, code: types.CodeType) -> bool:
         """Whether a function with this code has been reached."""
@@ -170,8 +182,7 @@ class Snapshot:
         table.whole = True
         for key in table.before:
             if not is_constant(key):
-                self.keys.add(id(key))
-                self.root(key, table.label_of(key))
+                self.add_key(key, table.label_of(key))
             self.follow(table, key)
             if inner := self.tables.get(id(table.before[key])):
                 self._pending.append(functools.partial(self._use_whole_if_data, inner))

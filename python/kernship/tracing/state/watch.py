@@ -191,7 +191,7 @@ class StateWatch:
     def watch_lines(
         self, code: types.CodeType, report: Callable[[types.CodeType, int], None]
     ) -> None:
-        """In an export, call `report(code, line)` before each line of this function."""
+        """Call `report(code, line)` before each line of this function."""
         self._line_reports[id(code)] = report
         self._monitor.add(code, with_lines=True)
 
