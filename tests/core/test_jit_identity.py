@@ -146,6 +146,20 @@ def test_a_tuple_is_told_from_an_equal_one(first, table):
             assert len(given(X, notes["other"])) == len(held(X)) == wanted
 
 
+@pytest.mark.parametrize("last", [Pair(1, 3), Pair(1, 2)])
+@pytest.mark.runs_python
+def test_a_choice_among_named_tuples(last):
+    small, large, notes = Pair(1, 2), Pair(1, 3), {}
+
+    def function(x):
+        chosen = notes["chosen"]
+        return x[1:] if chosen is small else x[2:]
+
+    fast = ks.jit(function)
+    for notes["chosen"], length, ops in ((small, 3, 1), (large, 2, 2), (last, 2, 2), (small, 3, 2)):
+        assert (len(fast(X)), len(fast.ops)) == (length, ops)
+
+
 def test_a_tuple_may_be_told_from_another_kind_of_object():
     missing = nn.Identity()
     fast = ks.jit(lambda x, cut: x if cut is missing else x[cut[0] :], strict=True)

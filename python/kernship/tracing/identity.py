@@ -6,6 +6,7 @@ as the bytecode says, as far as that takes no more than variables, attributes an
 
 import builtins
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ import torch
 from ..errors import Site
 from ..support.interrupts import running
 from .state.code import LOCALS, Instructions, facts_of
+from .state.snapshot import Snapshot
+from .state.values import is_constant, same
 from .state.watch import StateWatch
 
 UNKNOWN = object()
@@ -43,6 +46,23 @@ class IdentityWatch:
         for left, right in facts_of(code).identity_tests.get(line, ()):
             frame = running(code)
             self._report(_value(left, frame), _value(right, frame), Site(code.co_filename, line))
+
+
+def is_open_for_tuples(left: Any, right: Any, state: Snapshot) -> bool:
+    """Whether `left is right` compares tuples, and may come out otherwise while a guard holds.
+
+    A trace gets copies of the arguments' tuples. A guard checks a tuple's items, and that the ways
+    which lead to one tuple still do, unless it is a constant or was found as a key.
+    """
+    kinds = {type(operand) for operand in (left, right) if operand is not UNKNOWN}
+    if len(kinds) != 1 or not issubclass(kinds.pop(), tuple):
+        return False
+    if left is UNKNOWN or right is UNKNOWN:
+        return True
+    if left is right:
+        return id(left) not in state.objects or state.is_root(left)
+    pairs = itertools.zip_longest(*map(tuple.__iter__, (left, right)))
+    return not any(is_constant(pair) and not same(*pair) for pair in pairs)
 
 
 def _value(operand: Instructions, frame: types.FrameType) -> object:

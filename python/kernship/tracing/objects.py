@@ -11,7 +11,7 @@ from ..ir.events import Buffer, LayoutCall, LayoutEffect, View
 from ..support import trees
 from ..support.patching import Patches
 from . import internals
-from .identity import UNKNOWN, IdentityWatch
+from .identity import IdentityWatch, is_open_for_tuples
 from .memory import Memory
 from .state.errors import StateError
 from .state.snapshot import Snapshot
@@ -135,18 +135,17 @@ class Objects:
 
     def watch_identities(self, patches: Patches, state: StateWatch) -> None:
         """From now on, see what the user's code compares with `is`."""
-        self._identities = IdentityWatch(state, self._compared, bools=False)
+
+        def compared(left: object, right: object, site: Site) -> None:
+            if not self._compares_tuples and is_open_for_tuples(left, right, state.snapshot):
+                self._compares_tuples = site
+
+        self._identities = IdentityWatch(state, compared, bools=False)
 
     def on_code(self, code: types.CodeType) -> None:
         """One of the user's functions starts for the first time."""
         if self._identities:
             self._identities.add(code)
-
-    def _compared(self, left: object, right: object, site: Site) -> None:
-        # A trace gets copies of the arguments' tuples, and a guard checks only a tuple's items.
-        kinds = {type(operand) for operand in (left, right) if operand is not UNKNOWN}
-        if len(kinds) == 1 and issubclass(kinds.pop(), tuple):
-            self._compares_tuples = self._compares_tuples or site
 
     def note_origin(
         self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any

@@ -114,6 +114,9 @@ class Snapshot:
         except TypeError:
             self.reach(None, Fetch.Held, value, value, label)
 
+    def is_root(self, value: object) -> bool:
+        return id(value) in self._roots
+
     def add_key(self, key: object, label: str) -> None:
         """Add a dict's key or a set's member, by whose parts the code may look it up."""
         self.keys.update(map(id, (key, *hashed_by_address([key]))))
