@@ -128,6 +128,28 @@ def test_an_argument_is_found_inside_a_key(table, key):
             assert len(made(x)) == len(given(X * 2, key(x))) == (3 if x is X else 2)
 
 
+class Wrapped:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __hash__(self):
+        return 0
+
+    def __eq__(self, other):
+        return self.tensor in {other.tensor}
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize(
+    "table", [weakref.WeakSet, lambda keys: weakref.WeakKeyDictionary(dict.fromkeys(keys))]
+)
+def test_an_argument_is_found_inside_a_weak_key(table):
+    known = table(keys := [Wrapped(X)])
+    for order in ((X, X + 1), (X + 1, X)):
+        fast = ks.jit(lambda x: x[1:] if Wrapped(x) in known else x[2:])
+        assert [len(fast(x)) for x in order] == [3 if x is keys[0].tensor else 2 for x in order]
+
+
 @pytest.mark.runs_python
 @pytest.mark.parametrize("first", [(1, 2), Pair(1, 2), (nn.Identity(), 1)])
 @pytest.mark.parametrize("table", [list, set])

@@ -61,7 +61,7 @@ def look_into_native(snapshot: Snapshot, read: Read) -> None:
     elif kind is contextvars.ContextVar:
         add_variable(snapshot, read, Fetch.Call, kind.get, lambda var: var.get(_default(var)), _set)
     elif issubclass(kind, weakref.ref):
-        snapshot.keys.add(id(weakref.ref.__call__(value)))  # as in a WeakKeyDictionary
+        snapshot.note_key(weakref.ref.__call__(value))  # as in a WeakKeyDictionary
         snapshot.reach(
             read, Fetch.Call, weakref.ref.__call__, weakref.ref.__call__(value), read.label, True
         )

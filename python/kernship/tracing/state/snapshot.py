@@ -118,9 +118,13 @@ class Snapshot:
         return id(value) in self._roots
 
     def add_key(self, key: object, label: str) -> None:
-        """Add a dict's key or a set's member, by whose parts the code may look it up."""
-        self.keys.update(map(id, (key, *hashed_by_address([key]))))
+        """Add a dict's key or a set's member."""
+        self.note_key(key)
         self.root(key, label)
+
+    def note_key(self, key: object) -> None:
+        """The code may look this object up, also by an equal one that has the same parts."""
+        self.keys.update(map(id, (key, *hashed_by_address([key]))))
 
     def knows(self, code: types.CodeType) -> bool:
         """Whether a function with this code has been reached."""
