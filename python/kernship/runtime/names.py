@@ -13,7 +13,7 @@ from typing import Any
 # Classes that their names do not lead to, such as those defined in a function. Each has a number
 # after its name, and is found only in this process.
 _local = weakref.WeakValueDictionary[str, type]()
-_kept: list[type] = []
+_kept: dict[str, type] = {}  # those that an export may need for as long as the process lives
 _numbers = itertools.count()
 _lock = threading.Lock()
 
@@ -53,6 +53,6 @@ def name_of_class(kind: type, keep: bool = True) -> str:
         if name is None:
             name = f"{kind.__module__}:{kind.__qualname__}#{next(_numbers)}"
             _local[name] = kind
-        if keep and name in _local and not any(kind is known for known in _kept):
-            _kept.append(kind)
+        if keep and name in _local:
+            _kept[name] = kind
         return name

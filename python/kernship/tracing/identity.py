@@ -48,11 +48,11 @@ class IdentityWatch:
             self._report(_value(left, frame), _value(right, frame), Site(code.co_filename, line))
 
 
-def is_open_for_tuples(left: Any, right: Any, state: Snapshot) -> bool:
+def may_confuse_tuples(left: Any, right: Any, state: Snapshot) -> bool:
     """Whether `left is right` compares tuples, and may come out otherwise while a guard holds.
 
-    A trace gets copies of the arguments' tuples. A guard checks a tuple's items, and that the ways
-    which lead to one tuple still do, unless it is a constant or was found as a key.
+    A trace gets copies of the arguments' tuples, and a guard checks a tuple's items. It also checks
+    that two variables which held one tuple still do, unless that is a constant or a dict's key.
     """
     kinds = {type(operand) for operand in (left, right) if operand is not UNKNOWN}
     if len(kinds) != 1 or not issubclass(kinds.pop(), tuple):

@@ -11,7 +11,7 @@ from ..ir.events import Buffer, LayoutCall, LayoutEffect, View
 from ..support import trees
 from ..support.patching import Patches
 from . import internals
-from .identity import IdentityWatch, is_open_for_tuples
+from .identity import IdentityWatch, may_confuse_tuples
 from .memory import Memory
 from .state.errors import StateError
 from .state.snapshot import Snapshot
@@ -137,7 +137,7 @@ class Objects:
         """From now on, see what the user's code compares with `is`."""
 
         def compared(left: object, right: object, site: Site) -> None:
-            if not self._compares_tuples and is_open_for_tuples(left, right, state.snapshot):
+            if not self._compares_tuples and may_confuse_tuples(left, right, state.snapshot):
                 self._compares_tuples = site
 
         self._identities = IdentityWatch(state, compared, bools=False)

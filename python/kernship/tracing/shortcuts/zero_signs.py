@@ -19,8 +19,7 @@ class ZeroSigns:
 
     def note(self, result: OpaqueTensor, simpler: TensorValue) -> None:
         """`result` is `simpler`, but for the sign of its zeros."""
-        if (simpler := self.ignored(simpler)) != whole(result):
-            self._simpler[result] = self._algebra.expanded(simpler, result.sizes)
+        self._simpler[result] = self._algebra.expanded(self.ignored(simpler), result.sizes)
 
     def ignored(self, value: TensorValue) -> TensorValue:
         """The simplest known value that differs from `value` at most in the sign of zeros."""
