@@ -1,7 +1,9 @@
 """`ks.jit` on code that depends on which object a weight is."""
 
 import collections
+import dataclasses
 import gc
+import operator
 import weakref
 
 import pytest
@@ -168,9 +170,56 @@ def test_a_tuple_is_told_from_an_equal_one(first, table):
             assert len(given(X, notes["other"])) == len(held(X)) == wanted
 
 
-@pytest.mark.parametrize("last", [Pair(1, 3), Pair(1, 2)])
+IDENTITY_TESTS = [
+    lambda a, b: a is b,
+    lambda a, b: next(iter([a])) is next(iter([b])),
+    lambda a, b: operator.is_(a, b),
+    lambda a, b: id(a) == id(b),
+]
+
+
+@pytest.mark.parametrize("is_same", IDENTITY_TESTS)
+@pytest.mark.parametrize("first", [(1, 2), Pair(1, 2), torch.Size([1, 2])])
 @pytest.mark.runs_python
-def test_a_choice_among_named_tuples(last):
+def test_a_tuple_argument_is_told_from_an_equal_one_in_any_spelling(first, is_same):
+    equal = Pair(*first) if type(first) is Pair else type(first)([*first])
+    for order in ((first, equal), (equal, first)):
+        fast = ks.jit(lambda x, given: x[1:] if is_same(given, first) else x[2:])
+        assert [len(fast(X, t)) for t in order] == [3 if t is first else 2 for t in order]
+
+
+@pytest.mark.parametrize("is_same", IDENTITY_TESTS)
+@pytest.mark.parametrize(
+    ("table", "put"),
+    [
+        ([], list.append),
+        (set(), set.add),
+        ({}, dict.setdefault),
+        (collections.deque(), collections.deque.append),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_guard_tells_equal_tuples_apart(table, put, nested, is_same):
+    def function(x):
+        kept = next(iter(table))
+        return x[1:] if is_same(kept[0] if nested else kept, first) else x[2:]
+
+    first, fast = (1, 2), ks.jit(function, strict=True)
+    for chosen in (first, (*first,), (*first,), first):
+        table.clear()
+        put(table, (chosen,) if nested else chosen)
+        assert [len(fast(X)), len(fast(X))] == [3 if chosen is first else 2] * 2
+
+
+def test_a_dataclass_may_be_compared_in_a_call_with_a_tuple():
+    kind = dataclasses.make_dataclass("Kind", ["number"])
+    one, other = kind(1), kind(1)
+    fast = ks.jit(lambda x, cut: x[cut[0] :] if one == other else x, strict=True)
+    assert len(fast(X, (1,))) == 3
+
+
+@pytest.mark.parametrize(("last", "most"), [(Pair(1, 3), 2), (Pair(1, 2), 3)])
+def test_a_choice_among_named_tuples(last, most):
     small, large, notes = Pair(1, 2), Pair(1, 3), {}
 
     def function(x):
@@ -178,7 +227,8 @@ def test_a_choice_among_named_tuples(last):
         return x[1:] if chosen is small else x[2:]
 
     fast = ks.jit(function)
-    for notes["chosen"], length, ops in ((small, 3, 1), (large, 2, 2), (last, 2, 2), (small, 3, 2)):
+    calls = (small, 3, 1), (large, 2, 2), (last, 2, most), (small, 3, most)
+    for notes["chosen"], length, ops in calls:
         assert (len(fast(X)), len(fast.ops)) == (length, ops)
 
 

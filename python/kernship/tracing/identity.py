@@ -49,13 +49,13 @@ class IdentityWatch:
 
 
 def may_confuse_tuples(left: Any, right: Any, state: Snapshot) -> bool:
-    """Whether `left is right` compares tuples, and may come out otherwise while a guard holds.
+    """Whether `left is right` may compare tuples, and come out otherwise for equal ones.
 
     A trace gets copies of the arguments' tuples, and a guard checks a tuple's items. It also checks
     that two variables which held one tuple still do, unless that is a constant or a dict's key.
     """
     kinds = {type(operand) for operand in (left, right) if operand is not UNKNOWN}
-    if len(kinds) != 1 or not issubclass(kinds.pop(), tuple):
+    if len(kinds) > 1 or not all(issubclass(kind, tuple) for kind in kinds):
         return False
     if left is UNKNOWN or right is UNKNOWN:
         return True
@@ -89,6 +89,8 @@ def _value(operand: Instructions, frame: types.FrameType) -> object:
 def _attribute(owner: object, name: str) -> object:
     if name in ("dtype", "device", "layout"):
         return None  # all that counts is that it is no tensor
+    if name == "__class__":
+        return type
     if isinstance(owner, torch.nn.Module):
         for table in ("_parameters", "_buffers", "_modules"):
             if name in vars(owner).get(table, ()):

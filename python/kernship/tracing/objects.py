@@ -107,7 +107,7 @@ class Objects:
         self._fakes: Sequence[torch.Tensor] = ()
         self._located: set[Buffer] = set()  # the code has read a storage offset in these
         self._identities: IdentityWatch | None = None
-        self._compares_tuples: Site | None = None
+        self.compares_tuples: Site | None = None  # where it may tell equal ones apart
 
     def stand_for(self, fakes: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> None:
         """Register the real example behind each fake input."""
@@ -137,8 +137,8 @@ class Objects:
         """From now on, see what the user's code compares with `is`."""
 
         def compared(left: object, right: object, site: Site) -> None:
-            if not self._compares_tuples and may_confuse_tuples(left, right, state.snapshot):
-                self._compares_tuples = site
+            if not self.compares_tuples and may_confuse_tuples(left, right, state.snapshot):
+                self.compares_tuples = site
 
         self._identities = IdentityWatch(state, compared, bools=False)
 
@@ -196,9 +196,6 @@ class Objects:
 
     def check_results(self, result: Any, state: Snapshot, site: Site) -> None:
         """Refuse what the real tensors would have and an op's would lack."""
-        if self._compares_tuples:
-            message = "this compares tuples with `is`, which later calls could not check; use =="
-            raise refusal(message, self._compares_tuples, kind=StateError)
         results = [leaf for leaf in trees.leaves(result) if isinstance(leaf, internals.FakeTensor)]
         for extra in filter(None, map(internals.added_to, self._fakes)):
             raise refusal(f"this gives an argument {extra}", site, kind=StateError)

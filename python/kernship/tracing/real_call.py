@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._native import Fetch
-from ..errors import is_user_file
+from ..errors import is_user_file, refusal
 from ..ir.events import Compute, Copy, Fill, Trace
 from ..support import trees
 from ..support.patching import Patches
@@ -17,6 +17,7 @@ from .memory import Constants
 from .objects import Objects
 from .shortcuts.answers import CompilingAnswers
 from .state import internals
+from .state.errors import StateError
 from .state.guards import StateGuard, TensorUses
 from .state.lru_caches import forget_written
 from .state.lru_entries import Entries
@@ -105,11 +106,23 @@ class RealCall:
         self._observed[:] = [(state, objects, trace, constants)]
         objects.on_gpu = self.device.type == "cuda"
 
+    def check_tuples(self, objects: Objects) -> None:
+        """Refuse if the code may have asked which object a tuple among the arguments is."""
+        nodes = (node for path, node in trees.walk(self.arguments, trees.is_custom) if path)
+        if objects.compares_tuples and any(isinstance(node, tuple) for node in nodes):
+            raise refusal(
+                "this may ask which object a tuple among the arguments is, which later calls could "
+                "not check; compare tuples with ==",
+                objects.compares_tuples,
+                kind=StateError,
+            )
+
     def include(self, state: StateWatch, objects: Objects) -> None:
         """Have the guard cover what another run has read, besides the latest trace."""
         ours, asked, trace, _ = self._observed[0]
         ours.include(state)
         asked.absent |= objects.absent
+        asked.compares_tuples = asked.compares_tuples or objects.compares_tuples
         asked.flags_asked |= objects.flags_asked
         trace.asks_gradient_flags |= objects.asked_flags
 
@@ -139,7 +152,8 @@ class RealCall:
                 state.settings.depend_on("get_default_dtype", torch.get_default_dtype)
             nodes = trees.walk(self.arguments, trees.is_custom)
             has_containers = any(type(node) in (list, dict) for _, node in nodes)
-            return StateGuard(state, tensors, uses, sorted(objects.absent), has_containers)
+            absent, pins_tuples = sorted(objects.absent), bool(objects.compares_tuples)
+            return StateGuard(state, tensors, uses, absent, has_containers, pins_tuples)
         return None
 
     def failure_guard(self, tensors: Sequence[torch.Tensor]) -> StateGuard | None:

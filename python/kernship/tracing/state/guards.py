@@ -1,6 +1,7 @@
 """Turns what a trace read into a guard that runs in C++."""
 
 import builtins
+import collections
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from .watch import StateWatch
 
 SHARED_CONTAINER = "a list or dict among the arguments is also reached in another way"
 _DESCRIPTION = attribute("shape", "dtype", "device", "requires_grad")
+_ITERABLE: tuple[Any, ...] = (tuple, list, dict, set, frozenset, collections.deque)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class StateGuard:
 
     `tensors` are the call's own, and `absent` pairs their positions with attributes that they were
     found to lack. `has_containers` says that there are lists or dicts among the arguments.
+    With `pins_tuples`, an equal tuple cannot take the place of another.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class StateGuard:
         uses: TensorUses,
         absent: Iterable[tuple[int, str]],
         has_containers: bool,
+        pins_tuples: bool,
     ) -> None:
         absences = [*_absence_checks(absent), *_identity_checks(watch, len(tensors))]
         known = watch.snapshot.objects
@@ -66,6 +70,7 @@ class StateGuard:
             *_key_checks(watch),
             *_cache_checks(watch),
             *_address_checks(watch),
+            *(_tuple_checks(watch) if pins_tuples else ()),
             *_tensor_checks(watch, uses),
             *absences,
             *_config_checks(watch),
@@ -214,6 +219,26 @@ def _address_checks(watch: StateWatch) -> Iterator[Read]:
     if any(way.parent and way.parent.value is not vars(builtins) for way in ways):
         steps = (identity_step(r) for r in watch.snapshot.objects.values() if r.distinct)
         yield from (step for step in steps if step.check is Check.IsWeak)
+
+
+def _tuple_checks(watch: StateWatch) -> Iterator[Read]:
+    """That tuples are at the same addresses, and so the same ones among them are one object."""
+    for read in watch.snapshot.reads:
+        if read.library or read.fetch is Fetch.Self:
+            continue
+        value, label, kind = read.value, read.label, type(read.value)
+        polled = read.polled or not issubclass(kind, tuple | dict)
+        # A call may make its result anew each time.
+        if issubclass(kind, tuple) and read.fetch is not Fetch.Call:
+            yield Read(read, Fetch.Call, id, None, label, Check.Equal, id(value), polled)
+        if inner := _tuples_in(value):
+            yield Read(read, Fetch.Call, _tuples_in, None, label, Check.Equal, inner, polled)
+
+
+def _tuples_in(value: object) -> tuple[Any, ...]:
+    """The addresses of the tuples among a container's items or keys, and of those within them."""
+    items = (x for base in _ITERABLE if issubclass(type(value), base) for x in base.__iter__(value))
+    return tuple((id(x), _tuples_in(x)) for x in items if issubclass(type(x), tuple))
 
 
 def _tensor_checks(watch: StateWatch, uses: TensorUses) -> Iterator[Read]:
