@@ -136,6 +136,14 @@ class Operand:
     index: int
 
 
+class HiddenKeys(enum.IntEnum):
+    """What a causal attention does with the keys that it hides. A NaN spreads if it is read."""
+
+    READ = 0
+    CUT = 1  # it has no keys beyond its last query
+    SKIPPED = 2
+
+
 @dataclass(frozen=True)
 class Compute:
     """A call of an ordinary PyTorch operator, which reads `views` and returns new buffers.
@@ -152,6 +160,8 @@ class Compute:
     site: Site
     tf32: bool = False  # PyTorch's settings let it round float32 operands to TF32
     back_ends: tuple[str, ...] = field(default=(), compare=False)  # eager's, for an attention
+    # For an attention with a mask: what the plain call does in its place if the mask is causal.
+    plain_keys: HiddenKeys | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

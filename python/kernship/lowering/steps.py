@@ -15,7 +15,7 @@ from ..support.archs import ARCHS
 from ..symbolic.domain import Point, Region, UndecidedError
 from ..symbolic.functions import TRUE, ZERO, Expr, equal, product
 from ..tracing.signature import Signature
-from . import repeats, runs, transfers
+from . import dropped_masks, repeats, runs, transfers
 from .repeats import Step
 from .runs import BoundRun
 
@@ -81,7 +81,8 @@ class Lowering:
         `on_step` hears of the steps of each new run at once, before it is known whether a later run
         refuses these calls.
         """
-        domain, items = self._domain, [*runs.grouped(runs.live(events, kept), kept)]
+        events = dropped_masks.with_tests(runs.live(events, kept))
+        domain, items = self._domain, [*runs.grouped(events, kept)]
         left: list[Expr] = []  # conditions that exclude the calls which are served already
         narrow: list[Expr] = []  # the conditions for indexing in 32 bits
         for _ in range(MAX_LOWERINGS):

@@ -63,6 +63,15 @@ def back_ends(operator: Operator, tensors: Sequence[Any]) -> tuple[str, ...]:
     return tuple(name for name in able if internals.ATTENTION_SWITCHES[name]())
 
 
+def skips_hidden_keys(dtype: torch.dtype, rank: int, grouped: bool) -> bool:
+    """Whether eager has a fused kernel for such a call, which reads no key that `is_causal` hides.
+
+    Its math back end adds a mask instead, which lets a NaN in such a key spread.
+    """
+    is_fused = _may_take(dtype, [rank], has_mask=False) != ["math"]
+    return is_fused and not (grouped and dtype == torch.float32)
+
+
 def is_call(event: Event) -> bool:
     return isinstance(event, Compute) and event.operator in OPERATORS
 

@@ -14,7 +14,7 @@ import sympy
 
 from .._native import SymbolKind
 from ..errors import UnsupportedError, refusal
-from ..ir.events import Trace, View
+from ..ir.events import Compute, Trace, View
 from ..support.log import Progress
 from ..symbolic.domain import Domain, Point, Region
 from ..symbolic.functions import Sizes
@@ -24,6 +24,7 @@ from .explore import Gap, follow
 from .observer import Observer
 from .path import Guard
 from .probe_run import scratch_job
+from .shortcuts import attention_rule
 from .shortcuts.algebra import Algebra
 from .shortcuts.contents import BufferValues, facts_from
 from .shortcuts.formulas import Formulas
@@ -48,7 +49,8 @@ class _Bystander(Observer):
 def check(job: TraceJob, trace: Trace, progress: Progress) -> list[Gap]:
     """The sizes at which a plain call may differ from `trace`. Raises if they are the example's.
 
-    A path on which the code raises an error has no result to differ from.
+    A path on which the code raises an error has no result to differ from. An attention whose causal
+    mask a plain call drops is marked in `trace`, with `plain_keys`.
     """
     domain, example = job.signature.domain, job.signature.example
     pending, gaps = [(PlainPath(trace.region, ()), trace.point)], list[Gap]()
@@ -108,8 +110,11 @@ def _compare(job: TraceJob, trace: Trace, plain: PlainPath, point: Point) -> tup
     algebra = Algebra(Formulas(domain, _joined(plain.region, guards), point))
     facts = facts_from(algebra, plain.informative())
 
+    attentions: dict[Trace, attention_rule.AttentionCalls] = {}
+
     def effects(trace: Trace) -> object:
         values = BufferValues(algebra, facts, trace.events)
+        attentions[trace] = values.attentions
         objects = [leaf for leaf in trace.journal[-1].operands.values() if isinstance(leaf, str)]
         outputs = [*map(values.read, trace.outputs)]
         shared = _sharing(trace) if job.call else None
@@ -118,8 +123,15 @@ def _compare(job: TraceJob, trace: Trace, plain: PlainPath, point: Point) -> tup
     theirs = effects(found)
     if facts.learn_from_bounds(algebra.made()):
         theirs = effects(found)
-    agrees = effects(trace) == theirs
-    return guards, agrees and (not job.call or _same_layouts(trace, found, algebra.formulas))
+    if effects(trace) != theirs or (job.call and not _same_layouts(trace, found, algebra.formulas)):
+        return guards, False
+    if (followers := attention_rule.to_follow(attentions[trace], attentions[found])) is None:
+        return guards, False
+    for position, event in enumerate(trace.events):
+        if isinstance(event, Compute) and (way := followers.get(event)):
+            way = max(way, event.plain_keys or way)
+            trace.events[position] = dataclasses.replace(event, plain_keys=way)
+    return guards, True
 
 
 def _sharing(trace: Trace) -> object:

@@ -23,7 +23,7 @@ from ... import _native, emulation
 from ...assembly.held import alignment_of
 from ...errors import GuardError, Site
 from ...frontends.triton.internals import compiler_key
-from ...ir.events import Buffer, Trace
+from ...ir.events import Buffer, Compute, Trace
 from ...ir.launches import Files
 from ...runtime.op import Op
 from ...runtime.tensors import described
@@ -99,6 +99,7 @@ def key_of(
         (signature.tensors, signature.trees, signature.domain.variables),
         (trace.region, trace.inputs, trace.events, trace.outputs, trace.result),
         trace.float_limits,
+        [event.plain_keys for event in trace.events if isinstance(event, Compute)],
         # The events have the layouts of these tensors.
         [min(alignment_of(tensor), _VECTOR_BYTES) for tensor in held],
     )

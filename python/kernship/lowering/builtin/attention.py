@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from ...tracing import seeded
+from ...tracing.attention import skips_hidden_keys
+from ...tracing.shortcuts.attention_rule import MASKED_OUT
+from .. import dropped_masks
 from ..primitives import STORED_STRIDES, decomposes, typical
 from .attention_flash import flash_attention
 from .common import aten, computed_in, known
@@ -33,6 +36,32 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     assert dropout_p == 0, "the trace records a call with dropout as `seeded.attention`"
     return _attention(query, key, value, attn_mask, is_causal, scale, enable_gqa, None)
+
+
+@decomposes(dropped_masks.IS_CAUSAL)
+def mask_is_causal(mask: Tensor, queries: Any, keys: Any) -> Tensor:
+    if mask.dtype == torch.bool:
+        return (mask == _causal(queries, keys, mask.device)).all()
+    hidden = mask.to(computed_in(mask.dtype)) <= MASKED_OUT
+    return torch.where(_causal(queries, keys, mask.device), mask == 0, hidden).all()
+
+
+@decomposes(dropped_masks.ATTENTION)
+def attention_that_may_drop_its_mask(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: float | None,
+    grouped: bool,
+    dropped: Tensor,
+    skips_hidden: bool,
+) -> Tensor:
+    if skips_hidden and _suits_flash(query, scale):
+        return _attention(query, key, value, mask, False, scale, grouped, None, dropped)
+    unused = dropped & (torch.arange(key.shape[-2], device=key.device) >= query.shape[-2])
+    key, value = (torch.where(unused[:, None], 0, x) for x in (key, value))
+    return _attention(query, key, value, mask, False, scale, grouped, None)
 
 
 @decomposes(seeded.attention)
@@ -64,6 +93,7 @@ def _attention(
     scale: float | None,
     enable_gqa: bool,
     dropout: Dropout | None,
+    dropped: Tensor | None = None,
 ) -> Tensor:
     rank = max(x.dim() for x in (query, key, value))
     # Inputs without heads get a single one. The axis before the tokens is then a batch.
@@ -87,19 +117,12 @@ def _attention(
             for dim, size in enumerate((q.shape[0], heads, queries, keys)):
                 mask = _broadcastable(mask, dim, size)
         q = q.expand(math.prod(outer), -1, -1, -1) if known(q.shape[0] == 1) else q
-        flash = (
-            q.dtype in _FLASH_DTYPES
-            and dropout is None
-            and (scale is None or _SCALES[0] < scale < _SCALES[1])
-        )
-        # PyTorch's fused kernels never read a key that `is_causal` hides. Where it has none, it
-        # adds a mask, which lets a NaN in such a key spread.
-        fused = query.dim() == 4 and not (enable_gqa and q.dtype == torch.float32)
-        if is_causal and not (flash and fused):
+        flash = dropout is None and _suits_flash(q, scale)
+        if is_causal and not (flash and skips_hidden_keys(q.dtype, query.dim(), enable_gqa)):
             mask, is_causal = _with_causal(mask, q, keys), False
         if flash:
             heads_first = rank != 4 or _is_stored_heads_first()
-            out = flash_attention(q, k, v, mask, is_causal, scale, heads_first)
+            out = flash_attention(q, k, v, mask, is_causal, scale, heads_first, dropped)
             out = out if heads_first else out.transpose(1, 2)
         else:
             out = _plain(q, k, v, mask, dropout, scale)
@@ -107,6 +130,10 @@ def _attention(
     if headless:
         return out.squeeze(1)
     return out[(0,) * (4 - rank)] if rank < 4 else out
+
+
+def _suits_flash(query: Tensor, scale: float | None) -> bool:
+    return query.dtype in _FLASH_DTYPES and (scale is None or _SCALES[0] < scale < _SCALES[1])
 
 
 def _is_stored_heads_first() -> bool:
@@ -154,10 +181,14 @@ def _for_each_head(x: Tensor, heads: Any) -> Tensor:
     return aten._unsafe_index(x, [None, index])  # type: ignore[no-any-return]
 
 
+def _causal(queries: Any, keys: Any, device: torch.device) -> Tensor:
+    query, key = (torch.arange(count, device=device) for count in (queries, keys))
+    return key <= query[:, None]
+
+
 def _with_causal(mask: Tensor | None, q: Tensor, keys: Any) -> Tensor:
     """A mask that also hides from each query the keys after its own position."""
-    query, key = (torch.arange(count, device=q.device) for count in (q.shape[2], keys))
-    seen = (key <= query[:, None])[None, None]
+    seen = _causal(q.shape[2], keys, q.device)[None, None]
     if mask is None:
         return seen
     return mask & seen if mask.dtype == torch.bool else mask + _as_bias(seen, mask.dtype)

@@ -32,15 +32,16 @@ def flash_attention(
     causal: bool,
     scale: float | None,
     heads_first: bool,
+    dropped: Tensor | None,
 ) -> Tensor:
     """Attention, as [batch, queries, heads, value size], or with heads before queries.
 
     `q`, `k` and `v` are [batch, heads, tokens, size], and the heads of `k` and `v` divide those of
     `q`. `mask` is [batch, heads, queries, keys], boolean or additive. Any dimension of `mask`, and
     the batch of `k` and `v`, may instead be the constant 1. `scale` is positive, or None for
-    PyTorch's default.
+    PyTorch's default. If `dropped` holds true, the mask is the causal one and acts like `causal`.
     """
-    call = _AttentionCall(q, k, v, mask, causal, scale)
+    call = _AttentionCall(q, k, v, mask, causal, scale, dropped)
     major, minor = torch.cuda.get_device_capability()
     arch, few = 10 * major + minor, bool(call.rows <= _FEW_ROWS)
     multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
@@ -92,8 +93,10 @@ class _AttentionCall:
         mask: Tensor | None,
         causal: bool,
         scale: float | None,
+        dropped: Tensor | None,
     ) -> None:
-        self.q, self.k, self.v, self.mask, self.causal = q, k, v, mask, causal
+        self.q, self.k, self.v, self.mask = q, k, v, mask
+        self.causal, self.dropped = causal, dropped
         self.batch, self.heads, self.queries, size = q.shape
         _, self.kv_heads, self.keys, value_size = v.shape
         self.size, self.value_size = settled(size), settled(value_size)
@@ -207,7 +210,8 @@ class _AttentionCall:
         launch(
             kernship_attention,
             (row_tiles * self.pairs, splits, chunks),
-            *(q, k, v, mask, self.spans, self.ordinary, status, out, partial_sums, partial_softmax),
+            *(q, k, v, mask, self.dropped, self.spans, self.ordinary, status),
+            *(out, partial_sums, partial_softmax),
             *(stride for x in (q, k, v) for stride in _stride_arguments(x)),
             *(*mask_strides[:3], *fixed(mask_strides[3:]), 0 if mask is None else self.mask_width),
             *(self.queries, self.keys, self.kv_heads),

@@ -126,7 +126,7 @@ _COUNTS = ["queries", "keys", "kv_heads", "group", "tiles", "pairs", "splits", "
 
 @triton.jit(do_not_specialize=_COUNTS)
 def kernship_attention(
-    q, k, v, mask, spans, ordinary, status, out, partial_sums, partial_softmax,
+    q, k, v, mask, dropped, spans, ordinary, status, out, partial_sums, partial_softmax,
     q_batch: tl.int64, q_head: tl.int64, q_token, q_column,
     k_batch: tl.int64, k_head: tl.int64, k_token, k_column,
     v_batch: tl.int64, v_head: tl.int64, v_token, v_column,
@@ -143,6 +143,7 @@ def kernship_attention(
     A pair is a batch item and a head of keys. `out` is contiguous. With several splits, each
     program leaves its running values in the partial buffers for `kernship_attention_merge` instead.
 
+    `dropped` says on the device what `CAUSAL` says at compile time.
     `spans` and `ordinary` come from the kernels for masks, and let hidden tiles be skipped.
     `status` and `offered` say whether the Hopper kernel has done the work already.
     """
@@ -179,10 +180,15 @@ def kernship_attention(
 
     # The program takes the tiles of keys from `first` to `last`. Those before `whole` neither reach
     # past the last key nor cross the causal diagonal.
-    seen_by_all, seen_by_any = keys, keys
-    if CAUSAL:
-        seen_by_all = tl.minimum(keys, first_row // group + 1)
-        seen_by_any = tl.minimum(keys, (tl.minimum(first_row + BLOCK_M, rows) - 1) // group + 1)
+    seen_by_all, seen_by_any, ahead = keys, keys, 0  # a query sees `ahead` keys beyond its own
+    if dropped is not None:
+        is_causal = tl.load(dropped)
+        keys = tl.where(is_causal, tl.minimum(keys, queries), keys)
+        ahead = tl.where(is_causal, 0, keys)
+    if CAUSAL or dropped is not None:
+        end_row = tl.minimum(first_row + BLOCK_M, rows)
+        seen_by_all = tl.minimum(keys, first_row // group + 1 + ahead)
+        seen_by_any = tl.minimum(keys, (end_row - 1) // group + 1 + ahead)
     first, last = 0, tl.cdiv(seen_by_any, BLOCK_N).to(tl.int32)
     if spans is not None:
         # A NaN or an infinity spreads even if the mask hides it, so then nothing is skipped.
@@ -216,8 +222,9 @@ def kernship_attention(
             scores = _scores(at, q, k, mask, layout, scale, True, ADDITIVE, CHUNKED, PRECISION)
             present = _present(at, keys, BLOCK_N)
             visible = present[None, :]
-            if CAUSAL:
-                reach = tl.minimum(tl.maximum(query - at.to(tl.int64) * BLOCK_N, -1), BLOCK_N)
+            if CAUSAL or dropped is not None:
+                reach = query + ahead - at.to(tl.int64) * BLOCK_N
+                reach = tl.minimum(tl.maximum(reach, -1), BLOCK_N)
                 visible = visible & (tl.arange(0, BLOCK_N)[None, :] <= reach.to(tl.int32)[:, None])
             weights, decay, top, total = _weigh(tl.where(visible, scores, HIDDEN), top, total, rate)
             sums = _add_values(

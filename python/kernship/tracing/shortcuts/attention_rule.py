@@ -1,16 +1,27 @@
 """Gives calls of `scaled_dot_product_attention` that mean the same thing the same arguments."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 
+from ...ir.events import Compute, HiddenKeys
 from ...symbolic.functions import ZERO, Expr, Sizes
+from ..attention import skips_hidden_keys
 from .algebra import Algebra
 from .values import ElementValue, Pattern, TensorValue, indices, uniform
 
-_MASKED_OUT = torch.finfo(torch.bfloat16).min  # a score can outweigh the lowest float16
+MASKED_OUT = torch.finfo(torch.bfloat16).min  # a score can outweigh the lowest float16
+
+
+class AttentionCall(NamedTuple):
+    event: Compute
+    hidden_keys: HiddenKeys
+    has_mask: bool  # and no `is_causal`
+
+
+type AttentionCalls = Mapping[TensorValue, Sequence[AttentionCall]]  # by their result
 
 
 def respelled(algebra: Algebra, given: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
@@ -35,8 +46,34 @@ def respelled(algebra: Algebra, given: Mapping[str, Any], sizes: Sizes) -> dict[
     return {"key": key, "value": value, "attn_mask": mask, "is_causal": False, "enable_gqa": False}
 
 
+def hidden_keys(algebra: Algebra, given: Mapping[str, Any]) -> HiddenKeys:
+    """What `respelled` leaves out: how this call treats hidden keys, if it is causal."""
+    query, key = given["query"], given["key"]
+    if given["is_causal"] and skips_hidden_keys(query.dtype, len(query.sizes), given["enable_gqa"]):
+        return HiddenKeys.SKIPPED
+    is_cut = algebra.formulas.is_negative(key.sizes[-2] - query.sizes[-2] - 1, ())
+    return HiddenKeys.CUT if is_cut else HiddenKeys.READ
+
+
+def to_follow(ours: AttentionCalls, plain: AttentionCalls) -> dict[Compute, HiddenKeys] | None:
+    """Those of our calls that read more hidden keys than the plain one, and what that one does.
+
+    None if they differ in some other way, which `lowering/dropped_masks.py` could not make up for.
+    """
+    found = {}
+    for result in ours.keys() & plain.keys():
+        ways = {call.hidden_keys for call in plain[result]}
+        if ways == {call.hidden_keys for call in ours[result]}:
+            continue
+        for call in (call for call in ours[result] if {call.hidden_keys} != ways):
+            if len(ways) > 1 or call.hidden_keys > max(ways) or not call.has_mask:
+                return None
+            found[call.event] = max(ways)
+    return found
+
+
 def _attends(added: float) -> ElementValue:
-    return True if abs(added) == 0 else False if added <= _MASKED_OUT else None
+    return True if abs(added) == 0 else False if added <= MASKED_OUT else None
 
 
 def _with_heads(algebra: Algebra, value: TensorValue, heads: Expr) -> TensorValue:

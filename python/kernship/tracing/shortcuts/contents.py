@@ -8,8 +8,10 @@ import torch
 from ...ir.events import Buffer, Compute, Copy, Event, Fill, LaunchEvent, Operand, Source, View
 from ...symbolic.functions import ZERO
 from .. import internals
+from ..attention import result_of
 from ..complex_views import as_pairs
 from .algebra import Algebra
+from .attention_rule import AttentionCall, hidden_keys
 from .facts import Facts
 from .rules import Rules
 from .values import TensorValue, comparable, formula_of, indices, uniform
@@ -27,6 +29,8 @@ class BufferValues:
         self._values: dict[Buffer, TensorValue] = {}
         self._shared: dict[int, Hashable] = {}  # the last write to inputs that may overlap
         self.launches: list[TensorValue] = []
+        # The calls of attention, by their result.
+        self.attentions: dict[TensorValue, list[AttentionCall]] = {}
         for event in events:
             if isinstance(event, Compute):
                 self._compute(event)
@@ -160,6 +164,10 @@ class BufferValues:
                 self._values[result.buffer] = self._rules.result(
                     which, arguments, result.buffer.dtype, sizes
                 )
+        if operator is torch.ops.aten.scaled_dot_product_attention.default:
+            has_mask = bool(arguments["attn_mask"]) and not arguments["is_causal"]
+            call = AttentionCall(event, hidden_keys(self._algebra, arguments), has_mask)
+            self.attentions.setdefault(self._values[result_of(event).buffer], []).append(call)
 
 
 def facts_from(algebra: Algebra, outcomes: Iterable[TestOutcome]) -> Facts:
