@@ -1,6 +1,7 @@
 """`scaled_dot_product_attention`, against the formula in float64."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -131,6 +132,30 @@ def test_keys_and_values_in_different_groups(check):
 def test_ranks_and_broadcast_batches(check, q, k, v, mask):
     tensors = [torch.randn(*outer, n, 8) for outer, n in ((q, 5), (k, 7), (v, 7))]
     check(*tensors, booleans(*mask, 5, 7))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_operand_may_be_shared_along_any_dimension(check, seed):
+    chosen = random.Random(seed)
+
+    def shared(sizes, dropped):
+        return [chosen.choice((size, 1)) for size in sizes[dropped:]]
+
+    for _ in range(12):
+        outer = [2, 3, 2][chosen.randrange(3) :]
+        q, k, v = (shared(outer, chosen.choice((0, 0, 1))) for _ in range(3))
+        mask = shared(torch.broadcast_shapes(q, k), chosen.choice((0, 0, 0, 1)))
+        dtype = chosen.choice((torch.float32, torch.float64))
+        tensors = (torch.randn(*outer, n, 8, dtype=dtype) for outer, n in ((q, 5), (k, 7), (v, 7)))
+        check(*tensors, booleans(*mask, *shared((5, 7), 0)))
+
+
+def test_one_query_pools_each_item_of_a_padded_batch(device):
+    fast, query = ks.jit(F.scaled_dot_product_attention, strict=True), torch.randn(1, 2, 1, 16)
+    for batch in (2, 5):
+        _, k, v = qkv(batch, keys=9, dtype=torch.float32)
+        inputs = query, k, v, torch.arange(9) < torch.arange(3, 3 + batch).view(-1, 1, 1, 1)
+        assert_right(fast(*(x.to(device) for x in inputs)), *inputs)
 
 
 @pytest.mark.parametrize("empty", ["batch", "heads", "queries", "keys", "value_size"])

@@ -109,6 +109,7 @@ def _attention(
         out = q.new_zeros(shape)
     else:
         q = _one_batch(q, outer, heads)
+        q = q.expand(math.prod(outer), -1, -1, -1) if known(q.shape[0] == 1) else q
         k, v = (_one_batch(x, outer) for x in (k, v))
         if k.shape[1] != v.shape[1]:
             k, v = (_for_each_head(x, heads) for x in (k, v))
@@ -116,7 +117,6 @@ def _attention(
             mask = _one_batch(mask, outer)
             for dim, size in enumerate((q.shape[0], heads, queries, keys)):
                 mask = _broadcastable(mask, dim, size)
-        q = q.expand(math.prod(outer), -1, -1, -1) if known(q.shape[0] == 1) else q
         flash = dropout is None and _suits_flash(q, scale)
         if is_causal and not (flash and skips_hidden_keys(q.dtype, query.dim(), enable_gqa)):
             mask, is_causal = _with_causal(mask, q, keys), False
@@ -158,6 +158,7 @@ def _broadcastable(x: Tensor, dim: int, size: Any) -> Tensor:
     """`x`, whose dimension `dim` is either `size` or the constant 1."""
     if known(x.shape[dim] == 1) or x.shape[dim] == size:
         return x
+    assert x.shape[dim] == 1, "any other size would lose items here"
     return x.select(dim, 0).unsqueeze(dim)
 
 
