@@ -309,6 +309,27 @@ def test_an_argument_cannot_be_compared_with_a_held_tensor():
         ks.capture(lambda x: x + any(x is p for p in holder.parameters()), (Y,))
 
 
+@pytest.mark.parametrize("default", [(1, 2), [1, 2], {"a": 1}])
+@pytest.mark.parametrize("is_default", [True, False])
+def test_an_argument_cannot_be_compared_with_a_held_container(default, is_default):
+    def directly(x, given):
+        return x + (given is default)  # refused
+
+    def indirectly(x, given):
+        return x + (next(iter([given])) is next(iter([default])))  # refused
+
+    given = default if is_default else type(default)(json.loads(json.dumps(default)))
+    for function in (directly, indirectly):
+        with refused_at(function, f"argument given is a {type(given).__name__} that the code"):
+            ks.capture(function, (X, given))
+
+
+def test_an_argument_may_be_compared_with_a_container_that_no_call_can_pass():
+    everything = ()
+    op = ks.capture(lambda x, cut: x + 1 if cut is everything else x[cut[0] :] + 1, (X, (1,)))
+    assert torch.equal(op(X, (1,)), X[1:] + 1)
+
+
 CHANGES = {
     "unsqueeze_": lambda x: x.unsqueeze_(0),
     "t_": lambda x: x.t_(),

@@ -1,7 +1,9 @@
 """`ks.jit` on code that depends on which object a weight is."""
 
 import collections
+import contextvars
 import dataclasses
+import functools
 import gc
 import operator
 import weakref
@@ -175,6 +177,8 @@ IDENTITY_TESTS = [
     lambda a, b: next(iter([a])) is next(iter([b])),
     lambda a, b: operator.is_(a, b),
     lambda a, b: id(a) == id(b),
+    lambda a, b: eval("a is b"),
+    functools.partial(operator.is_),
 ]
 
 
@@ -209,6 +213,29 @@ def test_a_guard_tells_equal_tuples_apart(table, put, nested, is_same):
         table.clear()
         put(table, (chosen,) if nested else chosen)
         assert [len(fast(X)), len(fast(X))] == [3 if chosen is first else 2] * 2
+
+
+@pytest.mark.parametrize("table", [dict.fromkeys, frozenset])
+@pytest.mark.runs_python
+def test_a_key_of_an_argument_is_told_from_an_equal_one(table):
+    first, fast = (1, 2), ks.jit(lambda x, given: x[1:] if next(iter(given)) is first else x[2:])
+    assert [len(fast(X, table([key]))) for key in (first, (*first,))] == [3, 2]
+
+
+def test_a_context_variables_tuple_is_told_from_an_equal_one():
+    first, variable = (1, 2), contextvars.ContextVar("variable")
+    fast = ks.jit(lambda x: x[1:] if variable.get() is first else x[2:], strict=True)
+    for chosen, length in ((first, 3), ((*first,), 2), (first, 3)):
+        variable.set(chosen)
+        assert len(fast(X)) == length
+
+
+@pytest.mark.parametrize("is_same", IDENTITY_TESTS)
+@pytest.mark.runs_python
+def test_an_argument_is_told_from_a_weight_in_any_spelling(is_same):
+    for order in ((X, X + 0), (X + 0, X)):
+        fast = ks.jit(lambda x: x[1:] if is_same(x, X) else x[2:])
+        assert [len(fast(x)) for x in order] == [3 if x is X else 2 for x in order]
 
 
 def test_a_dataclass_may_be_compared_in_a_call_with_a_tuple():

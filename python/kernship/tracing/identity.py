@@ -22,6 +22,7 @@ from .state.watch import StateWatch
 
 UNKNOWN = object()
 """An operand that cannot be found without running some of the code."""
+_ASKING_BUILTINS = {"id", "eval", "exec"}  # the text that the last two run may have an `is`
 
 
 class IdentityWatch:
@@ -39,8 +40,13 @@ class IdentityWatch:
         facts = facts_of(code)
         if facts.compares_identity or (self._bools and facts.compares_with_bool):
             self._state.watch_lines(code, self._on_line)
-        if "id" in facts.globals or {"is_", "is_not"} & (facts.globals | facts.names):
+        if _ASKING_BUILTINS & facts.globals or {"is_", "is_not"} & (facts.globals | facts.names):
             self._report(UNKNOWN, UNKNOWN, Site(code.co_filename, code.co_firstlineno))
+
+    def finish(self, site: Site) -> None:
+        """The run is over. Native code may have compared objects with a function from the state."""
+        if self._state.snapshot.holds_identity_test:
+            self._report(UNKNOWN, UNKNOWN, site)
 
     def _on_line(self, code: types.CodeType, line: int) -> None:
         for left, right in facts_of(code).identity_tests.get(line, ()):

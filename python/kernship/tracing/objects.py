@@ -147,6 +147,10 @@ class Objects:
         if self._identities:
             self._identities.add(code)
 
+    def finish_identities(self, site: Site) -> None:
+        if self._identities:
+            self._identities.finish(site)
+
     def note_origin(
         self, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any
     ) -> None:

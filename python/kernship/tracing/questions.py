@@ -6,8 +6,8 @@ since a call would not repeat that on the caller's tensors.
 
 import enum
 import sys
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, cast
 
 import torch
 
@@ -23,6 +23,7 @@ from .objects import PLACES, Objects, flag_set_by, listed_classes, offset_given_
 from .respelling import NUMPY_CLASSES, Respelling, Stranger
 from .signature import Signature, TensorSpec
 from .state.snapshot import Snapshot
+from .state.values import is_constant, same
 from .state.watch import StateWatch
 
 TEXT_MATTERS = (
@@ -30,7 +31,7 @@ TEXT_MATTERS = (
     "use that text only to print or log it"
 )
 _IS_HELD = (
-    "this tests whether the argument {} is a tensor that the code holds, which a call of an "
+    "this tests whether the argument {} is a {} that the code holds, which a call of an "
     "export cannot check; pass a bool that says so"
 )
 _GRAD = vars(torch.Tensor.__base__)["grad"].__get__
@@ -52,6 +53,7 @@ class Questions(Objects):
         self._parts: dict[int, tuple[trees.KeyPath, object]] = {}
         self._scalars: dict[trees.KeyPath, object] = {}  # among the arguments
         self._sought: dict[int, Site] = {}  # inputs that were compared with something unknown
+        self._containers_compared: list[tuple[Any, object, Site]] = []  # arguments, and with what
         self._objection: tuple[str, Site] | None = None
         self._texts = 0
 
@@ -101,11 +103,15 @@ class Questions(Objects):
         if id(left) in self._parts and id(right) in self._parts:
             pair = self._parts[id(left)][0], self._parts[id(right)][0]
             self._asked.pairs.setdefault(pair, site)
-        elif all(x is UNKNOWN for x in others):
+            return
+        for part, other in ((left, right), (right, left)):
+            if id(part) in self._parts and not torch.is_tensor(part):
+                self._containers_compared.append((part, other, site))
+        if all(x is UNKNOWN for x in others):
             self._asked.identity = self._asked.identity or site
             self._sought |= dict.fromkeys(indices, site)
         elif indices and internals.is_real(others[0]):
-            self._objection = _IS_HELD.format(self._name(indices[0])), site
+            self._objection = _IS_HELD.format(self._name(indices[0]), "tensor"), site
         elif all(any(issubclass(type(x), c) for x in others) for c in (enum.Enum, torch.SymInt)):
             self._asked.scalar_classes = site
 
@@ -205,6 +211,24 @@ class Questions(Objects):
                 )
         if self._asked.identity:
             self._check_unknown_operands(state, self._asked.identity)
+        self._check_containers(state)
+
+    def _check_containers(self, state: Snapshot) -> None:
+        """Refuse a test that could find a tuple, list or dict of a call among the code's own."""
+        compared = self._containers_compared
+        if unknown := self._asked.identity:
+            # `_check_unknown_operands` goes by the tensors in the others.
+            parts = (
+                p for _, p in self._parts.values() if not any(map(torch.is_tensor, trees.leaves(p)))
+            )
+            compared = [*compared, *((part, UNKNOWN, unknown) for part in parts)]
+        for part, other, site in compared:
+            held = (read.value for read in state.reads if not (read.library or read.argument))
+            if other is not UNKNOWN:
+                held = (x for x in [other] if id(x) in state.objects or is_constant(x))
+            if any(_could_be(part, x) for value in held for x in _within(value)):
+                name = trees.name_of(self._parts[id(part)][0])
+                raise refusal(_IS_HELD.format(name, type(part).__name__), site)
 
     def _check_unknown_operands(self, state: Snapshot, site: Site) -> None:
         """Refuse a test of identity that could find an argument among the code's own tensors."""
@@ -216,11 +240,31 @@ class Questions(Objects):
                     x is example or (index in self._sought and _fits(x, spec)) for x in held
                 )
             if found:
-                raise refusal(_IS_HELD.format(spec.name), self._sought.get(index, site))
+                raise refusal(_IS_HELD.format(spec.name, "tensor"), self._sought.get(index, site))
 
 
 def _plain_class(value: object) -> type:
     return PLAIN_CLASSES.get(type(value), type(value))
+
+
+def _within(value: object) -> Iterator[object]:
+    """The value, and its parts that the state has no entries of their own for."""
+    yield value
+    if type(value) in (tuple, list, set, frozenset, dict):
+        constants = filter(is_constant, cast(Iterable[object], value))
+        yield from (inner for item in constants for inner in _within(item))
+
+
+def _could_be(argument: Any, held: Any) -> bool:
+    """Whether a call could pass `held` for this part of the traced arguments."""
+    if torch.is_tensor(argument):
+        return issubclass(type(held), torch.Tensor)
+    if (items := trees.children(argument)) is None:
+        return not is_constant(argument) or same(argument, held)
+    if not issubclass(type(held), tuple | list | dict):
+        return False
+    others = trees.children(held) or {}
+    return items.keys() == others.keys() and all(_could_be(items[k], others[k]) for k in items)
 
 
 def _fits(tensor: torch.Tensor, spec: TensorSpec) -> bool:

@@ -23,7 +23,7 @@ from .state.lru_caches import forget_written
 from .state.lru_entries import Entries
 from .state.lru_uses import CacheUse
 from .state.snapshot import Snapshot
-from .state.values import label_of
+from .state.values import label_of, tuples_in
 from .state.watch import StateWatch
 
 _IS_INFERENCE, _DEVICE_COUNT = torch.is_inference_mode_enabled, torch.cuda.device_count
@@ -108,8 +108,8 @@ class RealCall:
 
     def check_tuples(self, objects: Objects) -> None:
         """Refuse if the code may have asked which object a tuple among the arguments is."""
-        nodes = (node for path, node in trees.walk(self.arguments, trees.is_custom) if path)
-        if objects.compares_tuples and any(isinstance(node, tuple) for node in nodes):
+        nodes = (node for _, node in trees.walk(self.arguments, trees.is_custom))
+        if objects.compares_tuples and any(map(tuples_in, nodes)):
             raise refusal(
                 "this may ask which object a tuple among the arguments is, which later calls could "
                 "not check; compare tuples with ==",

@@ -362,6 +362,7 @@ class Tracer:
         )
         trace.asks_gradient_flags = self._objects.asked_flags
         self._memory.check_layouts_kept()
+        self._objects.finish_identities(job.site)
         if call := job.call:
             if site := self._operators.draws.seeds.reseeded_at:
                 raise refusal("this sets PyTorch's generator", site, kind=SideEffectError)

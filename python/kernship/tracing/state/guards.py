@@ -1,7 +1,7 @@
 """Turns what a trace read into a guard that runs in C++."""
 
 import builtins
-import collections
+import contextvars
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,12 +17,11 @@ from .internals import MODE_COUNTS, computed_settings
 from .lru_entries import entries_test
 from .places import Read
 from .steps import attribute, identity_step
-from .values import hashed_by_address, is_constant, is_plain_tuple
+from .values import hashed_by_address, is_constant, is_plain_tuple, tuples_in
 from .watch import StateWatch
 
 SHARED_CONTAINER = "a list or dict among the arguments is also reached in another way"
 _DESCRIPTION = attribute("shape", "dtype", "device", "requires_grad")
-_ITERABLE: tuple[Any, ...] = (tuple, list, dict, set, frozenset, collections.deque)
 
 
 @dataclass(frozen=True)
@@ -228,17 +227,12 @@ def _tuple_checks(watch: StateWatch) -> Iterator[Read]:
             continue
         value, label, kind = read.value, read.label, type(read.value)
         polled = read.polled or not issubclass(kind, tuple | dict)
-        # A call may make its result anew each time.
-        if issubclass(kind, tuple) and read.fetch is not Fetch.Call:
+        # Any other call may make its result anew each time.
+        is_kept = read.fetch is not Fetch.Call or read.key is contextvars.ContextVar.get
+        if issubclass(kind, tuple) and is_kept:
             yield Read(read, Fetch.Call, id, None, label, Check.Equal, id(value), polled)
-        if inner := _tuples_in(value):
-            yield Read(read, Fetch.Call, _tuples_in, None, label, Check.Equal, inner, polled)
-
-
-def _tuples_in(value: object) -> tuple[Any, ...]:
-    """The addresses of the tuples among a container's items or keys, and of those within them."""
-    items = (x for base in _ITERABLE if issubclass(type(value), base) for x in base.__iter__(value))
-    return tuple((id(x), _tuples_in(x)) for x in items if issubclass(type(x), tuple))
+        if inner := tuples_in(value):
+            yield Read(read, Fetch.Call, tuples_in, None, label, Check.Equal, inner, polled)
 
 
 def _tensor_checks(watch: StateWatch, uses: TensorUses) -> Iterator[Read]:

@@ -8,6 +8,7 @@ that it names. So it finds all that the code reads, and little else.
 import builtins
 import collections
 import functools
+import operator
 import types
 import weakref
 from collections.abc import Callable, Iterable
@@ -80,6 +81,7 @@ class Snapshot:
         self._roots: set[int] = set()
         self._whole_classes: set[type] = set()
         self.compares_identity = False  # the user's code has an `is` between two variables
+        self.holds_identity_test = False  # as `partial(operator.is_, x)` or `key=id` does
         self._used_whole: set[str] = set()
         self._passed_on: set[str] = set()
         self._namespaces = collections.defaultdict[str, list[object]](list)
@@ -287,6 +289,9 @@ class Snapshot:
                 self._strings.update((value, *value.split(".")))
         else:
             read = self.enter(parent, fetch, key, value, label, type(value))
+            is_kept = not read.library and (parent and parent.value) is not vars(builtins)
+            if (value is id and is_kept) or value is operator.is_ or value is operator.is_not:
+                self.holds_identity_test = self.compares_identity = True
             if read.check is not Check.IsStep:
                 self._pending.append(functools.partial(self._kinds.look_into, self, read))
             if issubclass(type(value), dict):

@@ -1,5 +1,6 @@
 """Sorts Python values into kinds, without running any of their code."""
 
+import collections
 import decimal
 import functools
 import gc
@@ -36,6 +37,7 @@ _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _MAX_PARTS = 20_000
 _NUMPY_CONSTANTS = (np.number, np.bool_, np.dtype)
 _TRACED = (internals.FakeTensor, *internals.SYMBOLIC)
+_ITERABLE: tuple[Any, ...] = (tuple, list, dict, set, frozenset, collections.deque)
 _IMMUTABLE_CONTAINERS = (tuple, frozenset, torch.Size)
 
 
@@ -54,6 +56,17 @@ def is_plain_tuple(value: object) -> TypeGuard[tuple[Any, ...]]:
     kind = type(value)
     is_named = kind.__bases__ == (tuple,) and "_fields" in vars(kind) and not kind.__dictoffset__
     return kind is tuple or is_named
+
+
+def tuples_in(value: Any) -> tuple[Any, ...]:
+    """The addresses of the tuples that a container holds, however deep inside immutable items."""
+    kind = type(value)
+    items = [x for base in _ITERABLE if issubclass(kind, base) for x in base.__iter__(value)]
+    if issubclass(kind, dict | slice):
+        items += (value.start, value.stop, value.step) if kind is slice else dict.values(value)
+    inner = (x for x in items if issubclass(type(x), tuple | frozenset | slice))
+    found = ((id(x) if issubclass(type(x), tuple) else 0, *tuples_in(x)) for x in inner)
+    return tuple(filter(any, found))
 
 
 def same(a: object, b: object) -> bool:
