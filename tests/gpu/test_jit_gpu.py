@@ -1,6 +1,7 @@
 """Streams, threads, graph capture and memory, for a jitted wrapper of several launches."""
 
 import concurrent.futures
+import multiprocessing
 import os
 
 import pytest
@@ -138,7 +139,7 @@ def test_record_stream_protects_a_result():
     assert torch.equal(kept, 2 * x)
 
 
-def test_a_million_calls_grow_no_memory():
+def check_a_million_calls():
     fast, base = ks.jit(lambda x: affine(affine(x, 2.0, 1.0), 2.0, 1.0)), numbers(5000)
     views = [base[i % 4 :][: 100 + 37 * i] for i in range(100)]
 
@@ -158,6 +159,12 @@ def test_a_million_calls_grow_no_memory():
     # Other processes' allocations show in the driver's figure.
     if not os.environ.get("PYTEST_XDIST_WORKER"):
         assert torch.cuda.mem_get_info()[0] >= free
+
+
+def test_a_million_calls_grow_no_memory():
+    """In a new process: CUPTI stays attached after `torch.profiler`, and leaks on graph updates."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(check_a_million_calls).result()
 
 
 def test_cupy_arrays_on_their_own_stream():
