@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import gc
+import itertools
 import operator
 import weakref
 
@@ -236,6 +237,26 @@ def test_an_argument_is_told_from_a_weight_in_any_spelling(is_same):
     for order in ((X, X + 0), (X + 0, X)):
         fast = ks.jit(lambda x: x[1:] if is_same(x, X) else x[2:])
         assert [len(fast(x)) for x in order] == [3 if x is X else 2 for x in order]
+
+
+@pytest.mark.parametrize("is_same", IDENTITY_TESTS)
+@pytest.mark.runs_python
+def test_a_tuple_of_tensors_is_told_from_an_equal_one(is_same):
+    first, other = (X, X + 1), (X + 2, X + 3)
+    for order in itertools.permutations((first, (*first,), other)):
+        held = ks.jit(lambda a: a[0][1:] if is_same(a, first) else a[0][2:])
+        given = ks.jit(lambda a, b: a[0][1:] if is_same(a, b) else a[0][2:])
+        for chosen in order:
+            assert len(held(chosen)) == len(given(chosen, first)) == (3 if chosen is first else 2)
+
+
+def test_the_tensors_of_a_tuple_may_be_compared_in_a_loop():
+    def function(tensors):
+        is_apart = all(a is not b for a, b in itertools.combinations(tensors, 2))
+        return tensors[0][1:] if is_apart else tensors[0][2:]
+
+    fast = ks.jit(function, strict=True)
+    assert [len(fast(pair)) for pair in ((X, X + 1), (X, X))] == [3, 2]
 
 
 def test_a_dataclass_may_be_compared_in_a_call_with_a_tuple():

@@ -1,5 +1,6 @@
 """Under `ks.jit`: what the call at hand looks like outside the trace, and what the trace read."""
 
+import collections
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -106,10 +107,14 @@ class RealCall:
         self._observed[:] = [(state, objects, trace, constants)]
         objects.on_gpu = self.device.type == "cuda"
 
-    def check_tuples(self, objects: Objects) -> None:
+    def check_tuples(self, objects: Objects, state: Snapshot) -> None:
         """Refuse if the code may have asked which object a tuple among the arguments is."""
-        nodes = (node for _, node in trees.walk(self.arguments, trees.is_custom))
-        if objects.compares_tuples and any(map(tuples_in, nodes)):
+        if not objects.compares_tuples:
+            return
+        nodes = [node for _, node in trees.walk(self.arguments, trees.is_custom)]
+        # Where the code has an `is`, a guard tells each tensor argument from all other tensors.
+        told_apart = _with_tensors_of_their_own(nodes[1:]) if state.compares_identity else ()
+        if any(address not in told_apart for node in nodes for address, *_ in tuples_in(node)):
             raise refusal(
                 "this may ask which object a tuple among the arguments is, which later calls could "
                 "not check; compare tuples with ==",
@@ -187,6 +192,15 @@ class RealCall:
     def reads_autocast(self) -> bool:
         state, _, trace, _ = self._observed[0]
         return state.settings.asks_autocast or _computes(trace)
+
+
+def _with_tensors_of_their_own(nodes: Sequence[Any]) -> set[int]:
+    """The addresses of those tuples that hold tensors, and not the same ones as another of them."""
+    by_tensors = collections.defaultdict[tuple[int, ...], list[int]](list)
+    for node in (node for node in nodes if isinstance(node, tuple)):
+        tensors = filter(torch.is_tensor, trees.leaves(node, trees.is_custom))
+        by_tensors[*map(id, tensors)].append(id(node))
+    return {alike[0] for tensors, alike in by_tensors.items() if tensors and len(alike) == 1}
 
 
 def _computes(trace: Trace) -> bool:

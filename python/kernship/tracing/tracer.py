@@ -368,7 +368,7 @@ class Tracer:
                 raise refusal("this sets PyTorch's generator", site, kind=SideEffectError)
             if torch.is_grad_enabled() != call.grad_enabled:
                 raise refusal("this turns gradients on or off", job.site, kind=SideEffectError)
-            call.check_tuples(self._objects)
+            call.check_tuples(self._objects, self.state.snapshot)
         self._objects.check_results(leaves, self.state.snapshot, job.site)
 
     @contextlib.contextmanager
