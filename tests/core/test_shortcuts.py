@@ -329,17 +329,50 @@ def test_ordinary_spellings_are_proved(device):
         same(fast, function, x, mask * 2)
 
 
-def test_a_check_is_left_out_and_warns_of_nothing(device):
+def _raising(ids):
+    if not isinstance(ids, FakeTensor) and not _is_traced() and (ids < 0).any():  # refused
+        raise ValueError("negative")
+    return ids + 1
+
+
+def _checking(ids):
+    if not isinstance(ids, FakeTensor) and not _is_traced():
+        torch._check_value(bool((ids >= 0).all()), lambda: "negative")  # refused
+    return ids + 1
+
+
+@pytest.mark.runs_python
+@pytest.mark.parametrize("function", [_raising, _checking])
+def test_input_that_the_plain_call_rejects_gets_no_result(device, function):
+    fast, ids = ks.jit(function), torch.tensor([2, 1], device=device)
+    same(fast, function, ids)
+    with pytest.raises(ValueError, match="negative"):
+        fast(-ids)
+    with refused_at(function, UNPROVEN):
+        ks.compile(function, (ids,), backends=["native"])
+
+
+def test_a_size_that_only_the_plain_call_rejects_gets_no_result(device):
+    def function(x, mask):
+        if not _is_traced() and mask.all():  # refused
+            if len(x) >= 40:
+                raise ValueError("too long")
+            return x.exp()
+        return (x * mask).exp()
+
+    fast, x = ks.jit(function, strict=True), torch.ones(40, device=device)
+    same(fast, function, x[:8], x[:8] > 0)
+    with refused_at(function, UNPROVEN):
+        fast(x, x > 0)
+
+
+def test_a_path_that_no_call_has_taken_warns_of_nothing(device):
     logger, shown = logging.Logger("checks"), io.StringIO()
     logger.addHandler(logging.StreamHandler(shown))
 
     def function(ids):
-        if not _is_traced():
-            if (ids < 0).any():
-                raise ValueError("negative")
-            torch._check(bool((ids < 100).all()))
-            if (ids > 9).any():
-                logger.warning("large")
+        if not _is_traced() and (ids > 9).any():
+            logger.warning("large")
         return ids + 1
 
     same(ks.jit(function, strict=True), function, torch.tensor([2, 1], device=device))

@@ -8,7 +8,6 @@ import logging
 import math
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -479,14 +478,6 @@ def operand_names(operator: Operator) -> list[str]:
 
 def returns_tensors(operator: Operator) -> bool:
     return any("Tensor" in str(result.type) for result in operator._schema.returns)
-
-
-def is_failed_check(error: BaseException) -> bool:
-    """Whether the user's code has raised this with `torch._check` or one of its relatives."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    outer = [frame for frame in frames if frame.f_globals is not vars(torch)]
-    is_check = frames[-1].f_code is torch._check_with.__code__
-    return is_check and is_user_file(outer[-1].f_code.co_filename)
 
 
 def is_overload(operator: object) -> bool:

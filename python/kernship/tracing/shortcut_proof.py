@@ -18,7 +18,6 @@ from ..ir.events import Compute, Trace, View
 from ..support.log import Progress
 from ..symbolic.domain import Domain, Point, Region
 from ..symbolic.functions import Sizes
-from . import internals, user_code
 from .attention_probes import varying_outputs
 from .explore import Gap, follow
 from .observer import Observer
@@ -49,8 +48,8 @@ class _Bystander(Observer):
 def check(job: TraceJob, trace: Trace, progress: Progress) -> list[Gap]:
     """The sizes at which a plain call may differ from `trace`. Raises if they are the example's.
 
-    A path on which the code raises an error has no result to differ from. An attention whose causal
-    mask a plain call drops is marked in `trace`, with `plain_keys`.
+    A path on which the code raises an error differs too, since the op would give a result there.
+    An attention whose causal mask a plain call drops is marked in `trace`, with `plain_keys`.
     """
     domain, example = job.signature.domain, job.signature.example
     pending, gaps = [(PlainPath(trace.region, ()), trace.point)], list[Gap]()
@@ -101,9 +100,7 @@ def _compare(job: TraceJob, trace: Trace, plain: PlainPath, point: Point) -> tup
             raise refusal("only a plain call tests this float", guard.site, kind=ShortcutError)
     guards = tuple(guard.condition for guard in recorded)
     if failure is not None:
-        # Any other error may be one that only a trace meets.
-        is_check = user_code.has_raised(failure) or internals.is_failed_check(failure)
-        return guards, is_check and failure.__context__ is None
+        return guards, False
     written = {write.label for write in job.writes.get(trace, ())}
     if any(write.label not in written for write in other.writes[found]):
         return guards, False
