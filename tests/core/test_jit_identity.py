@@ -183,7 +183,15 @@ IDENTITY_TESTS = [
 ]
 
 
-@pytest.mark.parametrize("is_same", IDENTITY_TESTS)
+@pytest.mark.parametrize(
+    "is_same",
+    [
+        *IDENTITY_TESTS,
+        lambda a, b: object.__eq__(a, b) is True,
+        lambda a, b: object.__hash__(a) == object.__hash__(b),
+        lambda a, b: object.__repr__(a) == object.__repr__(b),
+    ],
+)
 @pytest.mark.parametrize("first", [(1, 2), Pair(1, 2), torch.Size([1, 2])])
 @pytest.mark.runs_python
 def test_a_tuple_argument_is_told_from_an_equal_one_in_any_spelling(first, is_same):

@@ -22,7 +22,8 @@ from .state.watch import StateWatch
 
 UNKNOWN = object()
 """An operand that cannot be found without running some of the code."""
-_ASKING_BUILTINS = {"id", "eval", "exec"}  # the text that the last two run may have an `is`
+_ASKING_BUILTINS = {"id", "eval", "exec"}  # `eval` and `exec` may run an `is` that we do not see
+_BY_ADDRESS = {"__eq__", "__ne__", "__hash__", "__repr__"}  # in `object`, these use the address
 
 
 class IdentityWatch:
@@ -40,7 +41,11 @@ class IdentityWatch:
         facts = facts_of(code)
         if facts.compares_identity or (self._bools and facts.compares_with_bool):
             self._state.watch_lines(code, self._on_line)
-        if _ASKING_BUILTINS & facts.globals or {"is_", "is_not"} & (facts.globals | facts.names):
+        if (
+            _ASKING_BUILTINS & facts.globals
+            or {"is_", "is_not"} & (facts.globals | facts.names)
+            or ("object" in facts.globals and _BY_ADDRESS & facts.names)
+        ):
             self._report(UNKNOWN, UNKNOWN, Site(code.co_filename, code.co_firstlineno))
 
     def finish(self, site: Site) -> None:
