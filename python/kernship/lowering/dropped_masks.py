@@ -14,6 +14,7 @@ import torch
 from ..ir.events import Buffer, Compute, Copy, Event, Fill, HiddenKeys, Operand, View
 from ..tracing import internals
 from ..tracing.memory import root_view
+from .runs import memory_key
 
 _library = torch.library.Library("kernship_masks", "DEF")
 _library.define("is_causal(Tensor mask, SymInt queries, SymInt keys) -> Tensor")
@@ -65,7 +66,6 @@ def _writes_of(buffer: Buffer, events: Sequence[Event]) -> Iterator[int]:
     """The positions of the events that may change what the buffer holds."""
     for position, event in enumerate(events):
         views = event.results if isinstance(event, Compute) else event.views
-        for view in filter(None, views[:1] if isinstance(event, Copy | Fill) else views):
-            may_overlap = buffer.storage is not None and view.buffer.storage == buffer.storage
-            if view.buffer is buffer or may_overlap:
-                yield position
+        written = filter(None, views[:1] if isinstance(event, Copy | Fill) else views)
+        if any(memory_key(view.buffer) == memory_key(buffer) for view in written):
+            yield position

@@ -90,13 +90,13 @@ class _RunBuilder:
         if target.buffer in self.made:
             return target.is_whole and _can_derive(target)
         others = (*self.inputs, *reads)
-        return all(v == target for v in others if _memory(v.buffer) == _memory(target.buffer))
+        return all(v == target for v in others if memory_key(v.buffer) == memory_key(target.buffer))
 
     def _can_read(self, view: View) -> bool:
         if view.buffer in self.made:
             return _can_derive(view)
-        memory = _memory(view.buffer)
-        return all(view == other for other in self.updated if _memory(other.buffer) == memory)
+        memory = memory_key(view.buffer)
+        return all(view == other for other in self.updated if memory_key(other.buffer) == memory)
 
     def add(self, event: Event) -> None:
         self.events.append(event)
@@ -173,7 +173,7 @@ def _sums_products(event: Event) -> bool:
     return packet not in (aten.mm, aten.bmm, aten.matmul) or event.views[0].sizes[-1] != 1
 
 
-def _memory(buffer: Buffer) -> Hashable:
+def memory_key(buffer: Buffer) -> Hashable:
     """A key that is equal for two buffers if they may overlap while one is written."""
     return buffer if buffer.storage is None else buffer.storage
 

@@ -217,7 +217,7 @@ class Questions(Objects):
         """Refuse a test that could find a tuple, list or dict of a call among the code's own."""
         compared = self._containers_compared
         if unknown := self._asked.identity:
-            # `_check_unknown_operands` goes by the tensors in the others.
+            # A container with tensors is left to `_check_unknown_operands`, which looks for those.
             parts = (
                 p for _, p in self._parts.values() if not any(map(torch.is_tensor, trees.leaves(p)))
             )
@@ -248,7 +248,7 @@ def _plain_class(value: object) -> type:
 
 
 def _within(value: object) -> Iterator[object]:
-    """The value, and its parts that the state has no entries of their own for."""
+    """The value and the constants inside it, which a snapshot does not list separately."""
     yield value
     if type(value) in (tuple, list, set, frozenset, dict):
         constants = filter(is_constant, cast(Iterable[object], value))

@@ -221,13 +221,13 @@ def _address_checks(watch: StateWatch) -> Iterator[Read]:
 
 
 def _tuple_checks(watch: StateWatch) -> Iterator[Read]:
-    """That tuples are at the same addresses, and so the same ones among them are one object."""
+    """That each tuple is at its old address, so that `is` between any two gives the same."""
     for read in watch.snapshot.reads:
         if read.library or read.fetch is Fetch.Self:
             continue
         value, label, kind = read.value, read.label, type(read.value)
         polled = read.polled or not issubclass(kind, tuple | dict)
-        # Any other call may make its result anew each time.
+        # A getter may make a new tuple each time, but a context variable's does not.
         is_kept = read.fetch is not Fetch.Call or read.key is contextvars.ContextVar.get
         if issubclass(kind, tuple) and is_kept:
             yield Read(read, Fetch.Call, id, None, label, Check.Equal, id(value), polled)

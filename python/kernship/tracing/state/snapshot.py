@@ -289,8 +289,8 @@ class Snapshot:
                 self._strings.update((value, *value.split(".")))
         else:
             read = self.enter(parent, fetch, key, value, label, type(value))
-            is_kept = not read.library and (parent and parent.value) is not vars(builtins)
-            if (value is id and is_kept) or value is operator.is_ or value is operator.is_not:
+            is_users = not read.library and (parent and parent.value) is not vars(builtins)
+            if (value is id and is_users) or value is operator.is_ or value is operator.is_not:
                 self.holds_identity_test = self.compares_identity = True
             if read.check is not Check.IsStep:
                 self._pending.append(functools.partial(self._kinds.look_into, self, read))
